@@ -1,0 +1,62 @@
+"""The `rlcore` command. Heavy imports wait until a command needs them."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from rlcore import __version__
+from rlcore.core.errors import RunError, Terminated, UserError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # Overrides may stand on either side of a flag, and argparse takes only one run of them.
+    options, rest = parser.parse_known_args(arguments)
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unknown option {unknown[0]}; settings are written key=value")
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        _train(options.recipe, [*options.overrides, *rest], options.print_config)
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as stop:
+        if _speaks_for_the_job():
+            print("interrupted", file=sys.stderr)
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rlcore", description="Reinforcement learning for language models.")
+    parser.add_argument("--version", action="version", version=f"rlcore {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser("train", help="train a model by a recipe", allow_abbrev=False)
+    train.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart")
+    train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="for example train.steps=10")
+    train.add_argument("--print-config", action="store_true", help="print every setting, and do not train")
+    return parser
+
+
+def _train(name: str, overrides: list[str], print_config: bool) -> None:
+    from rlcore.config.load import load_recipe, to_yaml
+
+    recipe = load_recipe(name, overrides)
+    if print_config:
+        print(to_yaml(recipe), end="")
+        return
+    from rlcore.api.train import train
+
+    train(recipe, Path(name).stem)
+
+
+def _speaks_for_the_job() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated

@@ -1,0 +1,1 @@
+"""WorkerGroup on Ray and on torchrun."""

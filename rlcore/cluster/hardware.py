@@ -1,0 +1,34 @@
+"""What this machine offers."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota. More threads only get in the way."""
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 2**16)
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    if limit.exists():
+        quota, period = limit.read_text().split()
+        if quota != "max":
+            cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
+def threads_per_rank(ranks_on_machine: int) -> int:
+    return max(1, usable_cores() // ranks_on_machine)
+
+
+def device_type() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def has_fast_bfloat16() -> bool:
+    """Without hardware support, bf16 is several times slower than fp32."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).major >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -1,0 +1,131 @@
+"""Ranks as torchrun's processes. Rank 0 also hosts the controller, and runs its worker in the same thread."""
+
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rlcore.cluster import hardware
+from rlcore.cluster.launcher import WorkerFactory, join_world, lost_a_peer
+from rlcore.core.errors import RunError, UserError
+from rlcore.core.workers import Call, Worker, WorkerGroup
+
+# Ranks wait here through downloads, rewards and a slow peer's rollout. A dead peer ends the wait at once.
+_CONTROL_TIMEOUT = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class _Start:
+    factory: WorkerFactory
+    threads: int | None
+
+
+_Order = _Start | Call | None  # None ends the run
+
+
+class TorchrunLauncher(WorkerGroup):
+    name = "torchrun"
+
+    def __init__(self, device: torch.device, ranks_on_machine: int) -> None:
+        self.size, self._rank = dist.get_world_size(), dist.get_rank()
+        self._device, self._ranks_on_machine = device, ranks_on_machine
+        self._control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+        self._worker: Worker | None = None
+
+    def data_parallel_size(self, wanted: int | None, ranks_per_replica: int) -> int:
+        dp = wanted or max(1, self.size // ranks_per_replica)
+        if dp * ranks_per_replica != self.size:
+            raise UserError(
+                f"parallel.tp x pp x dp = {dp * ranks_per_replica} does not match the number of processes, {self.size}; "
+                f"change the layout, or start torchrun with {dp * ranks_per_replica} in all (--nproc-per-node)"
+            )
+        return dp
+
+    def start(self, factory: WorkerFactory, size: int, threads: int | None) -> WorkerGroup:
+        self._answer(self._exchange([_Start(factory, threads)] * size))
+        return self
+
+    def dispatch(self, calls: Sequence[Call]) -> Future[list[Any]]:
+        future: Future[list[Any]] = Future()
+        future.set_result(self._answer(self._exchange(list(calls))))
+        return future
+
+    def serve(self) -> None:
+        """What the ranks other than 0 do, until the controller is finished."""
+        while (order := self._exchange(None)) is not None:
+            self._answer(order)
+
+    def dismiss(self) -> None:
+        self._exchange([None] * self.size)
+
+    def _exchange(self, orders: list[_Order] | None) -> _Order:
+        received: list[_Order] = [None]
+        dist.scatter_object_list(received, orders, src=0, group=self._control)
+        return received[0]
+
+    def _answer(self, order: _Order) -> list[Any]:
+        result = None
+        if isinstance(order, _Start):
+            # torchrun sets OMP_NUM_THREADS=1 whatever the number of cores.
+            torch.set_num_threads(order.threads or hardware.threads_per_rank(self._ranks_on_machine))
+            self._worker = order.factory(self._device)
+        elif order:
+            result = order.run(self._worker)
+        results: list[Any] = [None] * self.size
+        dist.gather_object(result, results if self._rank == 0 else None, dst=0, group=self._control)
+        return results
+
+
+def started_by_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def hosts_controller() -> bool:
+    return not started_by_torchrun() or os.environ["RANK"] == "0"
+
+
+@contextmanager
+def torchrun_launcher() -> Iterator[TorchrunLauncher]:
+    """Every rank enters this. Without torchrun, the calling process is the only rank.
+
+    A rank that fails just exits: that breaks its peers' collectives, and torchrun ends whoever is left.
+    """
+    ranks_on_machine, local_rank = 1, 0
+    rendezvous: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    if started_by_torchrun():
+        ranks_on_machine, local_rank = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ["LOCAL_RANK"])
+        rendezvous = {"world_size": int(os.environ["WORLD_SIZE"]), "rank": int(os.environ["RANK"])}
+    device = torch.device("cuda", local_rank) if hardware.device_type() == "cuda" else torch.device("cpu")
+    if device.type == "cuda" and ranks_on_machine > torch.cuda.device_count():
+        raise UserError(
+            f"torchrun started {ranks_on_machine} processes on a machine with {torch.cuda.device_count()} GPUs; "
+            'lower --nproc-per-node, or try the layout on CPUs with CUDA_VISIBLE_DEVICES=""'
+        )
+    owns_world = not dist.is_initialized()
+    if owns_world:
+        join_world(device, one_machine=ranks_on_machine == rendezvous["world_size"], **rendezvous)
+    rank = dist.get_rank()
+    try:
+        launcher = TorchrunLauncher(device, ranks_on_machine)
+        yield launcher
+        if rank == 0:
+            launcher.dismiss()
+    except (UserError, RunError):
+        raise
+    except Exception as error:
+        if rendezvous["world_size"] == 1:
+            raise  # untouched, for a debugger
+        if lost_a_peer(error) and local_rank > 0:
+            raise SystemExit(1) from None  # one such line per machine, so that the real error stays in sight
+        if lost_a_peer(error):
+            raise RunError("stopping, because another rank has failed") from None
+        raise RunError(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}") from None
+    if owns_world:
+        dist.destroy_process_group()

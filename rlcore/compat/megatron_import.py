@@ -1,0 +1,17 @@
+"""Importing Megatron-Core without a page of warnings on every rank."""
+
+import importlib
+import logging
+import warnings
+
+_PARTS = ("models.gpt.gpt_layer_specs", "distributed", "optimizer", "pipeline_parallel.fine_grained_activation_offload")
+
+
+def import_megatron() -> None:
+    """Megatron warns about each optional package that it misses, though nothing here needs one."""
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for part in _PARTS:
+            importlib.import_module(f"megatron.core.{part}")

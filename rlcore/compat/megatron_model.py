@@ -1,0 +1,28 @@
+"""Differences between Megatron-Core versions in how a model is built."""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+
+def mlp_spec(submodules: MLPSubmodules) -> Any:
+    """Newer versions want a builder in place of a `ModuleSpec`."""
+    if hasattr(MLP, "as_mlp_submodule"):
+        return functools.partial(MLP.as_mlp_submodule, submodules=submodules)
+    return ModuleSpec(module=MLP, submodules=submodules)
+
+
+def mark_split_weights(model: torch.nn.Module) -> None:
+    """0.16 marks a weight as split over TP only while it initialises it, which we skip.
+
+    Unmarked weights pass for replicas, so the gradient norm would count one TP rank's share only.
+    """
+    for module in model.modules():
+        is_split = isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding)
+        if is_split and module.weight is not None:
+            axis = 1 if isinstance(module, RowParallelLinear) else 0
+            vars(module.weight).update(tensor_model_parallel=True, partition_dim=axis)

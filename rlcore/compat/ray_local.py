@@ -1,0 +1,35 @@
+"""A private Ray instance that contacts nothing but loopback.
+
+Even with usage statistics off, a Ray head asks cloud metadata addresses where it runs, unless it finds
+`ray_bootstrap_config.yaml` in its home folder. So Ray gets a temporary home with an empty one. Its
+authentication token lands there too.
+"""
+
+import os
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+
+@contextmanager
+def local_ray(cpus: int) -> Iterator[None]:
+    """Actors inherit the temporary `HOME`, and must put the real one back."""
+    switches = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+    }
+    with tempfile.TemporaryDirectory(prefix="rlcore-ray-") as home, patch.dict(os.environ, switches):
+        import ray  # it reads the switches on import
+
+        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            with patch.dict(os.environ, HOME=home):
+                ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level="ERROR")
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler with a bare exit
+            yield
+        finally:
+            ray.shutdown()

@@ -1,0 +1,1 @@
+"""The recipe: its schema, and reading it from YAML and overrides."""

@@ -1,0 +1,51 @@
+"""Looking keys up in the schema."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError, suggest
+
+
+def all_keys(block: Any = Recipe, prefix: str = "") -> Iterator[str]:
+    """The dotted name of every setting."""
+    for name, hint in get_type_hints(block).items():
+        if is_dataclass(hint):
+            yield from all_keys(hint, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def type_of(path: Sequence[str]) -> Any:
+    """The declared type of a key. An unknown key is the user's mistake."""
+    hint: Any = Recipe
+    for depth, name in enumerate(path):
+        parent = "".join(f"{part}." for part in path[:depth])
+        if get_origin(hint) is dict:
+            hint = get_args(hint)[1]
+        elif is_dataclass(hint) and name in get_type_hints(hint):
+            hint = get_type_hints(hint)[name]
+        elif is_dataclass(hint):
+            raise UserError(f"unknown key {'.'.join(path)}; {_advice(path, depth, hint, parent)}")
+        elif hint is not Any:
+            raise UserError(f"unknown key {'.'.join(path)}; {parent[:-1]} is a single setting")
+    return hint
+
+
+def _advice(path: Sequence[str], depth: int, block: Any, parent: str) -> str:
+    misplaced = [key for key in all_keys() if key.rpartition(".")[2] == path[-1]]
+    if misplaced:
+        return suggest(".".join(path), misplaced)
+    # Compare without the shared parent, which would make any two keys look alike.
+    below = all_keys(block) if len(path) > depth + 1 else get_type_hints(block)
+    return suggest(".".join(path[depth:]), below).replace("did you mean ", f"did you mean {parent}")
+
+
+def allows_null(hint: Any) -> bool:
+    return hint is Any or (isinstance(hint, UnionType) and NoneType in get_args(hint))
+
+
+def without_null(hint: Any) -> Any:
+    return get_args(hint)[0] if isinstance(hint, UnionType) else hint

@@ -1,0 +1,117 @@
+"""Turning a recipe into a checked `Recipe`, and back into YAML."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, fields, is_dataclass
+from typing import Any, cast, get_args, get_origin
+
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue
+
+from rlcore.config.compose import compose_values
+from rlcore.config.keys import allows_null, type_of, without_null
+from rlcore.config.schema import Recipe
+from rlcore.config.text import escape
+from rlcore.core.errors import UserError
+
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text; put it in quotes",
+    list: "a list, such as [a, b]",
+    dict: "a block of keys",
+}
+
+
+def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`recipe` is a YAML file or a shipped name, and each override is `key=value`."""
+    values = _typed(compose_values(recipe, overrides), [], Recipe)
+    _inherit_data_settings(values)
+    try:
+        loaded = cast(Recipe, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Recipe), escape(values))))
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is required; set it in the recipe, or add {error.full_key}=...") from None
+    _check_rules(loaded, "")
+    _check_combinations(loaded)
+    return loaded
+
+
+def to_yaml(recipe: Recipe) -> str:
+    """Every setting but `run.dir`: running the result repeats the run in a new folder."""
+    values = asdict(recipe)
+    del values["run"]["dir"]
+    return OmegaConf.to_yaml(escape({key: value for key, value in values.items() if value != {}}))
+
+
+def _typed(value: Any, path: list[str], hint: Any) -> Any:
+    """Refuse what OmegaConf would convert silently, such as `no` into the text "False"."""
+    if hint is Any or value == "???" or (value is None and allows_null(hint)):
+        return value
+    hint = without_null(hint)
+    kind = dict if is_dataclass(hint) else get_origin(hint) or hint
+    if kind is dict and isinstance(value, dict | None):  # an empty section reads as null
+        keys = {str(name): item for name, item in (value or {}).items()}
+        return {name: _typed(item, [*path, name], type_of([*path, name])) for name, item in keys.items()}
+    if kind is list and isinstance(value, list):
+        return [_typed(item, path, get_args(hint)[0]) for item in value]
+    if kind in (int, float) and isinstance(value, str):
+        value = _number(value)  # ${oc.env:...} always gives text
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
+    if kind is not float and type(value) is kind:
+        return value
+    raise UserError(f"{'.'.join(path)}={'null' if value is None else repr(value)} must be {_KINDS[kind]}")
+
+
+def _number(text: str) -> float | str:
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        return text
+
+
+def _inherit_data_settings(values: dict[str, Any]) -> None:
+    """An evaluation set is read and rendered like the training set, unless it says otherwise."""
+    inherited = {key: value for key, value in values.get("data", {}).items() if key != "path"}
+    sets = values.get("eval", {}).get("sets", {})
+    for name, own in sets.items():
+        if not re.fullmatch(r"[\w-]+", name):
+            raise UserError(f"eval.sets: the name {name!r} may hold only letters, digits, _ and -")
+        sets[name] = inherited | own
+
+
+def _check_rules(block: Any, prefix: str) -> None:
+    for field in fields(block):
+        key, value = prefix + field.name, getattr(block, field.name)
+        if is_dataclass(value):
+            _check_rules(value, f"{key}.")
+        elif isinstance(value, dict):
+            for name, item in value.items():
+                if is_dataclass(item):
+                    _check_rules(item, f"{key}.{name}.")
+        elif value is not None:
+            for rule in field.metadata.get("rules", ()):
+                if not all(map(rule.holds, value if isinstance(value, list) else [value])):
+                    raise UserError(f"{key}={value} {rule.demand}")
+
+
+def _check_combinations(recipe: Recipe) -> None:
+    train, parallel = recipe.train, recipe.parallel
+    if len(recipe.optim.betas) != 2:
+        raise UserError(f"optim.betas={recipe.optim.betas} must hold two numbers")
+    if train.minibatches > train.prompts_per_step:
+        raise UserError(
+            f"train.minibatches={train.minibatches} exceeds train.prompts_per_step={train.prompts_per_step}; "
+            "it is a count, and each mini-batch needs at least one prompt"
+        )
+    if parallel.sequence_parallel and parallel.tp == 1:
+        raise UserError("parallel.sequence_parallel=true needs parallel.tp above 1")
+    if parallel.stage_layers is not None and len(parallel.stage_layers) != parallel.pp:
+        raise UserError(
+            f"parallel.stage_layers={parallel.stage_layers} must hold one number per stage, "
+            f"and parallel.pp is {parallel.pp}"
+        )

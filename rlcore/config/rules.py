@@ -1,0 +1,42 @@
+"""Conditions on recipe values, attached to the schema's fields."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Rule:
+    holds: Callable[[Any], bool]
+    demand: str  # completes "<key>=<value> ..."
+
+
+def setting(default: Any, *rules: Rule) -> Any:
+    """A schema field. The rules apply to its value, or to each item of a list; never to null."""
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata={"rules": rules})
+    return field(default=default, metadata={"rules": rules})
+
+
+def at_least(low: float) -> Rule:
+    return Rule(lambda value: value >= low, f"must be at least {low}")
+
+
+def above(low: float) -> Rule:
+    return Rule(lambda value: value > low, f"must be above {low}")
+
+
+def below(high: float) -> Rule:
+    return Rule(lambda value: value < high, f"must be below {high}")
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(lambda value: value in choices, f"must be one of: {', '.join(choices)}")
+
+
+def reserved(default: Any) -> Any:
+    """A key whose feature does not exist yet. Refusing other values beats ignoring them."""
+    return setting(default, Rule(lambda value: value == default, f"is not supported yet; leave it at {default}"))
+
+
+NOT_EMPTY = Rule(lambda value: value != "", "must not be empty")

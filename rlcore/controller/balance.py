@@ -1,0 +1,72 @@
+"""Splitting a mini-batch into DP shares of equal cost, and each share into micro-batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from rlcore.core.batch import MicroBatch, Share, TrainGroup, TrainSample
+from rlcore.core.layout import Layout
+from rlcore.families.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Balancer:
+    model: Architecture
+    layout: Layout
+    max_tokens: int  # per micro-batch
+
+    def shares(self, groups: Sequence[TrainGroup]) -> list[Share]:
+        """One per DP rank. Every sample lands in exactly one."""
+        pieces = [piece for group in groups for piece in _within_budget(group, self.max_tokens)]
+        total_scored = sum(group.scored_tokens for group in groups)
+        return [Share(self._microbatches(own), total_scored) for own in self._spread(pieces)]
+
+    def cost(self, group: TrainGroup) -> int:
+        prompt = len(group.prompt_ids)
+        attended = prompt * prompt // 2 + sum(length * (prompt + length // 2) for length in group.input_lengths)
+        return self.model.forward_flops(group.tokens, attended, group.scored_tokens)
+
+    def _spread(self, pieces: list[TrainGroup]) -> list[list[TrainGroup]]:
+        """Costliest first, each to the least loaded rank. One that would overload it is halved, if that pays."""
+        fair = sum(map(self.cost, pieces)) / self.layout.dp
+        ranks: list[list[TrainGroup]] = [[] for _ in range(self.layout.dp)]
+        loads = [0] * self.layout.dp
+        pieces = sorted(pieces, key=self.cost)
+        while pieces:
+            piece, rank = pieces.pop(), loads.index(min(loads))
+            if len(piece.samples) > 1 and loads[rank] + self.cost(piece) > 1.1 * fair:
+                halves = [replace(piece, samples=piece.samples[start::2]) for start in (0, 1)]
+                if max(map(self.cost, halves)) < 0.8 * self.cost(piece):  # each half repeats the prompt
+                    pieces = sorted(pieces + halves, key=self.cost)
+                    continue
+            ranks[rank].append(piece)
+            loads[rank] += self.cost(piece)
+        return ranks
+
+    def _microbatches(self, pieces: list[TrainGroup]) -> list[MicroBatch]:
+        """As few as the budget allows and of even size; but a pipeline needs several to keep its stages busy."""
+        at_least = 1 if self.layout.pp == 1 else 2 * self.layout.pp
+        count = max(at_least, -(-sum(piece.tokens for piece in pieces) // self.max_tokens))
+        batches: list[MicroBatch] = [[] for _ in range(count)]
+        sizes = [0] * count
+        for piece in sorted(pieces, key=lambda piece: -piece.tokens):
+            index = sizes.index(min(sizes))
+            if sizes[index] and sizes[index] + piece.tokens > self.max_tokens:
+                index = len(batches)
+                batches.append([])
+                sizes.append(0)
+            batches[index].append(piece)
+            sizes[index] += piece.tokens
+        return [batch for batch in batches if batch]
+
+
+def _within_budget(group: TrainGroup, max_tokens: int) -> Iterator[TrainGroup]:
+    """A group over the budget is cut into parts that repeat its prompt. A sample over it stands alone."""
+    part: list[TrainSample] = []
+    tokens = len(group.prompt_ids)
+    for sample, length in zip(group.samples, group.input_lengths, strict=True):
+        if part and tokens + length > max_tokens:
+            yield replace(group, samples=tuple(part))
+            part, tokens = [], len(group.prompt_ids)
+        part.append(sample)
+        tokens += length
+    yield replace(group, samples=tuple(part))

@@ -1,0 +1,28 @@
+"""Greedy evaluation on held-out sets. Every row is scored exactly once."""
+
+from dataclasses import dataclass, replace
+
+from rlcore.controller.rollouts import Rollouts
+from rlcore.core.engine import Sampling
+from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
+from rlcore.tasks.task_set import Task
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    rollouts: Rollouts
+    sets: dict[str, list[Task]]
+    sampling: Sampling  # as in training
+    every: int
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        return step == last_step or (self.every > 0 and step % self.every == 0)
+
+    def run(self) -> Metrics:
+        metrics, clock = {}, Stopwatch()
+        greedy = replace(self.sampling, temperature=0.0)
+        for name, tasks in self.sets.items():
+            with clock("eval"):
+                groups = self.rollouts.run(dict(enumerate(tasks)), 1, greedy, Stopwatch())
+            metrics |= sample_metrics(groups, f"eval/{name}")
+        return metrics | clock.metrics

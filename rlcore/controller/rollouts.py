@@ -1,0 +1,82 @@
+"""From tasks to scored groups: generate, decode, reward."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rlcore.core.engine import Engine, Request, Sampling, Stream
+from rlcore.core.errors import RunError
+from rlcore.core.trajectory import Group, Sample, Trajectory
+from rlcore.monitor.console import warn
+from rlcore.monitor.metrics import Stopwatch
+from rlcore.tasks.chat import ChatFormat
+from rlcore.tasks.reward_function import RewardInputs
+from rlcore.tasks.scorer import RewardFailure, Scorer
+from rlcore.tasks.task_set import Task
+
+MAX_FAILURES_IN_A_ROW = 64  # so that a reward that always hangs does not cost its deadline for a whole batch
+
+
+@dataclass
+class Rollouts:
+    engine: Engine
+    chat: ChatFormat
+    scorer: Scorer
+    seed: int
+    _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def run(self, tasks: Mapping[int, Task], group_size: int, sampling: Sampling, clock: Stopwatch) -> list[Group]:
+        """One group for each task, which is keyed by its draw number."""
+        with clock("rollout"):
+            requests = [
+                Request(next(self._request_ids), task.prompt_ids, sampling, Stream(self.seed, draw, sample))
+                for draw, task in tasks.items()
+                for sample in range(group_size)
+            ]
+            trajectories = self._generate(requests)
+        with clock("reward"):
+            samples = iter(self._score([tasks[request.stream.draw] for request in requests], trajectories, sampling))
+        return [
+            Group(draw, task.prompt, task.prompt_ids, tuple(itertools.islice(samples, group_size)))
+            for draw, task in tasks.items()
+        ]
+
+    def _generate(self, requests: list[Request]) -> list[Trajectory]:
+        self.engine.submit(requests)  # in one call, so that batching, and so rounding, is repeatable
+        finished: dict[int, Trajectory] = {}
+        while len(finished) < len(requests):
+            finished |= {completion.request_id: completion.trajectory for completion in self.engine.poll()}
+        return [finished[request.id] for request in requests]
+
+    def _score(self, tasks: list[Task], trajectories: list[Trajectory], sampling: Sampling) -> list[Sample]:
+        samples, failures, in_a_row = [], [], 0
+        for task, trajectory in zip(tasks, trajectories, strict=True):
+            ids = trajectory.ids
+            response = task.reply_prefix + self.chat.decode(ids[:-1] if ids[-1] in sampling.stop_ids else ids)
+            score = self.scorer.score(_reward_inputs(task, response, trajectory))
+            if isinstance(score, RewardFailure):
+                failures.append(f"on {task.where}:\n{score.reason}")
+                in_a_row += 1
+                if in_a_row == min(len(tasks), MAX_FAILURES_IN_A_ROW):
+                    raise RunError(f"the reward failed {in_a_row} times in a row, first {failures[-in_a_row]}")
+                samples.append(Sample(trajectory, response, None))
+            else:
+                in_a_row = 0
+                samples.append(Sample(trajectory, response, score))
+        if failures:
+            warn(
+                f"the reward failed for {len(failures)} of {len(samples)} samples, which are left out; first {failures[0]}"
+            )
+        return samples
+
+
+def _reward_inputs(task: Task, response: str, trajectory: Trajectory) -> RewardInputs:
+    questions = [message["content"] for message in task.messages if message["role"] == "user"]
+    return RewardInputs(
+        prompt=questions[-1] if questions else "",
+        response=response,
+        answer=task.answer,
+        row=task.row,
+        messages=[*task.messages, {"role": "assistant", "content": response}],
+        finish_reason=trajectory.finish_reason,
+    )

@@ -1,0 +1,1 @@
+"""Records, protocols and errors that both sides share."""

@@ -1,0 +1,30 @@
+"""The errors that the command line shows as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the recipe, the data or the model. The message names the cause and the remedy."""
+
+
+class RunError(Exception):
+    """A run that cannot go on. If another process failed, the message holds its traceback."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, raised so that it unwinds the way Ctrl-C does."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: the nearest known one, or else all of them."""
+    by_lowercase = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    if nearest:
+        return f"did you mean {by_lowercase[nearest[0]]}?"
+    return f"choose from: {', '.join(by_lowercase.values())}"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error without the pages of advice that follow it."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

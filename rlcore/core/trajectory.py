@@ -1,0 +1,45 @@
+"""What a rollout produces."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenIds = NDArray[np.int32]
+TokenValues = NDArray[np.float32]
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Everything that follows the prompt. Each array has one entry per token."""
+
+    ids: TokenIds
+    mask: NDArray[np.bool_]  # true for the model's own tokens, which are the scored ones
+    logprobs: TokenValues  # the engine's, under the distribution that it sampled
+    versions: NDArray[np.int32]  # how many training steps the weights that drew the token had seen
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    parts: dict[str, float] = field(default_factory=dict)  # further numbers, which are only logged
+
+
+@dataclass(frozen=True)
+class Sample:
+    trajectory: Trajectory
+    response: str
+    score: Score | None  # None when the reward call failed
+
+
+@dataclass(frozen=True)
+class Group:
+    """The samples of one draw of one prompt."""
+
+    draw: int  # counts prompts from the start of the run, so equal texts still make different groups
+    prompt: str
+    prompt_ids: TokenIds
+    samples: tuple[Sample, ...]

@@ -1,0 +1,81 @@
+"""How the controller reaches the ranks, whatever launched them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
+
+from rlcore.core.batch import Share
+from rlcore.core.engine import Engine
+from rlcore.core.trajectory import TokenValues
+
+Role = Literal["policy", "reference"]
+
+P = ParamSpec("P")
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+Result_co = TypeVar("Result_co", covariant=True)
+
+
+class Worker(Engine, Protocol):
+    """One rank: a shard of each Megatron model, and an engine replica.
+
+    Of the ranks that get the same share of a batch, one returns the result and the others an empty one.
+    """
+
+    def sync_weights(self, version: int) -> None:
+        """Stream the policy's weights into every engine replica."""
+
+    def logprobs(self, share: Share, role: Role) -> dict[int, TokenValues]:
+        """Each sample's token log-probs under a role's model, by the sample's key."""
+
+    def compute_gradients(self, share: Share) -> dict[str, float]:
+        """Run forward and backward. The returned metrics add up over ranks."""
+
+    def apply_gradients(self, lr: float) -> float:
+        """Clip and step, unless the gradient is not finite. Returns its norm before clipping."""
+
+    def save_policy(self, folder: Path) -> None:
+        """Write the policy as a Hugging Face folder."""
+
+    def peak_memory(self) -> int:
+        """In bytes: allocated memory on a GPU, resident memory on a CPU."""
+
+
+class Call(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, worker: object) -> Any:
+        return getattr(worker, self.method)(*self.args, **self.kwargs)
+
+
+class Future(Protocol[Result_co]):
+    def result(self) -> Result_co:
+        """Wait. If a rank failed, raise the first real error, not those that it caused elsewhere."""
+
+
+class WorkerGroup(ABC):
+    """All ranks of a job. Every call goes to every rank, so that their collectives match."""
+
+    size: int
+
+    @abstractmethod
+    def dispatch(self, calls: Sequence[Call]) -> Future[list[Any]]:
+        """Run `calls[rank]` on each rank."""
+
+    def call_all(
+        self, method: Callable[Concatenate[Worker, P], Result], *args: P.args, **kwargs: P.kwargs
+    ) -> Future[list[Result]]:
+        return self.dispatch([Call(method.__name__, args, kwargs)] * self.size)
+
+    def call_each(
+        self,
+        method: Callable[Concatenate[Worker, Argument, P], Result],
+        per_rank: Sequence[Argument],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[list[Result]]:
+        """Like `call_all`, with a first argument that differs by rank."""
+        return self.dispatch([Call(method.__name__, (own, *args), kwargs) for own in per_rank])

@@ -1,0 +1,24 @@
+"""Setting Megatron up for a layout, on the process group that the launcher made."""
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+
+from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu
+from rlcore.core.layout import Coordinates, Layout
+
+
+def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
+    """Every rank calls this. It replaces the groups of any earlier layout."""
+    if device.type == "cpu":
+        redirect_cuda_to_cpu()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(layout.tp, layout.pp)
+    # Nothing in training is random, but sequence parallelism and recompute fork Megatron's generators anyway.
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    at = Coordinates(
+        tp=parallel_state.get_tensor_model_parallel_rank(),
+        pp=parallel_state.get_pipeline_model_parallel_rank(),
+        dp=parallel_state.get_data_parallel_rank(),
+    )
+    assert at == layout.coordinates(torch.distributed.get_rank()), "Megatron orders its ranks in another way"
+    return at

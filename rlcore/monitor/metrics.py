@@ -1,0 +1,62 @@
+"""Metrics that are computed from samples, and from the clock."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+from rlcore.core.trajectory import Group, Score
+
+Metrics = dict[str, float]
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.metrics: Metrics = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.metrics[f"time/{phase}"] += time.perf_counter() - start
+
+
+def sample_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
+    """At least one sample must have a score."""
+    samples = [sample for group in groups for sample in group.samples]
+    scores = [sample.score for sample in samples if sample.score]
+    response_length = fmean(len(sample.trajectory.ids) for sample in samples)
+    metrics = {
+        "reward": fmean(score.reward for score in scores),
+        "reward_failures": len(samples) - len(scores),
+        "no_eos_ratio": fmean(sample.trajectory.finish_reason == "length" for sample in samples),
+        "response_len": response_length,
+        "seq_len": response_length + fmean(len(group.prompt_ids) for group in groups for _ in group.samples),
+    }
+    parts = _part_means(scores)
+    if "accuracy" in parts:
+        metrics["accuracy"] = parts.pop("accuracy")
+    metrics |= {f"reward/{name}": mean for name, mean in parts.items()}
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    distinct_rewards = [{sample.score.reward for sample in group.samples if sample.score} for group in groups]
+    metrics = sample_metrics(groups, "rollout")
+    metrics["rollout/zero_advantage_ratio"] = fmean(len(rewards) <= 1 for rewards in distinct_rewards)
+    metrics["actor/task_reward"] = metrics["rollout/reward"]  # every scored sample is trained on
+    return metrics
+
+
+def token_count(groups: Sequence[Group]) -> int:
+    """Prompt and response tokens of every sample, as trainers without shared prompts count them."""
+    return sum(len(group.prompt_ids) + len(sample.trajectory.ids) for group in groups for sample in group.samples)
+
+
+def _part_means(scores: Sequence[Score]) -> Metrics:
+    values = defaultdict(list)
+    for score in scores:
+        for name, value in score.parts.items():
+            values[name].append(value)
+    return {name: sum(numbers) / len(numbers) for name, numbers in values.items()}

@@ -1,0 +1,1 @@
+"""The built-in engine: one generic decoder at TP1, with continuous batching."""

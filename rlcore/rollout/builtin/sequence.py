@@ -1,0 +1,63 @@
+"""A request while it is being generated."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rlcore.core.engine import Completion, Request
+from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
+
+Detokenize = Callable[[list[int]], str]
+
+
+class Generation:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        seed, *position = request.stream
+        self.generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=position))
+        self.ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._versions: list[int] = []
+        self._set_context(request.prompt_ids)
+
+    def _set_context(self, ids: TokenIds) -> None:
+        self.context = ids  # what its prefill reads
+        self.context_key = ids.tobytes()
+
+    def restart(self) -> None:
+        """Its keys and values are gone, so the next prefill covers its tokens so far too."""
+        self._set_context(np.concatenate([self.request.prompt_ids, np.array(self.ids, np.int32)]))
+
+    @property
+    def position(self) -> int:
+        """That of its newest token."""
+        return len(self.request.prompt_ids) + len(self.ids) - 1
+
+    @property
+    def most_cached(self) -> int:
+        """The most tokens that it can come to hold beyond its context."""
+        return len(self.request.prompt_ids) + self.request.sampling.max_new_tokens - len(self.context)
+
+    def append(self, token: int, logprob: float, version: int, detokenize: Detokenize) -> FinishReason | None:
+        self.ids.append(token)
+        self._logprobs.append(logprob)
+        self._versions.append(version)
+        sampling = self.request.sampling
+        if token in sampling.stop_ids:
+            return "stop"
+        if sampling.stop_strings:
+            # A token has at least one byte. One token more keeps a leading space, which some decoders drop.
+            tail = detokenize(self.ids[-1 - max(len(text.encode()) for text in sampling.stop_strings) :])
+            if any(text in tail for text in sampling.stop_strings):
+                return "stop"
+        return "length" if len(self.ids) == sampling.max_new_tokens else None
+
+    def completion(self, reason: FinishReason) -> Completion:
+        trajectory = Trajectory(
+            ids=np.array(self.ids, np.int32),
+            mask=np.ones(len(self.ids), np.bool_),
+            logprobs=np.array(self._logprobs, np.float32),
+            versions=np.array(self._versions, np.int32),
+            finish_reason=reason,
+        )
+        return Completion(self.request.id, trajectory)

@@ -1,0 +1,1 @@
+"""Task sets, chat rendering and rewards."""

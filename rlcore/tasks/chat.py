@@ -1,0 +1,67 @@
+"""Text to token ids and back, by the model's own tokenizer and chat template."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlcore.core.errors import UserError, first_line
+from rlcore.core.trajectory import TokenIds
+from rlcore.families.hf_folder import read_json
+
+Message = dict[str, Any]
+
+
+class ChatFormat:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each tokenizer back end has its own
+            raise UserError(f"model.path: cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        ids = set(self._tokenizer.get_vocab().values())
+        if ids <= set(self._tokenizer.all_special_ids):  # without its files, transformers makes an empty tokenizer
+            raise UserError(f"model.path: {folder} has no tokenizer files")
+        self.vocab_size: int = max(ids) + 1
+        self.has_template = self._tokenizer.chat_template is not None
+        self.stop_ids = frozenset(self._declared_stop_ids(folder) | self._turn_end_ids())
+
+    def render(self, messages: list[Message]) -> str:
+        """The text up to where the model's reply begins. Without a template, the messages are just joined."""
+        if not self.has_template:
+            return "\n\n".join(message["content"] for message in messages)
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+
+    def encode(self, prompts: Sequence[str]) -> list[TokenIds]:
+        """A template writes its own special tokens. Plain text gets the tokenizer's BOS, once, and never an EOS."""
+        encoded = self._tokenizer(list(prompts), add_special_tokens=False, verbose=False)["input_ids"]
+        bos = [self._tokenizer.bos_token_id]
+        if not self.has_template and self._tokenizer("a")["input_ids"][:1] == bos:
+            encoded = [ids if ids[:1] == bos else bos + ids for ids in encoded]
+        return [np.array(ids, np.int32) for ids in encoded]
+
+    def decode(self, ids: TokenIds) -> str:
+        """Special tokens stay: a reward may look for tags that are such tokens."""
+        return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _declared_stop_ids(self, folder: Path) -> set[int]:
+        declared = [self._tokenizer.eos_token_id]
+        for name in ("config.json", "generation_config.json"):
+            value = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
+            declared += value if isinstance(value, list) else [value]
+        return {token for token in declared if token is not None}
+
+    def _turn_end_ids(self) -> set[int]:
+        """The special token with which the template closes the model's turn. Configs often forget it."""
+        if not self.has_template:
+            return set()
+        turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "rlcore-reply"}]
+        try:
+            text = self._tokenizer.apply_chat_template(turns, tokenize=False)
+        except Exception as error:  # a template can raise anything
+            raise UserError(f"model.path: its chat template fails on a plain exchange: {first_line(error)}") from None
+        after_reply = text.partition("rlcore-reply")[2].lstrip()
+        added = self._tokenizer.added_tokens_decoder
+        return {number for number, token in added.items() if token.special and after_reply.startswith(token.content)}

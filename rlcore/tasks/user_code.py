@@ -1,0 +1,63 @@
+"""Loading a function that the recipe names as `file.py:function` or `package.module:function`."""
+
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlcore.core.errors import UserError, suggest
+
+
+def resolve_reference(reference: str) -> str:
+    """The form that means the same from any working folder."""
+    source, _, name = reference.rpartition(":")
+    return f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else reference
+
+
+def load_function(reference: str, key: str) -> Callable[..., Any]:
+    source, _, name = reference.rpartition(":")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise UserError(f"{key}: there is no file {source}")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{key}: importing {source} failed:\n{users_traceback(error)}") from None
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        raise UserError(f"{key}: {source} has no function {name!r}; {suggest(name, known)}")
+    return function
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without the frames of rlcore and of the import system."""
+    summary = traceback.TracebackException.from_exception(error)
+    hidden = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen")
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(hidden)]
+    return "".join(summary.format()).rstrip()
+
+
+def _import_file(file: Path) -> ModuleType:
+    _search_also(file.parent)
+    # Under a name of its own, a file called math.py does not replace that module.
+    spec = importlib.util.spec_from_file_location(f"rlcore_user_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_also(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _search_also(folder: Path) -> None:
+    """The user's modules come after the standard library's, and before installed packages."""
+    installed = sysconfig.get_path("purelib")
+    sys.path.insert(sys.path.index(installed) if installed in sys.path else len(sys.path), str(folder))

@@ -1,0 +1,62 @@
+"""Megatron's DDP and distributed optimizer around one model."""
+
+import math
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+from rlcore.compat.megatron_cpu import tensors_pass_for_cuda
+from rlcore.compat.megatron_optimizer import replace_fallbacks
+from rlcore.config.schema import OptimConfig
+from rlcore.models.gpt import PackedGPT
+
+
+class Optimizer:
+    """AdamW on fp32 gradients and fp32 master weights, with its state split over the DP ranks."""
+
+    def __init__(self, model: PackedGPT, config: OptimConfig, device: torch.device) -> None:
+        replace_fallbacks(device)
+        self._max_norm = config.clip_grad
+        model.config.finalize_model_grads_func = _reduce_gradients
+        ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        optimizer_config = OptimizerConfig(
+            optimizer="adam",
+            lr=config.lr,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
+            adam_eps=config.eps,
+            weight_decay=config.weight_decay,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        with tensors_pass_for_cuda(device):
+            self.ddp = DistributedDataParallel(model.config, ddp_config, model)
+            self._megatron = get_megatron_optimizer(optimizer_config, [self.ddp])
+
+    def zero_gradients(self) -> None:
+        self.ddp.zero_grad_buffer()
+        self._megatron.zero_grad()
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm. All ranks get the same one, so they all step or all skip."""
+        self._megatron.prepare_grads()
+        norm = float(self._megatron.get_grad_norm())
+        if not math.isfinite(norm):
+            return norm
+        clipping = 1.0 if self._max_norm is None else self._max_norm / (norm + 1e-6)
+        for group in self._megatron.param_groups:
+            group["lr"] = lr
+            if clipping < 1:
+                for weight in group["params"]:
+                    weight.grad.mul_(clipping)
+        self._megatron.step_with_ready_grads()
+        return norm
+
+
+def _reduce_gradients(models: list[DistributedDataParallel], token_count: Any, **options: Any) -> None:
+    """Sum over DP, over TP for replicated weights and over stages for a tied embedding; divide by nothing."""
+    finalize_model_grads(models, None, **options)

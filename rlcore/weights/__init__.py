@@ -1,0 +1,1 @@
+"""Moving weights: the loader, the saver and the sharding manager."""

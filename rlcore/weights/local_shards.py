@@ -1,0 +1,38 @@
+"""Finding the slice map's regions in a rank's parameters, through Megatron's sharded state dict."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from torch import Tensor
+
+from rlcore.families.slice_map import Slice
+from rlcore.models.gpt import PackedGPT
+
+
+class LocalShards:
+    """Views into the parameters as they are placed now. `select` can pick a same-shaped tensor, such as a gradient."""
+
+    def __init__(self, model: PackedGPT, select: Callable[[torch.nn.Parameter], Tensor] = Tensor.detach) -> None:
+        self._shards: dict[tuple[str, int | None], list[ShardedTensor]] = defaultdict(list)
+        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        entries = model.sharded_state_dict(metadata={"dp_cp_group": replicas})
+        for name, parameter in model.named_parameters():
+            entry = replace(entries[name], data=select(parameter))
+            # A factory stands for gate and up: two distant regions of the global tensor.
+            for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
+                layer = shard.global_offset[0] if shard.prepend_axis_num else None
+                self._shards[shard.key, layer].append(shard)
+
+    def view(self, piece: Slice) -> Tensor:
+        for shard in self._shards[piece.key, piece.layer]:
+            offsets = shard.global_offset[shard.prepend_axis_num :]
+            axes = zip(piece.region, offsets, strict=True)
+            index = tuple(slice(axis.start - offset, axis.stop - offset) for axis, offset in axes)
+            if all(part.start >= 0 and part.stop <= size for part, size in zip(index, shard.local_shape, strict=True)):
+                data: Tensor = shard.data
+                return data[index]
+        raise LookupError(f"the slice map gives this rank {piece}, but Megatron does not")

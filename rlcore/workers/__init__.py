@@ -1,0 +1,1 @@
+"""What one rank hosts: the roles, wired together."""
