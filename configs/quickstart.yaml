@@ -10,12 +10,12 @@ reward:
 rollout:
   max_new_tokens: 4
 train:
-  steps: 40
+  steps: 36
   prompts_per_step: 8
 optim:
   lr: 2e-5
 eval:
-  every: 10
+  every: 12
   sets:
     heldout:
       path: builtin:ages-heldout

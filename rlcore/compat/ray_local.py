@@ -1,11 +1,11 @@
 """A private Ray instance that contacts nothing but loopback.
 
 Even with usage statistics off, a Ray head asks cloud metadata addresses where it runs, unless it finds
-`ray_bootstrap_config.yaml` in its home folder. So Ray gets a temporary home with an empty one. Its
-authentication token lands there too.
+`ray_bootstrap_config.yaml` in its home folder. So Ray gets a temporary home with an empty one.
 """
 
 import os
+import secrets
 import signal
 import tempfile
 from collections.abc import Iterator
@@ -25,6 +25,10 @@ def local_ray(cpus: int) -> Iterator[None]:
         import ray  # it reads the switches on import
 
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+        token = Path(home) / ".ray" / "auth_token"  # Ray would make one itself, and announce it
+        token.parent.mkdir(mode=0o700)
+        token.touch(mode=0o600)
+        token.write_text(secrets.token_hex(32))
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             with patch.dict(os.environ, HOME=home):

@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from the checkout, as `python -m tools.NAME`."""

@@ -1,0 +1,99 @@
+"""Time the reference step for rlcore, through its real command, and for TRL, on the same prompts.
+
+    python -m tools.reference_step path/to/gsm8k/train.jsonl
+
+The step: SmolLM2-135M-Instruct in bf16, 4 GSM8K questions x 8 samples x exactly 64 new tokens, no KL, one update.
+Exits with 1 if rlcore is less than twice as fast, or if its worker needs 5 GiB or more.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from rlcore.tasks.jsonl import read_jsonl
+from rlcore.tasks.order import task_index
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 64, 1e-6
+MIN_SPEEDUP, MAX_GIB = 2.0, 5.0
+
+
+class Timing(NamedTuple):
+    seconds: list[float]  # of each step; the first is the warm-up
+    peak_gib: float
+
+    @property
+    def step(self) -> float:
+        return median(self.seconds[1:])
+
+
+def arbitrary_reward(response: str) -> float:
+    """Differs within every group, so that no trainer can skip work."""
+    return zlib.crc32(response.encode()) / 2**32
+
+
+def time_rlcore(data: Path, steps: int, scratch: Path) -> Timing:
+    settings = {
+        "model.path": MODEL,
+        "model.dtype": "bfloat16",
+        "data.path": data,
+        "data.system_prompt": "null",
+        "reward.name": f"{__file__}:arbitrary_reward",
+        "algorithm.group_size": SAMPLES,
+        "rollout.max_new_tokens": NEW_TOKENS,
+        "rollout.ignore_eos": "true",
+        "parallel.dp": 1,
+        "train.prompts_per_step": PROMPTS,
+        "train.steps": steps,
+        "optim.lr": LR,
+        "optim.warmup_steps": 0,
+        "run.dir": scratch / "run",
+    }
+    overrides = [f"{key}={value}" for key, value in settings.items()]
+    subprocess.run([sys.executable, "-m", "rlcore", "train", "gsm8k", *overrides], check=True)
+    rows = [row for _, row in read_jsonl(scratch / "run" / "metrics.jsonl")]
+    assert all(row["rollout/response_len"] == NEW_TOKENS and row["rollout/zero_advantage_ratio"] == 0 for row in rows)
+    for phase in ("rollout", "reward", "update", "weight_sync"):
+        print(f"rlcore time/{phase}: {median(row[f'time/{phase}'] for row in rows[1:]):.2f} s")
+    print(f"mean prompt: {sum(row['rollout/seq_len'] for row in rows[1:]) / (steps - 1) - NEW_TOKENS:.0f} tokens")
+    return Timing([row["time/step"] for row in rows], rows[-1]["perf/peak_memory_gib"])
+
+
+def time_trl(data: Path, steps: int, scratch: Path, attention: str, microbatch: int) -> Timing:
+    questions = [row["question"] for _, row in read_jsonl(data)]
+    in_rlcores_order = [questions[task_index(draw, len(questions), seed=0)] for draw in range(steps * PROMPTS)]
+    job = scratch / "trl.json"
+    job.write_text(json.dumps({"questions": in_rlcores_order, "attention": attention, "microbatch": microbatch}))
+    # rlcore makes glibc keep freed memory, so TRL gets the same.
+    environment = os.environ | {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_MAX_": "0"}
+    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    subprocess.run([sys.executable, "-m", "tools.reference_step_trl", job], check=True, env=environment)
+    return Timing(**json.loads(job.with_suffix(".result").read_text()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps, after one warm-up step")
+    parser.add_argument("--trl-attention", default="eager", choices=["eager", "sdpa"])
+    parser.add_argument("--trl-microbatch", type=int, default=4, choices=[1, 2, 4, 8, 16, 32])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = time_rlcore(options.data, options.steps + 1, Path(scratch))
+        trl = time_trl(options.data, options.steps + 1, Path(scratch), options.trl_attention, options.trl_microbatch)
+    for name, timing in {"rlcore": ours, "TRL": trl}.items():
+        each = " ".join(f"{seconds:.1f}" for seconds in timing.seconds)
+        print(f"{name:7}{timing.step:6.1f} s per step ({each}), peak {timing.peak_gib:.2f} GiB")
+    print(f"rlcore is {trl.step / ours.step:.2f} times as fast")
+    return int(trl.step / ours.step < MIN_SPEEDUP or ours.peak_gib >= MAX_GIB)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
