@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
@@ -40,7 +40,9 @@ def fetch(path: str, *, weights: bool) -> Path:
     patterns = [*_SMALL_FILES, INDEX_FILE, "model*.safetensors"] if weights else _SMALL_FILES
     try:
         with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(path, allow_patterns=patterns))
+            # Take the commit from a file, as transformers does: a mirror's metadata can lag behind its files.
+            commit = Path(hf_hub_download(path, "config.json")).parent.name
+            return Path(snapshot_download(path, revision=commit, allow_patterns=patterns))
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         raise UserError(
             f"model.path={path} is not a folder, and could not be fetched from Hugging Face: {first_line(error)}"

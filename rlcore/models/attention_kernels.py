@@ -42,7 +42,7 @@ def _dense_tile(query: Tensor, key: Tensor, value: Tensor, prefix_key: Tensor, p
     kv_heads, segments, length, group, head_dim = query.shape
     keys, prefix_length, scale = key.shape[2], prefix_key.shape[1], head_dim**-0.5
     future = query.new_full((length, keys), -torch.inf).triu_(keys - length + 1).repeat_interleave(group, dim=0)
-    rows = query.reshape(kv_heads * segments, length * group, head_dim)
+    rows = query.reshape(kv_heads * segments, length * group, head_dim).contiguous()
     scores = torch.baddbmm(future, rows, key.flatten(0, 1).mT, alpha=scale)
     if not prefix_length:
         return (scores.softmax(-1) @ value.flatten(0, 1)).view(query.shape)

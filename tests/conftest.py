@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import runs, tiny  # noqa: E402
+from tests.support.pool import RankPool  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(tmp_path_factory, tiny_model):
+    return runs.write_recipe(tmp_path_factory.mktemp("recipe"), tiny_model)
+
+
+@pytest.fixture(scope="session")
+def pool_of(tmp_path_factory):
+    pools = {}
+
+    def pool(size, device_type):
+        if device_type == "cuda" and torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPU(s)")
+        if (size, device_type) not in pools or not pools[size, device_type].is_open:
+            pools[size, device_type] = RankPool(size, device_type, tmp_path_factory.mktemp("pool"))
+        return pools[size, device_type]
+
+    yield pool
+    for each in pools.values():
+        each.close()
+
+
+@pytest.fixture(scope="session")
+def cpu_ranks(pool_of):
+    """`cpu_ranks(4).run(function)` calls a function on four ranks."""
+    return lambda size: pool_of(size, "cpu")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device_type(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def ranks(pool_of, device_type):
+    """Like `cpu_ranks`, but the test runs once on CPUs and once on GPUs."""
+    return lambda size: pool_of(size, device_type)

@@ -1,0 +1,79 @@
+"""Whole runs of the tiny model: in a pool, or through the real command."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from rlcore.api.train import train
+from rlcore.config.load import load_recipe
+from tests.support.oracle import TOLERANCE
+
+REWARD = """
+def lowercase(response):
+    return sum(letter.islower() for letter in response.replace("<", " <").split(" <")[0]) / 12
+"""
+
+
+def write_recipe(folder, model):
+    """Seven training rows of unequal length, and thirteen for evaluation."""
+    for name, count in {"train": 7, "heldout": 13}.items():
+        rows = [{"prompt": f"{name} {number} " + "xyz" * (number * 5 % 7), "answer": number} for number in range(count)]
+        write_jsonl(folder / f"{name}.jsonl", rows)
+    (folder / "reward.py").write_text(REWARD)
+    recipe = {
+        "model": {"path": str(model), "dtype": "float32"},
+        "data": {"path": str(folder / "train.jsonl")},
+        "reward": {"name": f"{folder / 'reward.py'}:lowercase"},
+        "algorithm": {"group_size": 4},
+        "rollout": {"max_new_tokens": 12, "engine": "builtin"},
+        "train": {"steps": 3, "prompts_per_step": 5},
+        "optim": {"lr": 1e-3},
+        "eval": {"sets": {"heldout": {"path": str(folder / "heldout.jsonl")}}},
+    }
+    (folder / "tiny.yaml").write_text(json.dumps(recipe))
+    return folder / "tiny.yaml"
+
+
+def write_jsonl(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def read_jsonl(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def train_in_pool(pool, recipe, run_dir, overrides=""):
+    pool.run(train, load_recipe(str(recipe), [*overrides.split(), f"run.dir={run_dir}"]), "tiny")
+    return run_dir
+
+
+def command(*arguments, ranks=None):
+    """`rlcore ARGUMENTS`, under torchrun if `ranks` is given."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, *(torchrun if ranks else []), "-m", "rlcore", *map(str, arguments)]
+
+
+def environment(gpus=False):
+    return os.environ | {"HF_HUB_OFFLINE": "1"} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
+
+
+def rlcore(*arguments, ranks=None, status=0, gpus=False, cwd=None, prefix=()):
+    words = [*prefix, *command(*arguments, ranks=ranks)]
+    result = subprocess.run(words, capture_output=True, text=True, env=environment(gpus), cwd=cwd)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def assert_same_run(actual, expected):
+    rows, expected_rows = read_jsonl(actual / "metrics.jsonl"), read_jsonl(expected / "metrics.jsonl")
+    for row, expected_row in zip(rows, expected_rows, strict=True):
+        results = {name: value for name, value in expected_row.items() if not name.startswith(("time/", "perf/"))}
+        assert {name: row[name] for name in results} == pytest.approx(results, rel=TOLERANCE, abs=1e-7)
+        if row["step"]:
+            file = f"samples/step_{row['step']}.jsonl"
+            assert read_jsonl(actual / file) == read_jsonl(expected / file)
+            assert row["actor/logprob_error"] < 1.001
