@@ -34,6 +34,7 @@ class Architecture:
     attention_bias: bool
     mlp_bias: bool
     tied: bool
+    padding_id: int | None  # as in transformers, looking this token up gives its embedding no gradient
     tensors: tuple[TensorRule, ...]
     unused_tensors: tuple[str, ...]  # glob patterns of stored tensors that hold no weights
 

@@ -27,6 +27,13 @@ class ConfigFields:
             raise UserError(f"{self.where}: {name}={value!r} must be {wanted}")
         return value
 
+    def take_token_id(self, name: str, vocab: int) -> int | None:
+        """Older configs count from the end, with -1."""
+        value = self._left.pop(name, None)
+        if value is not None and not (type(value) is int and -vocab <= value < vocab):
+            raise UserError(f"{self.where}: {name}={value!r} is not one of the model's {vocab} token ids")
+        return None if value is None else value % vocab
+
     def require(self, name: str, supported: object) -> None:
         """For a field that may be absent or have one value."""
         value = self._left.pop(name, supported)

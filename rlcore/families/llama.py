@@ -51,6 +51,7 @@ def declare(config: ConfigFields) -> Architecture:
         attention_bias=attention_bias,
         mlp_bias=mlp_bias,
         tied=tied,
+        padding_id=config.take_token_id("pad_token_id", vocab),
         tensors=tuple(tensors),
         unused_tensors=("*.rotary_emb.inv_freq",),
     )

@@ -14,7 +14,7 @@ _FAMILIES: dict[str, Callable[[ConfigFields], Architecture]] = {"llama": llama.d
 _IRRELEVANT = (
     *("_name_or_path", "_attn_implementation_autoset", "transformers_version", "transformers.js_config"),
     *("dtype", "torch_dtype", "initializer_range", "attention_dropout", "use_cache", "gradient_checkpointing"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "unsloth_version", "unsloth_fixed"),
+    *("bos_token_id", "eos_token_id", "unsloth_version", "unsloth_fixed"),
 )
 
 

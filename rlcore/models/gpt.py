@@ -1,5 +1,6 @@
 """Megatron-Core's `GPTModel`, built for an architecture and a layout."""
 
+import functools
 from typing import Any
 
 import torch
@@ -61,9 +62,18 @@ def build_gpt(
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="none",  # the attention applies RoPE, from the pack's own positions
         )
+    if stage == 0 and model.padding_id is not None:
+        gpt.embedding.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
     mark_split_weights(gpt)
     gpt.to(device)
     return gpt
+
+
+def _detach_padding(padding_id: int, embedding: Any, _: Any, inputs: dict[str, Tensor], output: Tensor) -> Tensor:
+    is_padding = inputs["input_ids"].view(-1, 1, 1) == padding_id
+    if embedding.config.sequence_parallel:
+        is_padding = is_padding.chunk(embedding.tp_group.size())[embedding.tp_group.rank()]
+    return torch.where(is_padding, output.detach(), output)
 
 
 def _layer_spec() -> ModuleSpec:

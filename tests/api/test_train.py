@@ -57,7 +57,9 @@ def test_the_saved_recipe_repeats_the_run(ranks, one_rank, tmp_path):
 
 def test_another_seed_draws_other_samples(ranks, tiny_recipe, one_rank, tmp_path):
     train_in_pool(ranks(1), tiny_recipe, tmp_path, "train.seed=1 train.steps=1")
-    ours, theirs = ({row["response"] for row in read_jsonl(run / "samples/step_1.jsonl")} for run in (tmp_path, one_rank))
+    ours, theirs = (
+        {row["response"] for row in read_jsonl(run / "samples/step_1.jsonl")} for run in (tmp_path, one_rank)
+    )
     assert len(ours & theirs) <= 2
 
 
@@ -101,7 +103,10 @@ def test_run_folder(one_rank, tiny_model):
     assert [row["step"] for row in rows] == [0, 1, 2, 3]
     assert [row["step"] for row in rows if "eval/heldout/reward" in row] == [0, 3]
 
-    samples, tokenizer = read_jsonl(one_rank / "samples/step_2.jsonl"), AutoTokenizer.from_pretrained(one_rank / "final")
+    samples, tokenizer = (
+        read_jsonl(one_rank / "samples/step_2.jsonl"),
+        AutoTokenizer.from_pretrained(one_rank / "final"),
+    )
     assert [row["group"] for row in samples] == [draw for draw in range(5, 10) for _ in range(4)]
     assert rows[2]["rollout/reward"] == pytest.approx(fmean(row["reward"] for row in samples))
     for row in samples:
@@ -120,8 +125,12 @@ def test_run_folder(one_rank, tiny_model):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_learns(ranks, tiny_recipe, tmp_path, dtype):
-    train_in_pool(ranks(1), tiny_recipe, tmp_path, f"model.dtype={dtype} train.steps=25 algorithm.group_size=8 optim.lr=3e-3")
+    train_in_pool(
+        ranks(1), tiny_recipe, tmp_path, f"model.dtype={dtype} train.steps=25 algorithm.group_size=8 optim.lr=3e-3"
+    )
     rows = read_jsonl(tmp_path / "metrics.jsonl")
     assert rows[1]["rollout/reward"] < 0.4 and rows[-1]["rollout/reward"] > 0.85
     assert max(row["actor/logprob_error"] for row in rows[1:]) < (1.001 if dtype == "float32" else 1.05)
-    assert {str(tensor.dtype) for tensor in load_file(tmp_path / "final/model.safetensors").values()} == {f"torch.{dtype}"}
+    assert {str(tensor.dtype) for tensor in load_file(tmp_path / "final/model.safetensors").values()} == {
+        f"torch.{dtype}"
+    }

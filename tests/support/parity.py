@@ -25,7 +25,9 @@ def assert_matches_transformers(ranks, setup, groups):
         vocab=setup.source.usable_vocab,
     )
     gradients = {name: weight.grad for name, weight in model.named_parameters()}
-    own_logprobs, metrics, own_slices, norms = zip(*ranks(setup.layout.world_size).run(_on_rank, setup, groups), strict=True)
+    own_logprobs, metrics, own_slices, norms = zip(
+        *ranks(setup.layout.world_size).run(_on_rank, setup, groups), strict=True
+    )
 
     assert sorted(key for answer in own_logprobs for key in answer) == sorted(logprobs)
     for answer in own_logprobs:

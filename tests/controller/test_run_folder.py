@@ -1,0 +1,37 @@
+import pytest
+
+from rlcore.controller.run_folder import claim, default_path
+from rlcore.core.errors import UserError
+from tests.support.records import scored_group
+from tests.support.runs import read_jsonl
+
+
+def test_a_running_or_finished_run_keeps_its_folder(tmp_path):
+    with claim(tmp_path, "first") as folder:
+        with pytest.raises(UserError, match="already in use"), claim(tmp_path, "second"):
+            pass
+        folder.write_metrics(1, {"a": float("nan")})
+    with pytest.raises(UserError, match="already in use"), claim(tmp_path, "third"):
+        pass
+    assert (tmp_path / "recipe.yaml").read_text() == "first"
+    assert read_jsonl(tmp_path / "metrics.jsonl") == [{"step": 1, "a": None}]
+
+
+def test_a_run_without_results_frees_its_folder(tmp_path):
+    with claim(tmp_path, "recipe"):
+        pass
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_default_folders(monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert default_path("a") != default_path("a")
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    assert str(default_path("a")) == "runs/a-77"
+
+
+@pytest.mark.parametrize(("groups", "saved"), [(32, 256), (33, 256), (3, 24)])
+def test_samples_are_capped(tmp_path, groups, saved):
+    with claim(tmp_path, "recipe") as folder:
+        folder.write_samples(1, [scored_group(draw, [0] * 8) for draw in range(groups)])
+    assert len(read_jsonl(tmp_path / "samples/step_1.jsonl")) == saved

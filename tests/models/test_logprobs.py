@@ -1,0 +1,34 @@
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from rlcore.models import logprobs
+from tests.support.pool import own_device
+
+
+def _compare():
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, 24).to(own_device()).requires_grad_() for rows in (37, 1400))
+    targets, pulls = torch.randint(1301, (37,)).to(own_device()), torch.randn(2, 37).to(own_device())
+    everything = (hidden @ weight[:1301].T / 0.7).log_softmax(-1)
+    expected = everything.gather(1, targets[:, None])[:, 0], -(everything.exp() * everything).sum(-1)
+    expected_gradients = torch.autograd.grad(expected, (hidden, weight), tuple(pulls))
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    shard = logprobs.VocabShard(rank * 1400 // size, 1301, 0.7, dist.group.WORLD)
+    with patch.dict(logprobs.CHUNK_LOGITS, cpu=1, cuda=1):
+        actual = logprobs.logprobs_and_entropy(hidden, weight.chunk(size)[rank], targets, shard)
+        gradients = torch.autograd.grad(actual, (hidden, weight), tuple(pulls))
+    for gradient in gradients:
+        dist.all_reduce(gradient)
+    pairs = zip([*actual, *gradients], [*expected, *expected_gradients], strict=True)
+    return max(((ours - theirs).abs().max() / theirs.abs().max()).item() for ours, theirs in pairs)
+
+
+def test_chunks_on_one_rank(ranks):
+    assert max(ranks(1).run(_compare)) < 1e-5
+
+
+def test_chunks_on_two_ranks(ranks):
+    assert max(ranks(2).run(_compare)) < 1e-5

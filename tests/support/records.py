@@ -1,0 +1,14 @@
+import numpy as np
+
+from rlcore.core.trajectory import Group, Sample, Score, Trajectory
+
+
+def trajectory(ids, finish_reason="length"):
+    ones = np.ones(len(ids), np.float32)
+    return Trajectory(np.array(ids, np.int32), ones > 0, -ones, np.zeros(len(ids), np.int32), finish_reason)
+
+
+def scored_group(draw, rewards):
+    """A reward of None is a failed call."""
+    samples = (Sample(trajectory([7, 8]), "01", None if reward is None else Score(reward)) for reward in rewards)
+    return Group(draw, "prompt", np.array([0, 9], np.int32), tuple(samples))

@@ -1,0 +1,83 @@
+from collections import Counter
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from rlcore.core.layout import Layout
+from rlcore.families.slice_map import as_index, slices_of
+from rlcore.models.gpt import build_gpt
+from rlcore.models.parallel import initialize_megatron
+from rlcore.weights import saver
+from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.sync_plan import plan_sync
+from tests.support import oracle, tiny
+from tests.support.workers import build, pretrained, setup_for
+
+ALL_THREE = "parallel.tp=2 parallel.pp=2 parallel.dp=2"
+
+
+def _writes_per_element(setup):
+    model, layout, cpu = setup.source.architecture, setup.layout, torch.device("cpu")
+    at = initialize_megatron(layout, cpu)
+    gpt = build_gpt(model, layout, at.pp, torch.float32, cpu)
+    for weight in gpt.parameters():
+        weight.detach().zero_()
+    shards = LocalShards(gpt)
+    for piece in slices_of(model, layout, at.tp, at.pp):
+        shards.view(piece).add_(1)
+    return Counter(torch.cat([weight.detach().flatten() for weight in gpt.parameters()]).tolist())
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_every_element_is_written_exactly_once(cpu_ranks, tmp_path, tied):
+    setup = setup_for(tiny.save_model(tmp_path, tie_word_embeddings=tied), "parallel.tp=2 parallel.pp=2")
+    for rank, writes in enumerate(cpu_ranks(4).run(_writes_per_element, setup)):
+        padded_row = 48 * (rank % 2)  # 101 rows become 2 x 51
+        assert set(writes) <= {0, 1} and writes[0] == padded_row
+
+
+def test_the_plan_is_bounded_complete_and_spread(tiny_model):
+    model, layout = pretrained(tiny_model).architecture, Layout(tp=2, dp=2, stage_layers=(3, 2))
+    sends = {name: torch.zeros(shape) for name, shape in model.hf_shapes().items()}
+    by_rank = Counter()
+    for bucket in plan_sync(model, layout, bucket_numel=500):
+        assert sum(sent.piece.numel for sent in bucket) <= 500
+        for sent in bucket:
+            sends[sent.piece.hf_name][as_index(sent.piece.hf_region)] += 1
+            by_rank[sent.sender] += sent.piece.numel
+    assert all((counts == 1).all() for counts in sends.values())
+    assert len(by_rank) == 8 and max(by_rank.values()) < 1.6 * min(by_rank.values())
+
+
+def _sync_and_save(setup, folder):
+    worker = build(setup)
+    worker.sync_weights(0)
+    with patch.object(saver, "SHARD_BYTES", 100_000):
+        worker.save_policy(folder)
+    dist.barrier()
+    return {name: weight.cpu().numpy() for name, weight in worker._engine._decoder._by_hf_name.items()}
+
+
+def test_engines_and_a_sharded_folder_get_the_sources_bytes(ranks, tiny_model, tmp_path):
+    setup = setup_for(tiny_model, f"{ALL_THREE} rollout.sync_bucket_mib=0.002")
+    source = load_file(tiny_model / "model.safetensors")
+    for engine in ranks(8).run(_sync_and_save, setup, tmp_path / "final"):
+        assert engine.keys() == source.keys()
+        assert all((engine[name] == tensor.numpy()).all() for name, tensor in source.items())
+    assert len(list((tmp_path / "final").glob("model-*.safetensors"))) > 2
+    saved = oracle.load(tmp_path / "final").state_dict()
+    assert all(saved[name].equal(tensor) for name, tensor in source.items())
+    assert pretrained(tmp_path / "final").tensor_files.keys() == source.keys()
+
+
+def test_an_interrupted_save_leaves_no_final(tiny_model, tmp_path):
+    def tensors():
+        yield "a", torch.ones(1)
+        raise OSError("disk full")
+
+    with pytest.raises(OSError, match="disk full"):
+        saver.save_pretrained(tensors(), pretrained(tiny_model), torch.float32, tmp_path / "final")
+    assert not (tmp_path / "final").exists()
