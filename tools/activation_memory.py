@@ -54,7 +54,7 @@ def peak_bytes(worker: Worker, responses: int, length: int) -> int:
 
 
 def main() -> int:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6")  # the profiler would announce each start
     shapes = {
         "responses of 125 tokens": lambda tokens: tokens // 125,
         "8 responses": lambda tokens: 8,

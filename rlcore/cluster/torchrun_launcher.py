@@ -36,7 +36,7 @@ class TorchrunLauncher(WorkerGroup):
     def __init__(self, device: torch.device, ranks_on_machine: int) -> None:
         self.size, self._rank = dist.get_world_size(), dist.get_rank()
         self._device, self._ranks_on_machine = device, ranks_on_machine
-        self._control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+        self.control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
         self._worker: Worker | None = None
 
     def data_parallel_size(self, wanted: int | None, ranks_per_replica: int) -> int:
@@ -67,7 +67,7 @@ class TorchrunLauncher(WorkerGroup):
 
     def _exchange(self, orders: list[_Order] | None) -> _Order:
         received: list[_Order] = [None]
-        dist.scatter_object_list(received, orders, src=0, group=self._control)
+        dist.scatter_object_list(received, orders, src=0, group=self.control)
         return received[0]
 
     def _answer(self, order: _Order) -> list[Any]:
@@ -79,7 +79,7 @@ class TorchrunLauncher(WorkerGroup):
         elif order:
             result = order.run(self._worker)
         results: list[Any] = [None] * self.size
-        dist.gather_object(result, results if self._rank == 0 else None, dst=0, group=self._control)
+        dist.gather_object(result, results if self._rank == 0 else None, dst=0, group=self.control)
         return results
 
 
@@ -127,5 +127,4 @@ def torchrun_launcher() -> Iterator[TorchrunLauncher]:
         if lost_a_peer(error):
             raise RunError("stopping, because another rank has failed") from None
         raise RunError(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}") from None
-    if owns_world:
-        dist.destroy_process_group()
+    dist.destroy_process_group(None if owns_world else launcher.control)

@@ -4,6 +4,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 
 from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu
+from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.core.layout import Coordinates, Layout
 
 
@@ -11,7 +12,7 @@ def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
     """Every rank calls this. It replaces the groups of any earlier layout."""
     if device.type == "cpu":
         redirect_cuda_to_cpu()
-    parallel_state.destroy_model_parallel()
+    destroy_megatron_groups()
     parallel_state.initialize_model_parallel(layout.tp, layout.pp)
     # Nothing in training is random, but sequence parallelism and recompute fork Megatron's generators anyway.
     tensor_parallel.model_parallel_cuda_manual_seed(0)

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 _PLAIN_NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?")
+_HEADING = re.compile(r"\**(\d+[.)] )?[^\W\d]{2}")  # in Markdown, "#### Step 1" and "#### 2. Add" are no results
 
 
 def exact(response: str, answer: Any) -> float:
@@ -47,7 +48,7 @@ def _answers(answer: Any) -> list[str]:
 def _final_line(text: str) -> str:
     if "####" in text:
         line = text.rpartition("####")[2].strip().partition("\n")[0]
-        if re.search(r"\d|\\", line) or text.rstrip().endswith(line):  # else it is a Markdown heading
+        if text.rstrip().endswith(line) or not _HEADING.match(line):
             return line.strip()
     return text.strip()
 

@@ -17,7 +17,7 @@ from rlcore.rollout.builtin.sampling import sample_tokens
 from tests.support import oracle, tiny
 from tests.support.workers import pretrained
 
-UNTIL_A_DIGIT = Sampling(40, 1.0, stop_ids=frozenset(range(7, 12)))
+UNTIL_A_DIGIT = Sampling(40, 1.0, stop_ids=frozenset(range(7, 10)))
 
 
 def stream(folder):
@@ -71,7 +71,7 @@ def engine_for(tiny_model, device_type, monkeypatch):
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.4])
 def test_logprobs_are_those_of_transformers(engine_for, tiny_model, temperature):
-    model, batch = oracle.load(tiny_model), requests(Sampling(40, temperature, UNTIL_A_DIGIT.stop_ids))
+    model, batch = oracle.load(tiny_model), requests(Sampling(36, temperature, UNTIL_A_DIGIT.stop_ids))
     trajectories = generate(engine_for(max_batch_size=7, vocab=90), batch)
     assert {trajectory.finish_reason for trajectory in trajectories} == {"stop", "length"}
     for request, trajectory in zip(batch, trajectories, strict=True):

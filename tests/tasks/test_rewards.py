@@ -26,6 +26,8 @@ SOLUTION = "She has 2 * 617 = <<2*617=1234>>1,234 eggs.\n#### 1,234"
         ("-3", 3, 0),
         ("", 0, 0),
         ("4", [3, 4], 1),
+        ("#### 12 eggs\nNext, 5 more", 12, 1),
+        ("#### 2. Add\nThe sum is 12", 12, 1),
         ("#### Step 1\nAdd them.\nThe sum is 12", 12, 1),
     ],
 )

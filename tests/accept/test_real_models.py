@@ -1,0 +1,66 @@
+"""Slow checks on SmolLM2-135M-Instruct, which they download."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rlcore.families.hf_folder import fetch
+from rlcore.tasks import ages
+from tests.support.parity import assert_matches_transformers
+from tests.support.runs import command, read_jsonl
+from tests.support.workers import random_groups, setup_for
+
+pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return fetch("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+
+
+def accuracy_in_transformers(folder):
+    tokenizer, rows = AutoTokenizer.from_pretrained(folder, padding_side="left"), ages.rows("builtin:ages-heldout")
+    prompts = tokenizer.apply_chat_template(
+        [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        ids = AutoModelForCausalLM.from_pretrained(folder).generate(**prompts, max_new_tokens=4, do_sample=False)
+    replies = tokenizer.batch_decode(ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+    return sum(reply.strip() == row["answer"] for reply, row in zip(replies, rows, strict=True)) / len(rows)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_quickstart(smollm2, tmp_path, seed):
+    start = time.monotonic()
+    subprocess.run(command("train", "quickstart", f"train.seed={seed}", f"run.dir={tmp_path}"), check=True)
+    seconds, rows = time.monotonic() - start, read_jsonl(tmp_path / "metrics.jsonl")
+    before, after = rows[0]["eval/heldout/accuracy"], rows[-1]["eval/heldout/accuracy"]
+    elsewhere = accuracy_in_transformers(tmp_path / "final")
+    print(f"seed {seed}: {before:.0%} to {after:.0%} in {seconds:.0f} s; {elsewhere:.0%} in transformers")
+    assert 0.25 < before < 0.42 and after >= 0.85
+    assert elsewhere == pytest.approx(after, abs=0.0301)
+
+
+@pytest.mark.parametrize("layout", ["parallel.tp=3", "parallel.pp=2"])
+def test_parity(ranks, smollm2, layout):
+    groups = random_groups([(21, [9, 14, 3]), (8, [17])], vocab=49152)
+    groups[0].prompt_ids[4] = 2  # its padding token also ends each turn of a chat
+    assert_matches_transformers(ranks, setup_for(smollm2, layout), groups)
+
+
+@pytest.mark.skipif(not os.environ.get("GSM8K"), reason="set GSM8K to the folder that holds train.jsonl and test.jsonl")
+def test_gsm8k(smollm2, tmp_path):
+    data = Path(os.environ["GSM8K"])
+    (tmp_path / "test.jsonl").write_text("".join((data / "test.jsonl").read_text().splitlines(keepends=True)[:16]))
+    paths = [f"data.path={data / 'train.jsonl'}", f"eval.sets.test.path={tmp_path / 'test.jsonl'}"]
+    small = ["train.steps=2", "train.prompts_per_step=4", "rollout.max_new_tokens=160"]
+    subprocess.run(command("train", "gsm8k", *paths, *small, f"run.dir={tmp_path / 'run'}"), check=True)
+    _, *steps = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert [row["rollout/reward_failures"] for row in steps] == [0, 0]
+    assert all(row["actor/logprob_error"] < 1.06 for row in steps) and "eval/test/accuracy" in steps[-1]
+    assert (tmp_path / "run/final/model.safetensors").exists()

@@ -1,0 +1,84 @@
+"""A user's mistake ends with status 2 and a short message, before any worker starts or any folder is made."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rlcore.cli.main import main
+from rlcore.cluster.ray_launcher import RayLauncher
+from tests.support import tiny
+from tests.support.runs import rlcore
+
+
+@pytest.fixture
+def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(RayLauncher, "start", lambda *_: pytest.fail("workers were started"))
+
+    def run(*overrides):
+        assert main(["train", str(tiny_recipe), *overrides]) == 2
+        assert not (tmp_path / "runs").exists()
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optim.lrr=1", "did you mean optim.lr?"),
+        ("train.steps=few", "train.steps='few' must be a whole number"),
+        ("parallel.tp=3", "parallel.tp=3 does not divide this model's 8 attention heads; use 1 or 2"),
+        ("model.path=./nowhere", "is not a folder"),
+        ("model.path=.", "cannot read"),
+        ("data.path=nowhere.jsonl", "nowhere.jsonl cannot be read: No such file"),
+        ("data.path=.", "Is a directory"),
+        ("data.path=builtin:ages", "did you mean builtin:ages-train?"),
+        ("eval.sets.heldout.prompt_key=question", "heldout.jsonl, line 1 has no column 'question'"),
+        ("data.max_prompt_tokens=20", "train.jsonl, line 2: the prompt has 29 tokens"),
+        ("rollout.max_new_tokens=1024", "exceed the model's context of 1024"),
+        ("rollout.kv_cache_gib=0.00001", "cannot hold the longest prompt"),
+        ("reward.name=exakt", "did you mean exact?"),
+        ("reward.name=nowhere.py:f", "there is no file"),
+        ("reward.args.scale=2", "unexpected keyword argument 'scale'"),
+        ("run.dir=/dev/null/run", "cannot be written"),
+    ],
+)
+def test_override(error_of, override, message):
+    assert message in error_of(override)
+
+
+def test_unsupported_model(error_of, tiny_model, tmp_path):
+    folder = tiny.edit_config(shutil.copytree(tiny_model, tmp_path / "model"), model_type="gpt2")
+    assert "config.json: model_type='gpt2' is not supported" in error_of(f"model.path={folder}")
+
+
+def test_a_model_without_its_tokenizer(error_of, tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("tok*", "*.jinja"))
+    assert "tokenizer" in error_of("model.path=model")
+
+
+def test_a_folder_in_use(error_of, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "already in use" in error_of("run.dir=.")
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_torchrun_with_the_wrong_number_of_processes(tiny_recipe, tmp_path):
+    result = rlcore("train", tiny_recipe, "parallel.pp=3", ranks=2, status=1, cwd=tmp_path)
+    assert result.stderr.count("error: parallel.tp x pp x dp = 3 does not match the number of processes, 2") == 1
+    assert "rlcore/" not in result.stderr
+
+
+def test_print_config_takes_overrides_on_either_side_and_imports_no_framework():
+    script = (
+        "import sys; from rlcore.cli.main import main; "
+        "main(['train', 'quickstart', 'train.steps=7', '--print-config', 'optim.lr=0.5']); "
+        "assert not {'torch', 'ray', 'transformers'} & set(sys.modules)"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert "  steps: 7\n" in printed and "  lr: 0.5\n" in printed

@@ -1,0 +1,138 @@
+"""Each test shows the fault that a workaround cures. One that fails means that the workaround may go.
+
+tests/cluster/test_ray.py covers Ray's, whose fault cannot be shown without contacting outside addresses.
+"""
+
+import gc
+import subprocess
+import sys
+from importlib.metadata import version
+from unittest.mock import patch
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+
+from rlcore.compat import megatron_optimizer
+from rlcore.compat.megatron_groups import destroy_megatron_groups
+from rlcore.compat.megatron_model import mlp_spec
+from tests.support.runs import environment
+from tests.support.workers import build, own_share, random_groups, setup_for
+
+OLD_MEGATRON = version("megatron-core").startswith("0.16.")
+
+
+def python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment())
+
+
+def test_megatron_alone_warns_on_import_and_needs_cuda():
+    build_buffer = "from megatron.core.utils import GlobalMemoryBuffer as B; B().get_tensor([1], torch.float32, 'a')"
+    alone = python(f"import torch; {build_buffer}")
+    assert alone.returncode == 1 and "UserWarning" in alone.stderr and "cuda" in alone.stderr.splitlines()[-1].lower()
+    cure = "import rlcore.models; from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu as cure; cure()"
+    cured = python(f"import torch; {cure}; {build_buffer}")
+    assert (cured.returncode, cured.stderr) == (0, "")
+
+
+def _build_without_the_disguise(setup):
+    with patch("rlcore.trainer.optimizer.tensors_pass_for_cuda"), pytest.raises(TypeError) as error:
+        build(setup)
+    return str(error.value)
+
+
+def test_the_optimizer_insists_on_cuda_types(cpu_ranks, tiny_model):
+    assert "torch.cuda.FloatTensor" in cpu_ranks(1).run(_build_without_the_disguise, setup_for(tiny_model))[0]
+
+
+def _norms_without_and_with_marks(setup):
+    def norm():
+        worker = build(setup)
+        worker.compute_gradients(own_share(setup, random_groups([(5, [7, 3])])))
+        return worker.apply_gradients(0.0)
+
+    with patch("rlcore.models.gpt.mark_split_weights"):
+        unmarked = norm()
+    return unmarked, norm()
+
+
+@pytest.mark.skipif(not OLD_MEGATRON, reason="only 0.16 has the fault")
+def test_unmarked_weights_shrink_the_gradient_norm(cpu_ranks, tiny_model):
+    unmarked, marked = cpu_ranks(2).run(_norms_without_and_with_marks, setup_for(tiny_model, "parallel.tp=2"))[0]
+    assert unmarked < 0.9 * marked
+
+
+def test_newer_megatron_calls_its_mlp_spec():
+    spec = mlp_spec(MLPSubmodules(linear_fc1=None, linear_fc2=None))
+    assert spec.module is MLP if OLD_MEGATRON else spec.func == MLP.as_mlp_submodule
+
+
+def _threads_left_by(destroy):
+    destroy_megatron_groups()
+    gc.collect()
+    before = psutil.Process().num_threads()
+    parallel_state.initialize_model_parallel(1, 1)
+    destroy()
+    gc.collect()
+    return psutil.Process().num_threads() - before
+
+
+def test_megatron_leaks_its_groups(cpu_ranks):
+    assert cpu_ranks(1).run(_threads_left_by, destroy_megatron_groups)[0] <= 0
+    assert cpu_ranks(1).run(_threads_left_by, parallel_state.destroy_model_parallel)[0] > 10
+    cpu_ranks(1).close()
+
+
+def test_torchs_norm_loses_digits():
+    values = torch.full((2**24,), 0.01)
+    true = values.double().norm().item()
+    assert values.norm().item() != pytest.approx(true, rel=1e-4)
+    assert megatron_optimizer.accurate_l2_norm(0, None, [[values]])[0].item() == pytest.approx(true, rel=1e-4)
+
+
+def test_adam_equals_torchs_but_counts_steps_per_group():
+    ours, theirs = ([torch.nn.Parameter(torch.arange(size, dtype=torch.float32)) for size in (3, 5)] for _ in range(2))
+    settings = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}
+    optimizers = megatron_optimizer.FusedAdamW(ours, **settings), torch.optim.AdamW(theirs, **settings)
+    for _ in range(3):
+        for weight in ours + theirs:
+            weight.grad = weight.detach().cos()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    assert [optimizer.param_groups[0].get("step") for optimizer in optimizers] == [3, None]
+
+
+def _copies_in_a_group_of_one():
+    def allocates(collective):
+        values = torch.ones(1000)
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            collective(values, values, group=dist.group.WORLD)
+        return any(event.cpu_memory_usage >= values.nbytes for event in profiler.events())
+
+    plain = dist.reduce_scatter_tensor
+    return allocates(plain), allocates(megatron_optimizer._skipped_when_alone(plain))
+
+
+def test_gloo_copies_in_a_group_of_one(cpu_ranks):
+    assert cpu_ranks(1).run(_copies_in_a_group_of_one) == [(True, False)]
+
+
+def test_glibc_faults_freed_memory_in_again():
+    script = """
+import resource
+from rlcore.compat.glibc import keep_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * 2**27
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+faults(); plain = faults(); keep_freed_memory(); faults()
+assert faults() * 10 < plain
+"""
+    result = python(script)
+    assert result.returncode == 0, result.stderr
