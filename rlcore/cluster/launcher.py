@@ -1,13 +1,16 @@
 """What Ray and torchrun have in common."""
 
 import os
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
+from rlcore.core.errors import RunError, UserError
 from rlcore.core.workers import Worker, WorkerGroup
 
 WorkerFactory = Callable[[torch.device], Worker]
@@ -37,6 +40,18 @@ def join_world(device: torch.device, *, one_machine: bool, **rendezvous: Any) ->
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=COLLECTIVE_TIMEOUT, **rendezvous)
 
 
-def lost_a_peer(error: BaseException) -> bool:
-    """Whether a collective failed only because another rank did."""
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER_SIGNS)
+class PeerLost(RunError):
+    """A collective failed only because another rank did."""
+
+
+@contextmanager
+def failures_named_after(rank: int) -> Iterator[None]:
+    """Turn a crash into an error that can cross processes, with its traceback as text."""
+    try:
+        yield
+    except (UserError, RunError):
+        raise
+    except Exception as error:
+        if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER_SIGNS):
+            raise PeerLost(f"rank {rank} is stopping, because another rank has failed") from None
+        raise RunError(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}") from None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from rlcore.cluster import hardware
-from rlcore.cluster.launcher import WorkerFactory, join_world, lost_a_peer
+from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after, join_world
 from rlcore.compat.ray_local import local_ray
 from rlcore.core.errors import RunError, UserError, first_line
 from rlcore.core.workers import Call, Worker, WorkerGroup
@@ -70,11 +70,13 @@ class _Actor:
         self, factory: WorkerFactory, device: torch.device, threads: int, meeting_point: Path, rank: int, size: int
     ) -> None:
         torch.set_num_threads(threads)
-        join_world(device, one_machine=True, init_method=f"file://{meeting_point}", rank=rank, world_size=size)
-        self._worker = factory(device)
+        with failures_named_after(rank):
+            join_world(device, one_machine=True, init_method=f"file://{meeting_point}", rank=rank, world_size=size)
+            self._worker = factory(device)
 
     def run(self, call: Call) -> Any:
-        return call.run(self._worker)
+        with failures_named_after(torch.distributed.get_rank()):
+            return call.run(self._worker)
 
 
 class _RayGroup(WorkerGroup):
@@ -102,12 +104,9 @@ class _RayFuture:
                 try:
                     results[rank] = ray.get(reference)
                 except ray.exceptions.RayTaskError as error:
-                    if isinstance(error.cause, UserError | RunError):
+                    if not isinstance(error.cause, PeerLost):
                         raise error.cause from None
-                    failure = RunError(f"rank {rank} failed:\n{error.traceback_str.rstrip()}")
-                    if not lost_a_peer(error.cause):
-                        raise failure from None
-                    consequence, give_up = consequence or failure, min(give_up, time.monotonic() + _ROOT_CAUSE_SECONDS)
+                    consequence, give_up = error.cause, min(give_up, time.monotonic() + _ROOT_CAUSE_SECONDS)
                 except ray.exceptions.RayError as error:
                     raise RunError(f"rank {rank} died; it may have run out of memory. {first_line(error)}") from None
         if consequence:

@@ -1,10 +1,9 @@
 """Ranks as torchrun's processes. Rank 0 also hosts the controller, and runs its worker in the same thread."""
 
 import os
-import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rlcore.cluster import hardware
-from rlcore.cluster.launcher import WorkerFactory, join_world, lost_a_peer
-from rlcore.core.errors import RunError, UserError
+from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after, join_world
+from rlcore.core.errors import UserError
 from rlcore.core.workers import Call, Worker, WorkerGroup
 
 # Ranks wait here through downloads, rewards and a slow peer's rollout. A dead peer ends the wait at once.
@@ -43,8 +42,8 @@ class TorchrunLauncher(WorkerGroup):
         dp = wanted or max(1, self.size // ranks_per_replica)
         if dp * ranks_per_replica != self.size:
             raise UserError(
-                f"parallel.tp x pp x dp = {dp * ranks_per_replica} does not match the number of processes, {self.size}; "
-                f"change the layout, or start torchrun with {dp * ranks_per_replica} in all (--nproc-per-node)"
+                f"parallel.tp x pp x dp = {dp * ranks_per_replica} does not match the number of processes, "
+                f"{self.size}; change the layout, or start torchrun with {dp * ranks_per_replica} in all (--nproc-per-node)"
             )
         return dp
 
@@ -113,18 +112,14 @@ def torchrun_launcher() -> Iterator[TorchrunLauncher]:
         join_world(device, one_machine=ranks_on_machine == rendezvous["world_size"], **rendezvous)
     rank = dist.get_rank()
     try:
-        launcher = TorchrunLauncher(device, ranks_on_machine)
-        yield launcher
-        if rank == 0:
-            launcher.dismiss()
-    except (UserError, RunError):
-        raise
-    except Exception as error:
-        if rendezvous["world_size"] == 1:
-            raise  # untouched, for a debugger
-        if lost_a_peer(error) and local_rank > 0:
+        # A lone rank's errors stay untouched, for a debugger.
+        with failures_named_after(rank) if dist.get_world_size() > 1 else nullcontext():
+            launcher = TorchrunLauncher(device, ranks_on_machine)
+            yield launcher
+            if rank == 0:
+                launcher.dismiss()
+    except PeerLost:
+        if local_rank > 0:
             raise SystemExit(1) from None  # one such line per machine, so that the real error stays in sight
-        if lost_a_peer(error):
-            raise RunError("stopping, because another rank has failed") from None
-        raise RunError(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}") from None
+        raise
     dist.destroy_process_group(None if owns_world else launcher.control)

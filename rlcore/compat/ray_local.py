@@ -4,14 +4,18 @@ Even with usage statistics off, a Ray head asks cloud metadata addresses where i
 `ray_bootstrap_config.yaml` in its home folder. So Ray gets a temporary home with an empty one.
 """
 
+import logging
 import os
 import secrets
 import signal
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
+
+import psutil
 
 
 @contextmanager
@@ -30,10 +34,23 @@ def local_ray(cpus: int) -> Iterator[None]:
         token.touch(mode=0o600)
         token.write_text(secrets.token_hex(32))
         on_sigterm = signal.getsignal(signal.SIGTERM)
+        not_rays = set(psutil.Process().children(recursive=True))
         try:
             with patch.dict(os.environ, HOME=home):
-                ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level="ERROR")
+                ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler with a bare exit
-            yield
+            with _ended_if_we_are_killed(set(psutil.Process().children(recursive=True)) - not_rays):
+                yield
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _ended_if_we_are_killed(processes: set[psutil.Process]) -> Iterator[None]:
+    """After a SIGKILL, Ray's agents would linger for a minute, trying to report it to a head that is gone."""
+    command = ["sh", "-c", 'read -r _; kill -9 "$@" 2>/dev/null', "sh", *(str(process.pid) for process in processes)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()

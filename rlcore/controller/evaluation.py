@@ -19,7 +19,8 @@ class Evaluator:
         return step == last_step or (self.every > 0 and step % self.every == 0)
 
     def run(self) -> Metrics:
-        metrics, clock = {}, Stopwatch()
+        metrics: Metrics = {}
+        clock = Stopwatch()
         greedy = replace(self.sampling, temperature=0.0)
         for name, tasks in self.sets.items():
             with clock("eval"):

@@ -64,9 +64,8 @@ class Rollouts:
                 in_a_row = 0
                 samples.append(Sample(trajectory, response, score))
         if failures:
-            warn(
-                f"the reward failed for {len(failures)} of {len(samples)} samples, which are left out; first {failures[0]}"
-            )
+            count = f"{len(failures)} of {len(samples)}"
+            warn(f"the reward failed for {count} samples, which are left out; first {failures[0]}")
         return samples
 
 

@@ -22,7 +22,7 @@ class ConfigFields:
             raise UserError(f"{self.where} lacks the field {name}")
         if kind is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind or (kind in (int, float) and not value > 0):
+        if type(value) is not kind or (kind is not bool and isinstance(value, int | float) and not value > 0):
             wanted = f"a positive {kind.__name__}" if kind in (int, float) else f"a {kind.__name__}"
             raise UserError(f"{self.where}: {name}={value!r} must be {wanted}")
         return value

@@ -8,6 +8,7 @@ from typing import Any
 from rlcore.core.errors import UserError
 
 MAX_LINE_BYTES = 4 * 2**20
+_FORM = "the file must hold one JSON object per line"
 
 
 class WrittenFloat(float):
@@ -30,7 +31,7 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 def _parse(line: bytes, where: str) -> dict[str, Any] | None:
     if len(line) > MAX_LINE_BYTES:
-        raise UserError(f"{where} is longer than the limit of 4 MiB; the file must hold one JSON object per line")
+        raise UserError(f"{where} is longer than the limit of 4 MiB; {_FORM}")
     try:
         text = line.decode("utf-8-sig").strip()
         if not text:
@@ -39,11 +40,9 @@ def _parse(line: bytes, where: str) -> dict[str, Any] | None:
     except UnicodeDecodeError:
         raise UserError(f"{where} is not UTF-8 text; save the file as JSON Lines in UTF-8") from None
     except json.JSONDecodeError as error:
-        raise UserError(
-            f"{where} is not valid JSON ({error.msg}: column {error.colno}); the file must hold one JSON object per line"
-        ) from None
+        raise UserError(f"{where} is not valid JSON ({error.msg}: column {error.colno}); {_FORM}") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{where} cannot be read: {error}") from None
     if not isinstance(row, dict):
-        raise UserError(f"{where} is not a JSON object; the file must hold one JSON object per line")
+        raise UserError(f"{where} is not a JSON object; {_FORM}")
     return row

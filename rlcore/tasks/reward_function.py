@@ -32,9 +32,8 @@ class RewardFunction:
     def __init__(self, name: str, args: dict[str, Any]) -> None:
         self._is_builtin = ":" not in name
         if self._is_builtin and name not in BUILTIN_REWARDS:
-            raise UserError(
-                f"reward.name={name} is neither a built-in reward nor file.py:function; {suggest(name, BUILTIN_REWARDS)}"
-            )
+            advice = suggest(name, BUILTIN_REWARDS)
+            raise UserError(f"reward.name={name} is neither a built-in reward nor file.py:function; {advice}")
         self._function = BUILTIN_REWARDS[name] if self._is_builtin else load_function(name, "reward.name")
         self._args = args
         if inspect.iscoroutinefunction(self._function):

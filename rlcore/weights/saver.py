@@ -50,12 +50,13 @@ def _write_configs(source: Pretrained, dtype: torch.dtype, folder: Path) -> None
 
 
 def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    contents, total = [], 0
+    contents: list[list[str]] = []
+    total = 0
     for shard in _shards(tensors):
         save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = WEIGHTS_FILE if len(contents) == 1 else f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
         (folder / str(number)).rename(folder / file)
