@@ -41,9 +41,10 @@ class TorchrunLauncher(WorkerGroup):
     def data_parallel_size(self, wanted: int | None, ranks_per_replica: int) -> int:
         dp = wanted or max(1, self.size // ranks_per_replica)
         if dp * ranks_per_replica != self.size:
+            needed = dp * ranks_per_replica
             raise UserError(
-                f"parallel.tp x pp x dp = {dp * ranks_per_replica} does not match the number of processes, "
-                f"{self.size}; change the layout, or start torchrun with {dp * ranks_per_replica} in all (--nproc-per-node)"
+                f"parallel.tp x pp x dp = {needed} does not match the number of processes, {self.size}; "
+                f"change the layout, or start torchrun with {needed} in all (--nproc-per-node)"
             )
         return dp
 

@@ -59,7 +59,8 @@ def scorer_of(tmp_path):
 
 def test_a_file_called_math_imports_its_neighbour_and_gets_the_arguments_it_names(scorer_of, tmp_path):
     (tmp_path / "helper.py").write_text("BONUS = 100")
-    source = "import math, helper\ndef reward(row, answer, scale): return helper.BONUS + math.pow(answer, row['level']) * scale"
+    result = "helper.BONUS + math.pow(answer, row['level']) * scale"
+    source = f"import math, helper\ndef reward(row, answer, scale): return {result}"
     assert scorer_of(source, "math.py", args={"scale": 2}).score(inputs("")) == Score(118.0)
 
 
