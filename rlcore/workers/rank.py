@@ -79,9 +79,11 @@ class RankWorker:
         self._engine.resume()
 
     def logprobs(self, share: Share, role: Role) -> dict[int, TokenValues]:
+        self._engine.sleep()
         return self._pipeline.logprobs(self.models[role], share)
 
     def compute_gradients(self, share: Share) -> dict[str, float]:
+        self._engine.sleep()
         return compute_policy_gradients(self._pipeline, self._optimizer, share, self._recipe.algorithm)
 
     def apply_gradients(self, lr: float) -> float:

@@ -12,6 +12,7 @@ from rlcore.models.gpt import build_gpt
 from rlcore.models.parallel import initialize_megatron
 from rlcore.weights import saver
 from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.sharding_manager import whole_tensors
 from rlcore.weights.sync_plan import plan_sync
 from tests.support import oracle, tiny
 from tests.support.workers import build, pretrained, setup_for
@@ -54,19 +55,20 @@ def test_the_plan_is_bounded_complete_and_spread(tiny_model):
 
 def _sync_and_save(setup, folder):
     worker = build(setup)
-    worker.sync_weights(0)
+    stream = whole_tensors(worker._manager.stream(worker._shards), setup.source.architecture, setup.dtype)
+    received = {name: tensor.numpy() for name, tensor in stream}
     with patch.object(saver, "SHARD_BYTES", 100_000):
         worker.save_policy(folder)
     dist.barrier()
-    return {name: weight.cpu().numpy() for name, weight in worker._engine._decoder._by_hf_name.items()}
+    return received
 
 
-def test_engines_and_a_sharded_folder_get_the_sources_bytes(ranks, tiny_model, tmp_path):
+def test_every_rank_and_a_sharded_folder_get_the_sources_bytes(ranks, tiny_model, tmp_path):
     setup = setup_for(tiny_model, f"{ALL_THREE} rollout.sync_bucket_mib=0.002")
     source = load_file(tiny_model / "model.safetensors")
-    for engine in ranks(8).run(_sync_and_save, setup, tmp_path / "final"):
-        assert engine.keys() == source.keys()
-        assert all((engine[name] == tensor.numpy()).all() for name, tensor in source.items())
+    for received in ranks(8).run(_sync_and_save, setup, tmp_path / "final"):
+        assert received.keys() == source.keys()
+        assert all((received[name] == tensor.numpy()).all() for name, tensor in source.items())
     assert len(list((tmp_path / "final").glob("model-*.safetensors"))) > 2
     saved = oracle.load(tmp_path / "final").state_dict()
     assert all(saved[name].equal(tensor) for name, tensor in source.items())

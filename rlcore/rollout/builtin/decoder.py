@@ -14,6 +14,8 @@ from rlcore.families.slice_map import Slice, as_index
 
 Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
+_TYPICAL_ROWS = 32
+
 
 class Decoder:
     """It never reads a checkpoint: all its weights come through `load`."""
@@ -21,22 +23,36 @@ class Decoder:
     def __init__(self, model: Architecture, usable_vocab: int, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.dtype, self.device = model, dtype, device
         self._usable_vocab = usable_vocab
-        # A rule's sources are stacked whole (q, k, v; gate, up), so one product serves them all.
         self._weights: dict[tuple[str, int | None], Tensor] = {}
-        self._by_hf_name: dict[str, Tensor] = {}
-        for rule in model.tensors:
-            shapes = list(rule.sources.values())
-            rows = [shape[0] for shape in shapes]
-            for layer in range(model.layers) if rule.key.startswith(keys.LAYERS) else [None]:
-                weight = torch.full((sum(rows), *shapes[0][1:]), torch.nan, dtype=dtype, device=device)
-                self._weights[rule.key, layer] = weight
-                for name, part in zip(rule.sources, weight.split(rows), strict=True):
-                    self._by_hf_name[name.format(layer=layer)] = part
+
+    def unload(self) -> None:
+        self._weights.clear()
 
     def load(self, stream: Iterable[tuple[Slice, Tensor]]) -> None:
-        missing = {name: weight.numel() for name, weight in self._by_hf_name.items()}
+        self.unload()
+        self._receive(stream)
+        head = self._weights[keys.EMBEDDING if self.model.tied else keys.OUTPUT, None]
+        self._weights[keys.OUTPUT, None] = head[: self._usable_vocab]
+        if self.device.type == "cpu" and self.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            # With few rows, laying a weight out for oneDNN takes as long as the product, so it is done once.
+            for place, weight in self._weights.items():
+                if weight.ndim == 2 and place[0] != keys.EMBEDDING:
+                    self._weights[place] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+    def _receive(self, stream: Iterable[tuple[Slice, Tensor]]) -> None:
+        """A rule's sources are stacked whole (q, k, v; gate, up), so one product serves them all."""
+        by_hf_name: dict[str, Tensor] = {}
+        for rule in self.model.tensors:
+            shapes = list(rule.sources.values())
+            rows = [shape[0] for shape in shapes]
+            for layer in range(self.model.layers) if rule.key.startswith(keys.LAYERS) else [None]:
+                weight = torch.empty((sum(rows), *shapes[0][1:]), dtype=self.dtype, device=self.device)
+                self._weights[rule.key, layer] = weight
+                for name, part in zip(rule.sources, weight.split(rows), strict=True):
+                    by_hf_name[name.format(layer=layer)] = part
+        missing = {name: weight.numel() for name, weight in by_hf_name.items()}
         for piece, values in stream:
-            self._by_hf_name[piece.hf_name][as_index(piece.hf_region)].copy_(values)
+            by_hf_name[piece.hf_name][as_index(piece.hf_region)].copy_(values)
             missing[piece.hf_name] -= piece.numel
         if wrong := [name for name, count in missing.items() if count]:
             raise RunError(f"the weight sync did not deliver exactly one copy of {', '.join(wrong[:5])}")
@@ -58,12 +74,17 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, usable vocabulary]"""
-        weight = self._weights[keys.EMBEDDING if self.model.tied else keys.OUTPUT, None]
-        return functional.linear(self._norm(hidden, keys.FINAL_NORM, None), weight[: self._usable_vocab])
+        return _linear(self._norm(hidden, keys.FINAL_NORM, None), self._weights[keys.OUTPUT, None], None)
 
     def _norm(self, hidden: Tensor, key: str, layer: int | None) -> Tensor:
         return functional.rms_norm(hidden, (self.model.hidden,), self._weights[key, layer], self.model.norm_eps)
 
     def _linear(self, hidden: Tensor, key: str, layer: int) -> Tensor:
-        weight, bias = self._weights[f"{key}.weight", layer], self._weights.get((f"{key}.bias", layer))
-        return functional.linear(hidden, weight, bias)
+        return _linear(hidden, self._weights[f"{key}.weight", layer], self._weights.get((f"{key}.bias", layer)))
+
+
+def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.is_mkldnn:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+        return product
+    return functional.linear(hidden, weight, bias)

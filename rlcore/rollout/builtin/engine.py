@@ -33,13 +33,17 @@ class BuiltinEngine:
         self._version: int | None = None
         self._paused = False
 
-    @torch.inference_mode()
-    def load_weights(self, stream: Iterable[tuple[Slice, Tensor]], version: int) -> None:
-        """Nothing computed with the old weights survives: unfinished sequences are prefilled again."""
+    def sleep(self) -> None:
+        """Free the weights and the cache until the next sync. Unfinished sequences are then prefilled again."""
         for sequence in reversed(self._batch.running):
             sequence.restart()
             self._waiting.appendleft(sequence)
         self._batch, self._version = Batch(self._decoder), None
+        self._decoder.unload()
+
+    @torch.inference_mode()
+    def load_weights(self, stream: Iterable[tuple[Slice, Tensor]], version: int) -> None:
+        self.sleep()  # nothing computed with the old weights survives
         self._decoder.load(stream)
         self._version = version
 
