@@ -10,7 +10,7 @@ defaults:
 data:
   path: ???
   prompt_key: question
-  system_prompt: "Solve the problem step by step. End with a line of the form: #### <number>"
+  system_prompt: 'Solve the problem step by step. End with a line of the form: #### <number>'
 reward:
   name: math
 rollout:

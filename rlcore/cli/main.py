@@ -47,7 +47,7 @@ def _train(name: str, overrides: list[str], print_config: bool) -> None:
 
     recipe = load_recipe(name, overrides)
     if print_config:
-        print(to_yaml(recipe), end="")
+        sys.stdout.buffer.write(to_yaml(recipe).encode())  # a recipe is UTF-8 in any locale
         return
     from rlcore.api.train import train
 

@@ -46,7 +46,8 @@ class RayLauncher:
 
     def start(self, factory: WorkerFactory, size: int, threads: int | None) -> WorkerGroup:
         meeting_point = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlcore-"))) / "store"
-        self._cleanup.enter_context(local_ray(cpus=size))  # Ray's CPUs only count slots: ranks may share cores
+        # Ray's CPUs only count slots: ranks may share cores.
+        self._cleanup.enter_context(local_ray(cpus=size, gpus=torch.cuda.device_count()))
         import ray
 
         device = torch.device("cuda", 0) if hardware.device_type() == "cuda" else torch.device("cpu")

@@ -10,6 +10,7 @@ _PARTS = ("models.gpt.gpt_layer_specs", "distributed", "optimizer", "pipeline_pa
 def import_megatron() -> None:
     """Megatron warns about each optional package that it misses, though nothing here needs one."""
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", r".*torch\.distributed\..* is deprecated", FutureWarning)  # it calls old names
     logging.getLogger("megatron").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

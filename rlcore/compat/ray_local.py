@@ -19,7 +19,7 @@ import psutil
 
 
 @contextmanager
-def local_ray(cpus: int) -> Iterator[None]:
+def local_ray(cpus: int, gpus: int) -> Iterator[None]:
     """Actors inherit the temporary `HOME`, and must put the real one back."""
     switches = {
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -37,7 +37,9 @@ def local_ray(cpus: int) -> Iterator[None]:
         not_rays = set(psutil.Process().children(recursive=True))
         try:
             with patch.dict(os.environ, HOME=home):
-                ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+                ray.init(
+                    address="local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
+                )
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler with a bare exit
             with _ended_if_we_are_killed(set(psutil.Process().children(recursive=True)) - not_rays):
                 yield

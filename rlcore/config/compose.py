@@ -1,5 +1,6 @@
 """From a recipe's name and overrides to plain nested values, through Hydra's compose API."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, cast, get_origin
 import yaml
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -20,6 +21,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 MAX_RECIPE_BYTES = 2**20
+_PLAINLY_YAML = re.compile(r"""[-+]?(0|[1-9]\d*|\d*\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null|[\[{"'].*""")
 
 
 def shipped_recipes() -> list[str]:
@@ -34,6 +36,8 @@ def compose_values(recipe: str, overrides: Sequence[str]) -> dict[str, Any]:
         # A user's quickstart.yaml that builds on `quickstart` means the shipped one, not itself.
         folders = [SHIPPED, file.parent] if file.stem in (own.get("defaults") or []) else [file.parent, SHIPPED]
         values = _compose(own, folders)
+        if OmegaConf.select(own, "eval", default={}) and OmegaConf.select(own, "eval.sets") == {}:
+            values.eval.sets = {}  # as for the override; a merge would keep the inherited sets
         for override in overrides:
             _apply(values, override, folders)
         return cast(dict[str, Any], OmegaConf.to_container(values, resolve=True))
@@ -43,6 +47,10 @@ def compose_values(recipe: str, overrides: Sequence[str]) -> dict[str, Any]:
         mark = error.problem_mark
         where = f"{mark.name}, line {mark.line + 1}" if mark else recipe
         raise UserError(f"{where}: not valid YAML: {error.problem}") from None
+    except MissingConfigException as error:
+        missing = str(error.missing_cfg_file)
+        advice = suggest(missing.rpartition("/")[2], error.options or shipped_recipes())
+        raise UserError(f"{recipe}: defaults names {missing}, which does not exist; {advice}") from None
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{recipe}: {first_line(error)}") from None
 
@@ -88,7 +96,7 @@ def _apply(values: DictConfig, override: str, folders: list[Path]) -> None:
     presets = sorted({file.stem for folder in folders for file in (folder / key).glob("*.yaml")})
     if presets and not text.startswith("{"):
         if text not in presets:
-            raise UserError(f"{override} names no preset; {suggest(text, presets)}")
+            raise UserError(f"{override} names no preset (for any other, set {key}.path); {suggest(text, presets)}")
         values.merge_with(_compose(OmegaConf.create({"defaults": [{key: text}]}), folders))
     else:
         value = _parse(key, text, hint)
@@ -99,6 +107,8 @@ def _parse(key: str, text: str, hint: Any) -> Any:
     """Text settings take the value as typed, so `=`, commas and braces need no quoting. The rest is YAML."""
     if without_null(hint) is str:
         return None if text == "null" and allows_null(hint) else escape(text)
+    if hint is Any and not _PLAINLY_YAML.fullmatch(text):
+        return escape(text)
     try:
         value = OmegaConf.from_dotlist([f"value={escape(text)}"]).value
     except yaml.YAMLError:

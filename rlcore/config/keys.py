@@ -35,6 +35,10 @@ def type_of(path: Sequence[str]) -> Any:
 
 
 def _advice(path: Sequence[str], depth: int, block: Any, parent: str) -> str:
+    if "." in path[depth]:
+        return f"in a file, nest it: {path[depth].replace('.', ': {')}: ...{'}' * path[depth].count('.')}"
+    if path[-1] in ("top_p", "top_k", "min_p"):
+        return "training samples from the whole distribution, so that the trainer's log-probs describe it"
     misplaced = [key for key in all_keys() if key.rpartition(".")[2] == path[-1]]
     if misplaced:
         return suggest(".".join(path), misplaced)

@@ -53,6 +53,8 @@ def _typed(value: Any, path: list[str], hint: Any) -> Any:
     kind = dict if is_dataclass(hint) else get_origin(hint) or hint
     if kind is dict and isinstance(value, dict | None):  # an empty section reads as null
         keys = {str(name): item for name, item in (value or {}).items()}
+        if path == ["eval", "sets"]:
+            keys = {name: item for name, item in keys.items() if item is not None}  # null removes an inherited set
         return {name: _typed(item, [*path, name], type_of([*path, name])) for name, item in keys.items()}
     if kind is list and isinstance(value, list):
         return [_typed(item, path, get_args(hint)[0]) for item in value]
@@ -64,7 +66,9 @@ def _typed(value: Any, path: list[str], hint: Any) -> Any:
         return int(value)
     if kind is not float and type(value) is kind:
         return value
-    raise UserError(f"{'.'.join(path)}={'null' if value is None else repr(value)} must be {_KINDS[kind]}")
+    key = ".".join(path)
+    example = f", such as {key}.{fields(hint)[0].name}" if is_dataclass(hint) else ""
+    raise UserError(f"{key}={'null' if value is None else repr(value)} must be {_KINDS[kind]}{example}")
 
 
 def _number(text: str) -> float | str:
@@ -96,7 +100,7 @@ def _check_rules(block: Any, prefix: str) -> None:
         elif value is not None:
             for rule in field.metadata.get("rules", ()):
                 if not all(map(rule.holds, value if isinstance(value, list) else [value])):
-                    raise UserError(f"{key}={value} {rule.demand}")
+                    raise UserError(f"{key}={value!r} {rule.demand}")
 
 
 def _check_combinations(recipe: Recipe) -> None:

@@ -39,4 +39,8 @@ def reserved(default: Any) -> Any:
     return setting(default, Rule(lambda value: value == default, f"is not supported yet; leave it at {default}"))
 
 
+NO_CONTROL_CHARACTERS = Rule(
+    lambda text: not set(text) & set("\0\a\b\f\v\x1b"),
+    r"holds a control character; in YAML, put text such as \boxed or \frac in single quotes, not double ones",
+)
 NOT_EMPTY = Rule(lambda value: value != "", "must not be empty")

@@ -5,7 +5,17 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from rlcore.config.rules import NOT_EMPTY, Rule, above, at_least, below, one_of, reserved, setting
+from rlcore.config.rules import (
+    NO_CONTROL_CHARACTERS,
+    NOT_EMPTY,
+    Rule,
+    above,
+    at_least,
+    below,
+    one_of,
+    reserved,
+    setting,
+)
 
 
 @dataclass
@@ -38,8 +48,8 @@ class DataConfig:
     path: str = setting(MISSING, NOT_EMPTY)
     prompt_key: str = setting("prompt", NOT_EMPTY)
     answer_key: str = setting("answer", NOT_EMPTY)
-    system_prompt: str | None = None
-    reply_prefix: str | None = None
+    system_prompt: str | None = setting(None, NO_CONTROL_CHARACTERS)
+    reply_prefix: str | None = setting(None, NO_CONTROL_CHARACTERS)
     max_prompt_tokens: int | None = setting(None, at_least(1))
 
 
@@ -66,7 +76,7 @@ class RolloutConfig:
     max_new_tokens: int = setting(512, at_least(1))
     temperature: float = setting(1.0, above(0))
     ignore_eos: bool = False
-    stop: list[str] = setting([], NOT_EMPTY)
+    stop: list[str] = setting([], NOT_EMPTY, NO_CONTROL_CHARACTERS)
     tp: int = reserved(1)
     max_staleness: int = reserved(0)
     max_batch_size: int = setting(256, at_least(1))

@@ -23,7 +23,7 @@ def run_loop(
 
         learner.sync_weights(version=0)
         if evaluator.sets:
-            report(0, evaluator.run())
+            report(0, evaluator.run(0))
 
         for step in range(1, steps + 1):
             clock = Stopwatch()
@@ -33,13 +33,13 @@ def run_loop(
                 with clock("update"):
                     batch = algorithm.advantages(groups)
                     metrics = learner.update(batch, learning_rate(recipe.optim, step, steps))
-                with clock("weight_sync"):
-                    learner.sync_weights(version=step)
+            if step == steps:  # before anything else can fail
+                learner.save_policy(folder.final)
+            with clock("step"), clock("weight_sync"):
+                learner.sync_weights(version=step)
             metrics |= rollout_metrics(groups) | clock.metrics
             metrics["perf/tokens_per_second"] = token_count(groups) / metrics["time/step"]
             metrics["perf/peak_memory_gib"] = learner.peak_memory_gib()
             if evaluator.is_due(step, steps):
-                metrics |= evaluator.run()
+                metrics |= evaluator.run(step)
             report(step, metrics)
-
-    learner.save_policy(folder.final)

@@ -17,6 +17,10 @@ from rlcore.tasks.task_set import Task
 MAX_FAILURES_IN_A_ROW = 64  # so that a reward that always hangs does not cost its deadline for a whole batch
 
 
+class RewardBroken(RunError):
+    """The reward fails so often that there is no point in calling it further."""
+
+
 @dataclass
 class Rollouts:
     engine: Engine
@@ -58,7 +62,7 @@ class Rollouts:
                 failures.append(f"on {task.where}:\n{score.reason}")
                 in_a_row += 1
                 if in_a_row == min(len(tasks), MAX_FAILURES_IN_A_ROW):
-                    raise RunError(f"the reward failed {in_a_row} times in a row, first {failures[-in_a_row]}")
+                    raise RewardBroken(f"the reward failed {in_a_row} time(s) in a row, first {failures[-in_a_row]}")
                 samples.append(Sample(trajectory, response, None))
             else:
                 in_a_row = 0

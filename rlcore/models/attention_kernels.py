@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
+
+from rlcore.compat.torch_attention import causal_bias
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -71,7 +72,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, prefix_key: Tensor, prefix
 
     heads = query.permute(1, 0, 3, 2, 4).reshape(segments, kv_heads * group, length, head_dim)
     key, value = with_prefix(prefix_key, key), with_prefix(prefix_value, value)
-    output = scaled_dot_product_attention(heads, key, value, attn_mask=causal_lower_right(length, key.shape[2]))
+    output = scaled_dot_product_attention(heads, key, value, attn_mask=causal_bias(length, key.shape[2]))
     return output.unflatten(1, (kv_heads, group)).permute(1, 0, 3, 2, 4)
 
 

@@ -51,6 +51,8 @@ class RewardFunction:
                 f"reward.name={name} cannot be called: {error}; "
                 f"it gets those of {', '.join(_INPUTS)} that it names, and all of reward.args"
             ) from None
+        if self._is_builtin:
+            self._function(response="1.0", answer="1")  # so that its imports do not count against the first deadline
         answer = signature.parameters.get("answer")
         self.answer_need: AnswerNeed = "nothing"
         if answer and answer.default is answer.empty:
@@ -66,8 +68,8 @@ class RewardFunction:
         if "score" in result:
             parts = {key: float(value) for key, value in numbers.items() if key != "score"}
             return _finite(result["score"], "the reward's score"), parts
-        if not numbers:
-            raise TypeError(f"the reward returned {result!r}, which holds no number")
+        if not numbers or any(value is None for value in result.values()):
+            raise TypeError(f"the reward returned {result!r}; without a score, it must hold numbers and no None")
         parts = {key: _finite(value, f"the reward's part {key!r}") for key, value in numbers.items()}
         return _finite(sum(parts.values()), "the reward"), parts
 

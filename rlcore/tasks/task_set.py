@@ -43,6 +43,8 @@ class TaskReader:
             drafts.append((where, row, answer, messages, prefix, self._render(messages, prefix, where)))
         if not drafts:
             raise UserError(f"{key}.path={config.path} holds no rows")
+        if config.answer_key != DataConfig.answer_key and not any(config.answer_key in row for _, row, *_ in drafts):
+            _column(drafts[0][1], config.answer_key, f"{key}.answer_key", drafts[0][0])  # it was set, so it is wanted
         tasks = []
         for start in range(0, len(drafts), 256):
             chunk = drafts[start : start + 256]

@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from torch.nn.attention.bias import causal_lower_right
 
 from rlcore.compat import megatron_optimizer
 from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.compat.megatron_model import mlp_spec
+from rlcore.compat.torch_attention import causal_bias
 from tests.support.runs import environment
 from tests.support.workers import build, own_share, random_groups, setup_for
 
@@ -84,6 +86,10 @@ def test_megatron_leaks_its_groups(cpu_ranks):
     assert cpu_ranks(1).run(_threads_left_by, destroy_megatron_groups)[0] <= 0
     assert cpu_ranks(1).run(_threads_left_by, parallel_state.destroy_model_parallel)[0] > 10
     cpu_ranks(1).close()
+
+
+def test_torchs_causal_bias_holds_a_square_tensor():
+    assert (causal_lower_right(300, 400).numel(), causal_bias(300, 400).numel()) == (2 * 300 * 400, 0)
 
 
 def test_torchs_norm_loses_digits():

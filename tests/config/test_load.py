@@ -78,6 +78,8 @@ def test_numbers_in_any_spelling(from_file, number):
         ("parallel.ep=2", "not supported yet"),
         ("model=smollm2_135", "did you mean smollm2_135m?"),
         ("eval.sets.more.prompt_key=q", "eval.sets.more.path is required"),
+        ("rollout.top_p=0.9", "samples from the whole distribution"),
+        ("reward=exact", "such as reward.name"),
         ("train.steps", "write key=value"),
     ],
 )
@@ -96,7 +98,9 @@ def test_bad_override(override, message):
         ("model: {path: m}\ndata: {path: d, system_prompt: no}", "must be text; put it in quotes"),
         ("model: {path: m}\ndata: {path: d, system_prompt: '${price}'}", "data.system_prompt"),
         ("- a\n- b", "must hold keys and values"),
-        ("defaults: [nothing]", "nothing"),
+        ("defaults: [quickstrat]", "did you mean quickstart?"),
+        ("model.path: m", "in a file, nest it: model: {path: ...}"),
+        ('model: {path: m}\ndata: {path: d, system_prompt: "In \\boxed{}"}', "single quotes"),
         (MINIMAL.encode("utf-16"), "not UTF-8"),
         pytest.param("#" * 2**20 + "\n", "larger than 1 MiB", id="large"),
     ],
@@ -104,6 +108,19 @@ def test_bad_override(override, message):
 def test_bad_file(from_file, content, message):
     with pytest.raises(UserError, match=re.escape(message)):
         from_file(content)
+
+
+@pytest.mark.parametrize("sets", ["{}", "{heldout: null}"])
+def test_a_file_can_drop_inherited_evaluation_sets(from_file, sets):
+    assert from_file(f"defaults: [quickstart]\neval: {{sets: {sets}}}").eval.sets == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("####", "####"), ("a #b", "a #b"), ("A: x", "A: x"), ("no", "no"), ("007", "007"), ("1e-3", 1e-3), ("[1]", [1])],
+)
+def test_reward_arguments(text, value):
+    assert load_recipe("quickstart", [f"reward.args.tag={text}"]).reward.args == {"tag": value}
 
 
 def test_unknown_recipe():

@@ -87,6 +87,8 @@ def test_bad_rows(read, content, message):
 
 def test_a_reward_that_names_no_answer_needs_none(read):
     assert read('{"prompt": "hi"}', need="nothing")[0].answer is None
+    with pytest.raises(UserError, match="no column 'soluton'"):
+        read(ROW, need="nothing", answer_key="soluton")
 
 
 def test_prompts_around_the_limits(read):
