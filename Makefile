@@ -5,7 +5,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: quickstart install test test-gpu lint accept bench
+VLLM_VENV ?= .venv-vllm
+PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
+	$(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python))
+
+.PHONY: quickstart install install-vllm test test-gpu test-vllm test-newest lint accept bench
 
 quickstart: install
 	$(BIN)/rlcore train quickstart $(ARGS)
@@ -18,19 +22,34 @@ test: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
+# vLLM gets an environment of its own: wherever it is installed, it becomes the default engine.
+install-vllm:
+	$(MAKE) VENV=$(VLLM_VENV) $(VLLM_VENV)/.vllm
+
+test-vllm: install-vllm
+	$(VLLM_VENV)/bin/pytest -m 'vllm and not accept' $(ARGS)
+
+# Only Python 3.12 gets the newest megatron-core.
+test-newest:
+	@test -n "$(PYTHON312)" || { echo "this needs Python 3.12; name it with PYTHON312=<path>" >&2; exit 1; }
+	$(MAKE) test VENV=.venv-312 PYTHON=$(PYTHON312) ARGS="tests/trainer tests/weights tests/compat tests/api/test_train.py $(ARGS)"
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck launch/*.sh .ci/run
 
 # GSM8K is a folder that holds train.jsonl and test.jsonl. Without it, the checks that need it are skipped.
-accept: $(VENV)/.dev
-	GSM8K="$(GSM8K)" $(BIN)/pytest -m accept -s -rs $(ARGS)
+accept: $(VENV)/.dev install-vllm
+	GSM8K="$(GSM8K)" $(BIN)/pytest -m 'accept and not vllm' -s -rs $(ARGS)
+	$(VLLM_VENV)/bin/pytest -m 'accept and vllm' -s -rs $(ARGS)
 	$(MAKE) bench
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench install-vllm
 	$(BIN)/python -m tools.activation_memory
+	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
 ifdef GSM8K
 	$(BIN)/python -m tools.reference_step "$(GSM8K)/train.jsonl"
 else
@@ -42,6 +61,10 @@ $(VENV)/.rlcore: pyproject.toml setup.py constraints.txt
 	@echo "Installing rlcore into $(VENV). The first time, this takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) .
+	touch $@
+
+$(VENV)/.vllm: $(VENV)/.dev tools/install_vllm.py
+	$(BIN)/python -m tools.install_vllm
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.rlcore

@@ -15,7 +15,7 @@ import tempfile
 import zlib
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlcore.tasks.jsonl import read_jsonl
 from rlcore.tasks.order import task_index
@@ -39,7 +39,8 @@ def arbitrary_reward(response: str) -> float:
     return zlib.crc32(response.encode()) / 2**32
 
 
-def time_rlcore(data: Path, steps: int, scratch: Path) -> Timing:
+def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]) -> list[dict[str, Any]]:
+    """Each step's metrics."""
     settings = {
         "model.path": MODEL,
         "model.dtype": "bfloat16",
@@ -56,10 +57,15 @@ def time_rlcore(data: Path, steps: int, scratch: Path) -> Timing:
         "optim.warmup_steps": 0,
         "run.dir": scratch / "run",
     }
-    overrides = [f"{key}={value}" for key, value in settings.items()]
+    overrides = [f"{key}={value}" for key, value in (settings | changes).items()]
     subprocess.run([sys.executable, "-m", "rlcore", "train", "gsm8k", *overrides], check=True)
     rows = [row for _, row in read_jsonl(scratch / "run" / "metrics.jsonl")]
     assert all(row["rollout/response_len"] == NEW_TOKENS and row["rollout/zero_advantage_ratio"] == 0 for row in rows)
+    return rows
+
+
+def time_rlcore(data: Path, steps: int, scratch: Path) -> Timing:
+    rows = reference_run(data, steps, scratch, {})
     for phase in ("rollout", "reward", "update", "weight_sync"):
         print(f"rlcore time/{phase}: {median(row[f'time/{phase}'] for row in rows[1:]):.2f} s")
     print(f"mean prompt: {sum(row['rollout/seq_len'] for row in rows[1:]) / (steps - 1) - NEW_TOKENS:.0f} tokens")

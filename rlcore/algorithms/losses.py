@@ -42,7 +42,6 @@ def clipped_policy_loss(inputs: LossInputs, config: AlgorithmConfig) -> TokenLos
         "clip_ratio": is_clipped,
         "importance_weight": ratio,
         "importance_weight/outside": (ratio < 0.5) | (ratio > 2),
-        "logprob_error": torch.exp((inputs.old_logprobs - inputs.engine_logprobs).abs()),
     }
     if inputs.reference_logprobs is not None:
         log_ratio = inputs.reference_logprobs - inputs.logprobs

@@ -1,78 +1,78 @@
-"""`rlcore train`: the one place where the controller's side and the workers' side meet."""
+"""`rlcore train`: where the controller's side and the workers' side meet."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rlcore.algorithms.registry import algorithm_for
-from rlcore.api.preflight import Job, prepare, with_absolute_paths
-from rlcore.cluster.hardware import device_type
-from rlcore.cluster.launcher import Launcher
-from rlcore.cluster.ray_launcher import ray_launcher
-from rlcore.cluster.torchrun_launcher import hosts_controller, started_by_torchrun, torchrun_launcher
+from rlcore.api.launch import launcher_for
+from rlcore.api.preflight import Tasks, place_model, read_tasks, with_absolute_paths, worker_setup
 from rlcore.config.load import to_yaml
 from rlcore.config.schema import Recipe
 from rlcore.controller import run_folder
 from rlcore.controller.balance import Balancer
 from rlcore.controller.engine_pool import EnginePool
 from rlcore.controller.evaluation import Evaluator
+from rlcore.controller.guard import LogprobGuard
 from rlcore.controller.learner import Learner
 from rlcore.controller.loop import run_loop
 from rlcore.controller.rollouts import Rollouts
 from rlcore.controller.source import RolloutSource
 from rlcore.core.engine import Sampling
-from rlcore.core.errors import UserError
 from rlcore.core.workers import WorkerGroup
 from rlcore.monitor.console import say
+from rlcore.tasks.chat import ChatFormat
 from rlcore.tasks.scorer import Scorer
+from rlcore.workers.setup import WorkerSetup
 
 
 def train(recipe: Recipe, name: str) -> None:
-    """Under torchrun, every rank calls this. `name` goes into the default `run.dir`."""
-    if recipe.launcher == "ray" and started_by_torchrun():
-        raise UserError("launcher=ray cannot run under torchrun; use `rlcore train`, or set launcher=auto")
-    if not hosts_controller():
-        with torchrun_launcher() as rank:
-            rank.serve()
-        return
-    on_torchrun = recipe.launcher == "torchrun" or started_by_torchrun()
+    """`name` goes into the default `run.dir`."""
     path = Path(recipe.run.dir or run_folder.default_path(name)).expanduser().absolute()
     recipe = with_absolute_paths(recipe)
-    with torchrun_launcher() if on_torchrun else ray_launcher() as launcher, Scorer(recipe.reward) as scorer:
-        job = prepare(recipe, launcher, scorer.answer_need)
-        with run_folder.claim(path, to_yaml(job.setup.recipe)) as folder:
-            say("\n".join(_summary(job, launcher, path)))
-            workers = launcher.start(job.setup, job.setup.layout.world_size, recipe.parallel.threads)
-            _run(job, workers, scorer, folder)
+    with launcher_for(recipe) as launcher, Scorer(recipe.reward) as scorer:
+        placed = place_model(recipe, launcher.devices, launcher.name)
+        tasks, recipe = read_tasks(placed, scorer.answer_need), placed.recipe
+        recipe.train.steps = steps = recipe.train.steps or -(-len(tasks.train) // recipe.train.prompts_per_step)
+        setup = worker_setup(placed, tasks.longest_prompt)
+        with run_folder.claim(path, to_yaml(recipe)) as folder:
+            say("\n".join([*placed.summary, *_sizes(recipe, steps, len(tasks.train)), f"folder  {path}"]))
+            with folder.probe() as probe:
+                setup = replace(setup, shared_files=setup.shared_files | {"run.dir": probe})
+                workers = launcher.start(setup, setup.placement, recipe.parallel.threads)
+            _run(setup, steps, tasks, placed.chat, workers, scorer, folder)
     say(f"The trained model is in {folder.final}")
 
 
-def _run(job: Job, workers: WorkerGroup, scorer: Scorer, folder: run_folder.RunFolder) -> None:
-    recipe, model = job.setup.recipe, job.setup.source
-    rollout = recipe.rollout
+def _run(
+    setup: WorkerSetup,
+    steps: int,
+    tasks: Tasks,
+    chat: ChatFormat,
+    workers: WorkerGroup,
+    scorer: Scorer,
+    folder: run_folder.RunFolder,
+) -> None:
+    recipe, model, rollout = setup.recipe, setup.source, setup.recipe.rollout
+    assert rollout.max_logprob_gap
     stop_ids = frozenset() if rollout.ignore_eos else model.stop_ids
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop_ids, tuple(rollout.stop))
-    rollouts = Rollouts(EnginePool(workers), job.chat, scorer, recipe.train.seed)
-    balancer = Balancer(model.architecture, job.setup.layout, recipe.train.max_tokens_per_microbatch)
+    rollouts = Rollouts(EnginePool(workers, setup.placement), chat, scorer, recipe.train.seed)
+    balancer = Balancer(model.architecture, setup.layout, recipe.train.max_tokens_per_microbatch)
+    roles, guard = algorithm_for(recipe.algorithm).roles, LogprobGuard(rollout.max_logprob_gap)
     run_loop(
         recipe,
-        job.steps,
-        RolloutSource(rollouts, job.tasks, recipe.algorithm.group_size, sampling),
-        Learner(workers, balancer, algorithm_for(recipe.algorithm).roles, recipe.train.minibatches),
-        Evaluator(rollouts, job.eval_sets, sampling, recipe.eval.every),
+        steps,
+        RolloutSource(rollouts, tasks.train, recipe.algorithm.group_size, sampling),
+        Learner(workers, balancer, roles, recipe.train.minibatches, guard),
+        Evaluator(rollouts, tasks.eval_sets, sampling, recipe.eval.every),
         folder,
     )
 
 
-def _summary(job: Job, launcher: Launcher, path: Path) -> Sequence[str]:
-    recipe, layout = job.setup.recipe, job.setup.layout
+def _sizes(recipe: Recipe, steps: int, task_count: int) -> list[str]:
     prompts, size = recipe.train.prompts_per_step, recipe.algorithm.group_size
-    stages = f" (layers {'+'.join(map(str, layout.stage_layers))})" if layout.pp > 1 else ""
     return [
-        f"model   {recipe.model.path}, in {recipe.model.dtype}",
-        f"layout  TP {layout.tp} x PP {layout.pp}{stages} x DP {layout.dp} on {device_type()}, "
-        f"by {launcher.name}, with the built-in engine",
         f"batch   {prompts} prompts x {size} samples = {prompts * size} per step, "
         f"in {recipe.train.minibatches} mini-batch(es)",
-        f"length  {job.steps} steps = {job.steps * prompts / len(job.tasks):.3g} epochs of {len(job.tasks)} tasks",
-        f"folder  {path}",
+        f"length  {steps} steps = {steps * prompts / task_count:.3g} epochs of {task_count} tasks",
     ]

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from rlcore import __version__
 from rlcore.core.errors import RunError, Terminated, UserError
+from rlcore.core.torchrun import hosts_controller
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +21,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unknown option {unknown[0]}; settings are written key=value")
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        _train(options.recipe, [*options.overrides, *rest], options.print_config)
+        options.overrides += rest
+        if hosts_controller():
+            options.run(options)
+        elif not options.print_config:  # only rank 0 reads the recipe, the data and the reward
+            from rlcore.api.launch import serve
+
+            serve()
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         return 2 if isinstance(error, UserError) else 1
@@ -38,20 +45,34 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="train a model by a recipe", allow_abbrev=False)
     train.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart")
     train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="for example train.steps=10")
+    train.set_defaults(run=_train)
     train.add_argument("--print-config", action="store_true", help="print every setting, and do not train")
+    verify = commands.add_parser("verify", help="compare Megatron and the engine with transformers", allow_abbrev=False)
+    verify.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder")
+    verify.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="for example parallel.tp=2")
+    verify.set_defaults(run=_verify, print_config=False)
     return parser
 
 
-def _train(name: str, overrides: list[str], print_config: bool) -> None:
+def _train(options: argparse.Namespace) -> None:
     from rlcore.config.load import load_recipe, to_yaml
 
-    recipe = load_recipe(name, overrides)
-    if print_config:
+    recipe = load_recipe(options.recipe, options.overrides)
+    if options.print_config:
         sys.stdout.buffer.write(to_yaml(recipe).encode())  # a recipe is UTF-8 in any locale
         return
     from rlcore.api.train import train
 
-    train(recipe, Path(name).stem)
+    train(recipe, Path(options.recipe).stem)
+
+
+def _verify(options: argparse.Namespace) -> None:
+    from rlcore.config.load import recipe_for_model
+
+    recipe = recipe_for_model(options.model, options.overrides)
+    from rlcore.api.verify import verify
+
+    verify(recipe)
 
 
 def _speaks_for_the_job() -> bool:

@@ -26,9 +26,9 @@ def device_type() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def has_fast_bfloat16() -> bool:
+def has_fast_bfloat16(device_kind: str) -> bool:
     """Without hardware support, bf16 is several times slower than fp32."""
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_properties(0).major >= 8
+    if device_kind == "cuda":  # the controller of a GPU cluster may have none to ask
+        return not torch.cuda.is_available() or torch.cuda.get_device_properties(0).major >= 8
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

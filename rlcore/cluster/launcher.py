@@ -1,21 +1,19 @@
 """What Ray and torchrun have in common."""
 
-import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 
+from rlcore.cluster.placement import Devices
 from rlcore.core.errors import RunError, UserError
+from rlcore.core.layout import Placement
 from rlcore.core.workers import Worker, WorkerGroup
 
-WorkerFactory = Callable[[torch.device], Worker]
+WorkerFactory = Callable[[torch.device, Any], Worker]  # the second is the bridge between worlds, if any
 
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 _LOST_PEER_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "ncclRemoteError")
 
 
@@ -23,21 +21,10 @@ class Launcher(Protocol):
     """Entered as a context by the controller's process. Leaving it ends every process that it started."""
 
     name: str
+    devices: Devices
 
-    def data_parallel_size(self, wanted: int | None, ranks_per_replica: int) -> int:
-        """`parallel.dp`, filled in if it is unset. Refuses a layout that the devices cannot hold."""
-
-    def start(self, factory: WorkerFactory, size: int, threads: int | None) -> WorkerGroup:
+    def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
         """Build a worker on every rank."""
-
-
-def join_world(device: torch.device, *, one_machine: bool, **rendezvous: Any) -> None:
-    if one_machine:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=COLLECTIVE_TIMEOUT, **rendezvous)
 
 
 class PeerLost(RunError):

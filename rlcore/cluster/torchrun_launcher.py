@@ -1,19 +1,24 @@
 """Ranks as torchrun's processes. Rank 0 also hosts the controller, and runs its worker in the same thread."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rlcore.cluster import hardware
-from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after, join_world
+from rlcore.cluster import hardware, network
+from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after
+from rlcore.cluster.placement import Devices
 from rlcore.core.errors import UserError
+from rlcore.core.layout import Placement
+from rlcore.core.torchrun import started_by_torchrun
 from rlcore.core.workers import Call, Worker, WorkerGroup
 
 # Ranks wait here through downloads, rewards and a slow peer's rollout. A dead peer ends the wait at once.
@@ -35,21 +40,20 @@ class TorchrunLauncher(WorkerGroup):
     def __init__(self, device: torch.device, ranks_on_machine: int) -> None:
         self.size, self._rank = dist.get_world_size(), dist.get_rank()
         self._device, self._ranks_on_machine = device, ranks_on_machine
+        per_node = (ranks_on_machine,) * (self.size // ranks_on_machine) if self.size % ranks_on_machine == 0 else None
+        self.devices = Devices(device.type, per_node or (self.size,), are_processes=True)
         self.control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
         self._worker: Worker | None = None
 
-    def data_parallel_size(self, wanted: int | None, ranks_per_replica: int) -> int:
-        dp = wanted or max(1, self.size // ranks_per_replica)
-        if dp * ranks_per_replica != self.size:
-            needed = dp * ranks_per_replica
-            raise UserError(
-                f"parallel.tp x pp x dp = {needed} does not match the number of processes, {self.size}; "
-                f"change the layout, or start torchrun with {needed} in all (--nproc-per-node)"
-            )
-        return dp
+    def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
+        gpus = torch.cuda.device_count() if self._device.type == "cuda" else 0
+        if gpus > self._ranks_on_machine:
+            print(f"warning: only {self._ranks_on_machine} of this node's {gpus} GPUs are used", file=sys.stderr)
+        self._answer(self._exchange([_Start(factory, threads)] * self.size))
+        return self
 
-    def start(self, factory: WorkerFactory, size: int, threads: int | None) -> WorkerGroup:
-        self._answer(self._exchange([_Start(factory, threads)] * size))
+    def subset(self, ranks: range) -> WorkerGroup:
+        assert len(ranks) == self.size, "under torchrun, every rank has every role"
         return self
 
     def dispatch(self, calls: Sequence[Call]) -> Future[list[Any]]:
@@ -75,20 +79,12 @@ class TorchrunLauncher(WorkerGroup):
         if isinstance(order, _Start):
             # torchrun sets OMP_NUM_THREADS=1 whatever the number of cores.
             torch.set_num_threads(order.threads or hardware.threads_per_rank(self._ranks_on_machine))
-            self._worker = order.factory(self._device)
+            self._worker = order.factory(self._device, None)
         elif order:
             result = order.run(self._worker)
         results: list[Any] = [None] * self.size
         dist.gather_object(result, results if self._rank == 0 else None, dst=0, group=self.control)
         return results
-
-
-def started_by_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-
-
-def hosts_controller() -> bool:
-    return not started_by_torchrun() or os.environ["RANK"] == "0"
 
 
 @contextmanager
@@ -110,7 +106,11 @@ def torchrun_launcher() -> Iterator[TorchrunLauncher]:
         )
     owns_world = not dist.is_initialized()
     if owns_world:
-        join_world(device, one_machine=ranks_on_machine == rendezvous["world_size"], **rendezvous)
+        if ranks_on_machine == rendezvous["world_size"]:
+            network.use_network_of(network.LOOPBACK)
+        elif not ip_address(address := network.own_address_towards(os.environ["MASTER_ADDR"])).is_loopback:
+            network.use_network_of(address)
+        network.join_world(device, **rendezvous)
     rank = dist.get_rank()
     try:
         # A lone rank's errors stay untouched, for a debugger.

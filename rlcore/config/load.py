@@ -38,6 +38,12 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     return loaded
 
 
+def recipe_for_model(model: str, overrides: Sequence[str]) -> Recipe:
+    """For `rlcore verify`, which reads no data. fp32 shows the smallest faults."""
+    base = ["eval.sets={}", f"model.path={model}", "model.dtype=float32", "rollout.max_new_tokens=32"]
+    return load_recipe("quickstart", [*base, *overrides])
+
+
 def to_yaml(recipe: Recipe) -> str:
     """Every setting but `run.dir`: running the result repeats the run in a new folder."""
     values = asdict(recipe)
@@ -112,6 +118,8 @@ def _check_combinations(recipe: Recipe) -> None:
             f"train.minibatches={train.minibatches} exceeds train.prompts_per_step={train.prompts_per_step}; "
             "it is a count, and each mini-batch needs at least one prompt"
         )
+    if train.offload and recipe.rollout.placement != "colocated":
+        raise UserError("train.offload=true makes room for a colocated engine, and rollout.placement is separate")
     if parallel.sequence_parallel and parallel.tp == 1:
         raise UserError("parallel.sequence_parallel=true needs parallel.tp above 1")
     if parallel.stage_layers is not None and len(parallel.stage_layers) != parallel.pp:

@@ -44,6 +44,13 @@ class ParallelConfig:
 
 
 @dataclass
+class RayConfig:
+    address: str | None = setting(None, NOT_EMPTY)
+    min_nodes: int = setting(1, at_least(1))
+    wait_seconds: float = setting(60.0, above(0), below(1_000_000))
+
+
+@dataclass
 class DataConfig:
     path: str = setting(MISSING, NOT_EMPTY)
     prompt_key: str = setting("prompt", NOT_EMPTY)
@@ -71,17 +78,20 @@ class AlgorithmConfig:
 
 @dataclass
 class RolloutConfig:
-    engine: str = setting("auto", one_of("auto", "builtin"))
-    placement: str = reserved("colocated")
+    engine: str = setting("auto", one_of("auto", "vllm", "builtin"))
+    placement: str = setting("colocated", one_of("colocated", "separate"))
     max_new_tokens: int = setting(512, at_least(1))
     temperature: float = setting(1.0, above(0))
     ignore_eos: bool = False
     stop: list[str] = setting([], NOT_EMPTY, NO_CONTROL_CHARACTERS)
-    tp: int = reserved(1)
+    tp: int = setting(1, at_least(1))
+    replicas: int | None = setting(None, at_least(1))
     max_staleness: int = reserved(0)
     max_batch_size: int = setting(256, at_least(1))
-    kv_cache_gib: float = setting(2.0, above(0))
+    kv_cache_gib: float | None = setting(None, above(0))
     sync_bucket_mib: float = setting(64.0, above(0))
+    max_logprob_gap: float | None = setting(None, above(0))
+    vllm: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -91,6 +101,7 @@ class TrainConfig:
     minibatches: int = setting(1, at_least(1))
     max_tokens_per_microbatch: int = setting(4096, at_least(1))
     recompute: bool = False
+    offload: bool = False
     seed: int = setting(0, at_least(0))
 
 
@@ -127,6 +138,7 @@ class Recipe:
     model: ModelConfig = field(default_factory=ModelConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     launcher: str = setting("auto", one_of("auto", "ray", "torchrun"))
+    ray: RayConfig = field(default_factory=RayConfig)
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)

@@ -20,6 +20,11 @@ class Balancer:
         total_scored = sum(group.scored_tokens for group in groups)
         return [Share(self._microbatches(own), total_scored) for own in self._spread(pieces)]
 
+    def shares_by_rank(self, groups: Sequence[TrainGroup]) -> list[Share]:
+        """The TP and PP ranks of a replica get the same."""
+        shares = self.shares(groups)
+        return [shares[self.layout.coordinates(rank).dp] for rank in range(self.layout.world_size)]
+
     def cost(self, group: TrainGroup) -> int:
         prompt = len(group.prompt_ids)
         attended = prompt * prompt // 2 + sum(length * (prompt + length // 2) for length in group.input_lengths)

@@ -1,43 +1,48 @@
-"""The engine replicas of all ranks, as one engine."""
+"""All engine replicas, as one engine."""
 
 from collections.abc import Sequence
 from itertools import groupby
 
 from rlcore.core.engine import Completion, Request
+from rlcore.core.layout import Placement
 from rlcore.core.workers import Worker, WorkerGroup
 
 
 class EnginePool:
-    """Implements `rlcore.core.engine.Engine`."""
+    """Implements `rlcore.core.engine.Engine`. The TP ranks of a replica get the same calls and answer alike."""
 
-    def __init__(self, workers: WorkerGroup) -> None:
-        self._workers = workers
-        self._in_flight: list[set[int]] = [set() for _ in range(workers.size)]
+    def __init__(self, workers: WorkerGroup, placement: Placement) -> None:
+        self._ranks, self._tp = workers.subset(placement.engine_ranks), placement.engine_tp
+        self._in_flight: list[dict[int, int]] = [{} for _ in range(placement.replicas)]  # request id -> its most tokens
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Siblings stay together, to share a prefill, unless that would leave replicas idle."""
+        """Each goes to the least loaded replica. Siblings stay together, unless that would leave replicas idle."""
         per_replica: list[list[Request]] = [[] for _ in self._in_flight]
-        fair_share = -(-len(requests) // self._workers.size)
+        loads = [sum(tokens.values()) for tokens in self._in_flight]
+        fair_share = -(-len(requests) // len(loads))
         for _, same_prompt in groupby(requests, key=lambda request: request.prompt_ids.tobytes()):
             siblings = list(same_prompt)
             for start in range(0, len(siblings), fair_share):
-                part = siblings[start : start + fair_share]
-                replica = min(range(self._workers.size), key=lambda index: len(self._in_flight[index]))
-                per_replica[replica] += part
-                self._in_flight[replica].update(request.id for request in part)
-        self._workers.call_each(Worker.submit, per_replica).result()
+                replica = loads.index(min(loads))
+                for request in siblings[start : start + fair_share]:
+                    tokens = len(request.prompt_ids) + request.sampling.max_new_tokens
+                    per_replica[replica].append(request)
+                    self._in_flight[replica][request.id] = tokens
+                    loads[replica] += tokens
+        self._ranks.call_each(Worker.submit, [own for own in per_replica for _ in range(self._tp)]).result()
 
     def poll(self) -> list[Completion]:
-        per_replica = self._workers.call_all(Worker.poll).result()
+        per_replica = self._ranks.call_all(Worker.poll).result()[:: self._tp]
         for in_flight, completions in zip(self._in_flight, per_replica, strict=True):
-            in_flight.difference_update(completion.request_id for completion in completions)
+            for completion in completions:
+                del in_flight[completion.request_id]
         return [completion for completions in per_replica for completion in completions]
 
     def abort(self, request_ids: Sequence[int]) -> None:
-        self._workers.call_all(Worker.abort, request_ids).result()
+        self._ranks.call_all(Worker.abort, request_ids).result()
 
     def pause(self) -> None:
-        self._workers.call_all(Worker.pause).result()
+        self._ranks.call_all(Worker.pause).result()
 
     def resume(self) -> None:
-        self._workers.call_all(Worker.resume).result()
+        self._ranks.call_all(Worker.resume).result()

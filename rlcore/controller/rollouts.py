@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rlcore.core.engine import Engine, Request, Sampling, Stream
+from rlcore.core.engine import Engine, Request, Sampling, Stream, generate
 from rlcore.core.errors import RunError
 from rlcore.core.trajectory import Group, Sample, Trajectory
 from rlcore.monitor.console import warn
@@ -37,20 +37,13 @@ class Rollouts:
                 for draw, task in tasks.items()
                 for sample in range(group_size)
             ]
-            trajectories = self._generate(requests)
+            trajectories = generate(self.engine, requests)
         with clock("reward"):
             samples = iter(self._score([tasks[request.stream.draw] for request in requests], trajectories, sampling))
         return [
             Group(draw, task.prompt, task.prompt_ids, tuple(itertools.islice(samples, group_size)))
             for draw, task in tasks.items()
         ]
-
-    def _generate(self, requests: list[Request]) -> list[Trajectory]:
-        self.engine.submit(requests)  # in one call, so that batching, and so rounding, is repeatable
-        finished: dict[int, Trajectory] = {}
-        while len(finished) < len(requests):
-            finished |= {completion.request_id: completion.trajectory for completion in self.engine.poll()}
-        return [finished[request.id] for request in requests]
 
     def _score(self, tasks: list[Task], trajectories: list[Trajectory], sampling: Sampling) -> list[Sample]:
         samples, failures, in_a_row = [], [], 0

@@ -30,6 +30,16 @@ class RunFolder:
     def final(self) -> Path:
         return self.path / "final"
 
+    @contextmanager
+    def probe(self) -> Iterator[Path]:
+        """A file with a new name. A node that sees it sees this folder, not another one at the same path."""
+        file = self.path / f".probe-{secrets.token_hex(8)}"
+        file.touch()
+        try:
+            yield file
+        finally:
+            file.unlink()
+
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         with (self.path / "metrics.jsonl").open("a") as file:

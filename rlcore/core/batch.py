@@ -47,3 +47,9 @@ class Share:
 
     microbatches: list[MicroBatch]  # may be empty
     total_scored_tokens: int  # of the whole mini-batch: every rank's loss has this denominator
+
+
+@dataclass(frozen=True)
+class GradientReport:
+    metrics: dict[str, float]  # they add up over ranks
+    logprobs: dict[int, TokenValues]  # from the forward pass, by the sample's key

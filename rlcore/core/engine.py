@@ -55,3 +55,11 @@ class Engine(Protocol):
 
     def resume(self) -> None:
         """Go on generating, with the weights that the engine has now."""
+
+
+def generate(engine: Engine, requests: Sequence[Request]) -> list[Trajectory]:
+    engine.submit(requests)  # in one call, so that batching, and so rounding, is repeatable
+    finished: dict[int, Trajectory] = {}
+    while len(finished) < len(requests):
+        finished |= {completion.request_id: completion.trajectory for completion in engine.poll()}
+    return [finished[request.id] for request in requests]

@@ -1,5 +1,6 @@
 """How a model is spread over ranks. Plain data: no process group is needed."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,3 +37,39 @@ class Layout:
         """The global numbers of a stage's layers."""
         start = sum(self.stage_layers[:stage])
         return range(start, start + self.stage_layers[stage])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which ranks of a job train and which generate. Separate engines come after the trainer's ranks."""
+
+    layout: Layout
+    engine_tp: int
+    replicas: int
+    colocated: bool
+
+    @property
+    def trainer_ranks(self) -> range:
+        return range(self.layout.world_size)
+
+    @property
+    def engine_ranks(self) -> range:
+        start = 0 if self.colocated else self.layout.world_size
+        return range(start, start + self.replicas * self.engine_tp)
+
+    @property
+    def size(self) -> int:
+        return self.engine_ranks.stop
+
+    @property
+    def worlds(self) -> list[range]:
+        """The ranks of each default process group. Megatron and vLLM each take all of theirs."""
+        return [self.trainer_ranks] if self.colocated else [self.trainer_ranks, self.engine_ranks]
+
+    @property
+    def blocks(self) -> list[int]:
+        """The sizes of the runs of ranks that must share a node, so that no TP group spans two."""
+        if self.colocated:
+            block = math.lcm(self.layout.tp, self.engine_tp)
+            return [block] * (self.size // block)
+        return [self.layout.tp] * (self.layout.pp * self.layout.dp) + [self.engine_tp] * self.replicas

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from rlcore.core.batch import Share
+from rlcore.core.batch import GradientReport, Share
 from rlcore.core.engine import Engine
 from rlcore.core.trajectory import TokenValues
 
@@ -18,7 +18,7 @@ Result_co = TypeVar("Result_co", covariant=True)
 
 
 class Worker(Engine, Protocol):
-    """One rank: a shard of each Megatron model, and an engine replica.
+    """One rank: a shard of each Megatron model, a shard of an engine replica, or both. It answers those calls only.
 
     Of the ranks that get the same share of a batch, one returns the result and the others an empty one.
     """
@@ -29,8 +29,11 @@ class Worker(Engine, Protocol):
     def logprobs(self, share: Share, role: Role) -> dict[int, TokenValues]:
         """Each sample's token log-probs under a role's model, by the sample's key."""
 
-    def compute_gradients(self, share: Share) -> dict[str, float]:
-        """Run forward and backward. The returned metrics add up over ranks."""
+    def layer_outputs(self, share: Share) -> dict[int, TokenValues]:
+        """The policy's hidden states [tokens, hidden] for one micro-batch, by the number of layers passed."""
+
+    def compute_gradients(self, share: Share) -> GradientReport:
+        """Run forward and backward."""
 
     def apply_gradients(self, lr: float) -> float:
         """Clip and step, unless the gradient is not finite. Returns its norm before clipping."""
@@ -57,13 +60,17 @@ class Future(Protocol[Result_co]):
 
 
 class WorkerGroup(ABC):
-    """All ranks of a job. Every call goes to every rank, so that their collectives match."""
+    """Every call goes to every rank of the group, so that their collectives match."""
 
     size: int
 
     @abstractmethod
     def dispatch(self, calls: Sequence[Call]) -> Future[list[Any]]:
         """Run `calls[rank]` on each rank."""
+
+    @abstractmethod
+    def subset(self, ranks: range) -> "WorkerGroup":
+        """The trainer's ranks, or the engines'."""
 
     def call_all(
         self, method: Callable[Concatenate[Worker, P], Result], *args: P.args, **kwargs: P.kwargs

@@ -36,6 +36,16 @@ class Optimizer:
             self.ddp = DistributedDataParallel(model.config, ddp_config, model)
             self._megatron = get_megatron_optimizer(optimizer_config, [self.ddp])
 
+    def gradient_buffers(self) -> list[torch.Tensor]:
+        return [buffer.grad_data for buffer in self.ddp.buffers]
+
+    def state(self) -> list[torch.Tensor]:
+        """Adam's moments, and the master weights where they are not the model's own."""
+        adams = [part.optimizer for part in self._megatron.chained_optimizers]
+        moments = [tensor for adam in adams for state in adam.state.values() for tensor in state.values()]
+        masters = [weight for group in self._megatron.param_groups for weight in group["params"]]
+        return moments + masters if self.ddp.config.bf16 else moments
+
     def zero_gradients(self) -> None:
         self.ddp.zero_grad_buffer()
         self._megatron.zero_grad()

@@ -36,14 +36,15 @@ class Pack:
             columns.append(values[sample.trajectory.mask])
         return torch.from_numpy(np.concatenate(columns)).to(self.ids.device)
 
-    def scatter(self, scored: Tensor) -> dict[int, TokenValues]:
-        """The inverse of `gather`, by sample key. Tokens that are not scored get 0."""
-        result, remaining = {}, scored.cpu().numpy()
-        for sample in self.samples:
-            mask = sample.trajectory.mask
-            result[sample.key] = np.zeros(len(mask), np.float32)
-            result[sample.key][mask], remaining = np.split(remaining, [mask.sum()])
-        return result
+
+def by_sample(samples: list[TrainSample], scored: Tensor) -> dict[int, TokenValues]:
+    """The inverse of `Pack.gather`, by sample key. Tokens that are not scored get 0."""
+    result, remaining = {}, scored.cpu().numpy()
+    for sample in samples:
+        mask = sample.trajectory.mask
+        result[sample.key] = np.zeros(len(mask), np.float32)
+        result[sample.key][mask], remaining = np.split(remaining, [mask.sum()])
+    return result
 
 
 def pack(groups: MicroBatch, model: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device) -> Pack:

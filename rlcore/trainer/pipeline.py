@@ -13,7 +13,7 @@ from rlcore.core.layout import Coordinates, Layout
 from rlcore.core.trajectory import TokenValues
 from rlcore.families.pretrained import Pretrained
 from rlcore.models.gpt import PackedGPT
-from rlcore.trainer.packing import Pack, pack
+from rlcore.trainer.packing import Pack, by_sample, pack
 
 Report = TypeVar("Report")
 
@@ -70,6 +70,6 @@ class Pipeline:
 
     def logprobs(self, model: PackedGPT, share: Share) -> dict[int, TokenValues]:
         reports = self.run(
-            model, share, lambda packed, logprobs, _: (logprobs, packed.scatter(logprobs)), backward=False
+            model, share, lambda packed, logprobs, _: (logprobs, by_sample(packed.samples, logprobs)), backward=False
         )
         return {key: values for report in reports for key, values in report.items()}

@@ -5,19 +5,21 @@ from torch import Tensor
 from rlcore.algorithms.losses import LossInputs
 from rlcore.algorithms.registry import algorithm_for
 from rlcore.config.schema import AlgorithmConfig
-from rlcore.core.batch import Share
+from rlcore.core.batch import GradientReport, Share, TrainSample
 from rlcore.trainer.optimizer import Optimizer
-from rlcore.trainer.packing import Pack
+from rlcore.trainer.packing import Pack, by_sample
 from rlcore.trainer.pipeline import Pipeline
+
+_Report = tuple[list[TrainSample], Tensor, dict[str, Tensor]]
 
 
 def compute_policy_gradients(
     pipeline: Pipeline, optimizer: Optimizer, share: Share, config: AlgorithmConfig
-) -> dict[str, float]:
+) -> GradientReport:
     """Every term is a local sum over one global denominator, so no split of the batch can change it."""
     loss_function = algorithm_for(config).loss
 
-    def finish(pack: Pack, logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def finish(pack: Pack, logprobs: Tensor, entropy: Tensor) -> tuple[Tensor, _Report]:
         old_logprobs = pack.gather(lambda sample: sample.old_logprobs)
         engine_logprobs = pack.gather(lambda sample: sample.trajectory.logprobs)
         advantages = pack.gather(lambda sample: sample.advantages)
@@ -33,11 +35,12 @@ def compute_policy_gradients(
         result = loss_function(inputs, config)
         terms = {"loss": result.loss, **result.metrics} if pack.samples else {}
         sums = {name: values.detach().double().sum() for name, values in terms.items()}
-        return result.loss.sum() / share.total_scored_tokens, sums
+        return result.loss.sum() / share.total_scored_tokens, (pack.samples, logprobs.detach(), sums)
 
     optimizer.zero_gradients()
-    metrics: dict[str, float] = {}
-    for sums in pipeline.run(optimizer.ddp, share, finish, backward=True):
+    report = GradientReport({}, {})
+    for samples, logprobs, sums in pipeline.run(optimizer.ddp, share, finish, backward=True):
+        report.logprobs.update(by_sample(samples, logprobs))
         for name, total in sums.items():
-            metrics[name] = metrics.get(name, 0.0) + total.item() / share.total_scored_tokens
-    return metrics
+            report.metrics[name] = report.metrics.get(name, 0.0) + total.item() / share.total_scored_tokens
+    return report

@@ -1,8 +1,8 @@
 """Streaming the policy's weights out of any layout, in Hugging Face's names, from rank to rank."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,57 +10,77 @@ from torch import Tensor
 
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice, as_index
-from rlcore.weights.local_shards import LocalShards
+from rlcore.families.slice_map import Slice
 from rlcore.weights.sync_plan import Bucket, plan_sync
+
+Read = Callable[[Slice], Tensor]  # a view of the trainer's weights
+WeightStream = Iterator[tuple[Slice, Tensor]]  # a tensor is valid until the next is taken
 
 
 class ShardingManager:
-    """Plans once. A stream only reads the trainer, and needs one bucket of extra memory."""
+    """Plans once. A sync only reads the trainer, and needs one bucket of extra memory.
+
+    Within a bucket, each sender has one stretch of the buffer. A rank of the receiving world fills that stretch and
+    broadcasts it: the sender itself, or else the engine rank to which it sends over the bridge.
+    """
 
     def __init__(
         self, model: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device, bucket_bytes: int
     ) -> None:
         self._buckets = plan_sync(model, layout, bucket_bytes // dtype.itemsize)
-        self._dtype, self._device = dtype, device
+        self._dtype, self._device, self._trainers = dtype, device, layout.world_size
 
-    def stream(self, shards: LocalShards) -> Iterator[tuple[Slice, Tensor]]:
-        """Every rank gets every slice, and must read to the end. A tensor is valid until the next is taken."""
-        if dist.get_world_size() == 1:
-            yield from ((sent.piece, shards.view(sent.piece)) for bucket in self._buckets for sent in bucket)
+    def stream(self, read: Read) -> WeightStream:
+        """Among the trainer's ranks. Each gets every slice, and must read to the end."""
+        if self._trainers == 1:
+            yield from ((sent.piece, read(sent.piece)) for bucket in self._buckets for sent in bucket)
             return
+        for bucket, stretches, places in self._laid_out():
+            _fill_own(bucket, places, read)
+            _wait([dist.broadcast(stretch, src=sender, async_op=True) for sender, stretch in stretches.items()])
+            yield from ((sent.piece, places[sent.piece]) for sent in bucket)
+
+    def send(self, read: Read, bridge: Any) -> None:
+        """On the trainer's ranks, while separate engines `receive`."""
+        rank = dist.get_rank()
+        relay = self._trainers + rank % (bridge.size() - self._trainers)
+        for bucket, stretches, places in self._laid_out():
+            if rank in stretches:
+                _fill_own(bucket, places, read)
+                bridge.send([stretches[rank]], relay, 0).wait()
+
+    def receive(self, bridge: Any) -> WeightStream:
+        rank, engines = dist.get_rank(), dist.get_world_size()
+        for bucket, stretches, places in self._laid_out():
+            _wait([bridge.recv([part], sender, 0) for sender, part in stretches.items() if sender % engines == rank])
+            if engines > 1:
+                _wait([dist.broadcast(part, src=sender % engines, async_op=True) for sender, part in stretches.items()])
+            yield from ((sent.piece, places[sent.piece]) for sent in bucket)
+
+    def _laid_out(self) -> Iterator[tuple[Bucket, dict[int, Tensor], dict[Slice, Tensor]]]:
+        """Each bucket with its senders' stretches and its slices' places, in one buffer that all buckets share."""
         largest = max(sum(sent.piece.numel for sent in bucket) for bucket in self._buckets)
         buffer = torch.empty(largest, dtype=self._dtype, device=self._device)
         for bucket in self._buckets:
-            yield from _exchange(bucket, shards, buffer)
+            by_sender: dict[int, list[Slice]] = defaultdict(list)
+            for sent in bucket:
+                by_sender[sent.sender].append(sent.piece)
+            stretches, places, end = {}, {}, 0
+            for sender, pieces in by_sender.items():
+                start = end
+                for piece in pieces:
+                    places[piece] = buffer[end : end + piece.numel].view(piece.shape)
+                    end += piece.numel
+                stretches[sender] = buffer[start:end]
+            yield bucket, stretches, places
 
 
-def _exchange(bucket: Bucket, shards: LocalShards, buffer: Tensor) -> list[tuple[Slice, Tensor]]:
-    """Each sender fills its own stretch of the buffer and broadcasts it."""
-    by_sender: dict[int, list[Slice]] = defaultdict(list)
+def _fill_own(bucket: Bucket, places: dict[Slice, Tensor], read: Read) -> None:
     for sent in bucket:
-        by_sender[sent.sender].append(sent.piece)
-    places, broadcasts, end = {}, [], 0
-    for sender, pieces in by_sender.items():
-        start = end
-        for piece in pieces:
-            places[piece] = buffer[end : end + piece.numel].view(piece.shape)
-            end += piece.numel
-            if sender == dist.get_rank():
-                places[piece].copy_(shards.view(piece))
-        broadcasts.append(dist.broadcast(buffer[start:end], src=sender, async_op=True))
-    for broadcast in broadcasts:
-        broadcast.wait()
-    return [(sent.piece, places[sent.piece]) for sent in bucket]
+        if sent.sender == dist.get_rank():
+            places[sent.piece].copy_(read(sent.piece))
 
 
-def whole_tensors(
-    stream: Iterable[tuple[Slice, Tensor]], model: Architecture, dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    """Put a stream's slices together into Hugging Face tensors on the CPU, one at a time."""
-    shapes = model.hf_shapes()
-    for name, pieces in groupby(stream, key=lambda item: item[0].hf_name):
-        whole = torch.empty(shapes[name], dtype=dtype)
-        for piece, values in pieces:
-            whole[as_index(piece.hf_region)].copy_(values)
-        yield name, whole
+def _wait(transfers: list[Any]) -> None:
+    for transfer in transfers:
+        transfer.wait()

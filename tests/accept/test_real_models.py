@@ -34,14 +34,17 @@ def accuracy_in_transformers(folder):
     return sum(reply.strip() == row["answer"] for reply, row in zip(replies, rows, strict=True)) / len(rows)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_quickstart(smollm2, tmp_path, seed):
+@pytest.mark.parametrize(
+    "setting",
+    [*(f"train.seed={seed}" for seed in range(3)), pytest.param("rollout.engine=vllm", marks=pytest.mark.vllm)],
+)
+def test_quickstart(smollm2, tmp_path, setting):
     start = time.monotonic()
-    subprocess.run(command("train", "quickstart", f"train.seed={seed}", f"run.dir={tmp_path}"), check=True)
+    subprocess.run(command("train", "quickstart", setting, f"run.dir={tmp_path}"), check=True)
     seconds, rows = time.monotonic() - start, read_jsonl(tmp_path / "metrics.jsonl")
     before, after = rows[0]["eval/heldout/accuracy"], rows[-1]["eval/heldout/accuracy"]
     elsewhere = accuracy_in_transformers(tmp_path / "final")
-    print(f"seed {seed}: {before:.0%} to {after:.0%} in {seconds:.0f} s; {elsewhere:.0%} in transformers")
+    print(f"{setting}: {before:.0%} to {after:.0%} in {seconds:.0f} s; {elsewhere:.0%} in transformers")
     assert 0.25 < before < 0.42 and after >= 0.85
     assert elsewhere == pytest.approx(after, abs=0.0301)
 

@@ -16,7 +16,7 @@ import sys
 
 class Injector:
     def find_spec(self, name, *_):
-        if name == "rlcore.weights.sharding_manager":
+        if name == "rlcore.workers.engine_rank":
             import torch.distributed, rlcore.trainer.optimizer
             if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
                 rlcore.trainer.optimizer.Optimizer.zero_gradients = lambda self: 1 / 0
@@ -44,7 +44,7 @@ def test_a_signal_to_the_controller_alone(tiny_recipe, tmp_path, number, status)
 
 def test_a_killed_rank(tiny_recipe, tmp_path):
     with endless_run(tiny_recipe, tmp_path, "parallel.pp=2") as run:
-        next(each for each in run.descendants if each.name().startswith("ray::_Actor")).kill()
+        next(each for each in run.descendants if each.name().startswith("ray::RankActor")).kill()
         assert run.process.wait(60) == 1
         assert run.survivors() == []
         assert "died; it may have run out of memory" in run.output

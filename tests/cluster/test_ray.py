@@ -1,9 +1,10 @@
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.runs import assert_same_run, rlcore, train_in_pool
+from tests.support.runs import assert_same_run, contacted_addresses, rlcore, traced, train_in_pool
 
 
 @pytest.fixture(scope="module")
@@ -13,11 +14,8 @@ def traced_run(tiny_recipe, tiny_model, tmp_path_factory):
     shutil.copytree(tiny_model, folder / "model")
     shutil.copy(tiny_recipe.parent / "reward.py", folder / "math.py")
     shutil.copy(tiny_recipe.parent / "train.jsonl", folder)
-    strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", "network.log"]
     paths = ["model.path=model", "data.path=train.jsonl", "reward.name=math.py:lowercase", "run.dir=run"]
-    result = rlcore(
-        "train", tiny_recipe, "parallel.tp=2", *paths, cwd=folder, prefix=strace if shutil.which("strace") else ()
-    )
+    result = rlcore("train", tiny_recipe, "parallel.tp=2", *paths, cwd=folder, prefix=traced())
     return folder, result
 
 
@@ -33,6 +31,13 @@ def test_plain_lines_and_no_noise_without_a_terminal(traced_run):
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_only_loopback_is_contacted(traced_run):
-    log = (traced_run[0] / "network.log").read_text()
-    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', log))
-    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert contacted_addresses(traced_run[0]) == {"loopback"}
+
+
+def test_two_runs_at_once_on_one_machine(cpu_ranks, tiny_recipe, tmp_path):
+    """One has separate engines, fed by two pipeline stages."""
+    separate = ["rollout.placement=separate", "parallel.pp=2", "rollout.replicas=2", "rollout.sync_bucket_mib=0.02"]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda overrides: rlcore("train", tiny_recipe, *overrides, cwd=tmp_path), [separate, []]))
+    first, second = (tmp_path / "runs").iterdir()
+    assert_same_run(first, second)

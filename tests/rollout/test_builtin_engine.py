@@ -3,56 +3,18 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from rlcore.core.engine import Request, Sampling, Stream
+from rlcore.core.engine import Sampling, generate
 from rlcore.core.errors import RunError
-from rlcore.core.layout import Layout
-from rlcore.families.slice_map import as_index, slices_of
 from rlcore.rollout.builtin.batch import Batch
 from rlcore.rollout.builtin.decoder import Decoder
 from rlcore.rollout.builtin.engine import BuiltinEngine
 from rlcore.rollout.builtin.kv_cache import token_bytes
 from rlcore.rollout.builtin.sampling import sample_tokens
+from rlcore.weights.streams import checked_for_completeness
 from tests.support import oracle, tiny
+from tests.support.engines import UNTIL_A_DIGIT, finish, ids_of, requests, stream, text_of
 from tests.support.workers import pretrained
-
-UNTIL_A_DIGIT = Sampling(40, 1.0, stop_ids=frozenset(range(7, 10)))
-
-
-def stream(folder):
-    model, tensors = pretrained(folder).architecture, load_file(folder / "model.safetensors")
-    pieces = slices_of(model, Layout(1, 1, (model.layers,)), 0, 0)
-    return [(piece, tensors[piece.hf_name][as_index(piece.hf_region)]) for piece in pieces]
-
-
-def text_of(ids):
-    return "".join(tiny.TOKENS[token] for token in ids)
-
-
-def requests(sampling=UNTIL_A_DIGIT, lengths=(5, 33, 1, 70), siblings=4):
-    prompts = [np.random.default_rng(length).integers(101, size=length, dtype=np.int32) for length in lengths]
-    return [
-        Request(draw * siblings + sample, prompt, sampling, Stream(0, draw, sample))
-        for draw, prompt in enumerate(prompts)
-        for sample in range(siblings)
-    ]
-
-
-def finish(engine, count):
-    done = {}
-    while len(done) < count:
-        done |= {completion.request_id: completion.trajectory for completion in engine.poll()}
-    return [done[key] for key in sorted(done)]
-
-
-def generate(engine, batch):
-    engine.submit(batch)
-    return finish(engine, len(batch))
-
-
-def ids_of(trajectories):
-    return [trajectory.ids.tolist() for trajectory in trajectories]
 
 
 @pytest.fixture
@@ -145,6 +107,6 @@ def test_nothing_of_the_old_weights_survives_an_update(engine_for, tmp_path):
 def test_an_engine_does_not_serve_after_an_incomplete_sync(engine_for, tiny_model):
     engine = engine_for()
     with pytest.raises(RunError, match=r"model\.norm\.weight"):
-        engine.load_weights(stream(tiny_model)[:-1], version=1)
+        engine.load_weights(checked_for_completeness(stream(tiny_model)[:-1], engine._decoder.model), version=1)
     with pytest.raises(RunError, match="before a complete weight sync"):
         generate(engine, requests())

@@ -11,7 +11,7 @@ from tests.support.workers import build, own_gradients, own_share
 def _on_rank(setup, groups):
     worker, share = build(setup), own_share(setup, groups)
     logprobs = worker.logprobs(share, "policy")
-    metrics = worker.compute_gradients(share)
+    metrics = worker.compute_gradients(share).metrics
     return logprobs, metrics, own_gradients(setup, worker), worker.apply_gradients(0.0)
 
 

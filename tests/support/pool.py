@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import torch
 
-from rlcore.cluster.launcher import join_world
+from rlcore.cluster.network import LOOPBACK, join_world, use_network_of
 
-_PRELOADED = ["rlcore.workers.rank", "rlcore.api.train", "tests.support.oracle", "tests.support.tiny"]
+_PRELOADED = ["rlcore.workers.colocated_rank", "rlcore.api.train", "tests.support.oracle", "tests.support.tiny"]
 
 
 class RankPool:
@@ -61,7 +61,8 @@ def _serve(pipe, rank, size, device_type, folder):
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.set_num_threads(1)
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
-    join_world(device, one_machine=True, init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    use_network_of(LOOPBACK)
+    join_world(device, init_method=f"file://{folder}/store", rank=rank, world_size=size)
     while True:
         try:
             function, args, kwargs = pipe.recv()

@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from rlcore.api.launch import serve
 from rlcore.api.train import train
 from rlcore.config.load import load_recipe
+from rlcore.core.torchrun import hosts_controller
 from tests.support.oracle import TOLERANCE
 
 REWARD = """
@@ -17,7 +21,7 @@ def lowercase(response):
 """
 
 
-def write_recipe(folder, model):
+def write_recipe(folder, model, **changes):
     """Seven training rows of unequal length, and thirteen for evaluation."""
     for name, count in {"train": 7, "heldout": 13}.items():
         rows = [{"prompt": f"{name} {number} " + "xyz" * (number * 5 % 7), "answer": number} for number in range(count)]
@@ -33,6 +37,7 @@ def write_recipe(folder, model):
         "optim": {"lr": 1e-3},
         "eval": {"sets": {"heldout": {"path": str(folder / "heldout.jsonl")}}},
     }
+    recipe = {name: block | changes.get(name, {}) for name, block in recipe.items()}
     (folder / "tiny.yaml").write_text(json.dumps(recipe))
     return folder / "tiny.yaml"
 
@@ -46,8 +51,12 @@ def read_jsonl(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+def as_under_torchrun(function, *arguments):
+    return function(*arguments) if hosts_controller() else serve()
+
+
 def train_in_pool(pool, recipe, run_dir, overrides=""):
-    pool.run(train, load_recipe(str(recipe), [*overrides.split(), f"run.dir={run_dir}"]), "tiny")
+    pool.run(as_under_torchrun, train, load_recipe(str(recipe), [*overrides.split(), f"run.dir={run_dir}"]), "tiny")
     return run_dir
 
 
@@ -66,6 +75,17 @@ def rlcore(*arguments, ranks=None, status=0, gpus=False, cwd=None, prefix=()):
     result = subprocess.run(words, capture_output=True, text=True, env=environment(gpus), cwd=cwd)
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def traced():
+    """A prefix for a command, which logs where it sends anything."""
+    calls = "trace=connect,sendto,sendmsg,sendmmsg"
+    return ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", "network.log"] if shutil.which("strace") else []
+
+
+def contacted_addresses(folder):
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (folder / "network.log").read_text())
+    return {"loopback" if address in ("127.0.0.1", "::1", "::ffff:127.0.0.1") else address for address in addresses}
 
 
 def assert_same_run(actual, expected):

@@ -8,6 +8,7 @@ from megatron.core import parallel_state
 from rlcore.config.load import load_recipe
 from rlcore.controller.balance import Balancer
 from rlcore.core.batch import TrainGroup, TrainSample
+from rlcore.core.layout import Placement
 from rlcore.core.trajectory import Trajectory
 from rlcore.families.hf_folder import locate_tensors, read_json
 from rlcore.families.layouts import layout_for
@@ -26,10 +27,13 @@ def pretrained(folder, vocab=None):
 
 def setup_for(folder, overrides="", vocab=None):
     """`overrides` are separated by spaces."""
-    recipe = load_recipe("quickstart", ["model.dtype=float32", *overrides.split()])
+    recipe = load_recipe(
+        "quickstart", ["model.dtype=float32", "rollout.engine=builtin", "rollout.kv_cache_gib=1", *overrides.split()]
+    )
     source = pretrained(folder, vocab)
     layout = layout_for(recipe.parallel, source.architecture, recipe.parallel.dp or 1)
-    return WorkerSetup(recipe, source, layout, getattr(torch, recipe.model.dtype))
+    placement = Placement(layout, recipe.rollout.tp, layout.world_size // recipe.rollout.tp, colocated=True)
+    return WorkerSetup(recipe, source, placement, longest_sequence=256)
 
 
 def random_groups(shapes, vocab=101, seed=0, masked=0.0):
@@ -58,7 +62,7 @@ def build(setup):
 def own_slices(setup, worker, select=torch.Tensor.detach):
     at, shards = setup.layout.coordinates(dist.get_rank()), LocalShards(worker.models["policy"], select)
     pieces = slices_of(setup.source.architecture, setup.layout, at.tp, at.pp)
-    return [(piece, shards.view(piece).float().cpu().numpy().copy()) for piece in pieces]
+    return [(piece, shards.view(piece).to("cpu", torch.float32, copy=True).numpy()) for piece in pieces]
 
 
 def own_gradients(setup, worker):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.controller.balance import Balancer
+from rlcore.controller.guard import LogprobGuard
 from rlcore.controller.learner import MAX_SKIPS_IN_A_ROW, Learner
 from rlcore.core.errors import RunError
 from tests.support.workers import build, own_share, own_slices, random_groups, setup_for
@@ -49,7 +50,7 @@ def test_a_bad_gradient_on_one_rank_leaves_no_trace(ranks, tiny_model, overrides
 def _updates(setup, groups, count):
     with torchrun_launcher() as launcher:
         balancer = Balancer(setup.source.architecture, setup.layout, 4096)
-        learner = Learner(launcher.start(setup, 1, 1), balancer, ("policy",), 1)
+        learner = Learner(launcher.start(setup, setup.placement, 1), balancer, ("policy",), 1, LogprobGuard(math.inf))
         before = _flat(setup, launcher._worker)
         try:
             outcome = [learner.update(groups, 0.1) for _ in range(count)][-1]

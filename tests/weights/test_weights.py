@@ -12,7 +12,7 @@ from rlcore.models.gpt import build_gpt
 from rlcore.models.parallel import initialize_megatron
 from rlcore.weights import saver
 from rlcore.weights.local_shards import LocalShards
-from rlcore.weights.sharding_manager import whole_tensors
+from rlcore.weights.streams import whole_tensors
 from rlcore.weights.sync_plan import plan_sync
 from tests.support import oracle, tiny
 from tests.support.workers import build, pretrained, setup_for
@@ -55,8 +55,10 @@ def test_the_plan_is_bounded_complete_and_spread(tiny_model):
 
 def _sync_and_save(setup, folder):
     worker = build(setup)
-    stream = whole_tensors(worker._manager.stream(worker._shards), setup.source.architecture, setup.dtype)
-    received = {name: tensor.numpy() for name, tensor in stream}
+    stream = whole_tensors(
+        worker._manager.stream(worker._shards.view), setup.source.architecture, setup.dtype, torch.device("cpu")
+    )
+    received = {name: tensor.numpy().copy() for name, tensor in stream}
     with patch.object(saver, "SHARD_BYTES", 100_000):
         worker.save_policy(folder)
     dist.barrier()

@@ -12,7 +12,7 @@ from rlcore.core.trajectory import TokenIds
 from rlcore.rollout.builtin.attention import Decode, Prefill
 from rlcore.rollout.builtin.decoder import Decoder
 from rlcore.rollout.builtin.kv_cache import KVCache, Shape, Slab
-from rlcore.rollout.builtin.sequence import Generation
+from rlcore.rollout.generation import Generation
 
 PREFILL_TOKENS = 2048  # per forward pass, to bound its activations; a longer prompt goes alone
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlcore.core.errors import RunError
 from rlcore.families import architecture as keys
 from rlcore.families.architecture import Architecture
 from rlcore.families.rope import rotate
@@ -50,12 +49,8 @@ class Decoder:
                 self._weights[rule.key, layer] = weight
                 for name, part in zip(rule.sources, weight.split(rows), strict=True):
                     by_hf_name[name.format(layer=layer)] = part
-        missing = {name: weight.numel() for name, weight in by_hf_name.items()}
         for piece, values in stream:
             by_hf_name[piece.hf_name][as_index(piece.hf_region)].copy_(values)
-            missing[piece.hf_name] -= piece.numel
-        if wrong := [name for name, count in missing.items() if count]:
-            raise RunError(f"the weight sync did not deliver exactly one copy of {', '.join(wrong[:5])}")
 
     def hidden_states(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """[tokens, hidden], before the final norm, for ids and positions [tokens]."""

@@ -15,13 +15,13 @@ from rlcore.rollout.builtin.batch import Batch
 from rlcore.rollout.builtin.decoder import Decoder
 from rlcore.rollout.builtin.kv_cache import token_bytes
 from rlcore.rollout.builtin.sampling import sample_tokens
-from rlcore.rollout.builtin.sequence import Detokenize, Generation
+from rlcore.rollout.generation import Detokenize, Generation
 
 POLL_SECONDS = 0.5  # batching depends only on what was submitted, never on where a poll ends
 
 
 class BuiltinEngine:
-    """Implements `rlcore.core.engine.Engine`."""
+    """Implements `rlcore.rollout.hosted.HostedEngine`."""
 
     def __init__(self, decoder: Decoder, detokenize: Detokenize, max_batch_size: int, cache_bytes: int) -> None:
         self._decoder, self._detokenize = decoder, detokenize
@@ -34,7 +34,6 @@ class BuiltinEngine:
         self._paused = False
 
     def sleep(self) -> None:
-        """Free the weights and the cache until the next sync. Unfinished sequences are then prefilled again."""
         for sequence in reversed(self._batch.running):
             sequence.restart()
             self._waiting.appendleft(sequence)

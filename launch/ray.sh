@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Trains on a Ray cluster that lasts for one run. Run it on every node, with the environment that has rlcore active.
+#
+#   launch/ray.sh RECIPE [key=value ...]                                   one node
+#   NODES=2 NODE_RANK=0 HEAD=10.0.0.1:6379 launch/ray.sh RECIPE [...]      on each node, with its own NODE_RANK
+#
+# HEAD is node 0's address and a free port. RANKS_PER_NODE limits the ranks of a node without GPUs.
+# Every node needs the same token: a shared ~/.ray/auth_token, which node 0 makes if need be, or RAY_AUTH_TOKEN.
+set -euo pipefail
+
+if [[ ${NODES:-1} == 1 ]]; then
+    exec python -m rlcore train "$@"
+fi
+: "${NODE_RANK:?set it to the number of this node, from 0}" "${HEAD:?set it to HOST:PORT of node 0}"
+host=${HEAD%:*} port=${HEAD##*:} wait_seconds=${WAIT_SECONDS:-300}
+[[ $host =~ ^[0-9.]+$ ]] || host=$(getent ahostsv4 "$host" | awk 'NR == 1 { print $1 }')
+
+# Ray asks cloud metadata addresses where it runs unless its home holds this file, and reports even "disabled".
+ray_home=$(mktemp -d)
+echo '{}' >"$ray_home/ray_bootstrap_config.yaml"
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:0 RAY_AUTH_MODE=token
+# `ray stop` would end every Ray on this machine, other people's too.
+trap 'jobs -p | xargs -r kill; wait; rm -rf "$ray_home"' EXIT
+
+start_ray() {
+    if [[ -z ${RAY_AUTH_TOKEN:-} ]]; then
+        export RAY_AUTH_TOKEN_PATH=${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}
+    fi
+    HOME=$ray_home ray start --block --disable-usage-stats ${RANKS_PER_NODE:+"--num-cpus=$RANKS_PER_NODE"} \
+        --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "$@" >/dev/null &
+}
+
+head_answers() {
+    # shellcheck disable=SC2016 # the inner shell expands them
+    timeout 10 bash -c ': <"/dev/tcp/$0/$1"' "$host" "$port" 2>/dev/null
+}
+
+wait_for_head() {
+    until head_answers; do
+        if ((SECONDS > wait_seconds)); then
+            echo "error: no Ray head at $HEAD after $wait_seconds seconds; check HEAD, or raise WAIT_SECONDS" >&2
+            exit 1
+        fi
+        sleep 1
+    done
+}
+
+if [[ $NODE_RANK == 0 ]]; then
+    if head_answers; then
+        echo "error: $HEAD is in use; choose another port" >&2
+        exit 1
+    fi
+    ray get-auth-token --generate >/dev/null
+    start_ray --head --node-ip-address="$host" --port="$port" --include-dashboard=false
+    wait_for_head
+    python -m rlcore train "$@" "ray.address=$host:$port" "ray.min_nodes=$NODES" "ray.wait_seconds=$wait_seconds" &
+    wait $!
+else
+    wait_for_head
+    start_ray --address="$host:$port"
+    node=$!
+    while head_answers; do
+        kill -0 "$node" 2>/dev/null || exit 1
+        sleep 2
+    done
+fi

@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Trains in a Slurm allocation. Submit it with the environment that has rlcore active:
+#
+#   sbatch --nodes=2 --gpus-per-node=8 launch/slurm.sh launch/torchrun.sh RECIPE [key=value ...]
+#   sbatch --nodes=2 --gpus-per-node=8 launch/slurm.sh launch/ray.sh RECIPE rollout.placement=separate
+#
+# Tried: shellcheck, and the two scripts that it starts, on two hosts without GPUs. It has never run under Slurm.
+#
+#SBATCH --job-name=rlcore
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+set -euo pipefail
+
+: "${SLURM_JOB_ID:?submit this script with sbatch}" "${2:?give launch/torchrun.sh or launch/ray.sh, then a recipe}"
+mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+address=$(getent ahostsv4 "${hosts[0]}" | awk '$1 !~ /^127\./ && !found++ { print $1 }')
+export NODES=$SLURM_JOB_NUM_NODES
+export HEAD=${HEAD:-${address:-${hosts[0]}}:$((20000 + SLURM_JOB_ID % 10000))} # jobs on one node get different ports
+
+# shellcheck disable=SC2016 # each node expands its own number
+srun --kill-on-bad-exit=1 --cpu-bind=none bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' bash "$@"

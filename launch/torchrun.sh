@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Trains under torchrun. Run it on every node, with the environment that has rlcore active.
+#
+#   launch/torchrun.sh RECIPE [key=value ...]                                    one node
+#   NODES=2 NODE_RANK=0 HEAD=10.0.0.1:29500 launch/torchrun.sh RECIPE [...]      on each node, with its own NODE_RANK
+#
+# HEAD is node 0's address and a free port. RANKS_PER_NODE is the number of GPUs, or 1 without any.
+set -euo pipefail
+
+ranks=${RANKS_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}
+if [[ ${NODES:-1} == 1 ]]; then
+    meeting=(--standalone --local-addr=127.0.0.1) # on a port that the kernel picks
+else
+    : "${NODE_RANK:?set it to the number of this node, from 0}" "${HEAD:?set it to HOST:PORT of node 0}"
+    meeting=(--nnodes="$NODES" --node-rank="$NODE_RANK" --master-addr="${HEAD%:*}" --master-port="${HEAD##*:}")
+fi
+exec python -m torch.distributed.run "${meeting[@]}" --nproc-per-node="$ranks" -m rlcore train "$@"

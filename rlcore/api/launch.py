@@ -1,0 +1,24 @@
+"""Choosing the launcher. Under torchrun, the ranks other than 0 only serve."""
+
+from contextlib import AbstractContextManager
+
+from rlcore.cluster.launcher import Launcher
+from rlcore.cluster.ray_launcher import ray_launcher
+from rlcore.cluster.torchrun_launcher import torchrun_launcher
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError
+from rlcore.core.torchrun import started_by_torchrun
+
+
+def launcher_for(recipe: Recipe) -> AbstractContextManager[Launcher]:
+    if recipe.launcher != "torchrun" and not started_by_torchrun():
+        return ray_launcher(recipe.ray)
+    if recipe.launcher == "ray" or recipe.ray.address:
+        setting = "ray.address" if recipe.ray.address else "launcher=ray"
+        raise UserError(f"{setting} does not go with torchrun; drop one of them")
+    return torchrun_launcher()
+
+
+def serve() -> None:
+    with torchrun_launcher() as rank:
+        rank.serve()

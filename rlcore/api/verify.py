@@ -1,0 +1,110 @@
+"""`rlcore verify`: do transformers, Megatron at a layout and the engine give one model the same log-probs?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlcore.api.launch import launcher_for
+from rlcore.api.preflight import place_model, with_absolute_paths, worker_setup
+from rlcore.config.schema import Recipe
+from rlcore.controller.balance import Balancer
+from rlcore.controller.engine_pool import EnginePool
+from rlcore.controller.guard import typical_gap
+from rlcore.core.batch import Share, TrainGroup, TrainSample
+from rlcore.core.engine import Request, Sampling, Stream, generate
+from rlcore.core.errors import RunError, UserError
+from rlcore.core.trajectory import TokenIds, TokenValues
+from rlcore.core.workers import Worker, WorkerGroup
+from rlcore.families.transformers_model import TransformersModel
+from rlcore.monitor.console import say
+from rlcore.workers.setup import WorkerSetup
+
+_QUESTIONS = (
+    "Why is the sky blue?",
+    "A train covers 180 km in 2.5 hours. How long does it take for 288 km? Explain each step.",
+    "Write a short story about a lighthouse keeper who finds a letter in a bottle. " * 3,
+)
+_SAMPLES = 2
+_LAYER_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}  # of a token's hidden state, relative to its norm
+
+
+def verify(recipe: Recipe) -> None:
+    recipe = with_absolute_paths(recipe)
+    with launcher_for(recipe) as launcher:
+        placed = place_model(recipe, launcher.devices, launcher.name)
+        context = placed.architecture.context
+        room = context - recipe.rollout.max_new_tokens
+        if room < 1:
+            raise UserError(f"rollout.max_new_tokens must be below the model's context of {context}")
+        texts = [placed.chat.render([{"role": "user", "content": question}]) for question in _QUESTIONS]
+        prompts = [ids[:room] for ids in placed.chat.encode(texts)]
+        setup = worker_setup(placed, max(map(len, prompts)))
+        say("\n".join(placed.summary))
+        workers = launcher.start(setup, setup.placement, recipe.parallel.threads)
+        groups = _draw(setup, workers, prompts)
+        megatron, layers = _run_megatron(setup, workers.subset(setup.placement.trainer_ranks), groups)
+    _compare(setup, groups, megatron, layers)
+
+
+def _draw(setup: WorkerSetup, workers: WorkerGroup, prompts: Sequence[TokenIds]) -> list[TrainGroup]:
+    workers.call_all(Worker.sync_weights, 0).result()
+    sampling = Sampling(setup.recipe.rollout.max_new_tokens, setup.recipe.rollout.temperature)
+    requests = [
+        Request(draw * _SAMPLES + sample, prompt, sampling, Stream(setup.recipe.train.seed, draw, sample))
+        for draw, prompt in enumerate(prompts)
+        for sample in range(_SAMPLES)
+    ]
+    samples = [TrainSample(*pair) for pair in enumerate(generate(EnginePool(workers, setup.placement), requests))]
+    return [TrainGroup(ids, tuple(samples[draw * _SAMPLES :][:_SAMPLES])) for draw, ids in enumerate(prompts)]
+
+
+def _run_megatron(
+    setup: WorkerSetup, trainers: WorkerGroup, groups: list[TrainGroup]
+) -> tuple[dict[int, TokenValues], dict[int, TokenValues]]:
+    """Each sample's log-probs, and the hidden states of the last group's first sample."""
+    balancer = Balancer(setup.source.architecture, setup.layout, setup.recipe.train.max_tokens_per_microbatch)
+    logprobs = trainers.call_each(Worker.logprobs, balancer.shares_by_rank(groups), "policy").result()
+    layers = trainers.call_all(Worker.layer_outputs, Share([groups[-1:]], 1)).result()
+    return _merged(logprobs), _merged(layers)
+
+
+def _merged(answers: list[dict[int, TokenValues]]) -> dict[int, TokenValues]:
+    return {key: values for answer in answers for key, values in answer.items()}
+
+
+def _compare(
+    setup: WorkerSetup, groups: list[TrainGroup], megatron: dict[int, TokenValues], layers: dict[int, TokenValues]
+) -> None:
+    oracle, bound = TransformersModel(setup.source), setup.recipe.rollout.max_logprob_gap
+    assert bound
+    pairs = [(group.prompt_ids, sample) for group in groups for sample in group.samples]
+    temperature = setup.recipe.rollout.temperature
+    values = {
+        "transformers": np.concatenate([oracle.logprobs(ids, each.trajectory.ids, temperature) for ids, each in pairs]),
+        "Megatron": np.concatenate([megatron[sample.key] for _, sample in pairs]),
+        "engine": np.concatenate([sample.trajectory.logprobs for _, sample in pairs]),
+    }
+    say(f"\nlog-prob gaps over {len(values['engine'])} tokens        mean   90th pct.     largest")
+    failed = []
+    for first, second in [("Megatron", "transformers"), ("engine", "transformers"), ("engine", "Megatron")]:
+        gaps = np.abs(values[first] - values[second])
+        fits = typical_gap(gaps) <= bound and gaps.max() <= 10 * bound
+        figures = f"{gaps.mean():12.2e}{typical_gap(gaps):12.2e}{gaps.max():12.2e}"
+        say(f"{f'{first} - {second}':29}{figures}  {'ok' if fits else 'TOO LARGE'}")
+        failed += [] if fits else [(first, second)]
+    if ("Megatron", "transformers") in failed:
+        expected = oracle.layer_outputs(
+            np.concatenate([groups[-1].prompt_ids, groups[-1].samples[0].trajectory.ids[:-1]])
+        )
+        raise RunError(f"Megatron departs from transformers {_departure(layers, expected, setup.recipe.model.dtype)}")
+    if failed:
+        raise RunError(f"the engine departs from {failed[0][1]}, beyond rollout.max_logprob_gap={bound:g}")
+
+
+def _departure(layers: dict[int, TokenValues], expected: list[TokenValues], dtype: str) -> str:
+    for depth, truth in enumerate(expected):
+        errors = np.linalg.norm(layers[depth][: len(truth)] - truth, axis=1) / (np.linalg.norm(truth, axis=1) + 1e-12)
+        if not errors.mean() <= _LAYER_TOLERANCE[dtype]:
+            place = f"layer {depth - 1}, counted from 0" if depth else "the embedding"
+            return f"first in {place}, by {errors.mean():.2g} of the hidden state's norm"
+    return "in no layer by more than rounding; look at the final norm and the output layer"

@@ -1,0 +1,44 @@
+"""Making process groups on the network that connects the job's nodes."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+LOOPBACK = "127.0.0.1"
+
+
+def use_network_of(address: str) -> None:
+    """`address` is this machine's. Gloo would go by the host name, which often resolves to loopback."""
+    variables = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] if address == LOOPBACK else ["GLOO_SOCKET_IFNAME"]
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            for variable in variables:
+                os.environ.setdefault(variable, interface)
+
+
+def own_address_towards(host: str) -> str:
+    family, _, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # only picks a route; nothing is sent
+        return str(probe.getsockname()[0])
+
+
+def join_world(device: torch.device, **rendezvous: Any) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=COLLECTIVE_TIMEOUT, **rendezvous)
+
+
+def join_bridge(device: torch.device, store: dist.Store, rank: int, size: int) -> Any:
+    """A group across worlds. `new_group` only makes parts of one world, so this is a bare back end."""
+    if device.type == "cuda":
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = COLLECTIVE_TIMEOUT
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+    return dist.ProcessGroupGloo(store, rank, size, COLLECTIVE_TIMEOUT)

@@ -1,0 +1,71 @@
+"""The process of one rank under Ray."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rlcore.cluster import hardware, network
+from rlcore.cluster.launcher import WorkerFactory, failures_named_after
+from rlcore.core.layout import Placement
+from rlcore.core.workers import Call, Worker
+
+
+@dataclass(frozen=True)
+class Job:
+    factory: WorkerFactory
+    placement: Placement
+    device: torch.device
+    threads: int | None
+    addresses: list[str]  # of each rank's node
+    meeting_point: Path | int  # a file on one machine; else the port of rank 0's store
+
+
+class RankActor:
+    _worker: Worker
+
+    def __init__(self, rank: int, home: str) -> None:
+        self._rank = rank
+        os.environ["HOME"] = home  # Ray may run with a temporary one
+
+    def address(self) -> str:
+        import ray
+
+        return str(ray.util.get_node_ip_address())
+
+    def open_store(self) -> int:
+        """On a port that the kernel picks, so that two runs never collide."""
+        address = self.address()
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port: int = listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
+
+    def start(self, job: Job) -> None:
+        with failures_named_after(self._rank):
+            address, size = job.addresses[self._rank], job.placement.size
+            torch.set_num_threads(job.threads or hardware.threads_per_rank(job.addresses.count(address)))
+            network.use_network_of(address)
+            store: dist.Store
+            if isinstance(job.meeting_point, Path):
+                store = dist.FileStore(str(job.meeting_point), -1)
+            else:
+                store = dist.TCPStore(job.addresses[0], job.meeting_point)
+            store.set_timeout(network.COLLECTIVE_TIMEOUT)
+            world = next(ranks for ranks in job.placement.worlds if self._rank in ranks)
+            own_store = dist.PrefixStore(f"world{world.start}", store)
+            network.join_world(job.device, store=own_store, rank=world.index(self._rank), world_size=len(world))
+            bridge = None
+            if len(world) < size:
+                bridge = network.join_bridge(job.device, dist.PrefixStore("bridge", store), self._rank, size)
+            self._worker = job.factory(job.device, bridge)
+
+    def run(self, call: Call) -> Any:
+        with failures_named_after(self._rank):
+            return call.run(self._worker)

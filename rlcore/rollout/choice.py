@@ -1,0 +1,71 @@
+"""Which engine a run uses, and whether its settings fit that engine. Nothing here imports vLLM."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from rlcore.config.schema import RolloutConfig
+from rlcore.core.errors import UserError
+from rlcore.families.architecture import Architecture
+
+_CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+_VOCAB_PADDING = 64
+
+# Other values for these would break the weight sync, or the meaning of the log-probs.
+_OWNED_ARGUMENTS = {
+    **{"model": "model.path", "dtype": "model.dtype", "tensor_parallel_size": "rollout.tp", "seed": "train.seed"},
+    **{"data_parallel_size": "rollout.replicas", "max_num_seqs": "rollout.max_batch_size"},
+    **dict.fromkeys(["pipeline_parallel_size", "distributed_executor_backend", "load_format", "quantization"]),
+    **dict.fromkeys(["logprobs_mode", "enable_sleep_mode", "skip_tokenizer_init", "speculative_config"]),
+}
+
+
+def choose_engine(rollout: RolloutConfig, model: Architecture, device_kind: str) -> tuple[str, str]:
+    """The engine's name in the recipe, and its description for the user."""
+    obstacle = "rollout.engine=builtin" if rollout.engine == "builtin" else _vllm_obstacle(model, device_kind)
+    if obstacle is None:
+        _check_vllm_settings(rollout, model)
+        return "vllm", f"vLLM {version('vllm')}"
+    needs_vllm = {
+        "rollout.engine=vllm": rollout.engine == "vllm",
+        f"rollout.tp={rollout.tp}": rollout.tp > 1,
+        "rollout.vllm": bool(rollout.vllm),
+    }
+    for setting, is_set in needs_vllm.items():
+        if is_set:
+            raise UserError(
+                f"{setting} needs vLLM, but {obstacle}; drop the setting, or install vLLM: "
+                "`pip install 'vllm==0.32.*'` with GPUs, `make install-vllm` without"
+            )
+    return "builtin", "built-in" if rollout.engine == "builtin" else f"built-in, because {obstacle}"
+
+
+def _vllm_obstacle(model: Architecture, device_kind: str) -> str | None:
+    try:
+        built_for = "cpu" if "cpu" in version("vllm") else "cuda"
+    except PackageNotFoundError:
+        return "vLLM is not installed"
+    if built_for != device_kind:
+        return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
+    if device_kind == "cpu" and model.head_dim not in _CPU_HEAD_SIZES:
+        return f"vLLM has no CPU kernel for this model's head size of {model.head_dim}"
+    return None
+
+
+def _check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
+    sizes = (model.heads, model.ffn, model.padded_vocab(_VOCAB_PADDING))
+    valid = [
+        tp
+        for tp in range(1, model.heads + 1)
+        if all(size % tp == 0 for size in sizes) and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+    ]
+    if rollout.tp not in valid:
+        raise UserError(
+            f"rollout.tp={rollout.tp} does not fit this model's {model.heads} attention heads, {model.kv_heads} "
+            f"key-value heads, {model.ffn} MLP channels and {model.vocab} tokens; use {' or '.join(map(str, valid))}"
+        )
+    if rollout.temperature < 0.01:
+        raise UserError(
+            f"rollout.temperature={rollout.temperature} must be at least 0.01, to which vLLM would raise it"
+        )
+    for name in rollout.vllm.keys() & _OWNED_ARGUMENTS.keys():
+        remedy = f"set {_OWNED_ARGUMENTS[name]} instead" if _OWNED_ARGUMENTS[name] else "training depends on its value"
+        raise UserError(f"rollout.vllm.{name} cannot be set; {remedy}")

@@ -1,0 +1,14 @@
+"""What a rank needs of its engine, beyond what the controller does."""
+
+from typing import Protocol
+
+from rlcore.core.engine import Engine
+from rlcore.weights.sharding_manager import WeightStream
+
+
+class HostedEngine(Engine, Protocol):
+    def sleep(self) -> None:
+        """Give up the weights and the cache until the next load. Unfinished requests are then prefilled again."""
+
+    def load_weights(self, stream: WeightStream, version: int) -> None:
+        """Nothing computed with older weights survives. The cache takes its memory only at the next poll."""

@@ -1,0 +1,46 @@
+"""vLLM's engine arguments for a recipe."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError, suggest
+
+
+def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device: torch.device) -> Any:
+    from vllm import EngineArgs
+
+    rollout, known = recipe.rollout, [field.name for field in fields(EngineArgs)]
+    for name in rollout.vllm.keys() - known:
+        raise UserError(f"rollout.vllm.{name} is not one of vLLM's engine arguments; {suggest(name, known)}")
+    shares_device = rollout.placement == "colocated"
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "load_format": "dummy",  # all that it has must come through the sharding manager
+        "dtype": recipe.model.dtype,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # the model's own file must not change the sampling
+        "logprobs_mode": "processed_logprobs",  # the raw ones ignore the temperature
+        "distributed_executor_backend": "external_launcher",  # in this process, on the process group that it has
+        "tensor_parallel_size": rollout.tp,
+        "max_model_len": longest_sequence,
+        "max_num_seqs": rollout.max_batch_size,
+        "enable_prefix_caching": True,  # this is how siblings share their prompt
+        "disable_log_stats": True,
+        "disable_custom_all_reduce": True,  # it needs to see its peers' GPUs, and Ray hides them
+        "seed": recipe.train.seed,
+    }
+    if device.type == "cpu":
+        arguments |= {"enforce_eager": True, "block_size": 32}
+    else:
+        beside_trainer = 0.8 if recipe.train.offload else 0.4
+        arguments |= {
+            "enable_sleep_mode": shares_device,
+            "gpu_memory_utilization": beside_trainer if shares_device else 0.9,
+        }
+    if rollout.kv_cache_gib:
+        arguments["kv_cache_memory_bytes"] = int(rollout.kv_cache_gib * 2**30)
+    return EngineArgs(**arguments | rollout.vllm)

@@ -1,0 +1,165 @@
+"""One TP rank of a vLLM replica. Each rank has its own scheduler, and they stay in step by getting the same calls."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.compat.vllm_setup import leave_process_groups_to_us, starting_vllm
+from rlcore.config.schema import Recipe
+from rlcore.core.engine import Completion, Request
+from rlcore.core.errors import RunError, UserError
+from rlcore.families.pretrained import Pretrained
+from rlcore.rollout.generation import Detokenize, Generation
+from rlcore.rollout.vllm.arguments import engine_arguments
+from rlcore.weights.sharding_manager import WeightStream
+from rlcore.weights.streams import whole_tensors
+
+STEPS_PER_POLL = 32  # a count, not a time, so that the ranks of a TP group stop together
+
+
+class VllmEngine:
+    """Implements `rlcore.rollout.hosted.HostedEngine`."""
+
+    def __init__(
+        self, recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device, detokenize: Detokenize
+    ) -> None:
+        self._source, self._device, self._detokenize = source, device, detokenize
+        self._dtype = getattr(torch, recipe.model.dtype)
+        with starting_vllm(device):
+            from vllm import LLMEngine
+            from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+            try:
+                arguments = engine_arguments(recipe, source.folder, longest_sequence, device)
+                self._vllm: Any = LLMEngine.from_engine_args(arguments)
+            except ValueError as error:
+                raise UserError(f"vLLM refuses its settings, which rollout.vllm can change: {error}") from None
+        leave_process_groups_to_us(self._vllm)
+        (self._model,) = self._vllm.apply_model(lambda model: model)
+        for module in self._model.modules():
+            if isinstance(module, LogitsProcessor) and source.usable_vocab < source.architecture.vocab:
+                module.register_forward_hook(partial(_exclude_ids_from, source.usable_vocab))
+        self._waiting: list[Generation] = []
+        self._running: dict[str, Generation] = {}
+        self._finished: list[Completion] = []
+        self._asleep: set[str] = set()  # vLLM's tags
+        self._version: int | None = None
+        self._paused = False
+
+    def sleep(self) -> None:
+        self._forget_weights()
+        if "weights" not in self._asleep:
+            self._wake("kv_cache")  # vLLM ignores the call while any part sleeps
+            self._vllm.sleep(level=2)
+            self._asleep = {"weights", "kv_cache"}
+
+    @torch.no_grad()
+    def load_weights(self, stream: WeightStream, version: int) -> None:
+        self._forget_weights()
+        self._wake("weights")
+        loaded = self._model.load_weights(whole_tensors(stream, self._source.architecture, self._dtype, self._device))
+        if missed := [name for name, _ in self._model.named_parameters() if name not in loaded]:
+            raise RunError(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
+        if not self._vllm.reset_prefix_cache():
+            raise RunError("vLLM could not clear its prefix cache after the weight sync")
+        self._version = version
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._waiting.extend(map(Generation, requests))
+
+    def poll(self) -> list[Completion]:
+        if not self._paused and (self._waiting or self._running):
+            self._generate()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        wanted = set(request_ids)
+        ended = [*self._withdraw([str(key) for key in request_ids if str(key) in self._running]), *self._waiting]
+        self._waiting = [sequence for sequence in self._waiting if sequence.request.id not in wanted]
+        self._finished += [sequence.completion("abort") for sequence in ended if sequence.request.id in wanted]
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+
+    def _generate(self) -> None:
+        if self._version is None:
+            raise RunError("the engine was asked to generate before a complete weight sync")
+        self._wake("kv_cache")
+        for sequence in self._waiting:
+            self._add(sequence)
+        self._waiting = []
+        for _ in range(STEPS_PER_POLL):
+            for output in self._vllm.step():
+                self._take(output, self._version)
+            if not self._running:
+                break
+
+    def _add(self, sequence: Generation) -> None:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        sampling, key = sequence.request.sampling, str(sequence.request.id)
+        settings = SamplingParams(
+            temperature=sampling.temperature,
+            max_tokens=sampling.max_new_tokens - len(sequence.ids),
+            seed=int(sequence.generator.integers(2**63)),
+            stop_token_ids=sorted(sampling.stop_ids),
+            ignore_eos=True,  # the request names every stop token
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        self._vllm.add_request(key, {"type": "token", "prompt_token_ids": sequence.context.tolist()}, settings)
+        self._running[key] = sequence
+
+    def _take(self, output: Any, version: int) -> None:
+        """`Generation` decides where a reply ends, so stop strings mean the same in both engines."""
+        sequence = self._running[output.request_id]
+        for token, logprob in _new_tokens(output):
+            if not math.isfinite(logprob):
+                raise RunError(f"the policy's logits are not finite at step {version}; check its weights and optim.lr")
+            if reason := sequence.append(token, logprob, version, self._detokenize):
+                self._withdraw([output.request_id])
+                self._finished.append(sequence.completion(reason))
+                return
+        if output.finished:
+            raise RunError(
+                f"vLLM ended a reply after {len(sequence.ids)} tokens ({output.outputs[0].finish_reason}); "
+                "if rollout.vllm sets max_model_len, raise it"
+            )
+
+    def _withdraw(self, keys: list[str]) -> list[Generation]:
+        self._vllm.abort_request(keys)
+        return [self._running.pop(key) for key in keys]
+
+    def _forget_weights(self) -> None:
+        self._version = None
+        unfinished = self._withdraw(list(self._running))
+        for sequence in unfinished:
+            sequence.restart()
+        self._waiting = unfinished + self._waiting
+
+    def _wake(self, tag: str) -> None:
+        if tag in self._asleep:
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()  # vLLM maps its memory outside PyTorch's allocator
+            self._vllm.wake_up([tag])
+            self._asleep.remove(tag)
+
+
+def _new_tokens(output: Any) -> Iterator[tuple[int, float]]:
+    (reply,) = output.outputs
+    return ((token, top[token].logprob) for token, top in zip(reply.token_ids, reply.logprobs or [], strict=True))
+
+
+def _exclude_ids_from(first: int, _module: Any, _inputs: Any, logits: Tensor | None) -> None:
+    if logits is not None:
+        logits[..., first:] = -torch.inf

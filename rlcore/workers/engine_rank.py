@@ -1,0 +1,68 @@
+"""A rank that generates."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlcore.core.engine import Completion, Request
+from rlcore.rollout.builtin.decoder import Decoder
+from rlcore.rollout.builtin.engine import BuiltinEngine
+from rlcore.rollout.hosted import HostedEngine
+from rlcore.rollout.vllm.engine import VllmEngine
+from rlcore.weights.sharding_manager import WeightStream
+from rlcore.weights.streams import checked_for_completeness
+from rlcore.workers.base import Rank
+from rlcore.workers.setup import WorkerSetup
+
+
+class EngineRank(Rank):
+    def __init__(self, setup: WorkerSetup, device: torch.device, bridge: Any) -> None:
+        super().__init__(setup, device, bridge)
+        self._engine = _build_engine(setup, device)
+        if setup.placement.colocated:
+            self._engine.sleep()
+
+    def sync_weights(self, version: int) -> None:
+        self._load(self._manager.receive(self._bridge), version)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._engine.submit(requests)
+
+    def poll(self) -> list[Completion]:
+        return self._engine.poll()
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        self._engine.abort(request_ids)
+
+    def pause(self) -> None:
+        self._engine.pause()
+
+    def resume(self) -> None:
+        self._engine.resume()
+
+    def _load(self, stream: WeightStream, version: int) -> None:
+        self._engine.load_weights(checked_for_completeness(stream, self._setup.source.architecture), version)
+
+
+def _build_engine(setup: WorkerSetup, device: torch.device) -> HostedEngine:
+    rollout, source = setup.recipe.rollout, setup.source
+    detokenize = functools.partial(_detokenize, source.folder)
+    if rollout.engine == "vllm":
+        return VllmEngine(setup.recipe, source, setup.longest_sequence, device, detokenize)
+    assert rollout.kv_cache_gib
+    decoder = Decoder(source.architecture, source.usable_vocab, setup.dtype, device)
+    return BuiltinEngine(decoder, detokenize, rollout.max_batch_size, int(rollout.kv_cache_gib * 2**30))
+
+
+@functools.cache
+def _tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer  # slow to import, and only stop strings need it
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _detokenize(folder: Path, ids: list[int]) -> str:
+    return str(_tokenizer(folder).decode(ids, clean_up_tokenization_spaces=False))

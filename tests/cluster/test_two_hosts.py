@@ -1,0 +1,80 @@
+"""Jobs across two network namespaces with no route out, through the scripts in launch/."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import assert_same_run, environment, train_in_pool
+
+LAUNCH = Path(__file__).parents[2] / "launch"
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    names = [f"rlcore-{secrets.token_hex(4)}" for _ in ADDRESSES]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True)
+
+    with ExitStack() as cleanup:
+        cleanup.callback(ip, f"netns delete {names[0]}")
+        ip(f"netns add {names[1]}")
+        cleanup.callback(ip, f"netns delete {names[1]}")
+        ip(f"-n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            for words in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                ip(f"-n {name} {words}")
+        yield names
+
+
+def launch(hosts, script, folder, *arguments, hidden=None):
+    """One rank on each host. The second does not see the folder `hidden`. Returns each one's status and output."""
+    settings = {"NODES": "2", "HEAD": f"{ADDRESSES[0]}:6400", "RANKS_PER_NODE": "1", "HOME": str(folder)}
+    settings["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    processes, logs = [], [folder / f"host{rank}.log" for rank in range(2)]
+    try:
+        for rank, (host, log) in enumerate(zip(hosts, logs, strict=True)):
+            hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden] if hidden and rank else []
+            with log.open("w") as output:
+                words = ["ip", "netns", "exec", host, *hide, LAUNCH / script, *arguments]
+                variables = environment() | settings | {"NODE_RANK": str(rank)}
+                processes.append(subprocess.Popen(words, env=variables, stdout=output, stderr=output))
+        statuses = [process.wait(200) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+            process.wait()
+    return statuses, "".join(log.read_text() for log in logs)
+
+
+@pytest.mark.parametrize(
+    ("script", "override"),
+    [("torchrun.sh", "parallel.pp=2"), ("ray.sh", "parallel.dp=2"), ("ray.sh", "rollout.placement=separate")],
+)
+def test_two_hosts_match_one(hosts, cpu_ranks, tiny_recipe, tmp_path, script, override):
+    # Only the first host sees the recipe, the data and the reward file.
+    statuses, output = launch(
+        hosts, script, tmp_path, tiny_recipe, override, f"run.dir={tmp_path / 'run'}", hidden=tiny_recipe.parent
+    )
+    assert statuses == [0, 0], output
+    assert_same_run(tmp_path / "run", train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "one_host"))
+
+
+def test_a_node_that_does_not_see_the_run_folder(hosts, tiny_recipe, tmp_path):
+    (folder := tmp_path / "local").mkdir()
+    statuses, output = launch(hosts, "torchrun.sh", tmp_path, tiny_recipe, f"run.dir={folder}", hidden=folder)
+    assert statuses == [1, 1] and f"does not see {folder}" in output
+
+
+def test_more_ranks_than_the_cluster_has_room_for(hosts, tiny_recipe, tmp_path):
+    statuses, output = launch(hosts, "ray.sh", tmp_path, tiny_recipe, "parallel.pp=3", f"run.dir={tmp_path / 'run'}")
+    assert statuses[0] == 2 and "needs 3 CPU(s), and there are 2" in output

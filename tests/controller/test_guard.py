@@ -1,0 +1,30 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rlcore.controller.guard import LogprobGuard
+from rlcore.core.errors import RunError
+from tests.support.workers import random_groups
+
+
+def check(gaps, **changes):
+    (group,) = random_groups([(3, [len(gaps)])])
+    sample = replace(group.samples[0], trajectory=replace(group.samples[0].trajectory, **changes))
+    trainer = sample.trajectory.logprobs + np.array(gaps, np.float32)
+    return LogprobGuard(0.1).check([replace(group, samples=(sample,))], {0: trainer}, version=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 5, 1000])
+def test_one_outlier_cannot_trip_it(tokens):
+    assert check([30] + [0] * (tokens - 1)) == pytest.approx((np.exp(30) + tokens - 1) / tokens)
+
+
+def test_it_trips_when_more_than_a_tenth_differ():
+    assert check([-0.2] * 10 + [0.09] * 90) > 1
+    with pytest.raises(RunError, match=r"For 11 of 100 tokens.*\n.* place 0 of a reply: -4.000 in the engine, -4.500"):
+        check([-0.5] + [0.2] * 10 + [0] * 89)
+
+
+def test_masked_tokens_and_other_versions_do_not_count():
+    assert check([5, 5, 5, 5, 0], mask=np.array([0, 0, 1, 1, 1], bool), versions=np.array([0, 0, 1, 1, 0])) == 1

@@ -1,0 +1,78 @@
+"""The engine protocol on the real vLLM, against transformers."""
+
+import inspect
+
+import pytest
+
+from rlcore.core.engine import Sampling, generate
+from rlcore.rollout.vllm import engine as vllm_engine
+from tests.support import oracle, tiny
+from tests.support.engines import finish, ids_of, requests, stream, text_of
+from tests.support.pool import own_device
+from tests.support.workers import setup_for
+
+pytestmark = pytest.mark.vllm
+
+
+def assert_logprobs(folder, batch, trajectories, version):
+    model = oracle.load(folder)
+    for request, trajectory in zip(batch, trajectories, strict=True):
+        temperature, own = request.sampling.temperature or 1.0, trajectory.versions == version
+        expected, _ = oracle.token_logprobs(model, request.prompt_ids, trajectory.ids, temperature, vocab=101)
+        oracle.assert_close(trajectory.logprobs[own], expected.detach().numpy()[own], f"request {request.id}")
+
+
+def _exercise(setup, newer):
+    folder = setup.source.folder
+    engine = vllm_engine.VllmEngine(setup.recipe, setup.source, 256, own_device(), text_of)
+    assert engine._vllm.vllm_config.scheduler_config.max_num_batched_tokens == 300
+    engine.load_weights(iter(stream(folder)), 0)
+
+    for temperature in (0.0, 0.6, 1.4):
+        batch = requests(Sampling(30, temperature, frozenset(range(7, 12))))
+        trajectories = generate(engine, batch)
+        assert_logprobs(folder, batch, trajectories, 0)
+        assert all((each.ids[-1] in range(7, 12)) == (each.finish_reason == "stop") for each in trajectories)
+    assert {each.finish_reason for each in trajectories} == {"stop", "length"}
+    assert ids_of(generate(engine, batch)) == ids_of(trajectories)
+
+    (free,) = generate(engine, requests(Sampling(30, 1.0), [5], 1))
+    (stopped,) = generate(engine, requests(Sampling(30, 1.0, stop_strings=(text_of(free.ids[10:13]),)), [5], 1))
+    assert (stopped.ids.tolist(), stopped.finish_reason) == (free.ids[:13].tolist(), "stop")
+
+    batch = requests(Sampling(60, 1.0))
+    engine.submit(batch)
+    assert engine.poll() == []
+    engine.pause()
+    assert engine.poll() == []
+    engine.abort([15])
+    engine.sleep()
+    engine.load_weights(iter(stream(newer)), 1)
+    engine.resume()
+    *resumed, aborted = finish(engine, 16)
+    assert aborted.finish_reason == "abort" and 0 < len(aborted.ids) < 60
+    assert all(len(each.ids) == 60 and set(each.versions) == {0, 1} for each in resumed)
+    assert_logprobs(folder, batch[:-1], resumed, 0)
+    assert_logprobs(newer, batch[:-1], resumed, 1)
+
+    engine.load_weights(iter(stream(folder)), 2)  # without a sleep, as a separate engine does it
+    assert_logprobs(folder, batch, generate(engine, batch), 2)
+
+
+def test_sampling_stopping_aborting_and_updating(new_ranks, tmp_path):
+    sizes = {"head_dim": 32, "intermediate_size": 96, "vocab_size": 131, "tie_word_embeddings": False}
+    older, newer = (tiny.save_model(tmp_path / str(seed), seed, **sizes) for seed in range(2))
+    setup = setup_for(older, "rollout.kv_cache_gib=0.05 rollout.vllm.max_num_batched_tokens=300", vocab=101)
+    new_ranks(1, _exercise, setup, newer)
+
+
+def _fallback_and_kernel_arguments():
+    from vllm.utils.cpu_triton_utils import _compute_slot_mapping_kernel_impl as fallback
+    from vllm.v1.worker.block_table import ComputeSlotMappingKernel
+
+    kernel = getattr(ComputeSlotMappingKernel.kernel, "fn", ComputeSlotMappingKernel.kernel)
+    return [len(inspect.signature(function).parameters) for function in (fallback, kernel)]
+
+
+def test_vllms_slot_mapping_fallback_is_stale(new_ranks):
+    assert new_ranks(1, _fallback_and_kernel_arguments) == [[15, 13]]

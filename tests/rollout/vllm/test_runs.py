@@ -1,0 +1,113 @@
+"""Whole runs with the real vLLM."""
+
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from rlcore.api.train import train
+from rlcore.config.load import load_recipe
+from rlcore.core.errors import RunError, UserError
+from rlcore.trainer.optimizer import Optimizer
+from rlcore.weights.sharding_manager import ShardingManager
+from tests.support import oracle
+from tests.support.runs import as_under_torchrun, contacted_addresses, read_jsonl, rlcore, traced
+
+pytestmark = pytest.mark.vllm
+LAYOUTS = [  # overrides, trainer ranks, engine ranks
+    ("parallel.tp=2 parallel.pp=2 rollout.sync_bucket_mib=0.02", 4, 1),
+    ("rollout.tp=2 rollout.temperature=0.7", 1, 2),
+    ("parallel.dp=2 rollout.replicas=2 rollout.temperature=0.7", 2, 2),
+]
+
+
+def assert_in_sync(run, model, temperature):
+    rows = read_jsonl(run / "metrics.jsonl")[1:]
+    assert len(rows) == 3 and all(1 < row["actor/logprob_error"] < 1.001 for row in rows)
+    samples = read_jsonl(run / "samples/step_3.jsonl")
+    assert max(token for sample in samples for token in sample["response_ids"]) < 101
+    assert len({sample["response"] for sample in read_jsonl(run / "samples/step_1.jsonl")}) > 15
+    start, end = (
+        oracle.token_logprobs(oracle.load(folder), samples[0]["prompt_ids"], samples[0]["response_ids"], temperature)[0]
+        for folder in (model, run / "final")
+    )
+    assert (start - end).abs().mean() > 0.1, "stale weights would not have shown"
+
+
+@pytest.mark.parametrize(("overrides", "trainers", "engines"), LAYOUTS)
+def test_colocated(new_ranks, recipe, model, tmp_path, overrides, trainers, engines):
+    loaded = load_recipe(str(recipe), [*overrides.split(), "train.offload=true", f"run.dir={tmp_path / 'run'}"])
+    new_ranks(max(trainers, engines), as_under_torchrun, train, loaded, "tiny")
+    assert_in_sync(tmp_path / "run", model, loaded.rollout.temperature)
+
+
+@pytest.mark.parametrize(("overrides", "trainers", "engines"), LAYOUTS)
+def test_separate(needs, recipe, model, tmp_path, overrides, trainers, engines):
+    needs(trainers + engines)
+    sizes = ["parallel.dp=1", "rollout.replicas=1", *overrides.split()]
+    rlcore("train", recipe, "rollout.placement=separate", *sizes, f"run.dir={tmp_path}", gpus=True)
+    assert_in_sync(tmp_path, model, load_recipe(str(recipe), sizes).rollout.temperature)
+
+
+@pytest.mark.parametrize("ranks", [None, 2], ids=["ray", "torchrun"])
+def test_auto_picks_it_and_it_contacts_only_loopback(needs, recipe, model, tmp_path, ranks):
+    needs(2)
+    overrides = ["rollout.engine=auto", "parallel.dp=2", "rollout.tp=2", "run.dir=run"]
+    result = rlcore("train", recipe, *overrides, ranks=ranks, gpus=True, cwd=tmp_path, prefix=traced())
+    assert "engine  vLLM 0." in result.stdout
+    assert_in_sync(tmp_path / "run", model, 1.0)
+    if shutil.which("strace"):
+        assert contacted_addresses(tmp_path) == {"loopback"}
+
+
+def test_verify(model):
+    printed = rlcore(
+        "verify", model, "rollout.engine=vllm", "rollout.kv_cache_gib=0.05", "launcher=torchrun", gpus=True
+    ).stdout
+    assert printed.count(" ok\n") == 3
+
+
+def _train_with(fault, recipe):
+    stream, sent, updates = ShardingManager.stream, [], []
+
+    def faulty_stream(manager, read):
+        sent.append([(piece, values.clone()) for piece, values in stream(manager, read)])
+        dropped = "model.layers.2.self_attn.k_proj.weight"
+        for (piece, values), (_, first) in zip(sent[-1], sent[0], strict=True):
+            if piece.hf_name != dropped or len(sent) == 1:
+                yield piece, values
+            elif fault == "stale tensor":
+                yield piece, first
+
+    faults = {"cache": patch("vllm.v1.core.sched.scheduler.Scheduler.reset_prefix_cache", return_value=True)}
+    step = Optimizer.step
+    with (
+        faults.get(fault, patch.object(ShardingManager, "stream", faulty_stream)),
+        patch.object(Optimizer, "step", lambda *call: updates.append(1) or step(*call)),
+        pytest.raises((RunError, UserError)) as error,
+    ):
+        train(recipe, "tiny")
+    return str(error.value), len(updates)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("dropped tensor", "did not deliver exactly one copy of model.layers.2.self_attn.k_proj.weight"),
+        ("stale tensor", "disagree at step 2, so its update was not applied"),
+        ("cache", "disagree at step 2, so its update was not applied"),
+    ],
+)
+def test_the_guard_stops_a_faulty_sync(new_ranks, recipe, tmp_path, fault, message):
+    ((error, updates),) = new_ranks(1, _train_with, fault, load_recipe(str(recipe), [f"run.dir={tmp_path / 'run'}"]))
+    assert message in error and updates == 1
+    assert not (tmp_path / "run/final").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("rollout.vllm.enforce_eagre=true", "did you mean enforce_eager?"), ("rollout.vllm.block_size=big", "block_size")],
+)
+def test_bad_engine_arguments(new_ranks, recipe, tmp_path, override, message):
+    ((error, _),) = new_ranks(1, _train_with, None, load_recipe(str(recipe), [override, f"run.dir={tmp_path / 'run'}"]))
+    assert message in error

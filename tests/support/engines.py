@@ -1,0 +1,43 @@
+"""Driving an engine without a trainer."""
+
+import numpy as np
+from safetensors.torch import load_file
+
+from rlcore.core.engine import Request, Sampling, Stream
+from rlcore.core.layout import Layout
+from rlcore.families.slice_map import as_index
+from rlcore.weights.sync_plan import plan_sync
+from tests.support import tiny
+from tests.support.workers import pretrained
+
+UNTIL_A_DIGIT = Sampling(40, 1.0, stop_ids=frozenset(range(7, 10)))
+
+
+def stream(folder):
+    model, tensors = pretrained(folder).architecture, load_file(folder / "model.safetensors")
+    pieces = [sent.piece for bucket in plan_sync(model, Layout(1, 1, (model.layers,)), 2**20) for sent in bucket]
+    return [(piece, tensors[piece.hf_name][as_index(piece.hf_region)]) for piece in pieces]
+
+
+def text_of(ids):
+    return "".join(tiny.TOKENS[token] for token in ids)
+
+
+def requests(sampling=UNTIL_A_DIGIT, lengths=(5, 33, 1, 70), siblings=4):
+    prompts = [np.random.default_rng(length).integers(101, size=length, dtype=np.int32) for length in lengths]
+    return [
+        Request(draw * siblings + sample, prompt, sampling, Stream(0, draw, sample))
+        for draw, prompt in enumerate(prompts)
+        for sample in range(siblings)
+    ]
+
+
+def finish(engine, count):
+    done = {}
+    while len(done) < count:
+        done |= {completion.request_id: completion.trajectory for completion in engine.poll()}
+    return [done[key] for key in sorted(done)]
+
+
+def ids_of(trajectories):
+    return [trajectory.ids.tolist() for trajectory in trajectories]

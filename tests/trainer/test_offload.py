@@ -1,0 +1,34 @@
+import pytest
+
+from tests.support.runs import assert_same_run, train_in_pool
+from tests.support.workers import build, own_share, random_groups, setup_for
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_offload_changes_nothing(cpu_ranks, tiny_recipe, tmp_path, dtype):
+    settings = f"model.dtype={dtype} algorithm.kl_coef=0.1 eval.every=1"
+    offloaded = train_in_pool(cpu_ranks(2), tiny_recipe, tmp_path / "a", f"{settings} train.offload=true")
+    resident = train_in_pool(cpu_ranks(2), tiny_recipe, tmp_path / "b", settings)
+    assert (offloaded / "final/model.safetensors").read_bytes() == (resident / "final/model.safetensors").read_bytes()
+
+
+def test_offload_on_each_device(ranks, tiny_recipe, tmp_path):
+    offloaded = train_in_pool(ranks(1), tiny_recipe, tmp_path / "a", "train.offload=true")
+    assert_same_run(offloaded, train_in_pool(ranks(1), tiny_recipe, tmp_path / "b"))
+
+
+def _bytes_held_before_and_after_a_sync(setup):
+    worker = build(setup)
+    worker.compute_gradients(own_share(setup, random_groups([(5, [7, 3])])))
+    worker.apply_gradients(0.1)
+    tensors = [weight for model in worker.models.values() for weight in model.parameters()]
+    tensors += [weight.main_grad for weight in worker.models["policy"].parameters()] + worker._optimizer.state()
+    before = min(tensor.untyped_storage().nbytes() for tensor in tensors)
+    worker.sync_weights(1)
+    return before, sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+def test_nothing_of_the_trainer_stays_on_the_device(ranks, tiny_model):
+    setup = setup_for(tiny_model, "model.dtype=bfloat16 algorithm.kl_coef=0.1 train.offload=true")
+    ((before, after),) = ranks(1).run(_bytes_held_before_and_after_a_sync, setup)
+    assert before > 0 and after == 0

@@ -1,0 +1,28 @@
+"""A worker's set-up for a small Llama with random weights."""
+
+from pathlib import Path
+
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from rlcore.cluster.placement import Devices, place
+from rlcore.config.load import recipe_for_model
+from rlcore.families.hf_folder import locate_tensors, read_json
+from rlcore.families.pretrained import Pretrained
+from rlcore.families.registry import read_architecture
+from rlcore.workers.setup import WorkerSetup
+
+VOCAB = 8_192
+
+
+def random_setup(folder: Path, overrides: list[str], *, hidden: int, layers: int) -> WorkerSetup:
+    sizes = {"hidden_size": hidden, "intermediate_size": hidden * 11 // 4, "num_hidden_layers": layers}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    disable_progress_bar()
+    LlamaForCausalLM(LlamaConfig(**sizes, **heads, vocab_size=VOCAB, max_position_embeddings=2**16)).save_pretrained(
+        folder
+    )
+    model = read_architecture(read_json(folder / "config.json"), "config.json")
+    recipe = recipe_for_model(str(folder), ["rollout.kv_cache_gib=0.1", *overrides])
+    source = Pretrained(folder, model, locate_tensors(folder, model), VOCAB, frozenset())
+    return WorkerSetup(recipe, source, place(recipe, model, Devices("cpu")), longest_sequence=64)
