@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from rlcore.cluster import hardware, network
 from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after
+from rlcore.cluster.node_watch import watching_other_nodes
 from rlcore.cluster.placement import Devices
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
@@ -114,7 +115,10 @@ def torchrun_launcher() -> Iterator[TorchrunLauncher]:
     rank = dist.get_rank()
     try:
         # A lone rank's errors stay untouched, for a debugger.
-        with failures_named_after(rank) if dist.get_world_size() > 1 else nullcontext():
+        with (
+            failures_named_after(rank) if dist.get_world_size() > 1 else nullcontext(),
+            watching_other_nodes(ranks_on_machine),
+        ):
             launcher = TorchrunLauncher(device, ranks_on_machine)
             yield launcher
             if rank == 0:

@@ -11,6 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+# A seeded request whose prompt is prefilled in parts makes vLLM rewind its generator, which only CUDA's can do.
+CPU_ARGUMENTS = {"enable_chunked_prefill": False}
+
+
 @contextmanager
 def starting_vllm(device: torch.device) -> Iterator[None]:
     """Import vLLM and build its engine inside this."""

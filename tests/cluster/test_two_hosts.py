@@ -48,7 +48,7 @@ def launch(hosts, script, folder, *arguments, hidden=None):
                 words = ["ip", "netns", "exec", host, *hide, LAUNCH / script, *arguments]
                 variables = environment() | settings | {"NODE_RANK": str(rank)}
                 processes.append(subprocess.Popen(words, env=variables, stdout=output, stderr=output))
-        statuses = [process.wait(200) for process in processes]
+        statuses = [process.wait(150) for process in processes]
     finally:
         for process in processes:
             process.terminate()
@@ -73,6 +73,7 @@ def test_a_node_that_does_not_see_the_run_folder(hosts, tiny_recipe, tmp_path):
     (folder := tmp_path / "local").mkdir()
     statuses, output = launch(hosts, "torchrun.sh", tmp_path, tiny_recipe, f"run.dir={folder}", hidden=folder)
     assert statuses == [1, 1] and f"does not see {folder}" in output
+    assert "the node of rank 1 has stopped" in output
 
 
 def test_more_ranks_than_the_cluster_has_room_for(hosts, tiny_recipe, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rlcore.compat.vllm_setup import CPU_ARGUMENTS
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
 
@@ -34,7 +35,7 @@ def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device
         "seed": recipe.train.seed,
     }
     if device.type == "cpu":
-        arguments |= {"enforce_eager": True, "block_size": 32}
+        arguments |= {"enforce_eager": True, "block_size": 32, **CPU_ARGUMENTS}
     else:
         beside_trainer = 0.8 if recipe.train.offload else 0.4
         arguments |= {
