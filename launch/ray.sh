@@ -4,7 +4,8 @@
 #   launch/ray.sh RECIPE [key=value ...]                                   one node
 #   NODES=2 NODE_RANK=0 HEAD=10.0.0.1:6379 launch/ray.sh RECIPE [...]      on each node, with its own NODE_RANK
 #
-# HEAD is node 0's address and a free port. RANKS_PER_NODE limits the ranks of a node without GPUs.
+# HEAD is node 0's address and a free port. Only node 0's exit status tells how the run went.
+# RANKS_PER_NODE limits the ranks of a node without GPUs.
 # Every node needs the same token: a shared ~/.ray/auth_token, which node 0 makes if need be, or RAY_AUTH_TOKEN.
 set -euo pipefail
 
@@ -13,21 +14,31 @@ if [[ ${NODES:-1} == 1 ]]; then
 fi
 : "${NODE_RANK:?set it to the number of this node, from 0}" "${HEAD:?set it to HOST:PORT of node 0}"
 host=${HEAD%:*} port=${HEAD##*:} wait_seconds=${WAIT_SECONDS:-300}
-[[ $host =~ ^[0-9.]+$ ]] || host=$(getent ahostsv4 "$host" | awk 'NR == 1 { print $1 }')
+[[ $host =~ ^[0-9.]+$ ]] || host=$(getent ahostsv4 "$host" | awk '$1 !~ /^127\./ && !found++ { print $1 }' || true)
+: "${host:?HEAD resolves to no address that other nodes can reach; give the IP address of node 0}"
 
 # Ray asks cloud metadata addresses where it runs unless its home holds this file, and reports even "disabled".
 ray_home=$(mktemp -d)
 echo '{}' >"$ray_home/ray_bootstrap_config.yaml"
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:0 RAY_AUTH_MODE=token
+
 # `ray stop` would end every Ray on this machine, other people's too.
-trap 'jobs -p | xargs -r kill; wait; rm -rf "$ray_home"' EXIT
+clean_up() {
+    if [[ -n ${trainer:-} ]] && kill "$trainer" 2>/dev/null; then wait "$trainer" || true; fi
+    if [[ -n ${node:-} ]]; then kill -KILL -- "-$node" 2>/dev/null || true; fi
+    rm -rf "$ray_home"
+}
+trap clean_up EXIT
 
 start_ray() {
     if [[ -z ${RAY_AUTH_TOKEN:-} ]]; then
         export RAY_AUTH_TOKEN_PATH=${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}
     fi
+    set -m # for a process group of its own
     HOME=$ray_home ray start --block --disable-usage-stats ${RANKS_PER_NODE:+"--num-cpus=$RANKS_PER_NODE"} \
-        --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "$@" >/dev/null &
+        --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "$@" </dev/null >/dev/null &
+    node=$!
+    set +m
 }
 
 head_answers() {
@@ -54,12 +65,12 @@ if [[ $NODE_RANK == 0 ]]; then
     start_ray --head --node-ip-address="$host" --port="$port" --include-dashboard=false
     wait_for_head
     python -m rlcore train "$@" "ray.address=$host:$port" "ray.min_nodes=$NODES" "ray.wait_seconds=$wait_seconds" &
-    wait $!
+    trainer=$!
+    wait "$trainer"
 else
     wait_for_head
     start_ray --address="$host:$port"
-    node=$!
-    while head_answers; do
+    while head_answers || { sleep 2 && head_answers; }; do
         kill -0 "$node" 2>/dev/null || exit 1
         sleep 2
     done

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
+torch.set_num_threads(1)  # on tiny models, further threads only wait for each other
 
 from tests.support import runs, tiny  # noqa: E402
 from tests.support.pool import RankPool  # noqa: E402

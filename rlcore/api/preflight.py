@@ -8,7 +8,6 @@ import torch
 from rlcore.cluster.hardware import has_fast_bfloat16
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.schema import Recipe
-from rlcore.controller.guard import DEFAULT_BOUNDS
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
 from rlcore.families import hf_folder
@@ -69,7 +68,6 @@ def place_model(recipe: Recipe, devices: Devices, launcher_name: str) -> PlacedM
     placement = place(recipe, model, devices)
     if recipe.model.dtype == "auto":
         recipe.model.dtype = "bfloat16" if has_fast_bfloat16(devices.kind) else "float32"
-    rollout.max_logprob_gap = rollout.max_logprob_gap or DEFAULT_BOUNDS[recipe.model.dtype]
     if rollout.engine == "builtin" or devices.kind == "cpu":
         rollout.kv_cache_gib = rollout.kv_cache_gib or _KV_CACHE_GIB
     if devices.kind == "cuda" and placement.size < devices.count:

@@ -7,12 +7,12 @@ from rlcore.algorithms.registry import algorithm_for
 from rlcore.api.launch import launcher_for
 from rlcore.api.preflight import Tasks, place_model, read_tasks, with_absolute_paths, worker_setup
 from rlcore.config.load import to_yaml
-from rlcore.config.schema import Recipe
+from rlcore.config.schema import RayConfig, Recipe
 from rlcore.controller import run_folder
 from rlcore.controller.balance import Balancer
 from rlcore.controller.engine_pool import EnginePool
 from rlcore.controller.evaluation import Evaluator
-from rlcore.controller.guard import LogprobGuard
+from rlcore.controller.guard import LogprobGuard, logprob_bound
 from rlcore.controller.learner import Learner
 from rlcore.controller.loop import run_loop
 from rlcore.controller.rollouts import Rollouts
@@ -34,7 +34,8 @@ def train(recipe: Recipe, name: str) -> None:
         tasks, recipe = read_tasks(placed, scorer.answer_need), placed.recipe
         recipe.train.steps = steps = recipe.train.steps or -(-len(tasks.train) // recipe.train.prompts_per_step)
         setup = worker_setup(placed, tasks.longest_prompt)
-        with run_folder.claim(path, to_yaml(recipe)) as folder:
+        # A cluster's address belongs to one launch, like the folder.
+        with run_folder.claim(path, to_yaml(replace(recipe, ray=RayConfig()))) as folder:
             say("\n".join([*placed.summary, *_sizes(recipe, steps, len(tasks.train)), f"folder  {path}"]))
             with folder.probe() as probe:
                 setup = replace(setup, shared_files=setup.shared_files | {"run.dir": probe})
@@ -53,12 +54,11 @@ def _run(
     folder: run_folder.RunFolder,
 ) -> None:
     recipe, model, rollout = setup.recipe, setup.source, setup.recipe.rollout
-    assert rollout.max_logprob_gap
     stop_ids = frozenset() if rollout.ignore_eos else model.stop_ids
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop_ids, tuple(rollout.stop))
     rollouts = Rollouts(EnginePool(workers, setup.placement), chat, scorer, recipe.train.seed)
     balancer = Balancer(model.architecture, setup.layout, recipe.train.max_tokens_per_microbatch)
-    roles, guard = algorithm_for(recipe.algorithm).roles, LogprobGuard(rollout.max_logprob_gap)
+    roles, guard = algorithm_for(recipe.algorithm).roles, LogprobGuard(logprob_bound(recipe))
     run_loop(
         recipe,
         steps,

@@ -9,7 +9,7 @@ from rlcore.api.preflight import place_model, with_absolute_paths, worker_setup
 from rlcore.config.schema import Recipe
 from rlcore.controller.balance import Balancer
 from rlcore.controller.engine_pool import EnginePool
-from rlcore.controller.guard import typical_gap
+from rlcore.controller.guard import logprob_bound, typical_gap
 from rlcore.core.batch import Share, TrainGroup, TrainSample
 from rlcore.core.engine import Request, Sampling, Stream, generate
 from rlcore.core.errors import RunError, UserError
@@ -75,8 +75,7 @@ def _merged(answers: list[dict[int, TokenValues]]) -> dict[int, TokenValues]:
 def _compare(
     setup: WorkerSetup, groups: list[TrainGroup], megatron: dict[int, TokenValues], layers: dict[int, TokenValues]
 ) -> None:
-    oracle, bound = TransformersModel(setup.source), setup.recipe.rollout.max_logprob_gap
-    assert bound
+    oracle, bound = TransformersModel(setup.source), logprob_bound(setup.recipe)
     pairs = [(group.prompt_ids, sample) for group in groups for sample in group.samples]
     temperature = setup.recipe.rollout.temperature
     values = {

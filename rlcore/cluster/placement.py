@@ -51,13 +51,13 @@ def place(recipe: Recipe, model: Architecture, devices: Devices) -> Placement:
 
 def _check_processes(placement: Placement, devices: Devices) -> None:
     needed = placement.size
+    if any(ranks % placement.engine_tp for ranks in devices.per_node or ()):
+        raise UserError(f"rollout.tp={placement.engine_tp} must divide --nproc-per-node: an engine stays on one node")
     if needed != devices.count:
         raise UserError(
             f"parallel.tp x pp x dp = {needed} does not match the number of processes, {devices.count}; "
             f"change the layout, or start torchrun with {needed} in all (--nproc-per-node)"
         )
-    if any(ranks % placement.engine_tp for ranks in devices.per_node or ()):
-        raise UserError(f"rollout.tp={placement.engine_tp} must divide --nproc-per-node: an engine stays on one node")
 
 
 def _check_room(placement: Placement, devices: Devices, per_node: tuple[int, ...]) -> None:

@@ -1,5 +1,6 @@
 """Starting vLLM inside a rank, beside Megatron, without letting it contact anything."""
 
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -10,9 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
 # A seeded request whose prompt is prefilled in parts makes vLLM rewind its generator, which only CUDA's can do.
 CPU_ARGUMENTS = {"enable_chunked_prefill": False}
+# These all-reduces reach into their peers' GPUs, which Ray hides. NCCL needs no such thing.
+CUDA_ARGUMENTS = {
+    "disable_custom_all_reduce": True,
+    "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+}
+_CUDA_DEFAULTS = {
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "TRITON_F32_DEFAULT": "ieee",  # else fp32 attention runs in TF32
+}
 
 
 @contextmanager
@@ -29,6 +39,8 @@ def starting_vllm(device: torch.device) -> Iterator[None]:
     if device.type == "cpu":
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
         _repair_cpu_fallbacks()
+    else:
+        os.environ.update(_CUDA_DEFAULTS | os.environ)
     set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
     yield
     # vLLM's workers take the process for their own: one drops to a single thread, the other disables the setter.
@@ -39,6 +51,7 @@ def starting_vllm(device: torch.device) -> Iterator[None]:
 def leave_process_groups_to_us(engine: Any) -> None:
     """When it is collected, or at exit, vLLM destroys the default group, and fails if the launcher has done so."""
     engine.engine_core._finalizer.detach()
+    gc.unfreeze()  # its other job; frozen objects make Triton's bindings report pages of leaks at exit
 
 
 def _repair_cpu_fallbacks() -> None:

@@ -1,6 +1,7 @@
 """All engine replicas, as one engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from rlcore.core.engine import Completion, Request
@@ -32,11 +33,12 @@ class EnginePool:
         self._ranks.call_each(Worker.submit, [own for own in per_replica for _ in range(self._tp)]).result()
 
     def poll(self) -> list[Completion]:
-        per_replica = self._ranks.call_all(Worker.poll).result()[:: self._tp]
-        for in_flight, completions in zip(self._in_flight, per_replica, strict=True):
+        finished = []
+        for replica, completions in enumerate(self._ranks.call_all(Worker.poll).result()[:: self._tp]):
             for completion in completions:
-                del in_flight[completion.request_id]
-        return [completion for completions in per_replica for completion in completions]
+                del self._in_flight[replica][completion.request_id]
+                finished.append(replace(completion, trajectory=replace(completion.trajectory, replica=replica)))
+        return finished
 
     def abort(self, request_ids: Sequence[int]) -> None:
         self._ranks.call_all(Worker.abort, request_ids).result()

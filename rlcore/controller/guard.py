@@ -4,12 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from rlcore.config.schema import Recipe
 from rlcore.core.batch import TrainGroup
 from rlcore.core.errors import RunError
-from rlcore.core.trajectory import TokenValues
+from rlcore.core.trajectory import TokenValues, Trajectory
 
-DEFAULT_BOUNDS = {"float32": 0.005, "bfloat16": 0.3}
+_DEFAULT_BOUNDS = {"float32": 0.005, "bfloat16": 0.3}
+_MIN_TOKENS_OF_A_REPLICA = 200  # with fewer, chance alone would now and then trip one of many replicas
+_AT_THE_START = "They differ from the start: `rlcore verify MODEL` with the same settings shows which one is wrong."
+_LATER = "They agreed before: the engine may hold stale weights or a stale cache. For rounding, raise the bound."
+
+
+def logprob_bound(recipe: Recipe) -> float:
+    return recipe.rollout.max_logprob_gap or _DEFAULT_BOUNDS[recipe.model.dtype]
 
 
 def typical_gap(gaps: TokenValues) -> float:
@@ -24,25 +33,38 @@ class LogprobGuard:
     def check(self, batch: Sequence[TrainGroup], trainers: Mapping[int, TokenValues], version: int) -> float:
         """`trainers` holds each sample's log-probs under the weights of `version`. Returns mean exp(|gap|)."""
         samples = [sample for group in batch for sample in group.samples if sample.key in trainers]
-        columns = [
-            (trainers[sample.key], (drawn := sample.trajectory).logprobs, drawn.ids, np.arange(len(drawn.ids)))
-            for sample in samples
-        ]
-        current = np.concatenate([each.trajectory.mask & (each.trajectory.versions == version) for each in samples])
-        trainer, engine, ids, places = (np.concatenate(column)[current] for column in zip(*columns, strict=True))
-        gaps = np.abs(trainer - engine)
-        if len(gaps) > 1 and typical_gap(gaps) > self.bound:
-            worst = gaps.argmax()
+        tokens = np.concatenate([_tokens(each.trajectory, trainers[each.key], version) for each in samples])
+        self._check(tokens, "the engine", version, min_tokens=2)
+        for replica in np.unique(tokens["replica"]):  # one of many would hide in the whole batch's percentile
+            own = tokens[tokens["replica"] == replica]
+            self._check(own, f"engine replica {replica}", version, _MIN_TOKENS_OF_A_REPLICA)
+        return float(np.exp(tokens["gap"].astype(np.float64)).mean()) if len(tokens) else 1.0
+
+    def _check(self, tokens: NDArray[np.void], who: str, version: int, min_tokens: int) -> None:
+        # Siblings that begin alike repeat a token, and one outlier must not count as several.
+        tokens = tokens[np.unique(tokens[["id", "place", "engine"]], return_index=True)[1]]
+        gaps = tokens["gap"]
+        if len(gaps) >= min_tokens and typical_gap(gaps) > self.bound:
+            worst = tokens[gaps.argmax()]
             raise RunError(
-                f"the engine and the trainer disagree at step {version + 1}, so its update was not applied.\n"
+                f"{who} and the trainer disagree at step {version + 1}, so its update was not applied.\n"
                 f"For {(gaps > self.bound).sum()} of {len(gaps)} tokens, their log-probs differ by more than "
                 f"rollout.max_logprob_gap={self.bound:g}; the 90th percentile is {typical_gap(gaps):.3g}.\n"
-                f"The worst is token {ids[worst]} at place {places[worst]} of a reply: "
-                f"{engine[worst]:.3f} in the engine, {trainer[worst]:.3f} in the trainer.\n"
+                f"The worst is token {worst['id']} at place {worst['place']} of a reply: "
+                f"{worst['engine']:.3f} in the engine, {worst['trainer']:.3f} in the trainer.\n"
                 + (_AT_THE_START if version == 0 else _LATER)
             )
-        return float(np.exp(gaps.astype(np.float64)).mean()) if len(gaps) else 1.0
 
 
-_AT_THE_START = "They differ from the start: `rlcore verify MODEL` with the same settings shows which one is wrong."
-_LATER = "They agreed before: the engine may hold stale weights or a stale cache. For rounding, raise the bound."
+def _tokens(drawn: Trajectory, trainer: TokenValues, version: int) -> NDArray[np.void]:
+    """A row for each of the model's own tokens of this version."""
+    columns = {
+        "id": drawn.ids,
+        "place": np.arange(len(drawn.ids)),
+        "replica": np.full(len(drawn.ids), drawn.replica),
+        "engine": drawn.logprobs,
+        "trainer": trainer,
+        "gap": np.abs(trainer - drawn.logprobs),
+    }
+    rows: NDArray[np.void] = np.rec.fromarrays(list(columns.values()), names=list(columns))
+    return rows[drawn.mask & (drawn.versions == version)]

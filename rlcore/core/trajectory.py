@@ -20,6 +20,7 @@ class Trajectory:
     logprobs: TokenValues  # the engine's, under the distribution that it sampled
     versions: NDArray[np.int32]  # how many training steps the weights that drew the token had seen
     finish_reason: FinishReason
+    replica: int = 0  # of the engine that drew it
 
 
 @dataclass(frozen=True)

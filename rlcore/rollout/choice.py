@@ -1,6 +1,8 @@
 """Which engine a run uses, and whether its settings fit that engine. Nothing here imports vLLM."""
 
+import re
 from importlib.metadata import PackageNotFoundError, version
+from itertools import filterfalse
 
 from rlcore.config.schema import RolloutConfig
 from rlcore.core.errors import UserError
@@ -10,12 +12,24 @@ _CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 _VOCAB_PADDING = 64
 
 # Other values for these would break the weight sync, or the meaning of the log-probs.
-_OWNED_ARGUMENTS = {
-    **{"model": "model.path", "dtype": "model.dtype", "tensor_parallel_size": "rollout.tp", "seed": "train.seed"},
-    **{"data_parallel_size": "rollout.replicas", "max_num_seqs": "rollout.max_batch_size"},
-    **dict.fromkeys(["pipeline_parallel_size", "distributed_executor_backend", "load_format", "quantization"]),
-    **dict.fromkeys(["logprobs_mode", "enable_sleep_mode", "skip_tokenizer_init", "speculative_config"]),
+_SET_BY_KEY = {
+    "model": "model.path",
+    "dtype": "model.dtype",
+    "seed": "train.seed",
+    "tensor_parallel_size": "rollout.tp",
+    "data_parallel_size": "rollout.replicas",
+    "max_num_seqs": "rollout.max_batch_size",
+    "max_model_len": "rollout.max_new_tokens",
 }
+_FIXED = re.compile(
+    r"(pipeline|.*_context)_parallel_size|distributed_executor_backend|load_format|quantization.*|spec(ulative)?_.*"
+    r"|hf_overrides|hf_config_path|logprobs_mode|logits_processors|watermark_config|enable_batch_sharded_sampling"
+    r"|kv_offloading_.*|kv_transfer_config|enable_sleep_mode|skip_tokenizer_init"
+)
+
+
+def can_pass_on(argument: str) -> bool:
+    return argument not in _SET_BY_KEY and not _FIXED.fullmatch(argument)
 
 
 def choose_engine(rollout: RolloutConfig, model: Architecture, device_kind: str) -> tuple[str, str]:
@@ -66,6 +80,6 @@ def _check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
         raise UserError(
             f"rollout.temperature={rollout.temperature} must be at least 0.01, to which vLLM would raise it"
         )
-    for name in rollout.vllm.keys() & _OWNED_ARGUMENTS.keys():
-        remedy = f"set {_OWNED_ARGUMENTS[name]} instead" if _OWNED_ARGUMENTS[name] else "training depends on its value"
+    for name in filterfalse(can_pass_on, rollout.vllm):
+        remedy = f"set {_SET_BY_KEY[name]} instead" if name in _SET_BY_KEY else "training depends on its value"
         raise UserError(f"rollout.vllm.{name} cannot be set; {remedy}")

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -34,6 +35,16 @@ def hosts():
             for words in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
                 ip(f"-n {name} {words}")
         yield names
+
+
+def processes_on(host):
+    def listed():
+        return subprocess.run(["ip", "netns", "pids", host], capture_output=True, check=True).stdout.split()
+
+    deadline = time.monotonic() + 15
+    while listed() and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return listed()
 
 
 def launch(hosts, script, folder, *arguments, hidden=None):
@@ -66,6 +77,7 @@ def test_two_hosts_match_one(hosts, cpu_ranks, tiny_recipe, tmp_path, script, ov
         hosts, script, tmp_path, tiny_recipe, override, f"run.dir={tmp_path / 'run'}", hidden=tiny_recipe.parent
     )
     assert statuses == [0, 0], output
+    assert [processes_on(host) for host in hosts] == [[], []]
     assert_same_run(tmp_path / "run", train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "one_host"))
 
 

@@ -28,3 +28,18 @@ def test_it_trips_when_more_than_a_tenth_differ():
 
 def test_masked_tokens_and_other_versions_do_not_count():
     assert check([5, 5, 5, 5, 0], mask=np.array([0, 0, 1, 1, 1], bool), versions=np.array([0, 0, 1, 1, 0])) == 1
+
+
+def test_one_wrong_replica_of_many_is_named():
+    (group,) = random_groups([(3, [200] * 16)])
+    samples = tuple(replace(each, trajectory=replace(each.trajectory, replica=each.key)) for each in group.samples)
+    trainers = {each.key: each.trajectory.logprobs + (each.key == 7) for each in samples}
+    with pytest.raises(RunError, match="engine replica 7 and the trainer disagree"):
+        LogprobGuard(0.1).check([replace(group, samples=samples)], trainers, version=0)
+
+
+def test_an_outlier_that_siblings_share_counts_once():
+    (group,) = random_groups([(3, [4])])
+    siblings = tuple(replace(group.samples[0], key=key) for key in range(8))
+    trainers = dict.fromkeys(range(8), group.samples[0].trajectory.logprobs + np.float32([1, 0, 0, 0]))
+    assert LogprobGuard(0.1).check([replace(group, samples=siblings)], trainers, 0) == pytest.approx((np.e + 3) / 4)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import traceback
 from multiprocessing.connection import wait
 from unittest.mock import patch
@@ -33,6 +34,7 @@ class RankPool:
     def run(self, function, *args, **kwargs):
         """Call a module-level function on every rank. After a failure the ranks are out of step, so they end."""
         try:
+            self._signal(signal.SIGCONT)
             for pipe in self._pipes:
                 pipe.send((function, args, kwargs))
             results = {}
@@ -40,10 +42,15 @@ class RankPool:
                 for pipe in wait([pipe for pipe in self._pipes if pipe not in results]):
                     results[pipe], failure = pipe.recv()
                     assert failure is None, f"rank {self._pipes.index(pipe)} failed:\n{failure}"
+            self._signal(signal.SIGSTOP)  # gloo's threads poll even when idle, which slows every other test
             return [results[pipe] for pipe in self._pipes]
         except BaseException:
             self.close()
             raise
+
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
 
     def close(self):
         self.is_open = False

@@ -29,6 +29,7 @@ def write_recipe(folder, model, **changes):
     (folder / "reward.py").write_text(REWARD)
     recipe = {
         "model": {"path": str(model), "dtype": "float32"},
+        "parallel": {"threads": 1},
         "data": {"path": str(folder / "train.jsonl")},
         "reward": {"name": f"{folder / 'reward.py'}:lowercase"},
         "algorithm": {"group_size": 4},

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from rlcore.compat.vllm_setup import CPU_ARGUMENTS
+from rlcore.compat.vllm_setup import CPU_ARGUMENTS, CUDA_ARGUMENTS
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
+from rlcore.rollout.choice import can_pass_on
 
 
 def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device: torch.device) -> Any:
     from vllm import EngineArgs
 
-    rollout, known = recipe.rollout, [field.name for field in fields(EngineArgs)]
+    rollout, known = recipe.rollout, [field.name for field in fields(EngineArgs) if can_pass_on(field.name)]
     for name in rollout.vllm.keys() - known:
         raise UserError(f"rollout.vllm.{name} is not one of vLLM's engine arguments; {suggest(name, known)}")
     shares_device = rollout.placement == "colocated"
@@ -31,7 +32,6 @@ def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device
         "max_num_seqs": rollout.max_batch_size,
         "enable_prefix_caching": True,  # this is how siblings share their prompt
         "disable_log_stats": True,
-        "disable_custom_all_reduce": True,  # it needs to see its peers' GPUs, and Ray hides them
         "seed": recipe.train.seed,
     }
     if device.type == "cpu":
@@ -39,9 +39,11 @@ def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device
     else:
         beside_trainer = 0.8 if recipe.train.offload else 0.4
         arguments |= {
+            **CUDA_ARGUMENTS,
             "enable_sleep_mode": shares_device,
             "gpu_memory_utilization": beside_trainer if shares_device else 0.9,
         }
     if rollout.kv_cache_gib:
         arguments["kv_cache_memory_bytes"] = int(rollout.kv_cache_gib * 2**30)
+        arguments["gpu_memory_utilization"] = 0.05  # then it only says how much must be free at the start
     return EngineArgs(**arguments | rollout.vllm)

@@ -53,7 +53,6 @@ class VllmEngine:
     def sleep(self) -> None:
         self._forget_weights()
         if "weights" not in self._asleep:
-            self._wake("kv_cache")  # vLLM ignores the call while any part sleeps
             self._vllm.sleep(level=2)
             self._asleep = {"weights", "kv_cache"}
 
@@ -131,10 +130,7 @@ class VllmEngine:
                 self._finished.append(sequence.completion(reason))
                 return
         if output.finished:
-            raise RunError(
-                f"vLLM ended a reply after {len(sequence.ids)} tokens ({output.outputs[0].finish_reason}); "
-                "if rollout.vllm sets max_model_len, raise it"
-            )
+            raise RunError(f"vLLM ended a reply after {len(sequence.ids)} tokens: {output.outputs[0].finish_reason}")
 
     def _withdraw(self, keys: list[str]) -> list[Generation]:
         self._vllm.abort_request(keys)

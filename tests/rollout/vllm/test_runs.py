@@ -61,10 +61,8 @@ def test_auto_picks_it_and_it_contacts_only_loopback(needs, recipe, model, tmp_p
 
 
 def test_verify(model):
-    printed = rlcore(
-        "verify", model, "rollout.engine=vllm", "rollout.kv_cache_gib=0.05", "launcher=torchrun", gpus=True
-    ).stdout
-    assert printed.count(" ok\n") == 3
+    result = rlcore("verify", model, "rollout.engine=vllm", "rollout.kv_cache_gib=0.05", "launcher=torchrun", gpus=True)
+    assert result.stderr == "" and result.stdout.count(" ok\n") == 3
 
 
 def _train_with(fault, recipe):
