@@ -1,4 +1,4 @@
-"""Megatron forgets most of its process groups without destroying them, and gloo's threads keep polling."""
+"""Megatron 0.16 forgets most of its process groups without destroying them, and gloo's threads keep polling."""
 
 import torch.distributed as dist
 from megatron.core import parallel_state

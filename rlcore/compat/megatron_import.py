@@ -12,6 +12,7 @@ def import_megatron() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", r".*torch\.distributed\..* is deprecated", FutureWarning)  # it calls old names
     logging.getLogger("megatron").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # reports a missing GPU when imported
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for part in _PARTS:

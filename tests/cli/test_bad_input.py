@@ -1,6 +1,7 @@
 """A user's mistake ends with status 2 and a short message, before any worker starts or any folder is made."""
 
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -45,6 +46,8 @@ def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
         ("reward.name=exakt", "did you mean exact?"),
         ("reward.name=nowhere.py:f", "there is no file"),
         ("reward.args.scale=2", "unexpected keyword argument 'scale'"),
+        ("ray.address=somewhere", "must be HOST:PORT or auto"),
+        ("rollout.engine=vllm", "rollout.engine=vllm needs vLLM"),
         ("run.dir=/dev/null/run", "cannot be written"),
     ],
 )
@@ -60,6 +63,12 @@ def test_unsupported_model(error_of, tiny_model, tmp_path):
 def test_a_model_without_its_tokenizer(error_of, tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("tok*", "*.jinja"))
     assert "tokenizer" in error_of("model.path=model")
+
+
+def test_no_ray_head_at_the_address(error_of):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert "no Ray head answers there" in error_of(f"ray.address=127.0.0.1:{unused.getsockname()[1]}")
 
 
 def test_a_folder_in_use(error_of, tmp_path):

@@ -1,10 +1,12 @@
 import re
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.runs import assert_same_run, contacted_addresses, rlcore, traced, train_in_pool
+from tests.support.runs import assert_same_run, contacted_addresses, environment, rlcore, traced, train_in_pool
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +43,13 @@ def test_two_runs_at_once_on_one_machine(cpu_ranks, tiny_recipe, tmp_path):
         list(threads.map(lambda overrides: rlcore("train", tiny_recipe, *overrides, cwd=tmp_path), [separate, []]))
     first, second = (tmp_path / "runs").iterdir()
     assert_same_run(first, second)
+
+
+def test_devices_that_never_come_free(tiny_recipe, tmp_path):
+    script = (
+        "import sys; from rlcore.cli.main import main; from rlcore.cluster import ray_launcher as module; "
+        "start = module.local_ray; module.local_ray = lambda cpus, gpus: start(cpus - 1, gpus); sys.exit(main())"
+    )
+    words = [sys.executable, "-c", script, "train", tiny_recipe, "parallel.pp=2", "ray.wait_seconds=2"]
+    result = subprocess.run(words, capture_output=True, text=True, env=environment(), cwd=tmp_path)
+    assert result.returncode == 2 and "needs 2 CPU(s), and only 1 came free" in result.stderr

@@ -4,6 +4,7 @@ tests/cluster/test_ray.py covers Ray's, whose fault cannot be shown without cont
 """
 
 import gc
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -34,7 +35,8 @@ def python(script):
 def test_megatron_alone_warns_on_import_and_needs_cuda():
     build_buffer = "from megatron.core.utils import GlobalMemoryBuffer as B; B().get_tensor([1], torch.float32, 'a')"
     alone = python(f"import torch; {build_buffer}")
-    assert alone.returncode == 1 and "UserWarning" in alone.stderr and "cuda" in alone.stderr.splitlines()[-1].lower()
+    assert alone.returncode == 1 and "UserWarning" in alone.stderr
+    assert re.search("cuda|nvidia", alone.stderr.splitlines()[-1].lower())
     cure = "import rlcore.models; from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu as cure; cure()"
     cured = python(f"import torch; {cure}; {build_buffer}")
     assert (cured.returncode, cured.stderr) == (0, "")
@@ -82,6 +84,7 @@ def _threads_left_by(destroy):
     return psutil.Process().num_threads() - before
 
 
+@pytest.mark.skipif(not OLD_MEGATRON, reason="only 0.16 has the fault")
 def test_megatron_leaks_its_groups(cpu_ranks):
     assert cpu_ranks(1).run(_threads_left_by, destroy_megatron_groups)[0] <= 0
     assert cpu_ranks(1).run(_threads_left_by, parallel_state.destroy_model_parallel)[0] > 10
