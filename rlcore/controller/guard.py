@@ -66,5 +66,5 @@ def _tokens(drawn: Trajectory, trainer: TokenValues, version: int) -> NDArray[np
         "trainer": trainer,
         "gap": np.abs(trainer - drawn.logprobs),
     }
-    rows: NDArray[np.void] = np.rec.fromarrays(list(columns.values()), names=list(columns))
+    rows: NDArray[np.void] = np.rec.fromarrays(list(columns.values()), formats=None, names=list(columns))
     return rows[drawn.mask & (drawn.versions == version)]
