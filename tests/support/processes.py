@@ -41,6 +41,8 @@ def endless_run(recipe, folder, *overrides, ranks=None):
     """Yields once it is training. It leads a process group, as a shell's foreground job does."""
     words = command("train", recipe, "train.steps=1000000", f"run.dir={folder / 'run'}", *overrides, ranks=ranks)
     with (folder / "output").open("w") as output:
+        # Tests that run in the background ignore SIGINT, and the run would inherit that.
+        words = ["env", "--default-signal=INT", *words]
         process = subprocess.Popen(words, stdout=output, stderr=output, env=environment(), start_new_session=True)
     run = BackgroundRun(process, folder)
     try:
