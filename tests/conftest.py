@@ -14,6 +14,16 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_classifier(tmp_path_factory):
+    return tiny.save_classifier(tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture(scope="session")
+def supervised_recipe(tmp_path_factory, tiny_model):
+    return runs.write_supervised_recipe(tmp_path_factory.mktemp("supervised"), tiny_model)
+
+
+@pytest.fixture(scope="session")
 def tiny_recipe(tmp_path_factory, tiny_model):
     return runs.write_recipe(tmp_path_factory.mktemp("recipe"), tiny_model)
 

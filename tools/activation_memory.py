@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
-from rlcore.core.batch import Share, TrainGroup, TrainSample
+from rlcore.core.batch import Counts, Share, TrainGroup, TrainSample
+from rlcore.core.seat import Seat
 from rlcore.core.trajectory import Trajectory
 from rlcore.core.workers import Worker
 from tools.allocations import peak_allocated
@@ -30,7 +31,7 @@ def peak_bytes(worker: Worker, responses: int, length: int) -> int:
     ids, ones = np.arange(length, dtype=np.int32) % VOCAB, np.ones(length, np.float32)
     trajectory = Trajectory(ids, ones > 0, -ones, np.zeros(length, np.int32), "length")
     group = TrainGroup(ids[:PROMPT], tuple(TrainSample(key, trajectory, ones) for key in range(responses)))
-    return peak_allocated(lambda: worker.compute_gradients(Share([[group]], group.scored_tokens)))
+    return peak_allocated(lambda: worker.compute_gradients(Share([[group]], Counts.of([group]))))
 
 
 def main() -> int:
@@ -42,7 +43,7 @@ def main() -> int:
     }
     is_linear = True
     with tempfile.TemporaryDirectory() as folder, torchrun_launcher():
-        worker = random_setup(Path(folder), ["rollout.engine=builtin"], hidden=64, layers=2)(torch.device("cpu"))
+        worker = random_setup(Path(folder), ["rollout.engine=builtin"], hidden=64, layers=2)(Seat(torch.device("cpu")))
         print(f"{'MiB at response tokens':26}" + "".join(f"{tokens:8}" for tokens in SIZES))
         for name, responses in shapes.items():
             peaks = [peak_bytes(worker, responses(tokens), tokens // responses(tokens)) for tokens in SIZES]

@@ -25,4 +25,6 @@ def random_setup(folder: Path, overrides: list[str], *, hidden: int, layers: int
     model = read_architecture(read_json(folder / "config.json"), "config.json")
     recipe = recipe_for_model(str(folder), ["rollout.kv_cache_gib=0.1", *overrides])
     source = Pretrained(folder, model, locate_tensors(folder, model), VOCAB, frozenset())
-    return WorkerSetup(recipe, source, place(recipe, model, Devices("cpu")), longest_sequence=64)
+    return WorkerSetup(
+        recipe, {"policy": source}, place(recipe, {"policy": model}, Devices("cpu")), longest_sequence=64
+    )

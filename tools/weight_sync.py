@@ -14,12 +14,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 
 from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.config.schema import RayConfig
+from rlcore.core.seat import Seat
 from rlcore.core.workers import Call, Worker
 from rlcore.workers.setup import WorkerSetup
 from tools.allocations import peak_allocated
@@ -35,8 +35,8 @@ class Measured:
 
     setup: WorkerSetup
 
-    def __call__(self, device: torch.device, bridge: Any) -> Worker:
-        worker = self.setup(device, bridge)
+    def __call__(self, seat: Seat) -> Worker:
+        worker = self.setup(seat)
         vars(worker)["measured_sync"] = lambda: peak_allocated(lambda: worker.sync_weights(0))
         return worker
 

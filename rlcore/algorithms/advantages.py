@@ -1,33 +1,86 @@
-"""Advantage estimators. Each sees the whole batch, before it is split over ranks."""
+"""From rewards to each token's advantage and return: one function of the whole batch."""
 
 from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from rlcore.core.batch import TrainGroup, TrainSample
-from rlcore.core.trajectory import Group
-
-
-def group_relative(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """(reward - mean) / (sample standard deviation + 1e-6), for the rewards [samples] of one group."""
-    # The mean of equal numbers can differ from them by rounding, which the division would magnify.
-    if (rewards == rewards[0]).all():
-        return np.zeros_like(rewards)
-    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
+from rlcore.algorithms.estimators import Floats, gae, standardized
+from rlcore.algorithms.formula import Formula
+from rlcore.algorithms.kl import token_kl
+from rlcore.config.schema import AlgorithmConfig
+from rlcore.core.batch import TrainGroup, TrainSample, annotated, samples_of
+from rlcore.core.errors import RunError
+from rlcore.core.trajectory import TokenValues
 
 
-def grpo(groups: Sequence[Group]) -> list[TrainGroup]:
-    """Give every token its sample's advantage. A sample whose reward failed leaves the baseline and the batch."""
-    batch, key = [], 0
-    for group in groups:
-        scored = [(sample.trajectory, sample.score.reward) for sample in group.samples if sample.score]
-        if not scored:
-            continue
-        advantages = group_relative(np.array([reward for _, reward in scored], dtype=np.float64))
-        samples = []
-        for (trajectory, _), advantage in zip(scored, advantages, strict=True):
-            samples.append(TrainSample(key, trajectory, np.full(len(trajectory.ids), advantage, dtype=np.float32)))
-            key += 1
-        batch.append(TrainGroup(group.prompt_ids, tuple(samples)))
-    return batch
+def with_advantages(
+    batch: list[TrainGroup], rewards: Sequence[float], estimator: Formula, config: AlgorithmConfig, kl_coef: float
+) -> tuple[list[TrainGroup], dict[str, float]]:
+    """`kl_coef` weighs the KL in the reward. Tokens that the model did not write take no part."""
+    samples, metrics = samples_of(batch), {}
+    token_rewards = [np.zeros(sample.trajectory.mask.sum()) for sample in samples]
+    for own, reward in zip(token_rewards, rewards, strict=True):
+        own[-1] = reward
+    if kl_coef:
+        kls = [_kl(sample, config) for sample in samples]
+        token_rewards = [own - kl_coef * kl for own, kl in zip(token_rewards, kls, strict=True)]
+        metrics["actor/kl"] = float(np.concatenate(kls).mean())
+        metrics["actor/reply_kl"] = fmean(kl.sum() for kl in kls)
+        metrics["actor/kl_coef"] = kl_coef
+    inputs = {
+        "rewards": np.array([own.sum() for own in token_rewards]),
+        "groups": np.repeat(np.arange(len(batch)), [len(group.samples) for group in batch]),
+        "token_rewards": token_rewards,
+        "values": None,
+    }
+    if "values" in estimator.names:
+        values = inputs["values"] = [_own(sample, sample.values) for sample in samples]
+        errors = gae(token_rewards, values, config.gamma, config.gae_lambda)
+        returns = [error + value for error, value in zip(errors, values, strict=True)]
+        batch = annotated(batch, "returns", _spread(samples, returns))
+        metrics |= _critic_metrics(np.concatenate(values), np.concatenate(returns))
+    lengths = [len(own) for own in token_rewards]
+    advantages = _per_token(estimator(inputs), lengths, estimator.label)
+    if config.whiten:
+        advantages = np.split(standardized(np.concatenate(advantages)), np.cumsum(lengths)[:-1])
+    return annotated(batch, "advantages", _spread(samples, advantages)), metrics
+
+
+def _own(sample: TrainSample, per_token: TokenValues | None) -> Floats:
+    assert per_token is not None
+    return per_token[sample.trajectory.mask].astype(np.float64)
+
+
+def _spread(samples: list[TrainSample], own: list[Floats]) -> dict[int, TokenValues]:
+    """The inverse of `_own`, by key."""
+    result = {sample.key: np.zeros(len(sample.trajectory.ids), np.float32) for sample in samples}
+    for sample, numbers in zip(samples, own, strict=True):
+        result[sample.key][sample.trajectory.mask] = numbers
+    return result
+
+
+def _kl(sample: TrainSample, config: AlgorithmConfig) -> Floats:
+    old, reference = (torch.from_numpy(_own(sample, each)) for each in (sample.old_logprobs, sample.reference_logprobs))
+    return token_kl(old, reference, config).numpy()
+
+
+def _critic_metrics(values: Floats, returns: Floats) -> dict[str, float]:
+    explained = 1 - (returns - values).var() / returns.var() if np.ptp(returns) > 0 else np.nan
+    means = {"explained_variance": explained, "value": values.mean(), "return": returns.mean()}
+    return {f"critic/{name}": float(mean) for name, mean in means.items()}
+
+
+def _per_token(result: Any, lengths: list[int], label: str) -> list[Floats]:
+    try:
+        own = [np.broadcast_to(np.asarray(each, float), length) for each, length in zip(result, lengths, strict=True)]
+    except (TypeError, ValueError):
+        raise RunError(
+            f"{label} must return, for each of the {len(lengths)} samples, a number or one per token; "
+            f"it returned {result!r:.200}"
+        ) from None
+    if not np.isfinite(np.concatenate(own)).all():
+        raise RunError(f"{label} gave an advantage that is not finite")
+    return own

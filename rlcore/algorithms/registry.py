@@ -1,29 +1,48 @@
-"""An algorithm is an advantage function, a loss and a list of roles."""
+"""An algorithm is an advantage estimator, a loss and a list of roles."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from rlcore.algorithms import advantages, losses
-from rlcore.config.schema import AlgorithmConfig
-from rlcore.core.batch import TrainGroup
-from rlcore.core.trajectory import Group
-from rlcore.core.workers import Role
+from rlcore.algorithms import estimators, policy_losses
+from rlcore.algorithms.formula import Formula
+from rlcore.config.schema import AlgorithmConfig, Recipe
+from rlcore.core.errors import UserError
+from rlcore.core.roles import Role
+
+# The rest of what sets the algorithms apart is their defaults, in the schema.
+_ESTIMATOR_OF = {"ppo": "gae", "dr_grpo": "dr_grpo", "rloo": "rloo", "reinforce_pp": "reinforce"}
+_LOSS_OF = {"gspo": "gspo"}
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    advantages: Callable[[Sequence[Group]], list[TrainGroup]]
-    loss: losses.Loss
+    estimator: Formula  # sft and dpo use neither of these two
+    policy_loss: Formula
     roles: tuple[Role, ...]
 
 
-def _grpo(config: AlgorithmConfig) -> Algorithm:
-    roles: tuple[Role, ...] = ("policy", "reference") if config.kl_coef > 0 else ("policy",)
-    return Algorithm(advantages.grpo, losses.clipped_policy_loss, roles)
+def algorithm_for(recipe: Recipe) -> Algorithm:
+    config = recipe.algorithm
+    reserved = {*estimators.INPUTS, *estimators.SETTINGS, *policy_losses.INPUTS, *policy_losses.SETTINGS}
+    if clashes := sorted(reserved & set(config.args)):
+        raise UserError(f"algorithm.args.{clashes[0]} would hide the built-in {clashes[0]}; rename it")
+    name, settings = config.advantage or _ESTIMATOR_OF.get(config.name, "grpo"), _settings(config, estimators.SETTINGS)
+    estimator = Formula("algorithm.advantage", name, estimators.ESTIMATORS, estimators.INPUTS, settings)
+    policy_loss = policy_loss_for(config)
+    needed: dict[Role, object] = {
+        "policy": True,
+        "reference": config.name == "dpo" or config.kl_coef or "reference_logprobs" in policy_loss.names,
+        "critic": "values" in estimator.names,
+        "reward": recipe.reward.model.path,
+    }
+    return Algorithm(estimator, policy_loss, tuple(role for role, is_needed in needed.items() if is_needed))
 
 
-_ALGORITHMS = {"grpo": _grpo}
+def policy_loss_for(config: AlgorithmConfig, folder: Path | None = None) -> Formula:
+    name, settings = config.loss or _LOSS_OF.get(config.name, "clipped"), _settings(config, policy_losses.SETTINGS)
+    return Formula("algorithm.loss", name, policy_losses.POLICY_LOSSES, policy_losses.INPUTS, settings, folder)
 
 
-def algorithm_for(config: AlgorithmConfig) -> Algorithm:
-    return _ALGORITHMS[config.name](config)
+def _settings(config: AlgorithmConfig, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in names} | config.args

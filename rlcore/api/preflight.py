@@ -1,104 +1,104 @@
-"""Every check across recipe, model, devices and data. All of it happens before any weights load."""
+"""Every check across recipe, models and devices. All of it happens before any weights load."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
+from rlcore.api.model_files import ModelFiles, read_models
 from rlcore.cluster.hardware import has_fast_bfloat16
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
-from rlcore.core.layout import Placement
+from rlcore.core.layout import Layout, Placement
+from rlcore.core.roles import Role
+from rlcore.core.user_code import resolve_reference
 from rlcore.families import hf_folder
 from rlcore.families.architecture import Architecture
 from rlcore.families.layouts import check_split
-from rlcore.families.pretrained import Pretrained
-from rlcore.families.registry import read_architecture
 from rlcore.monitor.console import warn
 from rlcore.rollout.builtin.kv_cache import Shape, token_bytes
 from rlcore.rollout.choice import choose_engine
-from rlcore.tasks.chat import ChatFormat
-from rlcore.tasks.reward_function import AnswerNeed
-from rlcore.tasks.task_set import Task, TaskReader, resolve_path
-from rlcore.tasks.user_code import resolve_reference
+from rlcore.tasks.rows import resolve_path
 from rlcore.workers.setup import WorkerSetup
 
 _KV_CACHE_GIB = 2.0  # except for vLLM on a GPU, which takes a share of the memory
 
 
 @dataclass(frozen=True)
-class PlacedModel:
+class PlacedModels:
     recipe: Recipe  # with the dtype, the engine and what depends on them filled in
-    architecture: Architecture
-    chat: ChatFormat
+    models: dict[Role, ModelFiles]
     placement: Placement
     summary: list[str]  # for the user
-
-
-@dataclass(frozen=True)
-class Tasks:
-    train: list[Task]
-    eval_sets: dict[str, list[Task]]
-
-    @property
-    def longest_prompt(self) -> int:
-        return max(len(task.prompt_ids) for tasks in [self.train, *self.eval_sets.values()] for task in tasks)
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
     """A copy that means the same from any working folder."""
     recipe = copy.deepcopy(recipe)
     recipe.model.path = hf_folder.resolve_path(recipe.model.path)
-    recipe.reward.name = resolve_reference(recipe.reward.name)
+    for _, side, _ in recipe.side_models.values():
+        side.path = side.path and hf_folder.resolve_path(side.path)
+    for block, name in [(recipe.reward, "name"), (recipe.algorithm, "advantage"), (recipe.algorithm, "loss")]:
+        if reference := getattr(block, name):
+            setattr(block, name, resolve_reference(reference))
     for data in [recipe.data, *recipe.eval.sets.values()]:
         data.path = resolve_path(data.path)
+    recipe.sft.path = recipe.sft.path and resolve_path(recipe.sft.path)
     return recipe
 
 
-def place_model(recipe: Recipe, devices: Devices, launcher_name: str) -> PlacedModel:
-    folder = hf_folder.fetch(recipe.model.path, weights=False)
-    config = folder / "config.json"
-    model = read_architecture(hf_folder.read_json(config), str(config), recipe.model.ignore_config_fields)
-    check_split(recipe.parallel, model)
+def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launcher_name: str) -> PlacedModels:
+    models = read_models(recipe, roles)
+    policy = models["policy"].architecture
+    check_split(recipe.parallel, policy)
 
     recipe = copy.deepcopy(recipe)
     rollout = recipe.rollout
-    rollout.engine, engine = choose_engine(rollout, model, devices.kind)
-    placement = place(recipe, model, devices)
+    if recipe.generates:
+        rollout.engine, engine = choose_engine(rollout, policy, devices.kind)
+        if rollout.engine == "builtin" or devices.kind == "cpu":
+            rollout.kv_cache_gib = rollout.kv_cache_gib or _KV_CACHE_GIB
+    placement = place(recipe, {role: model.architecture for role, model in models.items()}, devices)
     if recipe.model.dtype == "auto":
         recipe.model.dtype = "bfloat16" if has_fast_bfloat16(devices.kind) else "float32"
-    if rollout.engine == "builtin" or devices.kind == "cpu":
-        rollout.kv_cache_gib = rollout.kv_cache_gib or _KV_CACHE_GIB
     if devices.kind == "cuda" and placement.size < devices.count:
         warn(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
 
-    layout = placement.layout
-    stages = f" (layers {'+'.join(map(str, layout.stage_layers))})" if layout.pp > 1 else ""
     summary = [
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
-        f"layout  TP {layout.tp} x PP {layout.pp}{stages} x DP {layout.dp} on {devices.kind}, by {launcher_name}",
-        f"engine  {engine}; {placement.replicas} replica(s) at TP {placement.engine_tp}, {rollout.placement}",
+        f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher_name}",
     ]
-    return PlacedModel(recipe, model, ChatFormat(folder), placement, summary)
+    for role, side in recipe.side_models.items():
+        if site := placement.others.get(role):
+            summary.append(f"{role:8}{models[role].path}; {_described(site.layout)}, {side.config.placement}")
+    if recipe.generates:
+        summary.append(f"engine  {engine}; {placement.replicas} replica(s) at TP {rollout.tp}, {rollout.placement}")
+    return PlacedModels(recipe, models, placement, summary)
 
 
-def read_tasks(placed: PlacedModel, answer_need: AnswerNeed) -> Tasks:
-    recipe, model = placed.recipe, placed.architecture
-    reader = TaskReader(placed.chat, answer_need, model.vocab, model.context, recipe.rollout.max_new_tokens)
-    train = reader.read(recipe.data, "data")
-    return Tasks(train, {name: reader.read(data, f"eval.sets.{name}") for name, data in recipe.eval.sets.items()})
-
-
-def worker_setup(placed: PlacedModel, longest_prompt: int) -> WorkerSetup:
+def worker_setup(placed: PlacedModels, longest_prompt: int) -> WorkerSetup:
     """The last step, because it downloads the weights."""
-    recipe, model, chat = placed.recipe, placed.architecture, placed.chat
-    _check_kv_cache(recipe, model, longest_prompt)
-    folder = hf_folder.fetch(recipe.model.path, weights=True)
-    files = hf_folder.locate_tensors(folder, model)
-    source = Pretrained(folder, model, files, min(model.vocab, chat.vocab_size), chat.stop_ids)
+    recipe, models = placed.recipe, placed.models
+    _check_kv_cache(recipe, models["policy"].architecture, longest_prompt)
     longest_sequence = longest_prompt + recipe.rollout.max_new_tokens
-    return WorkerSetup(recipe, source, placed.placement, longest_sequence, {"model.path": folder / "config.json"})
+    if "critic" in models and longest_sequence > (context := models["critic"].architecture.context):
+        raise UserError(
+            f"critic.path={models['critic'].path} has a context of {context} tokens, and the longest prompt plus "
+            f"rollout.max_new_tokens is {longest_sequence}; shorten one of them"
+        )
+    sources = {role: model.with_weights() for role, model in models.items()}
+    shared_files = {models[role].key: source.folder / "config.json" for role, source in sources.items()}
+    if (loss_file := (recipe.algorithm.loss or "").rpartition(":")[0]).endswith(".py"):
+        shared_files["algorithm.loss"] = Path(loss_file)
+    return WorkerSetup(recipe, sources, placed.placement, longest_sequence, shared_files)
+
+
+def _described(layout: Layout) -> str:
+    stages = f" (layers {'+'.join(map(str, layout.stage_layers))})" if layout.pp > 1 else ""
+    return f"TP {layout.tp} x PP {layout.pp}{stages} x DP {layout.dp}"
 
 
 def _check_kv_cache(recipe: Recipe, model: Architecture, longest_prompt: int) -> None:

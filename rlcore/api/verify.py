@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rlcore.algorithms.checks import checked_algorithm
 from rlcore.api.launch import launcher_for
-from rlcore.api.preflight import place_model, with_absolute_paths, worker_setup
+from rlcore.api.preflight import place_models, with_absolute_paths, worker_setup
+from rlcore.api.wiring import remote_models
 from rlcore.config.schema import Recipe
-from rlcore.controller.balance import Balancer
 from rlcore.controller.engine_pool import EnginePool
 from rlcore.controller.guard import logprob_bound, typical_gap
-from rlcore.core.batch import Share, TrainGroup, TrainSample
+from rlcore.controller.remote_model import RemoteModel
+from rlcore.core.batch import Counts, Share, TrainGroup, TrainSample
 from rlcore.core.engine import Request, Sampling, Stream, generate
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.trajectory import TokenIds, TokenValues
@@ -30,19 +32,21 @@ _LAYER_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}  # of a token's hidden sta
 
 def verify(recipe: Recipe) -> None:
     recipe = with_absolute_paths(recipe)
+    if checked_algorithm(recipe).roles != ("policy",) or recipe.is_supervised:
+        raise UserError("verify compares only the policy and its engine; leave out algorithm, critic and reward keys")
     with launcher_for(recipe) as launcher:
-        placed = place_model(recipe, launcher.devices, launcher.name)
-        context = placed.architecture.context
+        placed = place_models(recipe, ["policy"], launcher.devices, launcher.name)
+        chat, context = placed.models["policy"].chat, placed.models["policy"].architecture.context
         room = context - recipe.rollout.max_new_tokens
         if room < 1:
             raise UserError(f"rollout.max_new_tokens must be below the model's context of {context}")
-        texts = [placed.chat.render([{"role": "user", "content": question}]) for question in _QUESTIONS]
-        prompts = [ids[:room] for ids in placed.chat.encode(texts)]
+        texts = [chat.render([{"role": "user", "content": question}]) for question in _QUESTIONS]
+        prompts = [ids[:room] for ids in chat.encode(texts)]
         setup = worker_setup(placed, max(map(len, prompts)))
         say("\n".join(placed.summary))
         workers = launcher.start(setup, setup.placement, recipe.parallel.threads)
         groups = _draw(setup, workers, prompts)
-        megatron, layers = _run_megatron(setup, workers.subset(setup.placement.trainer_ranks), groups)
+        megatron, layers = _run_megatron(remote_models(placed, workers)["policy"], groups)
     _compare(setup, groups, megatron, layers)
 
 
@@ -59,17 +63,12 @@ def _draw(setup: WorkerSetup, workers: WorkerGroup, prompts: Sequence[TokenIds])
 
 
 def _run_megatron(
-    setup: WorkerSetup, trainers: WorkerGroup, groups: list[TrainGroup]
+    policy: RemoteModel, groups: list[TrainGroup]
 ) -> tuple[dict[int, TokenValues], dict[int, TokenValues]]:
     """Each sample's log-probs, and the hidden states of the last group's first sample."""
-    balancer = Balancer(setup.source.architecture, setup.layout, setup.recipe.train.max_tokens_per_microbatch)
-    logprobs = trainers.call_each(Worker.logprobs, balancer.shares_by_rank(groups), "policy").result()
-    layers = trainers.call_all(Worker.layer_outputs, Share([groups[-1:]], 1)).result()
-    return _merged(logprobs), _merged(layers)
-
-
-def _merged(answers: list[dict[int, TokenValues]]) -> dict[int, TokenValues]:
-    return {key: values for answer in answers for key, values in answer.items()}
+    logprobs = policy.forward(groups).result()
+    layers = policy.ranks.call_all(Worker.layer_outputs, Share([groups[-1:]], Counts.of(groups[-1:]))).result()
+    return logprobs, {depth: states for answer in layers for depth, states in answer.items()}
 
 
 def _compare(

@@ -59,6 +59,9 @@ def _train(options: argparse.Namespace) -> None:
 
     recipe = load_recipe(options.recipe, options.overrides)
     if options.print_config:
+        from rlcore.algorithms.checks import checked_algorithm
+
+        checked_algorithm(recipe)
         sys.stdout.buffer.write(to_yaml(recipe).encode())  # a recipe is UTF-8 in any locale
         return
     from rlcore.api.train import train

@@ -3,16 +3,15 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
-
-import torch
+from typing import Protocol
 
 from rlcore.cluster.placement import Devices
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.layout import Placement
+from rlcore.core.seat import Seat
 from rlcore.core.workers import Worker, WorkerGroup
 
-WorkerFactory = Callable[[torch.device, Any], Worker]  # the second is the bridge between worlds, if any
+WorkerFactory = Callable[[Seat], Worker]
 
 _LOST_PEER_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "ncclRemoteError")
 

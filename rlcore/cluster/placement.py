@@ -1,13 +1,15 @@
 """Fitting a recipe's ranks to the devices that there are."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
-from rlcore.core.layout import Placement
+from rlcore.core.layout import Layout, Placement, Site
+from rlcore.core.roles import Role
 from rlcore.families.architecture import Architecture
-from rlcore.families.layouts import layout_for
+from rlcore.families.layouts import check_split, layout_for
 
 
 @dataclass(frozen=True)
@@ -21,32 +23,62 @@ class Devices:
         return sum(self.per_node or ())
 
 
-def place(recipe: Recipe, model: Architecture, devices: Devices) -> Placement:
+def place(recipe: Recipe, models: Mapping[Role, Architecture], devices: Devices) -> Placement:
     """Fills in `parallel.dp` and `rollout.replicas`, and refuses what the devices cannot hold."""
-    parallel, rollout = recipe.parallel, recipe.rollout
-    colocated, per_copy = rollout.placement == "colocated", parallel.tp * parallel.pp
-    if devices.are_processes and not colocated:
-        raise UserError("rollout.placement=separate needs Ray; start it with `rlcore train`, without torchrun")
+    apart = {role: side for role, side in recipe.side_models.items() if side.config.placement == "separate"}
+    separate_keys = [side.key for side in apart.values()] + ["rollout"] * (recipe.rollout.placement == "separate")
+    if devices.are_processes and separate_keys:
+        raise UserError(
+            f"{separate_keys[0]}.placement=separate needs Ray; start it with `rlcore train`, without torchrun"
+        )
+    layouts = {}
+    for role, (key, config, whose) in apart.items():
+        check_split(config.parallel, models[role], f"{key}.parallel", whose)
+        layouts[role] = layout_for(config.parallel, models[role], config.parallel.dp or 1)
     to_fill = devices.count if devices.kind == "cuda" or devices.are_processes else 0
-    if colocated:
-        step = math.lcm(per_copy, rollout.tp)
-        dp = parallel.dp or max(1, to_fill // step) * step // per_copy
-        replicas, spare = divmod(dp * per_copy, rollout.tp)
-        if spare or rollout.replicas not in (None, replicas):
-            raise UserError(
-                f"colocated engines share the trainer's {dp * per_copy} rank(s), so rollout.tp x rollout.replicas "
-                "must equal that; change them or parallel.dp, or set rollout.placement=separate"
-            )
-    else:
-        for_engines = rollout.replicas * rollout.tp if rollout.replicas else max(rollout.tp, to_fill // 2)
-        dp = parallel.dp or max(1, (to_fill - for_engines) // per_copy)
-        replicas = rollout.replicas or max(1, (to_fill - dp * per_copy) // rollout.tp)
-    placement = Placement(layout_for(parallel, model, dp), rollout.tp, replicas, colocated)
+    dp, replicas = _fill(recipe, to_fill - sum(layout.world_size for layout in layouts.values()))
+    layout = layout_for(recipe.parallel, models["policy"], dp)
+    placement = Placement(layout, recipe.rollout.tp, replicas, recipe.rollout.placement == "colocated")
+    for role in (role for role in models if role != "policy"):
+        if role in layouts:
+            site = Site(layouts[role], placement.size)
+        else:
+            site = Site(_layout_beside(recipe, models[role], layout, role))
+        placement = replace(placement, others=placement.others | {role: site})
     if devices.are_processes:
         _check_processes(placement, devices)
     elif devices.per_node is not None:
-        _check_room(placement, devices, devices.per_node)
+        _check_room(placement, devices, devices.per_node, separate_keys)
     return placement
+
+
+def _fill(recipe: Recipe, devices: int) -> tuple[int, int]:
+    """The policy's DP size, and the number of engine replicas."""
+    parallel, rollout, per_copy = recipe.parallel, recipe.rollout, recipe.parallel.tp * recipe.parallel.pp
+    if rollout.placement == "separate":
+        for_engines = rollout.replicas * rollout.tp if rollout.replicas else max(rollout.tp, devices // 2)
+        dp = parallel.dp or max(1, (devices - for_engines) // per_copy)
+        return dp, rollout.replicas or max(1, (devices - dp * per_copy) // rollout.tp)
+    step = math.lcm(per_copy, rollout.tp)
+    dp = parallel.dp or max(1, devices // step) * step // per_copy
+    replicas, spare = divmod(dp * per_copy, rollout.tp)
+    if spare or rollout.replicas not in (None, replicas):
+        raise UserError(
+            f"colocated engines share the trainer's {dp * per_copy} rank(s), so rollout.tp x rollout.replicas "
+            "must equal that; change them or parallel.dp, or set rollout.placement=separate"
+        )
+    return dp, replicas if recipe.generates else 0
+
+
+def _layout_beside(recipe: Recipe, model: Architecture, policy: Layout, role: Role) -> Layout:
+    """The policy's layout, with even stages for a model of another depth."""
+    split = recipe.parallel if model.layers == sum(policy.stage_layers) else replace(recipe.parallel, stage_layers=None)
+    if side := recipe.side_models.get(role):
+        try:
+            check_split(split, model, whose=side.whose)
+        except UserError as error:
+            raise UserError(f"{error}, or set {side.key}.placement=separate") from None
+    return layout_for(split, model, policy.dp)
 
 
 def _check_processes(placement: Placement, devices: Devices) -> None:
@@ -60,10 +92,11 @@ def _check_processes(placement: Placement, devices: Devices) -> None:
         )
 
 
-def _check_room(placement: Placement, devices: Devices, per_node: tuple[int, ...]) -> None:
+def _check_room(placement: Placement, devices: Devices, per_node: tuple[int, ...], separate_keys: list[str]) -> None:
     unit = "GPU(s)" if devices.kind == "cuda" else "CPU(s)"
     if placement.size > devices.count:
-        keys = "parallel.tp x pp x dp" + ("" if placement.colocated else " + rollout.tp x replicas")
+        own = [f"{key}.tp x replicas" if key == "rollout" else f"{key}.parallel.tp x pp x dp" for key in separate_keys]
+        keys = " + ".join(["parallel.tp x pp x dp", *own])
         raise UserError(
             f"{keys} needs {placement.size} {unit}, and there are {devices.count}; lower them, or try the layout "
             'on this machine\'s CPUs, with CUDA_VISIBLE_DEVICES="" and no ray.address'

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from rlcore.cluster import hardware, network
 from rlcore.cluster.launcher import WorkerFactory, failures_named_after
 from rlcore.core.layout import Placement
+from rlcore.core.seat import Seat
 from rlcore.core.workers import Call, Worker
 
 
@@ -49,7 +50,7 @@ class RankActor:
 
     def start(self, job: Job) -> None:
         with failures_named_after(self._rank):
-            address, size = job.addresses[self._rank], job.placement.size
+            address, bridged = job.addresses[self._rank], job.placement.sync_ranks
             torch.set_num_threads(job.threads or hardware.threads_per_rank(job.addresses.count(address)))
             network.use_network_of(address)
             store: dist.Store
@@ -62,9 +63,9 @@ class RankActor:
             own_store = dist.PrefixStore(f"world{world.start}", store)
             network.join_world(job.device, store=own_store, rank=world.index(self._rank), world_size=len(world))
             bridge = None
-            if len(world) < size:
-                bridge = network.join_bridge(job.device, dist.PrefixStore("bridge", store), self._rank, size)
-            self._worker = job.factory(job.device, bridge)
+            if self._rank in bridged and not job.placement.colocated:
+                bridge = network.join_bridge(job.device, dist.PrefixStore("bridge", store), self._rank, len(bridged))
+            self._worker = job.factory(Seat(job.device, self._rank, bridge))
 
     def run(self, call: Call) -> Any:
         with failures_named_after(self._rank):

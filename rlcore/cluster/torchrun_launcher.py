@@ -19,6 +19,7 @@ from rlcore.cluster.node_watch import watching_other_nodes
 from rlcore.cluster.placement import Devices
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
+from rlcore.core.seat import Seat
 from rlcore.core.torchrun import started_by_torchrun
 from rlcore.core.workers import Call, Worker, WorkerGroup
 
@@ -80,7 +81,7 @@ class TorchrunLauncher(WorkerGroup):
         if isinstance(order, _Start):
             # torchrun sets OMP_NUM_THREADS=1 whatever the number of cores.
             torch.set_num_threads(order.threads or hardware.threads_per_rank(self._ranks_on_machine))
-            self._worker = order.factory(self._device, None)
+            self._worker = order.factory(Seat(self._device, self._rank))
         elif order:
             result = order.run(self._worker)
         results: list[Any] = [None] * self.size

@@ -9,9 +9,10 @@ from typing import Any, cast, get_args, get_origin
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
+from rlcore.config.combinations import check_combinations
 from rlcore.config.compose import compose_values
 from rlcore.config.keys import allows_null, type_of, without_null
-from rlcore.config.schema import Recipe
+from rlcore.config.schema import ALGORITHM_DEFAULTS, Recipe
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError
 
@@ -29,13 +30,21 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a YAML file or a shipped name, and each override is `key=value`."""
     values = _typed(compose_values(recipe, overrides), [], Recipe)
     _inherit_data_settings(values)
+    defaults = defaults_of(values.get("algorithm", {}).get("name"))
+    if values.get("reward", {}).get("model", {}).get("path"):
+        defaults.reward.name = None  # a rule is added to a learned reward only when it is named
     try:
-        loaded = cast(Recipe, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Recipe), escape(values))))
+        loaded = cast(Recipe, OmegaConf.to_object(OmegaConf.merge(defaults, escape(values))))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is required; set it in the recipe, or add {error.full_key}=...") from None
     _check_rules(loaded, "")
-    _check_combinations(loaded)
+    check_combinations(loaded)
     return loaded
+
+
+def defaults_of(algorithm: str | None) -> Any:
+    """The schema with an algorithm's own defaults, as an OmegaConf tree."""
+    return OmegaConf.merge(OmegaConf.structured(Recipe), ALGORITHM_DEFAULTS.get(algorithm or "", {}))
 
 
 def recipe_for_model(model: str, overrides: Sequence[str]) -> Recipe:
@@ -107,23 +116,3 @@ def _check_rules(block: Any, prefix: str) -> None:
             for rule in field.metadata.get("rules", ()):
                 if not all(map(rule.holds, value if isinstance(value, list) else [value])):
                     raise UserError(f"{key}={value!r} {rule.demand}")
-
-
-def _check_combinations(recipe: Recipe) -> None:
-    train, parallel = recipe.train, recipe.parallel
-    if len(recipe.optim.betas) != 2:
-        raise UserError(f"optim.betas={recipe.optim.betas} must hold two numbers")
-    if train.minibatches > train.prompts_per_step:
-        raise UserError(
-            f"train.minibatches={train.minibatches} exceeds train.prompts_per_step={train.prompts_per_step}; "
-            "it is a count, and each mini-batch needs at least one prompt"
-        )
-    if train.offload and recipe.rollout.placement != "colocated":
-        raise UserError("train.offload=true makes room for a colocated engine, and rollout.placement is separate")
-    if parallel.sequence_parallel and parallel.tp == 1:
-        raise UserError("parallel.sequence_parallel=true needs parallel.tp above 1")
-    if parallel.stage_layers is not None and len(parallel.stage_layers) != parallel.pp:
-        raise UserError(
-            f"parallel.stage_layers={parallel.stage_layers} must hold one number per stage, "
-            f"and parallel.pp is {parallel.pp}"
-        )

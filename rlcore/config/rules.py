@@ -22,6 +22,10 @@ def at_least(low: float) -> Rule:
     return Rule(lambda value: value >= low, f"must be at least {low}")
 
 
+def at_most(high: float) -> Rule:
+    return Rule(lambda value: value <= high, f"must be at most {high}")
+
+
 def above(low: float) -> Rule:
     return Rule(lambda value: value > low, f"must be above {low}")
 

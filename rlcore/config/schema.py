@@ -1,7 +1,7 @@
-"""Every recipe key, with its type, default and range. docs/recipes.md explains them."""
+"""Every recipe key, with its type, default and range. docs/recipes.md and docs/algorithms.md explain them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import MISSING
 
@@ -11,11 +11,28 @@ from rlcore.config.rules import (
     Rule,
     above,
     at_least,
+    at_most,
     below,
     one_of,
     reserved,
     setting,
 )
+from rlcore.core.roles import Role
+
+_KL_IN_REWARD = {"kl_in": "reward"}
+_SUPERVISED = {"eval": {"metric": "loss"}}
+# Where an algorithm's defaults differ from those of the fields below.
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "ppo": {"algorithm": {"group_size": 1, "whiten": True, **_KL_IN_REWARD}},
+    "dapo": {"algorithm": {"clip_high": 0.28, "overlong_penalty": 1.0, "dynamic_sampling": {"enabled": True}}},
+    "dr_grpo": {"algorithm": {"aggregation": "constant"}},
+    "gspo": {"algorithm": {"aggregation": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}},
+    "rloo": {"algorithm": {"aggregation": "sequence_sum", **_KL_IN_REWARD}},
+    "reinforce_pp": {"algorithm": {"group_size": 1, "whiten": True, **_KL_IN_REWARD}},
+    "sft": _SUPERVISED,
+    "dpo": _SUPERVISED,
+}
 
 
 @dataclass
@@ -32,15 +49,34 @@ class ModelConfig:
 
 
 @dataclass
-class ParallelConfig:
+class SplitConfig:
     tp: int = setting(1, at_least(1))
     pp: int = setting(1, at_least(1))
     dp: int | None = setting(None, at_least(1))
-    vpp: int = reserved(1)
-    ep: int = reserved(1)
     sequence_parallel: bool = False
     stage_layers: list[int] | None = setting(None, at_least(1))
+
+
+@dataclass
+class ParallelConfig(SplitConfig):
+    vpp: int = reserved(1)
+    ep: int = reserved(1)
     threads: int | None = setting(None, at_least(1))
+
+
+@dataclass
+class SideModelConfig:
+    """A model beside the policy."""
+
+    path: str | None = setting(None, NOT_EMPTY)
+    placement: str = setting("colocated", one_of("colocated", "separate"))
+    parallel: SplitConfig = field(default_factory=SplitConfig)
+
+
+class SideModel(NamedTuple):
+    key: str
+    config: SideModelConfig
+    whose: str  # for messages
 
 
 @dataclass
@@ -55,25 +91,64 @@ class DataConfig:
     path: str = setting(MISSING, NOT_EMPTY)
     prompt_key: str = setting("prompt", NOT_EMPTY)
     answer_key: str = setting("answer", NOT_EMPTY)
+    response_key: str = setting("response", NOT_EMPTY)
+    chosen_key: str = setting("chosen", NOT_EMPTY)
+    rejected_key: str = setting("rejected", NOT_EMPTY)
     system_prompt: str | None = setting(None, NO_CONTROL_CHARACTERS)
     reply_prefix: str | None = setting(None, NO_CONTROL_CHARACTERS)
     max_prompt_tokens: int | None = setting(None, at_least(1))
 
 
 @dataclass
+class RewardModelConfig(SideModelConfig):
+    weight: float = setting(1.0, Rule(lambda weight: weight != 0, "must not be 0"))
+
+
+@dataclass
 class RewardConfig:
-    name: str = setting("math", NOT_EMPTY)
+    name: str | None = setting("math", NOT_EMPTY)
     args: dict[str, Any] = field(default_factory=dict)
     timeout: float = setting(30.0, above(0), below(1_000_000))
+    model: RewardModelConfig = field(default_factory=RewardModelConfig)
+
+
+@dataclass
+class DynamicSamplingConfig:
+    enabled: bool = False
+    part: str = setting("score", NOT_EMPTY)
+    oversample: float = setting(1.5, at_least(1), at_most(100))
+    retries: int = setting(3, at_least(0))
+    when_short: str = setting("train", one_of("train", "stop"))
 
 
 @dataclass
 class AlgorithmConfig:
-    name: str = setting("grpo", one_of("grpo"))
-    group_size: int = setting(8, Rule(lambda size: size >= 2, "must be at least 2: GRPO compares a prompt's samples"))
-    kl_coef: float = setting(0.0, at_least(0))
+    name: str = setting("grpo", one_of(*ALGORITHM_DEFAULTS))
+    group_size: int = setting(8, at_least(1))
+    advantage: str | None = setting(None, NOT_EMPTY)
+    loss: str | None = setting(None, NOT_EMPTY)
+    args: dict[str, Any] = field(default_factory=dict)
+    gamma: float = setting(1.0, at_least(0), at_most(1))
+    gae_lambda: float = setting(1.0, at_least(0), at_most(1))
+    whiten: bool = False
+    aggregation: str = setting("token", one_of("token", "sequence", "sequence_sum", "constant"))
     clip_low: float = setting(0.2, above(0), below(1))
     clip_high: float = setting(0.2, above(0))
+    dual_clip: float | None = setting(None, above(1))
+    entropy_coef: float = setting(0.0, at_least(0))
+    behave_imp_weight_cap: float | None = setting(None, above(1))
+    behave_imp_weight_mode: str = setting("drop", one_of("drop", "clamp"))
+    kl_coef: float = setting(0.0, at_least(0))
+    kl_in: str = setting("loss", one_of("loss", "reward"))
+    kl_estimator: str | None = setting(None, one_of("k1", "k2", "k3"))
+    kl_target: float | None = setting(None, above(0))
+    kl_horizon: int = setting(10_000, at_least(1))
+    reward_scale: float = setting(1.0, above(0))
+    reward_clip: float | None = setting(None, above(0))
+    overlong_penalty: float = setting(0.0, at_least(0))
+    overlong_tokens: int | None = setting(None, at_least(1))
+    dynamic_sampling: DynamicSamplingConfig = field(default_factory=DynamicSamplingConfig)
+    dpo_beta: float = setting(0.1, above(0))
 
 
 @dataclass
@@ -99,9 +174,11 @@ class TrainConfig:
     steps: int | None = setting(None, at_least(1))
     prompts_per_step: int = setting(32, at_least(1))
     minibatches: int = setting(1, at_least(1))
+    update_epochs: int = setting(1, at_least(1))
     max_tokens_per_microbatch: int = setting(4096, at_least(1))
     recompute: bool = False
     offload: bool = False
+    deterministic: bool = False
     seed: int = setting(0, at_least(0))
 
 
@@ -117,6 +194,28 @@ class OptimConfig:
 
 
 @dataclass
+class CriticOptimConfig(OptimConfig):
+    lr: float = setting(1e-5, at_least(0))
+
+
+@dataclass
+class CriticConfig(SideModelConfig):
+    optim: CriticOptimConfig = field(default_factory=CriticOptimConfig)
+    warmup_steps: int = setting(0, at_least(0))
+    value_clip: float | None = setting(0.2, above(0))
+
+
+@dataclass
+class SftWarmupConfig:
+    steps: int = setting(0, at_least(0))
+    lr: float = setting(1e-5, at_least(0))
+    prompts_per_step: int | None = setting(None, at_least(1))
+    path: str | None = setting(None, NOT_EMPTY)
+    prompt_key: str | None = setting(None, NOT_EMPTY)
+    response_key: str | None = setting(None, NOT_EMPTY)
+
+
+@dataclass
 class CheckpointConfig:
     every: int = reserved(0)
     keep: int = reserved(2)
@@ -125,6 +224,7 @@ class CheckpointConfig:
 @dataclass
 class EvalConfig:
     every: int = setting(50, at_least(0))
+    metric: str = setting("reward", one_of("reward", "loss"))
     sets: dict[str, DataConfig] = field(default_factory=dict)
 
 
@@ -142,9 +242,27 @@ class Recipe:
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    sft: SftWarmupConfig = field(default_factory=SftWarmupConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     run: RunConfig = field(default_factory=RunConfig)
+
+    @property
+    def side_models(self) -> dict[Role, SideModel]:
+        return {
+            "critic": SideModel("critic", self.critic, "the critic's"),
+            "reward": SideModel("reward.model", self.reward.model, "the reward model's"),
+        }
+
+    @property
+    def is_supervised(self) -> bool:
+        """It trains on the data's replies, not on its own."""
+        return self.algorithm.name in ("sft", "dpo")
+
+    @property
+    def generates(self) -> bool:
+        return not self.is_supervised or (self.eval.metric == "reward" and bool(self.eval.sets))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rlcore.core.batch import MicroBatch, Share, TrainGroup, TrainSample
+from rlcore.core.batch import Counts, MicroBatch, Share, TrainGroup, TrainSample
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
 
@@ -17,8 +17,8 @@ class Balancer:
     def shares(self, groups: Sequence[TrainGroup]) -> list[Share]:
         """One per DP rank. Every sample lands in exactly one."""
         pieces = [piece for group in groups for piece in _within_budget(group, self.max_tokens)]
-        total_scored = sum(group.scored_tokens for group in groups)
-        return [Share(self._microbatches(own), total_scored) for own in self._spread(pieces)]
+        totals = Counts.of(groups)
+        return [Share(self._microbatches(own), totals) for own in self._spread(pieces)]
 
     def shares_by_rank(self, groups: Sequence[TrainGroup]) -> list[Share]:
         """The TP and PP ranks of a replica get the same."""
@@ -38,7 +38,7 @@ class Balancer:
         pieces = sorted(pieces, key=self.cost)
         while pieces:
             piece, rank = pieces.pop(), loads.index(min(loads))
-            if len(piece.samples) > 1 and loads[rank] + self.cost(piece) > 1.1 * fair:
+            if len(piece.samples) > 1 and not piece.inseparable and loads[rank] + self.cost(piece) > 1.1 * fair:
                 halves = [replace(piece, samples=piece.samples[start::2]) for start in (0, 1)]
                 if max(map(self.cost, halves)) < 0.8 * self.cost(piece):  # each half repeats the prompt
                     pieces = sorted(pieces + halves, key=self.cost)
@@ -65,11 +65,11 @@ class Balancer:
 
 
 def _within_budget(group: TrainGroup, max_tokens: int) -> Iterator[TrainGroup]:
-    """A group over the budget is cut into parts that repeat its prompt. A sample over it stands alone."""
+    """A group over the budget is cut into parts that repeat its prompt. A sample, or a pair, stands alone."""
     part: list[TrainSample] = []
     tokens = len(group.prompt_ids)
     for sample, length in zip(group.samples, group.input_lengths, strict=True):
-        if part and tokens + length > max_tokens:
+        if part and tokens + length > max_tokens and not group.inseparable:
             yield replace(group, samples=tuple(part))
             part, tokens = [], len(group.prompt_ids)
         part.append(sample)

@@ -1,96 +1,124 @@
-"""The controller's handle on the models: it splits each batch over the ranks, and combines their answers."""
+"""Updating the policy and the critic on a batch, and handing the policy's weights on."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from rlcore.controller.balance import Balancer
+import numpy as np
+
+from rlcore.config.schema import TrainConfig
 from rlcore.controller.guard import LogprobGuard
-from rlcore.core.batch import GradientReport, TrainGroup
+from rlcore.controller.remote_model import RemoteModel
+from rlcore.core.batch import Counts, LossReport, TrainGroup, annotated, mean_metrics, samples_of
 from rlcore.core.errors import RunError
-from rlcore.core.workers import Role, Worker, WorkerGroup
+from rlcore.core.layout import Placement
+from rlcore.core.roles import ObjectiveName, Role
+from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.monitor.console import warn
 from rlcore.monitor.metrics import Metrics
 
 MAX_SKIPS_IN_A_ROW = 10
+_NAMES: dict[Role, tuple[str, str]] = {"policy": ("actor", "optim.lr"), "critic": ("critic", "critic.optim.lr")}
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step trains."""
+
+    objective: ObjectiveName  # the policy's
+    lr: float | None  # None freezes the policy
+    critic_lr: float | None = None
+    minibatches: int = 1
+    epochs: int = 1
+    shuffle_seed: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls, train: TrainConfig, step: int, objective: ObjectiveName, lr: float | None, critic_lr: float | None = None
+    ) -> "Update":
+        return cls(objective, lr, critic_lr, train.minibatches, train.update_epochs, (train.seed, step))
+
+    def split(self, batch: list[TrainGroup]) -> Iterator[list[TrainGroup]]:
+        """The mini-batches that have a scored token. The groups come shuffled, and each later epoch shuffles anew."""
+        generator, order = np.random.default_rng(self.shuffle_seed), np.arange(len(batch))
+        for _ in range(self.epochs):
+            parts = ([batch[index] for index in part] for part in np.array_split(order, self.minibatches))
+            yield from (part for part in parts if Counts.of(part).tokens)
+            order = generator.permutation(len(batch))
 
 
 @dataclass
 class Learner:
-    workers: WorkerGroup  # the engines' ranks too
-    balancer: Balancer
-    roles: tuple[Role, ...]
-    minibatches: int
+    workers: WorkerGroup  # all of the job's
+    placement: Placement
+    models: Mapping[Role, RemoteModel]
     guard: LogprobGuard
-    _skips_in_a_row: int = 0
+    _skips_in_a_row: Counter[Role] = field(default_factory=Counter)
     _version: int = 0
 
-    @property
-    def _trainers(self) -> WorkerGroup:
-        return self.workers.subset(range(self.balancer.layout.world_size))
-
     def sync_weights(self, version: int) -> None:
-        self.workers.call_all(Worker.sync_weights, version).result()
+        if self.placement.replicas:
+            self.workers.subset(self.placement.sync_ranks).call_all(Worker.sync_weights, version).result()
         self._version = version
 
-    def update(self, batch: list[TrainGroup], lr: float) -> Metrics:
-        """One optimizer step per mini-batch. Token metrics are means over the whole batch."""
-        if "reference" in self.roles:
-            batch = self._with_logprobs(batch, "reference", "reference_logprobs")
-        # The first mini-batch still sees the old weights, so its own forward pass gives its old log-probs.
-        bounds = [-(-len(batch) * part // self.minibatches) for part in range(self.minibatches + 1)]
-        batch = batch[: bounds[1]] + self._with_logprobs(batch[bounds[1] :], "policy", "old_logprobs")
+    def update(self, batch: list[TrainGroup], update: Update) -> Metrics:
+        """One optimizer step of each model per mini-batch. Token metrics are means over all of them."""
+        if update.critic_lr is None:
+            return self._update_policy(batch, update)
+        critic, lr = self.models["critic"], update.critic_lr
+        # The critic's steps depend on nothing here, so on ranks of its own they run during the policy's.
+        steps = [(critic.compute_gradients(part, "value"), critic.apply_gradients(lr)) for part in update.split(batch)]
+        metrics, reports, norms = self._update_policy(batch, update), [], []
+        for gradients, norm in steps:
+            reports += gradients.result()
+            norms.append(self._watched(norm.result(), "critic"))
+        return metrics | _summary("critic", reports, norms, lr, update)
 
-        total_tokens = sum(group.scored_tokens for group in batch)
-        means: dict[str, Any] = Counter()
-        norms: list[float] = []
-        for start, stop in pairwise(bounds):
-            shares = self.balancer.shares_by_rank(batch[start:stop])
-            if tokens := shares[0].total_scored_tokens:
-                reports = self._trainers.call_each(Worker.compute_gradients, shares).result()
-                for report in reports:
-                    for name, value in report.metrics.items():
-                        means[name] += value * tokens / total_tokens
-                if not norms:
-                    means["logprob_error"] = self._compare_with_engine(batch, reports)
-                norms.append(self._step(lr))
-        skipped = self.minibatches - sum(map(math.isfinite, norms))
-        metrics = {**means, "grad_norm": fmean(norms or [0.0]), "lr": lr, "skipped_updates": skipped}
-        return {f"actor/{name}": value for name, value in metrics.items()}
+    def start_afresh(self) -> None:
+        self.models["policy"].ranks.call_all(Worker.start_afresh).result()
 
     def save_policy(self, folder: Path) -> None:
-        self._trainers.call_all(Worker.save_policy, folder).result()
+        self.models["policy"].ranks.call_all(Worker.save_policy, folder).result()
 
     def peak_memory_gib(self) -> float:
         return max(self.workers.call_all(Worker.peak_memory).result()) / 2**30
 
-    def _compare_with_engine(self, batch: list[TrainGroup], first: list[GradientReport]) -> float:
-        old = {
-            each.key: each.old_logprobs for group in batch for each in group.samples if each.old_logprobs is not None
-        }
-        for report in first:
-            old |= report.logprobs
-        return self.guard.check(batch, old, self._version)
+    def _update_policy(self, batch: list[TrainGroup], update: Update) -> Metrics:
+        policy, parts = self.models["policy"], list(update.split(batch)) if update.lr is not None else []
+        reports: list[LossReport] = []
+        norms: list[float] = []
+        metrics: Metrics = {}
+        unchecked = update.objective == "reinforcement" and Counts.of(batch).tokens > 0
+        old = {each.key: each.old_logprobs for each in samples_of(batch) if each.old_logprobs is not None}
+        if unchecked and not old:
+            # The first mini-batch still sees the old weights, so its own forward pass gives its old log-probs.
+            first = {each.key for part in parts[:1] for each in samples_of(part)}
+            old = policy.forward([group for group in batch if group.samples[0].key not in first]).result()
+        for part in parts:
+            assert update.lr is not None
+            reports += policy.compute_gradients(annotated(part, "old_logprobs", old), update.objective).result()
+            if unchecked:
+                old = {key: logprobs for report in reports for key, logprobs in report.outputs.items()} | old
+                metrics["actor/logprob_error"], unchecked = self.guard.check(batch, old, self._version), False
+            norms.append(self._watched(policy.apply_gradients(update.lr).result(), "policy"))
+        if unchecked:
+            metrics["actor/logprob_error"] = self.guard.check(batch, old, self._version)
+        return metrics if update.lr is None else metrics | _summary("policy", reports, norms, update.lr, update)
 
-    def _step(self, lr: float) -> float:
-        norm = self._trainers.call_all(Worker.apply_gradients, lr).result()[0]
-        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
-        if self._skips_in_a_row == MAX_SKIPS_IN_A_ROW:
-            raise RunError(f"the gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; try a lower optim.lr")
-        if self._skips_in_a_row:
-            warn("the gradient is not finite, so this update is skipped and the weights stay as they were")
+    def _watched(self, norm: float, role: Role) -> float:
+        self._skips_in_a_row[role] = 0 if math.isfinite(norm) else self._skips_in_a_row[role] + 1
+        if self._skips_in_a_row[role] == MAX_SKIPS_IN_A_ROW:
+            remedy = f"try a lower {_NAMES[role][1]}"
+            raise RunError(f"the {role}'s gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; {remedy}")
+        if self._skips_in_a_row[role]:
+            warn(f"the {role}'s gradient is not finite, so this update is skipped and its weights stay as they were")
         return norm
 
-    def _with_logprobs(self, groups: list[TrainGroup], role: Role, field: str) -> list[TrainGroup]:
-        if not groups:
-            return groups
-        answers = self._trainers.call_each(Worker.logprobs, self.balancer.shares_by_rank(groups), role).result()
-        values: dict[int, Any] = {key: logprobs for answer in answers for key, logprobs in answer.items()}
-        return [
-            replace(group, samples=tuple(replace(sample, **{field: values[sample.key]}) for sample in group.samples))
-            for group in groups
-        ]
+
+def _summary(role: Role, reports: list[LossReport], norms: list[float], lr: float, update: Update) -> Metrics:
+    skipped = update.minibatches * update.epochs - sum(map(math.isfinite, norms))
+    metrics = mean_metrics(reports) | {"grad_norm": fmean(norms or [0.0]), "lr": lr, "skipped_updates": skipped}
+    return {f"{_NAMES[role][0]}/{name}": value for name, value in metrics.items()}

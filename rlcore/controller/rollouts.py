@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rlcore.controller.reward import Reward
 from rlcore.core.engine import Engine, Request, Sampling, Stream, generate
 from rlcore.core.errors import RunError
 from rlcore.core.trajectory import Group, Sample, Trajectory
@@ -11,7 +12,7 @@ from rlcore.monitor.console import warn
 from rlcore.monitor.metrics import Stopwatch
 from rlcore.tasks.chat import ChatFormat
 from rlcore.tasks.reward_function import RewardInputs
-from rlcore.tasks.scorer import RewardFailure, Scorer
+from rlcore.tasks.scorer import RewardFailure
 from rlcore.tasks.task_set import Task
 
 MAX_FAILURES_IN_A_ROW = 64  # so that a reward that always hangs does not cost its deadline for a whole batch
@@ -25,7 +26,7 @@ class RewardBroken(RunError):
 class Rollouts:
     engine: Engine
     chat: ChatFormat
-    scorer: Scorer
+    reward: Reward
     seed: int
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
 
@@ -46,20 +47,22 @@ class Rollouts:
         ]
 
     def _score(self, tasks: list[Task], trajectories: list[Trajectory], sampling: Sampling) -> list[Sample]:
-        samples, failures, in_a_row = [], [], 0
+        batch = []
         for task, trajectory in zip(tasks, trajectories, strict=True):
             ids = trajectory.ids
             response = task.reply_prefix + self.chat.decode(ids[:-1] if ids[-1] in sampling.stop_ids else ids)
-            score = self.scorer.score(_reward_inputs(task, response, trajectory))
+            batch.append(_reward_inputs(task, response, trajectory))
+        samples, failures, in_a_row = [], [], 0
+        for task, trajectory, inputs, score in zip(tasks, trajectories, batch, self.reward.scores(batch), strict=True):
             if isinstance(score, RewardFailure):
                 failures.append(f"on {task.where}:\n{score.reason}")
                 in_a_row += 1
                 if in_a_row == min(len(tasks), MAX_FAILURES_IN_A_ROW):
                     raise RewardBroken(f"the reward failed {in_a_row} time(s) in a row, first {failures[-in_a_row]}")
-                samples.append(Sample(trajectory, response, None))
+                samples.append(Sample(trajectory, inputs.response, None))
             else:
                 in_a_row = 0
-                samples.append(Sample(trajectory, response, score))
+                samples.append(Sample(trajectory, inputs.response, score))
         if failures:
             count = f"{len(failures)} of {len(samples)}"
             warn(f"the reward failed for {count} samples, which are left out; first {failures[0]}")

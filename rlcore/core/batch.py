@@ -1,6 +1,9 @@
 """What the controller sends to the trainer."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 
@@ -14,6 +17,8 @@ class TrainSample:
     advantages: TokenValues | None = None
     old_logprobs: TokenValues | None = None  # None while the weights are still those of the step's start
     reference_logprobs: TokenValues | None = None
+    values: TokenValues | None = None  # the critic's, at the step's start
+    returns: TokenValues | None = None  # what the critic should have said
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class TrainGroup:
 
     prompt_ids: TokenIds
     samples: tuple[TrainSample, ...]
+    inseparable: bool = False  # the loss compares its samples, so they must run in one micro-batch
 
     @property
     def input_lengths(self) -> list[int]:
@@ -41,15 +47,50 @@ class TrainGroup:
 MicroBatch = list[TrainGroup]
 
 
+def samples_of(groups: Iterable[TrainGroup]) -> list[TrainSample]:
+    return [sample for group in groups for sample in group.samples]
+
+
+def annotated(groups: Sequence[TrainGroup], field: str, by_key: Mapping[int, TokenValues]) -> list[TrainGroup]:
+    """A copy in which the samples that `by_key` names have that value in `field`."""
+
+    def filled(sample: TrainSample) -> TrainSample:
+        change: dict[str, Any] = {field: by_key[sample.key]} if sample.key in by_key else {}
+        return replace(sample, **change)
+
+    return [replace(group, samples=tuple(map(filled, group.samples))) for group in groups]
+
+
+class Counts(NamedTuple):
+    """The denominators that a loss may have."""
+
+    tokens: int  # scored ones
+    sequences: int  # samples with a scored token
+
+    @classmethod
+    def of(cls, groups: Iterable[TrainGroup]) -> "Counts":
+        lengths = [int(sample.trajectory.mask.sum()) for sample in samples_of(groups)]
+        return cls(sum(lengths), sum(length > 0 for length in lengths))
+
+
 @dataclass(frozen=True)
 class Share:
     """One DP rank's part of a mini-batch."""
 
     microbatches: list[MicroBatch]  # may be empty
-    total_scored_tokens: int  # of the whole mini-batch: every rank's loss has this denominator
+    totals: Counts  # of the whole mini-batch: every rank's loss has the same denominator
 
 
 @dataclass(frozen=True)
-class GradientReport:
-    metrics: dict[str, float]  # they add up over ranks
-    logprobs: dict[int, TokenValues]  # from the forward pass, by the sample's key
+class LossReport:
+    sums: list[tuple[str, float, int]]  # a metric's name, a sum, and the count of what was summed
+    outputs: dict[int, TokenValues]  # the forward pass's log-probs or values, by the sample's key
+
+
+def mean_metrics(reports: Iterable[LossReport]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    for name, total, count in (entry for report in reports for entry in report.sums):
+        sums[name] += total
+        counts[name] += count
+    return {name: sums[name] / count for name, count in counts.items()}

@@ -1,7 +1,8 @@
 """The errors that the command line shows as a message instead of a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -14,6 +15,15 @@ class RunError(Exception):
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM, raised so that it unwinds the way Ctrl-C does."""
+
+
+@contextmanager
+def blamed_on(key: str) -> Iterator[None]:
+    """Name the recipe's key in the errors of code that serves several."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

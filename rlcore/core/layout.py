@@ -1,8 +1,10 @@
 """How a model is spread over ranks. Plain data: no process group is needed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from rlcore.core.roles import Role
 
 
 class Coordinates(NamedTuple):
@@ -40,13 +42,30 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Which ranks of a job train and which generate. Separate engines come after the trainer's ranks."""
+class Site:
+    """Where one model lives."""
 
     layout: Layout
+    first_rank: int = 0
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.layout.world_size)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What each rank of a job hosts. The policy's ranks come first, then separate engines, then separate models."""
+
+    layout: Layout  # the policy's
     engine_tp: int
-    replicas: int
+    replicas: int  # 0 if the run generates nothing
     colocated: bool
+    others: dict[Role, Site] = field(default_factory=dict)
+
+    @property
+    def sites(self) -> dict[Role, Site]:
+        return {"policy": Site(self.layout), **self.others}
 
     @property
     def trainer_ranks(self) -> range:
@@ -58,18 +77,34 @@ class Placement:
         return range(start, start + self.replicas * self.engine_tp)
 
     @property
+    def sync_ranks(self) -> range:
+        """Those that take part in a weight sync."""
+        return range(self.engine_ranks.stop)
+
+    @property
     def size(self) -> int:
-        return self.engine_ranks.stop
+        return self.worlds[-1].stop
 
     @property
     def worlds(self) -> list[range]:
         """The ranks of each default process group. Megatron and vLLM each take all of theirs."""
-        return [self.trainer_ranks] if self.colocated else [self.trainer_ranks, self.engine_ranks]
+        engines = [] if self.colocated else [self.engine_ranks]
+        return [self.trainer_ranks, *engines, *(site.ranks for site in self._separate_sites)]
 
     @property
     def blocks(self) -> list[int]:
         """The sizes of the runs of ranks that must share a node, so that no TP group spans two."""
         if self.colocated:
             block = math.lcm(self.layout.tp, self.engine_tp)
-            return [block] * (self.size // block)
-        return [self.layout.tp] * (self.layout.pp * self.layout.dp) + [self.engine_tp] * self.replicas
+            blocks = [block] * (self.layout.world_size // block)
+        else:
+            blocks = _tp_groups(self.layout) + [self.engine_tp] * self.replicas
+        return blocks + [block for site in self._separate_sites for block in _tp_groups(site.layout)]
+
+    @property
+    def _separate_sites(self) -> list[Site]:
+        return [site for site in self.others.values() if site.first_rank > 0]
+
+
+def _tp_groups(layout: Layout) -> list[int]:
+    return [layout.tp] * (layout.pp * layout.dp)

@@ -22,6 +22,11 @@ class Trajectory:
     finish_reason: FinishReason
     replica: int = 0  # of the engine that drew it
 
+    @classmethod
+    def given(cls, ids: TokenIds, mask: NDArray[np.bool_]) -> "Trajectory":
+        """Tokens that no engine drew."""
+        return cls(ids, mask, np.zeros(len(ids), np.float32), np.full(len(ids), -1, np.int32), "stop")
+
 
 @dataclass(frozen=True)
 class Score:
@@ -33,7 +38,7 @@ class Score:
 class Sample:
     trajectory: Trajectory
     response: str
-    score: Score | None  # None when the reward call failed
+    score: Score | None  # None when the reward call failed, and for a reply from the data
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from rlcore.core.batch import GradientReport, Share
+from rlcore.core.batch import LossReport, Share
 from rlcore.core.engine import Engine
+from rlcore.core.roles import ObjectiveName, Role
 from rlcore.core.trajectory import TokenValues
-
-Role = Literal["policy", "reference"]
 
 P = ParamSpec("P")
 Argument = TypeVar("Argument")
@@ -26,17 +25,23 @@ class Worker(Engine, Protocol):
     def sync_weights(self, version: int) -> None:
         """Stream the policy's weights into every engine replica."""
 
-    def logprobs(self, share: Share, role: Role) -> dict[int, TokenValues]:
-        """Each sample's token log-probs under a role's model, by the sample's key."""
+    def forward(self, share: Share, role: Role) -> dict[int, TokenValues]:
+        """Each sample's token log-probs, or values, under a role's model, by the sample's key."""
 
     def layer_outputs(self, share: Share) -> dict[int, TokenValues]:
         """The policy's hidden states [tokens, hidden] for one micro-batch, by the number of layers passed."""
 
-    def compute_gradients(self, share: Share) -> GradientReport:
+    def compute_loss(self, share: Share, objective: ObjectiveName) -> LossReport:
+        """Run forward only."""
+
+    def compute_gradients(self, share: Share, objective: ObjectiveName = "reinforcement") -> LossReport:
         """Run forward and backward."""
 
-    def apply_gradients(self, lr: float) -> float:
+    def apply_gradients(self, lr: float, role: Role = "policy") -> float:
         """Clip and step, unless the gradient is not finite. Returns its norm before clipping."""
+
+    def start_afresh(self) -> None:
+        """Go on as if the run began with today's policy: it becomes the reference, and its optimizer forgets."""
 
     def save_policy(self, folder: Path) -> None:
         """Write the policy as a Hugging Face folder."""
@@ -70,7 +75,7 @@ class WorkerGroup(ABC):
 
     @abstractmethod
     def subset(self, ranks: range) -> "WorkerGroup":
-        """The trainer's ranks, or the engines'."""
+        """The ranks of one model, or the engines'."""
 
     def call_all(
         self, method: Callable[Concatenate[Worker, P], Result], *args: P.args, **kwargs: P.kwargs

@@ -36,7 +36,8 @@ class Architecture:
     tied: bool
     padding_id: int | None  # as in transformers, looking this token up gives its embedding no gradient
     tensors: tuple[TensorRule, ...]
-    unused_tensors: tuple[str, ...]  # glob patterns of stored tensors that hold no weights
+    unused_tensors: tuple[str, ...]  # glob patterns of stored tensors that are not needed
+    scalar: bool = False  # its head gives one number per token, in place of logits
 
     def padded_vocab(self, tp: int) -> int:
         return -(-self.vocab // tp) * tp
@@ -54,13 +55,15 @@ class Architecture:
         """For `tokens` positions that make `attended` query-key pairs and `scored` rows of logits."""
         per_token = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn)
         per_pair = 2 * self.heads * self.head_dim
-        return 2 * (self.layers * (tokens * per_token + attended * per_pair) + scored * self.hidden * self.vocab)
+        head = self.hidden * (1 if self.scalar else self.vocab)
+        return 2 * (self.layers * (tokens * per_token + attended * per_pair) + scored * head)
 
 
 # Megatron's keys. A norm is named after the linear layer that Transformer Engine fuses it into.
 EMBEDDING = "embedding.word_embeddings.weight"
 FINAL_NORM = "decoder.final_layernorm.weight"
 OUTPUT = "output_layer.weight"
+VALUE_HEAD = "value_head.weight"
 LAYERS = "decoder.layers."
 QKV = LAYERS + "self_attention.linear_qkv"
 ATTENTION_OUT = LAYERS + "self_attention.linear_proj"

@@ -25,18 +25,18 @@ _TIED_HEAD = "lm_head.weight"
 
 
 def resolve_path(path: str) -> str:
-    """The form of `model.path` that means the same from any working folder. A hub name stays as it is."""
+    """The form of a model's path that means the same from any working folder. A hub name stays as it is."""
     folder = Path(path).expanduser()
     return str(folder.absolute()) if folder.exists() or path.startswith((".", "~")) else path
 
 
 def fetch(path: str, *, weights: bool) -> Path:
-    """The folder of `model.path`. For a hub name, the small files can come first, so mistakes show early."""
+    """A model's folder. For a hub name, the small files can come first, so mistakes show early."""
     folder = Path(resolve_path(path))
     if folder.is_dir():
         return folder
     if folder.is_absolute():
-        raise UserError(f"model.path={path} is not a folder")
+        raise UserError(f"{path} is not a folder")
     patterns = [*_SMALL_FILES, INDEX_FILE, "model*.safetensors"] if weights else _SMALL_FILES
     try:
         with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
@@ -45,7 +45,7 @@ def fetch(path: str, *, weights: bool) -> Path:
             return Path(snapshot_download(path, revision=commit, allow_patterns=patterns))
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         raise UserError(
-            f"model.path={path} is not a folder, and could not be fetched from Hugging Face: {first_line(error)}"
+            f"{path} is not a folder, and could not be fetched from Hugging Face: {first_line(error)}"
         ) from None
 
 
@@ -53,11 +53,11 @@ def read_json(file: Path) -> dict[str, Any]:
     try:
         values = json.loads(file.read_bytes())
     except OSError as error:
-        raise UserError(f"model.path: cannot read {file}: {error.strerror}") from None
+        raise UserError(f"cannot read {file}: {error.strerror}") from None
     except ValueError as error:
-        raise UserError(f"model.path: {file} is not valid JSON: {error}") from None
+        raise UserError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
-        raise UserError(f"model.path: {file} must hold a JSON object")
+        raise UserError(f"{file} must hold a JSON object")
     return values
 
 
@@ -74,15 +74,15 @@ def locate_tensors(folder: Path, architecture: Architecture) -> dict[str, Path]:
                         _check_header(f"{file}: {name}", tuple(header.get_shape()), header.get_dtype(), expected[name])
                     files[name] = file
         except (OSError, SafetensorError) as error:
-            raise UserError(f"model.path: {file} is missing or damaged: {first_line(error)}") from None
+            raise UserError(f"{file} is missing or damaged: {first_line(error)}") from None
     if missing := [name for name in expected if name not in files]:
-        raise UserError(f"model.path: {folder} lacks {_some(missing)}")
+        raise UserError(f"{folder} lacks {_some(missing)}")
     if architecture.tied and _TIED_HEAD in files:
         _check_tied_copy(files, architecture)
         del files[_TIED_HEAD]
     excused = architecture.unused_tensors
     if extra := [name for name in files if name not in expected and not any(fnmatch(name, glob) for glob in excused)]:
-        raise UserError(f"model.path: {folder} holds {_some(extra)}, for which its config.json has no place")
+        raise UserError(f"{folder} holds {_some(extra)}, for which its config.json has no place")
     return {name: files[name] for name in expected}
 
 
@@ -91,14 +91,14 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / WEIGHTS_FILE]
     if (folder / INDEX_FILE).exists():
         return [folder / name for name in sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))]
-    raise UserError(f"model.path: {folder} has no {WEIGHTS_FILE} or {INDEX_FILE}; only safetensors weights are read")
+    raise UserError(f"{folder} has no {WEIGHTS_FILE} or {INDEX_FILE}; only safetensors weights are read")
 
 
 def _check_header(where: str, shape: tuple[int, ...], dtype: str, expected: tuple[int, ...]) -> None:
     if shape != expected:
-        raise UserError(f"model.path: {where} has shape {list(shape)}, but config.json implies {list(expected)}")
+        raise UserError(f"{where} has shape {list(shape)}, but config.json implies {list(expected)}")
     if dtype not in ("F64", "F32", "F16", "BF16"):
-        raise UserError(f"model.path: {where} is stored as {dtype}; quantized weights are not supported")
+        raise UserError(f"{where} is stored as {dtype}; quantized weights are not supported")
 
 
 def _check_tied_copy(files: dict[str, Path], architecture: Architecture) -> None:
@@ -106,7 +106,7 @@ def _check_tied_copy(files: dict[str, Path], architecture: Architecture) -> None
     with safe_open(files[embedding], framework="pt") as first, safe_open(files[_TIED_HEAD], framework="pt") as second:
         if not first.get_tensor(embedding).equal(second.get_tensor(_TIED_HEAD)):
             raise UserError(
-                f"model.path: config.json says tie_word_embeddings, but {_TIED_HEAD} in {files[_TIED_HEAD]} differs "
+                f"config.json says tie_word_embeddings, but {_TIED_HEAD} in {files[_TIED_HEAD]} differs "
                 f"from {embedding}; set the field to false"
             )
 

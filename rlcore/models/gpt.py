@@ -24,10 +24,13 @@ from rlcore.families.architecture import Architecture
 from rlcore.models.attention import SharedPromptAttention
 from rlcore.models.layers import RMSNorm, SwiGLU
 from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
+from rlcore.models.value_head import ValueHead
 
 
 class PackedGPT(GPTModel):
     """Its forward pass ends at the hidden states, so that only scored positions get logits."""
+
+    output_layer: Any
 
     def _postprocess(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         return hidden_states
@@ -35,7 +38,13 @@ class PackedGPT(GPTModel):
     def score(
         self, hidden: Tensor, positions: Tensor, targets: Tensor, usable_vocab: int, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        """On the last stage: the log-probs of `targets` [scored], and the entropy, at `positions` [scored]."""
+        """On the last stage: the log-probs of `targets` [scored], and the entropy, at `positions` [scored].
+
+        A model with a value head gives its values there, and no entropy.
+        """
+        if isinstance(self.output_layer, ValueHead):
+            values = self.output_layer(hidden).index_select(0, positions)
+            return values, torch.zeros_like(values)
         # Each branch sums the gradient over TP in its backward pass.
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True)
@@ -62,6 +71,8 @@ def build_gpt(
             share_embeddings_and_output_weights=model.tied,
             position_embedding_type="none",  # the attention applies RoPE, from the pack's own positions
         )
+    if model.scalar and gpt.post_process:
+        gpt.output_layer = ValueHead(gpt.config)
     if stage == 0 and model.padding_id is not None:
         gpt.embedding.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
     mark_split_weights(gpt)
@@ -128,6 +139,7 @@ def _transformer_config(
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # variable lengths demand it, even of a dense model
         batch_p2p_comm=False,
+        deterministic_mode=torch.are_deterministic_algorithms_enabled(),
         calculate_per_token_loss=True,  # gradients are summed over micro-batches and DP ranks, never averaged
         recompute_granularity="full" if recompute else None,
         recompute_method="uniform" if recompute else None,

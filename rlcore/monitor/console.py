@@ -11,6 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from rlcore.monitor.metrics import Metrics
 
+_HEADLINES = {"accuracy": ".1%", "reward": ".3f", "loss": ".3f"}  # an evaluation shows the first that it has
+
 
 def say(text: str) -> None:
     # Rich redirects the streams while a bar shows, and passes their text through as it is.
@@ -28,18 +30,18 @@ class StepDisplay:
         self._first_step: tuple[int, float] | None = None
 
     def show(self, step: int, metrics: Metrics) -> None:
-        if "rollout/reward" in metrics:
+        if "time/step" in metrics:
             left = timedelta(seconds=round(self._seconds_per_step(step, metrics) * (self._steps - step)))
-            status = f"reward {metrics['rollout/reward']:.3f}  {metrics['time/step']:.1f} s/step  {left} left"
+            name, key = ("reward", "rollout/reward") if "rollout/reward" in metrics else ("loss", "actor/loss")
+            status = f"{name} {metrics[key]:.3f}  {metrics['time/step']:.1f} s/step  {left} left"
             self._bar.update(self._task, completed=step, status=status)
             if self._bar.disable:
                 say(f"step {step}/{self._steps}  {status}")
-        for name in [
-            key.split("/")[1] for key in metrics if key.startswith("eval/") and key.split("/")[2:] == ["reward"]
-        ]:
-            accuracy = metrics.get(f"eval/{name}/accuracy")
-            result = f"reward {metrics[f'eval/{name}/reward']:.3f}" if accuracy is None else f"accuracy {accuracy:.1%}"
-            say(f"step {step}/{self._steps}  eval {name}: {result}")
+        for name in dict.fromkeys(key.split("/")[1] for key in metrics if key.startswith("eval/")):
+            for headline, form in _HEADLINES.items():
+                if (value := metrics.get(f"eval/{name}/{headline}")) is not None:
+                    say(f"step {step}/{self._steps}  eval {name}: {headline} {value:{form}}")
+                    break
 
     def _seconds_per_step(self, step: int, metrics: Metrics) -> float:
         """The mean since the first step, which is slower than the rest. It includes evaluations."""

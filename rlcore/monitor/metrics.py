@@ -22,7 +22,7 @@ class Stopwatch:
         self.metrics[f"time/{phase}"] += time.perf_counter() - start
 
 
-def sample_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
+def sample_metrics(groups: Sequence[Group]) -> Metrics:
     """At least one sample must have a score."""
     samples = [sample for group in groups for sample in group.samples]
     scores = [sample.score for sample in samples if sample.score]
@@ -37,15 +37,16 @@ def sample_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     parts = _part_means(scores)
     if "accuracy" in parts:
         metrics["accuracy"] = parts.pop("accuracy")
-    metrics |= {f"reward/{name}": mean for name, mean in parts.items()}
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+    return metrics | {f"reward/{name}": mean for name, mean in parts.items()}
 
 
-def rollout_metrics(groups: Sequence[Group]) -> Metrics:
-    distinct_rewards = [{sample.score.reward for sample in group.samples if sample.score} for group in groups]
-    metrics = sample_metrics(groups, "rollout")
-    metrics["rollout/zero_advantage_ratio"] = fmean(len(rewards) <= 1 for rewards in distinct_rewards)
-    metrics["actor/task_reward"] = metrics["rollout/reward"]  # every scored sample is trained on
+def rollout_metrics(drawn: Sequence[Group], trained_on: Sequence[Group]) -> Metrics:
+    metrics = {f"rollout/{name}": value for name, value in sample_metrics(drawn).items()}
+    if len(drawn[0].samples) > 1:
+        distinct_rewards = [{sample.score.reward for sample in group.samples if sample.score} for group in drawn]
+        metrics["rollout/zero_advantage_ratio"] = fmean(len(rewards) <= 1 for rewards in distinct_rewards)
+    if trained_on:
+        metrics["actor/task_reward"] = sample_metrics(trained_on)["reward"]
     return metrics
 
 

@@ -14,12 +14,14 @@ SPLITS = {"builtin:ages-train": slice(0, 400), "builtin:ages-heldout": slice(400
 
 def rows(split: str) -> list[dict[str, Any]]:
     generator = random.Random(0)
-    answers: dict[str, int] = {}  # by question, so the splits share none
+    answers: dict[str, tuple[int, int]] = {}  # the right age and a wrong one, by question, so the splits share none
     while len(answers) < 500:
         people = list(zip(generator.sample(_NAMES, 3), generator.sample(range(2, 100), 3), strict=True))
         asked, answer = people[len(answers) % 3]  # in turn, so that always naming one place scores a third
-        answers[" ".join(f"{name} is {age}." for name, age in people) + f" How old is {asked}?"] = answer
+        _, wrong = people[(len(answers) + 1 + len(answers) // 3 % 2) % 3]
+        answers[" ".join(f"{name} is {age}." for name, age in people) + f" How old is {asked}?"] = answer, wrong
     return [
-        {"prompt": [*_EXAMPLE, {"role": "user", "content": question}], "answer": str(answer)}
-        for question, answer in list(answers.items())[SPLITS[split]]
+        {"prompt": [*_EXAMPLE, {"role": "user", "content": question}], "rejected": str(wrong)}
+        | dict.fromkeys(["answer", "response", "chosen"], str(answer))
+        for question, (answer, wrong) in list(answers.items())[SPLITS[split]]
     ]

@@ -1,6 +1,8 @@
 """Text to token ids and back, by the model's own tokenizer and chat template."""
 
+import re
 from collections.abc import Sequence
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +22,59 @@ class ChatFormat:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each tokenizer back end has its own
-            raise UserError(f"model.path: cannot load the tokenizer in {folder}: {first_line(error)}") from None
-        ids = set(self._tokenizer.get_vocab().values())
+            raise UserError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        ids = set(self.vocabulary.values())
         if ids <= set(self._tokenizer.all_special_ids):  # without its files, transformers makes an empty tokenizer
-            raise UserError(f"model.path: {folder} has no tokenizer files")
+            raise UserError(f"{folder} has no tokenizer files")
         self.vocab_size: int = max(ids) + 1
         self.has_template = self._tokenizer.chat_template is not None
-        self.stop_ids = frozenset(self._declared_stop_ids(folder) | self._turn_end_ids())
+        turn_end_ids = self._turn_end_ids()
+        self.stop_ids = frozenset(self._declared_stop_ids(folder) | turn_end_ids)
+        stops = {token: number for token, number in self.vocabulary.items() if number in self.stop_ids}
+        self._any_stop = "|".join(map(re.escape, stops)) or "(?!)"
+        closers = [token for token, number in stops.items() if number in turn_end_ids]
+        self._turn_end: str | None = next(iter(closers), self._tokenizer.eos_token or next(iter(stops), None))
 
     def render(self, messages: list[Message]) -> str:
         """The text up to where the model's reply begins. Without a template, the messages are just joined."""
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+
+    def render_finished(self, messages: list[Message]) -> str:
+        """A chat that ends with a reply."""
+        if not self.has_template:
+            return self.render(messages[:-1]) + str(messages[-1]["content"])
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
+
+    def reply_text(self, messages: list[Message], prompt: str) -> str:
+        """What the model must write after `prompt` to give the last message, up to and with the token that ends it."""
+        finished = self.render_finished(messages)
+        if finished.startswith(prompt):
+            text = finished.removeprefix(prompt)
+        else:  # the prompt opens the reply, with a think tag for example, in a way that the finished chat does not show
+            opening = prompt[len(commonprefix([prompt, finished])) :]  # noqa: RUF071 (these are no paths)
+            text = messages[-1]["content"].removeprefix(opening)
+        if ending := re.search(rf"({self._any_stop})(?:\s|{self._any_stop})*\Z", text):
+            return text[: ending.end(1)]
+        if self._turn_end is None:
+            raise UserError("the model has no EOS token with which a reply could end")
+        return text + self._turn_end
+
+    def encode_reply(self, prompt: str, reply: str) -> tuple[TokenIds, TokenIds]:
+        """The prompt's ids are those that generation would get, even where a token could span both texts."""
+        prompt_ids, together = self.encode([prompt, prompt + reply])
+        if np.array_equal(together[: len(prompt_ids)], prompt_ids):
+            return prompt_ids, together[len(prompt_ids) :]
+        return prompt_ids, np.array(self._tokenizer(reply, add_special_tokens=False)["input_ids"], np.int32)
+
+    def encode_finished(self, messages: list[Message]) -> TokenIds:
+        """As transformers gives a chat, or else plain text, to a classifier."""
+        encoded = self._tokenizer(
+            self.render_finished(messages), add_special_tokens=not self.has_template, verbose=False
+        )
+        return np.array(encoded["input_ids"], np.int32)
 
     def encode(self, prompts: Sequence[str]) -> list[TokenIds]:
         """A template writes its own special tokens. Plain text gets the tokenizer's BOS, once, and never an EOS."""
@@ -61,7 +103,7 @@ class ChatFormat:
         try:
             text = self._tokenizer.apply_chat_template(turns, tokenize=False)
         except Exception as error:  # a template can raise anything
-            raise UserError(f"model.path: its chat template fails on a plain exchange: {first_line(error)}") from None
+            raise UserError(f"its chat template fails on a plain exchange: {first_line(error)}") from None
         after_reply = text.partition("rlcore-reply")[2].lstrip()
         added = self._tokenizer.added_tokens_decoder
         return {number for number, token in added.items() if token.special and after_reply.startswith(token.content)}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, SupportsFloat
 
 from rlcore.core.errors import UserError, suggest
+from rlcore.core.user_code import load_function
 from rlcore.tasks.builtin_rewards import BUILTIN_REWARDS
-from rlcore.tasks.user_code import load_function
 
 # What a reward needs of the answer column: nothing, any value, or text or a number to compare with.
 AnswerNeed = Literal["nothing", "anything", "comparable"]

@@ -7,8 +7,8 @@ import time
 from multiprocessing.connection import Connection
 
 from rlcore.core.errors import UserError
+from rlcore.core.user_code import users_traceback
 from rlcore.tasks.reward_function import RewardFunction
-from rlcore.tasks.user_code import users_traceback
 
 
 def serve(descriptor: int) -> None:

@@ -41,10 +41,15 @@ class Optimizer:
 
     def state(self) -> list[torch.Tensor]:
         """Adam's moments, and the master weights where they are not the model's own."""
-        adams = [part.optimizer for part in self._megatron.chained_optimizers]
-        moments = [tensor for adam in adams for state in adam.state.values() for tensor in state.values()]
         masters = [weight for group in self._megatron.param_groups for weight in group["params"]]
-        return moments + masters if self.ddp.config.bf16 else moments
+        return self._moments() + (masters if self.ddp.config.bf16 else [])
+
+    def forget(self) -> None:
+        """Adam starts anew. The master weights stay."""
+        for moment in self._moments():
+            moment.zero_()
+        for group in self._megatron.param_groups:
+            group["step"] = 0
 
     def zero_gradients(self) -> None:
         self.ddp.zero_grad_buffer()
@@ -65,6 +70,10 @@ class Optimizer:
                     weight.grad.mul_(clipping)
         self._megatron.step_with_ready_grads()
         return norm
+
+    def _moments(self) -> list[torch.Tensor]:
+        adams = [part.optimizer for part in self._megatron.chained_optimizers]
+        return [tensor for adam in adams for state in adam.state.values() for tensor in state.values()]
 
 
 def _reduce_gradients(models: list[DistributedDataParallel], token_count: Any, **options: Any) -> None:

@@ -10,36 +10,35 @@ from torch import Tensor
 
 from rlcore.core.batch import MicroBatch, Share
 from rlcore.core.layout import Coordinates, Layout
-from rlcore.core.trajectory import TokenValues
 from rlcore.families.pretrained import Pretrained
 from rlcore.models.gpt import PackedGPT
-from rlcore.trainer.packing import Pack, by_sample, pack
+from rlcore.trainer.packing import Pack, pack
 
 Report = TypeVar("Report")
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What the models on one rank have in common."""
+    """One model's part on this rank, apart from its weights."""
 
     source: Pretrained
     layout: Layout
     at: Coordinates
     dtype: torch.dtype
     device: torch.device
-    temperature: float
 
     def run(
         self,
         model: Any,
         share: Share,
         finish: Callable[[Pack, Tensor, Tensor], tuple[Tensor, Report]],
+        temperature: float,
         *,
         backward: bool,
     ) -> list[Report]:
         """`model` is a `PackedGPT`, inside Megatron's DDP for a backward pass.
 
-        On the last stage, `finish` turns each pack's log-probs and entropy into a loss and a report.
+        On the last stage, `finish` turns the result of `PackedGPT.score` for each pack into a loss and a report.
         Of the ranks that run this share, one returns the reports.
         """
         gpt: PackedGPT = model.module if backward else model
@@ -49,7 +48,7 @@ class Pipeline:
 
             def loss_step(hidden: Tensor) -> tuple[Tensor, int, Report]:
                 vocab = self.source.usable_vocab
-                scores = gpt.score(hidden, packed.predictors, packed.targets, vocab, self.temperature)
+                scores = gpt.score(hidden, packed.predictors, packed.targets, vocab, temperature)
                 loss, report = finish(packed, *scores)
                 return loss, 0, report  # no token count: the loss already has its denominator
 
@@ -67,9 +66,3 @@ class Pipeline:
                 forward_only=not backward,
             )
         return reports if self.at.tp == 0 else []
-
-    def logprobs(self, model: PackedGPT, share: Share) -> dict[int, TokenValues]:
-        reports = self.run(
-            model, share, lambda packed, logprobs, _: (logprobs, by_sample(packed.samples, logprobs)), backward=False
-        )
-        return {key: values for report in reports for key, values in report.items()}

@@ -17,7 +17,7 @@ from rlcore.weights.local_shards import LocalShards
 def load_pretrained(model: PackedGPT, source: Pretrained, layout: Layout, at: Coordinates) -> None:
     """Read this rank's share, and nothing else, from the memory-mapped files."""
     for parameter in model.parameters():
-        parameter.zero_()  # padded vocabulary rows have no source
+        parameter.zero_()  # padded vocabulary rows, and a new value head, have no source
     by_file: dict[Path, list[Slice]] = defaultdict(list)
     for piece in slices_of(source.architecture, layout, at.tp, at.pp):
         by_file[source.tensor_files[piece.hf_name]].append(piece)

@@ -1,19 +1,23 @@
 """What every kind of rank has."""
 
 import resource
-from typing import Any
+from functools import cached_property
 
 import torch
 
+from rlcore.core.seat import Seat
 from rlcore.weights.sharding_manager import ShardingManager
 from rlcore.workers.setup import WorkerSetup
 
 
 class Rank:
-    def __init__(self, setup: WorkerSetup, device: torch.device, bridge: Any) -> None:
-        self._setup, self._device, self._bridge = setup, device, bridge
-        bucket_bytes = int(setup.recipe.rollout.sync_bucket_mib * 2**20)
-        self._manager = ShardingManager(setup.source.architecture, setup.layout, setup.dtype, device, bucket_bytes)
+    def __init__(self, setup: WorkerSetup, seat: Seat) -> None:
+        self._setup, self._device, self._bridge = setup, seat.device, seat.bridge
+
+    @cached_property
+    def _manager(self) -> ShardingManager:
+        setup, bucket_bytes = self._setup, int(self._setup.recipe.rollout.sync_bucket_mib * 2**20)
+        return ShardingManager(setup.source.architecture, setup.layout, setup.dtype, self._device, bucket_bytes)
 
     def peak_memory(self) -> int:
         if self._device.type == "cuda":

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rlcore.core.engine import Completion, Request
+from rlcore.core.seat import Seat
 from rlcore.rollout.builtin.decoder import Decoder
 from rlcore.rollout.builtin.engine import BuiltinEngine
 from rlcore.rollout.hosted import HostedEngine
@@ -19,9 +20,9 @@ from rlcore.workers.setup import WorkerSetup
 
 
 class EngineRank(Rank):
-    def __init__(self, setup: WorkerSetup, device: torch.device, bridge: Any) -> None:
-        super().__init__(setup, device, bridge)
-        self._engine = _build_engine(setup, device)
+    def __init__(self, setup: WorkerSetup, seat: Seat) -> None:
+        super().__init__(setup, seat)
+        self._engine = _build_engine(setup, seat.device)
         if setup.placement.colocated:
             self._engine.sleep()
 

@@ -1,5 +1,6 @@
 """All that a rank needs to become a worker. Importing this imports neither Megatron nor vLLM."""
 
+import os
 import socket
 import time
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from rlcore.compat.glibc import keep_freed_memory
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement
+from rlcore.core.roles import Role
+from rlcore.core.seat import Seat
 from rlcore.core.workers import Worker
 from rlcore.families.pretrained import Pretrained
 
@@ -21,10 +24,15 @@ _LAG_SECONDS = 10  # a network file system may show a new file late
 @dataclass(frozen=True)
 class WorkerSetup:
     recipe: Recipe  # resolved: nothing in it is `auto`
-    source: Pretrained
+    sources: dict[Role, Pretrained]
     placement: Placement
     longest_sequence: int  # of a prompt and its reply
     shared_files: dict[str, Path] = field(default_factory=dict)  # by the key of its folder: what every node must see
+    working_folder: Path = field(default_factory=Path.cwd)  # the controller's
+
+    @property
+    def source(self) -> Pretrained:
+        return self.sources["policy"]
 
     @property
     def layout(self) -> Layout:
@@ -34,18 +42,21 @@ class WorkerSetup:
     def dtype(self) -> torch.dtype:
         return cast(torch.dtype, getattr(torch, self.recipe.model.dtype))
 
-    def __call__(self, device: torch.device, bridge: Any = None) -> Worker:
-        """`bridge` is the group of all ranks, if trainer and engines have a world each."""
+    def __call__(self, seat: Seat) -> Worker:
         self._check_shared_files()
+        _set_deterministic(self.recipe.train.deterministic)
+        trains, generates = seat.rank in self.placement.trainer_ranks, seat.rank in self.placement.engine_ranks
         kind: Any
-        if self.placement.colocated:
+        if trains and generates:
             from rlcore.workers.colocated_rank import ColocatedRank as kind
-        elif bridge.rank() in self.placement.trainer_ranks:
+        elif trains:
             from rlcore.workers.trainer_rank import TrainerRank as kind
-        else:
+        elif generates:
             from rlcore.workers.engine_rank import EngineRank as kind
-        worker: Worker = kind(self, device, bridge)
-        if device.type == "cpu":
+        else:
+            from rlcore.workers.model_rank import ModelRank as kind
+        worker: Worker = kind(self, seat)
+        if seat.device.type == "cpu":
             keep_freed_memory()
         return worker
 
@@ -59,3 +70,12 @@ class WorkerSetup:
                         "put that folder on a file system that all nodes share"
                     )
                 time.sleep(0.5)
+
+
+def _set_deterministic(wanted: bool) -> None:
+    """Before the first matrix product or collective on a GPU, which is when cuBLAS and NCCL read their settings."""
+    if wanted:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_ALGO", "Ring")
+    if wanted != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler, which is slow
+        torch.use_deterministic_algorithms(wanted)

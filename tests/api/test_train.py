@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
 
+from rlcore.config.load import load_recipe
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.trajectory import Trajectory
 from tests.support import oracle, tiny
@@ -85,7 +86,8 @@ def test_final_is_what_transformers_and_adamw_make_of_the_samples(ranks, tiny_re
     optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-3)
     for row, lr in zip(read_jsonl(tmp_path / "metrics.jsonl")[1:], [1e-2, 1e-2, 5e-3], strict=True):
         optimizer.zero_grad()
-        oracle.grpo_backward(model, list(replayed(read_jsonl(tmp_path / f"samples/step_{row['step']}.jsonl"))))
+        batch = list(replayed(read_jsonl(tmp_path / f"samples/step_{row['step']}.jsonl")))
+        oracle.backward(model, batch, load_recipe(str(tiny_recipe)))
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2).item()
         assert norm > 0.2
         assert (row["actor/grad_norm"], row["actor/lr"]) == pytest.approx((norm, lr), rel=1e-4)

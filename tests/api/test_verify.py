@@ -31,7 +31,7 @@ def _verdict(recipe, damaged):
 
     logits = Decoder.logits
     with (
-        patch("rlcore.workers.trainer_rank.load_pretrained", load_and_damage),
+        patch("rlcore.trainer.role_model.load_pretrained", load_and_damage),
         patch.object(Decoder, "logits", lambda *call: logits(*call) * (1.2 if damaged == "engine" else 1)),
     ):
         try:

@@ -1,5 +1,6 @@
 """A user's mistake ends with status 2 and a short message, before any worker starts or any folder is made."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -63,6 +64,38 @@ def test_unsupported_model(error_of, tiny_model, tmp_path):
 def test_a_model_without_its_tokenizer(error_of, tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("tok*", "*.jinja"))
     assert "tokenizer" in error_of("model.path=model")
+
+
+def test_a_critic_with_another_tokenizer(error_of, tmp_path, capsys):
+    tiny.save_tokenizer(tiny.save_classifier(tmp_path / "critic"), tokens=[*tiny.TOKENS[:5], *tiny.TOKENS[:4:-1]])
+    capsys.readouterr()
+    error = error_of("algorithm.name=ppo", "critic.path=critic")
+    assert "another tokenizer than the policy" in error and r"'\n' is token 5 of the policy, and is 100 in" in error
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "message"),
+    [
+        ({"num_labels": 2}, "reward.model.path=side", "reward.model.path: .* a classifier with 2 labels"),
+        ({"max_position_embeddings": 20}, "algorithm.name=ppo critic.path=side", "has a context of 20 tokens"),
+        (
+            {"num_key_value_heads": 1},
+            "algorithm.name=ppo critic.path=side parallel.tp=2",
+            "does not divide the critic's 1 key-value heads; use 1, or set critic.placement=separate",
+        ),
+        ({}, "algorithm.name=ppo critic.path=./nowhere", "critic.path: .*nowhere is not a folder"),
+        ({}, "algorithm.name=ppo critic.warmup_steps=3", "would freeze the policy for all of train.steps=3"),
+        ({}, "model.path=side", "LlamaForSequenceClassification'] is not supported"),
+    ],
+)
+def test_a_bad_model_beside_the_policy(error_of, tmp_path, capsys, changes, overrides, message):
+    tiny.save_classifier(tmp_path / "side", **changes)
+    capsys.readouterr()
+    assert re.search(message, error_of(*overrides.split()))
+
+
+def test_a_language_model_is_no_reward_model(error_of, tiny_model):
+    assert "is not a sequence classifier" in error_of(f"reward.model.path={tiny_model}")
 
 
 def test_no_ray_head_at_the_address(error_of):

@@ -14,7 +14,7 @@ SEPARATE = "rollout.placement=separate"
 @pytest.fixture
 def placed(tiny_model):
     model = pretrained(tiny_model).architecture
-    return lambda devices, overrides: place(load_recipe("quickstart", overrides.split()), model, devices)
+    return lambda devices, overrides: place(load_recipe("quickstart", overrides.split()), {"policy": model}, devices)
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,25 @@ def test_what_is_unset_fills_the_gpus(placed, devices, overrides, dp, replicas, 
 def test_refused(placed, devices, overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
         placed(devices, overrides)
+
+
+def test_a_separate_critic_takes_its_devices_first(tiny_model):
+    overrides = f"{SEPARATE} parallel.tp=2 rollout.tp=4 critic.placement=separate critic.parallel.pp=4"
+    recipe = load_recipe("quickstart_ppo", overrides.split())
+    models = dict.fromkeys(["policy", "reference", "critic"], pretrained(tiny_model).architecture)
+    placement = place(recipe, models, TWO_NODES)
+    assert placement.worlds == [range(6), range(6, 10), range(10, 14)]
+    assert placement.sites["critic"].layout.stage_layers == (2, 1, 1, 1) and placement.blocks == [
+        2,
+        2,
+        2,
+        4,
+        1,
+        1,
+        1,
+        1,
+    ]
+    with pytest.raises(UserError, match=r"critic.parallel.tp x pp x dp \+ rollout.tp x replicas needs 10 GPU"):
+        place(recipe, models, Devices("cuda", (8,)))
+    with pytest.raises(UserError, match=r"critic.placement=separate needs Ray"):
+        place(recipe, models, Devices("cpu", (2,), are_processes=True))

@@ -24,7 +24,7 @@ def test_every_sample_runs_once_within_the_budget_and_ranks_cost_alike(tiny_mode
     assert sorted(placed) == sorted(prompts.items())
     for batch in batches:
         assert sum(part.tokens for part in batch) <= budget or [len(part.samples) for part in batch] == [1]
-    assert {share.total_scored_tokens for share in shares} == {sum(group.scored_tokens for group in groups)}
+    assert {share.totals.tokens for share in shares} == {sum(group.scored_tokens for group in groups)}
     costs = [sum(splitter.cost(part) for batch in share.microbatches for part in batch) for share in shares]
     assert max(costs) < 1.15 * np.mean(costs)
 

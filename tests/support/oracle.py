@@ -2,13 +2,17 @@
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from tests.support import formulas
 
 TOLERANCE = 1e-4
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    is_classifier = "ForSequenceClassification" in (folder / "config.json").read_text()
+    kind = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def token_logprobs(model, prompt_ids, response_ids, temperature=1.0, vocab=None):
@@ -19,25 +23,27 @@ def token_logprobs(model, prompt_ids, response_ids, temperature=1.0, vocab=None)
     return everything.gather(1, ids[len(prompt_ids) :, None])[:, 0], -(everything.exp() * everything).sum(-1)
 
 
-def grpo_backward(model, groups, *, temperature=1.0, kl_coef=0.0, vocab=None):
-    """Leaves the gradients in the model. Returns the log-probs by sample key, the loss and the mean entropy."""
-    count = sum(group.scored_tokens for group in groups)
-    logprobs, loss, entropy = {}, 0.0, 0.0
+def token_values(model, prompt_ids, response_ids):
+    hidden = model.model(torch.tensor([[*prompt_ids, *response_ids]], dtype=torch.int64)).last_hidden_state
+    return model.score(hidden[0, len(prompt_ids) - 1 : -1])[:, 0]
+
+
+def backward(model, groups, recipe, objective="reinforcement", vocab=None):
+    """Leaves the gradients in the model. Returns its log-probs or values by sample key, and some metrics."""
+    temperature = recipe.rollout.temperature if objective == "reinforcement" else 1.0
+    replies, outputs = [], {}
     for group in groups:
         for sample in group.samples:
-            new, entropies = token_logprobs(model, group.prompt_ids, sample.trajectory.ids, temperature, vocab)
-            old = new.detach() if sample.old_logprobs is None else torch.tensor(sample.old_logprobs)
-            ratio, advantage = (new - old).exp(), torch.tensor(sample.advantages)
-            terms = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-            if kl_coef:
-                gap = torch.tensor(sample.reference_logprobs) - new
-                terms = terms + kl_coef * (gap.exp() - gap - 1)
-            mask = torch.tensor(sample.trajectory.mask)
-            (terms[mask].sum() / count).backward()
-            logprobs[sample.key] = (new.detach() * mask).numpy()
-            loss += terms[mask].sum().item() / count
-            entropy += entropies[mask].sum().item() / count
-    return logprobs, loss, entropy
+            ids, mask = sample.trajectory.ids, sample.trajectory.mask
+            if objective == "value":
+                new = entropy = token_values(model, group.prompt_ids, ids)
+            else:
+                new, entropy = token_logprobs(model, group.prompt_ids, ids, temperature, vocab)
+            outputs[sample.key] = new.detach().numpy() * mask
+            replies.append(formulas.tokens_of(sample, new.double(), entropy.double()))
+    loss, metrics = getattr(formulas, f"{objective}_loss")([reply for reply in replies if reply], recipe)
+    loss.backward()
+    return outputs, metrics | {"loss": loss.item()}
 
 
 def assert_close(actual, expected, name, scale=None):

@@ -1,40 +1,36 @@
-"""Comparing every rank's log-probs and raw gradients with the oracle's."""
+"""Comparing every rank's outputs and raw gradients with the oracle's."""
 
 import pytest
 import torch
 
+from rlcore.core.batch import mean_metrics
+from rlcore.core.roles import role_trained_by
 from rlcore.families.slice_map import as_index
 from tests.support import oracle
 from tests.support.workers import build, own_gradients, own_share
 
 
-def _on_rank(setup, groups):
-    worker, share = build(setup), own_share(setup, groups)
-    logprobs = worker.logprobs(share, "policy")
-    metrics = worker.compute_gradients(share).metrics
-    return logprobs, metrics, own_gradients(setup, worker), worker.apply_gradients(0.0)
+def _on_rank(setup, groups, objective):
+    worker, share, role = build(setup), own_share(setup, groups), role_trained_by(objective)
+    outputs = worker.forward(share, role)
+    report = worker.compute_gradients(share, objective)
+    return outputs, report, own_gradients(setup, worker, role), worker.apply_gradients(0.0, role)
 
 
-def assert_matches_transformers(ranks, setup, groups):
-    recipe, model = setup.recipe, oracle.load(setup.source.folder)
-    logprobs, loss, entropy = oracle.grpo_backward(
-        model,
-        groups,
-        temperature=recipe.rollout.temperature,
-        kl_coef=recipe.algorithm.kl_coef,
-        vocab=setup.source.usable_vocab,
-    )
+def assert_matches_transformers(ranks, setup, groups, objective="reinforcement"):
+    role = role_trained_by(objective)
+    model = oracle.load(setup.sources[role].folder)
+    outputs, metrics = oracle.backward(model, groups, setup.recipe, objective, setup.source.usable_vocab)
     gradients = {name: weight.grad for name, weight in model.named_parameters()}
-    own_logprobs, metrics, own_slices, norms = zip(
-        *ranks(setup.layout.world_size).run(_on_rank, setup, groups), strict=True
+    own_outputs, reports, own_slices, norms = zip(
+        *ranks(setup.layout.world_size).run(_on_rank, setup, groups, objective), strict=True
     )
 
-    assert sorted(key for answer in own_logprobs for key in answer) == sorted(logprobs)
-    for answer in own_logprobs:
+    assert sorted(key for answer in own_outputs for key in answer) == sorted(outputs)
+    for answer in own_outputs:
         for key, values in answer.items():
-            oracle.assert_close(values, logprobs[key], f"the log-probs of sample {key}")
-    assert sum(own.get("loss", 0) for own in metrics) == pytest.approx(loss, rel=oracle.TOLERANCE)
-    assert sum(own.get("entropy", 0) for own in metrics) == pytest.approx(entropy, rel=oracle.TOLERANCE)
+            oracle.assert_close(values, outputs[key], f"the outputs for sample {key}")
+    assert {name: mean_metrics(reports)[name] for name in metrics} == pytest.approx(metrics, rel=oracle.TOLERANCE)
     assert_slices_equal(own_slices, gradients)
     norm = torch.stack([gradient.double().norm() for gradient in gradients.values()]).norm().item()
     assert norms == pytest.approx([norm] * len(norms), rel=oracle.TOLERANCE)

@@ -43,6 +43,28 @@ def write_recipe(folder, model, **changes):
     return folder / "tiny.yaml"
 
 
+def write_supervised_recipe(folder, model):
+    """Rows for both sft and dpo: the right reply is a word in lower case."""
+    for name, count in {"train": 7, "heldout": 5}.items():
+        replies = [("ab" * (1 + number % 3), "AB" * (1 + number % 4)) for number in range(count)]
+        rows = [
+            {"prompt": f"{name} {len(good)}" + "!" * number, "response": good, "chosen": good, "rejected": bad}
+            for number, (good, bad) in enumerate(replies)
+        ]
+        write_jsonl(folder / f"{name}.jsonl", rows)
+    recipe = {
+        "model": {"path": str(model), "dtype": "float32"},
+        "parallel": {"threads": 1},
+        "data": {"path": str(folder / "train.jsonl")},
+        "algorithm": {"name": "sft"},
+        "train": {"steps": 3, "prompts_per_step": 5},
+        "optim": {"lr": 1e-3},
+        "eval": {"sets": {"heldout": {"path": str(folder / "heldout.jsonl")}}},
+    }
+    (folder / "tiny.yaml").write_text(json.dumps(recipe))
+    return folder / "tiny.yaml"
+
+
 def write_jsonl(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
@@ -97,4 +119,4 @@ def assert_same_run(actual, expected):
         if row["step"]:
             file = f"samples/step_{row['step']}.jsonl"
             assert read_jsonl(actual / file) == read_jsonl(expected / file)
-            assert row["actor/logprob_error"] < 1.001
+            assert "rollout/reward" not in row or row["actor/logprob_error"] < 1.001

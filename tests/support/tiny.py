@@ -5,7 +5,7 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification, PreTrainedTokenizerFast
 
 SPECIAL = ["<s>", "</s>", "<|end|>", "<think>", "<unk>"]
 TOKENS = [*SPECIAL, "\n", " ", *string.digits, *string.ascii_letters, *string.punctuation]
@@ -35,9 +35,9 @@ AWKWARD = {
 assert len(TOKENS) == 101
 
 
-def save_model(folder, seed=0, template=TEMPLATE, **changes):
+def save_model(folder, seed=0, template=TEMPLATE, kind=LlamaForCausalLM, **changes):
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**AWKWARD | changes))
+    model = kind(LlamaConfig(**AWKWARD | changes))
     with torch.no_grad():
         for name, weight in model.named_parameters():  # norms of 1 and biases of 0 would hide faults
             weight.normal_(1.0 if "norm" in name else 0.0, 0.15)
@@ -46,8 +46,14 @@ def save_model(folder, seed=0, template=TEMPLATE, **changes):
     return folder
 
 
-def save_tokenizer(folder, template=TEMPLATE):
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(TOKENS)}, [], unk_token="<unk>"))
+def save_classifier(folder, **changes):
+    """It has other sizes than the policy."""
+    sizes = {"num_labels": 1, "num_hidden_layers": 3, "hidden_size": 40}
+    return save_model(folder, seed=1, kind=LlamaForSequenceClassification, **sizes | changes)
+
+
+def save_tokenizer(folder, template=TEMPLATE, tokens=TOKENS):
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], unk_token="<unk>"))
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.decoder = decoders.Fuse()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])

@@ -1,39 +1,44 @@
 """Building a worker on a pool's rank, and looking inside it."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from rlcore.algorithms.registry import algorithm_for
+from rlcore.cluster.placement import Devices, place
 from rlcore.config.load import load_recipe
 from rlcore.controller.balance import Balancer
 from rlcore.core.batch import TrainGroup, TrainSample
-from rlcore.core.layout import Placement
+from rlcore.core.seat import Seat
 from rlcore.core.trajectory import Trajectory
 from rlcore.families.hf_folder import locate_tensors, read_json
-from rlcore.families.layouts import layout_for
 from rlcore.families.pretrained import Pretrained
 from rlcore.families.registry import read_architecture
+from rlcore.families.scalar import read_scalar_architecture
 from rlcore.families.slice_map import slices_of
 from rlcore.weights.local_shards import LocalShards
 from rlcore.workers.setup import WorkerSetup
 from tests.support.pool import own_device
 
 
-def pretrained(folder, vocab=None):
-    model = read_architecture(read_json(folder / "config.json"), "config.json")
+def pretrained(folder, vocab=None, read=read_architecture):
+    model = read(read_json(folder / "config.json"), "config.json")
     return Pretrained(folder, model, locate_tensors(folder, model), vocab or model.vocab, frozenset())
 
 
 def setup_for(folder, overrides="", vocab=None):
     """`overrides` are separated by spaces."""
-    recipe = load_recipe(
-        "quickstart", ["model.dtype=float32", "rollout.engine=builtin", "rollout.kv_cache_gib=1", *overrides.split()]
-    )
-    source = pretrained(folder, vocab)
-    layout = layout_for(recipe.parallel, source.architecture, recipe.parallel.dp or 1)
-    placement = Placement(layout, recipe.rollout.tp, layout.world_size // recipe.rollout.tp, colocated=True)
-    return WorkerSetup(recipe, source, placement, longest_sequence=256)
+    base = [f"model.path={folder}", "model.dtype=float32", "rollout.engine=builtin", "rollout.kv_cache_gib=1"]
+    recipe = load_recipe("quickstart", [*base, *overrides.split()])
+    sources = dict.fromkeys(algorithm_for(recipe).roles, pretrained(folder, vocab))
+    for role, side in recipe.side_models.items():
+        if role in sources:
+            sources[role] = pretrained(Path(side.config.path or folder), read=read_scalar_architecture)
+    placement = place(recipe, {role: source.architecture for role, source in sources.items()}, Devices("cpu"))
+    return WorkerSetup(recipe, sources, placement, longest_sequence=256)
 
 
 def random_groups(shapes, vocab=101, seed=0, masked=0.0):
@@ -56,20 +61,20 @@ def own_share(setup, groups):
 
 
 def build(setup):
-    return setup(own_device())
+    return setup(Seat(own_device(), dist.get_rank()))
 
 
-def own_slices(setup, worker, select=torch.Tensor.detach):
-    at, shards = setup.layout.coordinates(dist.get_rank()), LocalShards(worker.models["policy"], select)
-    pieces = slices_of(setup.source.architecture, setup.layout, at.tp, at.pp)
+def own_slices(setup, worker, select=torch.Tensor.detach, role="policy"):
+    at, shards = setup.layout.coordinates(dist.get_rank()), LocalShards(worker.models[role].gpt, select)
+    pieces = slices_of(setup.sources[role].architecture, setup.placement.sites[role].layout, at.tp, at.pp)
     return [(piece, shards.view(piece).to("cpu", torch.float32, copy=True).numpy()) for piece in pieces]
 
 
-def own_gradients(setup, worker):
+def own_gradients(setup, worker, role="policy"):
     """The distributed optimizer leaves each DP rank with one reduced part, so the parts are put together first."""
     group = parallel_state.get_data_parallel_group()
-    for buffer in worker._optimizer.ddp.buffers:
+    for buffer in worker.models[role].optimizer.ddp.buffers:
         for bucket in buffer.buckets:
             parts = bucket.grad_data.chunk(group.size())
             dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
-    return own_slices(setup, worker, lambda weight: weight.main_grad)
+    return own_slices(setup, worker, lambda weight: weight.main_grad, role)

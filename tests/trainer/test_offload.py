@@ -5,8 +5,10 @@ from tests.support.workers import build, own_share, random_groups, setup_for
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_offload_changes_nothing(cpu_ranks, tiny_recipe, tmp_path, dtype):
-    settings = f"model.dtype={dtype} algorithm.kl_coef=0.1 eval.every=1"
+def test_offload_changes_nothing(cpu_ranks, tiny_recipe, tiny_classifier, tmp_path, dtype):
+    every_role = f"algorithm.name=ppo algorithm.kl_coef=0.1 reward.model.path={tiny_classifier}"
+    warm_up = "sft.steps=1 sft.response_key=answer"
+    settings = f"model.dtype={dtype} {every_role} {warm_up} train.minibatches=2 eval.every=1"
     offloaded = train_in_pool(cpu_ranks(2), tiny_recipe, tmp_path / "a", f"{settings} train.offload=true")
     resident = train_in_pool(cpu_ranks(2), tiny_recipe, tmp_path / "b", settings)
     assert (offloaded / "final/model.safetensors").read_bytes() == (resident / "final/model.safetensors").read_bytes()
@@ -21,9 +23,10 @@ def _bytes_held_before_and_after_a_sync(setup):
     worker = build(setup)
     worker.compute_gradients(own_share(setup, random_groups([(5, [7, 3])])))
     worker.apply_gradients(0.1)
-    tensors = [weight for model in worker.models.values() for weight in model.parameters()]
-    tensors += [weight.main_grad for weight in worker.models["policy"].parameters()] + worker._optimizer.state()
-    before = min(tensor.untyped_storage().nbytes() for tensor in tensors)
+    tensors = [weight for model in worker.models.values() for weight in model.gpt.parameters()]
+    policy = worker.models["policy"]
+    own = [*policy.gpt.parameters(), *policy.optimizer.gradient_buffers(), *policy.optimizer.state()]
+    before, tensors = min(tensor.untyped_storage().nbytes() for tensor in own), tensors + own
     worker.sync_weights(1)
     return before, sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
@@ -32,3 +35,18 @@ def test_nothing_of_the_trainer_stays_on_the_device(ranks, tiny_model):
     setup = setup_for(tiny_model, "model.dtype=bfloat16 algorithm.kl_coef=0.1 train.offload=true")
     ((before, after),) = ranks(1).run(_bytes_held_before_and_after_a_sync, setup)
     assert before > 0 and after == 0
+
+
+def _roles_on_the_device(setup):
+    worker, share = build(setup), own_share(setup, random_groups([(5, [7, 3])]))
+    seen = []
+    for role in ("critic", "reference", "policy"):
+        worker.forward(share, role)
+        sizes = {name: next(model.gpt.parameters()).untyped_storage().nbytes() for name, model in worker.models.items()}
+        seen.append([name for name, size in sizes.items() if size])
+    return seen
+
+
+def test_only_the_role_in_use_is_on_the_device(ranks, tiny_model):
+    setup = setup_for(tiny_model, "algorithm.name=ppo algorithm.kl_coef=0.1 train.offload=true")
+    assert ranks(1).run(_roles_on_the_device, setup) == [[["critic"], ["reference"], ["policy"]]]

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.controller.balance import Balancer
 from rlcore.controller.guard import LogprobGuard
-from rlcore.controller.learner import MAX_SKIPS_IN_A_ROW, Learner
+from rlcore.controller.learner import MAX_SKIPS_IN_A_ROW, Learner, Update
+from rlcore.controller.remote_model import RemoteModel
 from rlcore.core.errors import RunError
 from tests.support.workers import build, own_share, own_slices, random_groups, setup_for
 
@@ -26,7 +27,7 @@ def _step_after(setup, poison):
     if poison is not None:
         before = _flat(setup, worker)
         if dist.get_rank() == dist.get_world_size() - 1:
-            weight = list(worker.models["policy"].parameters())[-1]
+            weight = list(worker.models["policy"].gpt.parameters())[-1]
             hook = weight.register_hook(lambda gradient: gradient * poison)
         worker.compute_gradients(share)
         assert not math.isfinite(worker.apply_gradients(0.1))
@@ -50,10 +51,12 @@ def test_a_bad_gradient_on_one_rank_leaves_no_trace(ranks, tiny_model, overrides
 def _updates(setup, groups, count):
     with torchrun_launcher() as launcher:
         balancer = Balancer(setup.source.architecture, setup.layout, 4096)
-        learner = Learner(launcher.start(setup, setup.placement, 1), balancer, ("policy",), 1, LogprobGuard(math.inf))
+        workers = launcher.start(setup, setup.placement, 1)
+        models = {"policy": RemoteModel("policy", workers, balancer)}
+        learner = Learner(workers, setup.placement, models, LogprobGuard(math.inf))
         before = _flat(setup, launcher._worker)
         try:
-            outcome = [learner.update(groups, 0.1) for _ in range(count)][-1]
+            outcome = [learner.update(groups, Update("reinforcement", 0.1)) for _ in range(count)][-1]
         except RunError as error:
             outcome = str(error)
         assert (_flat(setup, launcher._worker) == before).all()

@@ -1,11 +1,8 @@
 """In fp32, no layout and no split of the batch changes a log-prob or a raw gradient."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 
-from tests.support import oracle, tiny
+from tests.support import tiny
 from tests.support.parity import assert_matches_transformers
 from tests.support.workers import random_groups, setup_for
 
@@ -48,21 +45,6 @@ def test_fewer_samples_than_dp_ranks(ranks, tiny_model):
 
 def test_contexts_long_enough_to_be_tiled(ranks, tiny_model):
     assert_matches_transformers(ranks, setup_for(tiny_model), random_groups([(300, [700, 650, 2]), (900, [3])]))
-
-
-def test_clipping_and_kl(ranks, tiny_model):
-    model, generator = oracle.load(tiny_model), np.random.default_rng(0)
-
-    def off_policy(group, sample):
-        true = oracle.token_logprobs(model, group.prompt_ids, sample.trajectory.ids)[0].detach().numpy()
-        old, reference = (true + generator.normal(0, 0.4, (2, len(true)))).astype(np.float32)
-        return replace(sample, old_logprobs=old, reference_logprobs=reference)
-
-    groups = [
-        replace(group, samples=tuple(off_policy(group, sample) for sample in group.samples))
-        for group in random_groups(UNEQUAL)
-    ]
-    assert_matches_transformers(ranks, setup_for(tiny_model, "parallel.dp=2 algorithm.kl_coef=0.3"), groups)
 
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 40}

@@ -19,12 +19,13 @@ def resolve_reference(reference: str) -> str:
     return f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else reference
 
 
-def load_function(reference: str, key: str) -> Callable[..., Any]:
+def load_function(reference: str, key: str, folder: Path | None = None) -> Callable[..., Any]:
+    """A package is also looked for in `folder`, or else in the working folder."""
     source, _, name = reference.rpartition(":")
     if source.endswith(".py") and not Path(source).is_file():
         raise UserError(f"{key}: there is no file {source}")
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source, folder)
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {source} failed:\n{users_traceback(error)}") from None
     function: Callable[..., Any] | None = getattr(module, name, None)
@@ -37,7 +38,7 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
 def users_traceback(error: BaseException) -> str:
     """The traceback without the frames of rlcore and of the import system."""
     summary = traceback.TracebackException.from_exception(error)
-    hidden = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen")
+    hidden = (f"{Path(__file__).parents[1]}/", str(Path(importlib.__file__).parent), "<frozen")
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(hidden)]
     return "".join(summary.format()).rstrip()
 
@@ -52,12 +53,13 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
-def _import_module(name: str) -> ModuleType:
-    _search_also(Path.cwd())
+def _import_module(name: str, folder: Path | None) -> ModuleType:
+    _search_also(folder or Path.cwd())
     return importlib.import_module(name)
 
 
 def _search_also(folder: Path) -> None:
     """The user's modules come after the standard library's, and before installed packages."""
     installed = sysconfig.get_path("purelib")
-    sys.path.insert(sys.path.index(installed) if installed in sys.path else len(sys.path), str(folder))
+    if str(folder) not in sys.path:
+        sys.path.insert(sys.path.index(installed) if installed in sys.path else len(sys.path), str(folder))

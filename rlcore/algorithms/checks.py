@@ -1,0 +1,124 @@
+"""Refusing recipes that cannot learn, and settings that would silently do nothing."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from rlcore.algorithms import estimators, policy_losses
+from rlcore.algorithms.registry import Algorithm, algorithm_for
+from rlcore.config.keys import all_keys
+from rlcore.config.load import defaults_of
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError
+
+Idle = Iterator[tuple[list[str], str]]  # keys or blocks that have no effect, and why
+_COLUMNS = ("answer_key", "response_key", "chosen_key", "rejected_key")
+
+
+def checked_algorithm(recipe: Recipe) -> Algorithm:
+    algorithm = algorithm_for(recipe)
+    defaults = defaults_of(recipe.algorithm.name)
+    for idle, reason in _idle_settings(recipe, algorithm):
+        for key in (key for key in all_keys() if any(f"{key}.".startswith(f"{block}.") for block in idle)):
+            value = reduce(getattr, key.split("."), recipe)
+            if value != OmegaConf.select(defaults, key) and (key, value) != ("reward.name", None):
+                raise UserError(f"{key}={_as_typed(value)} has no effect: {reason}")
+    _check_columns(recipe)
+    if not recipe.is_supervised:
+        _check_that_it_can_learn(recipe, algorithm)
+    return algorithm
+
+
+def _as_typed(value: Any) -> str:
+    return {"None": "null", "True": "true", "False": "false"}.get(str(value), str(value))
+
+
+def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
+    name = recipe.algorithm.name
+    yield from _idle_when_supervised(recipe) if recipe.is_supervised else _idle_in_reinforcement(recipe, algorithm)
+    if name != "dpo":
+        yield ["algorithm.dpo_beta"], f"it belongs to dpo, and algorithm.name is {name}"
+    if "critic" not in algorithm.roles:
+        yield ["critic"], "this algorithm has no critic; ppo has one"
+    if "reward" not in algorithm.roles:
+        yield ["reward.model"], "reward.model.path is not set"
+    if recipe.reward.name is None:
+        yield ["reward.args", "reward.timeout"], "it is for the reward function, and reward.name is not set"
+    if not recipe.sft.steps:
+        yield ["sft"], "it is for the SFT warm-up, and sft.steps is 0"
+    sides = recipe.side_models.values()
+    for key, side, _ in sides:
+        if side.placement == "colocated":
+            yield [f"{key}.parallel"], f"a colocated model has the policy's layout; set {key}.placement=separate"
+    models_beside = len(algorithm.roles) - 1 - sum(side.config.placement == "separate" for side in sides)
+    if not models_beside and not (recipe.generates and recipe.rollout.placement == "colocated"):
+        yield ["train.offload"], "it makes room for a colocated engine or model, and the policy's devices have none"
+
+
+def _idle_when_supervised(recipe: Recipe) -> Idle:
+    name = recipe.algorithm.name
+    own = ("algorithm.name", "algorithm.dpo_beta")
+    yield [key for key in all_keys() if key.startswith("algorithm.") and key not in own], f"{name} does not use it"
+    yield ["rollout.temperature", "rollout.max_logprob_gap"], f"{name} samples nothing, and evaluation is greedy"
+    if name == "sft":
+        yield ["sft"], "it is for a warm-up before another algorithm; algorithm.name=sft takes data, train and optim"
+    if not recipe.generates:
+        yield ["rollout", "reward"], f"{name} generates replies only for eval.sets, and with eval.metric=reward"
+
+
+def _idle_in_reinforcement(recipe: Recipe, algorithm: Algorithm) -> Idle:
+    config, estimator, loss = recipe.algorithm, algorithm.estimator, algorithm.policy_loss
+    has_critic, kl_in_reward = "critic" in algorithm.roles, config.kl_coef and config.kl_in == "reward"
+    if not has_critic:  # else they make its targets
+        unused = [f"algorithm.{name}" for name in estimators.SETTINGS if not estimator.takes(name)]
+        yield unused, f"the advantage estimator {estimator.name} does not use it"
+    unused = [f"algorithm.{name}" for name in policy_losses.SETTINGS if not loss.takes(name)]
+    yield unused, f"the loss {loss.name} does not use it"
+    if unnamed := [name for name in config.args if not estimator.takes(name) and not loss.takes(name)]:
+        yield ["algorithm.args"], f"neither algorithm.advantage nor algorithm.loss has an argument {unnamed[0]}"
+    if not config.kl_coef:
+        yield ["algorithm.kl_in", "algorithm.kl_estimator", "algorithm.kl_target"], "algorithm.kl_coef is 0"
+    if config.kl_in == "loss":
+        yield ["algorithm.kl_target"], "only a KL in the reward adapts; set algorithm.kl_in=reward"
+    if not config.kl_target:
+        yield ["algorithm.kl_horizon"], "algorithm.kl_target is not set"
+    if not config.behave_imp_weight_cap:
+        yield ["algorithm.behave_imp_weight_mode"], "algorithm.behave_imp_weight_cap is not set"
+    if not config.overlong_penalty:
+        yield ["algorithm.overlong_tokens"], "algorithm.overlong_penalty is 0"
+    elif not config.overlong_tokens and recipe.rollout.max_new_tokens < 5:
+        yield ["algorithm.overlong_penalty"], "replies this short need algorithm.overlong_tokens to be set"
+    if not config.dynamic_sampling.enabled:
+        details = [key for key in all_keys() if ".dynamic_sampling." in key and not key.endswith(".enabled")]
+        yield details, "algorithm.dynamic_sampling.enabled is false"
+    normalises = estimator.is_builtin and not has_critic and (estimator.name == "grpo" or config.whiten)
+    if normalises and not config.reward_clip and not kl_in_reward:
+        yield ["algorithm.reward_scale"], "dividing the advantages by their standard deviation cancels it"
+
+
+def _check_columns(recipe: Recipe) -> None:
+    """An evaluation set inherits the columns of `data`, so only its own changes count."""
+    name, default = recipe.algorithm.name, defaults_of(None).data
+    trained_on = {"sft": {"response_key"}, "dpo": {"chosen_key", "rejected_key"}}.get(name, {"answer_key"})
+    evaluated = {"answer_key"} if recipe.eval.metric == "reward" else trained_on
+    warm_up = {"response_key"} if recipe.sft.steps and not recipe.sft.response_key else set()
+    blocks = [("data", recipe.data, default, trained_on | warm_up | (evaluated if recipe.eval.sets else set()))]
+    blocks += [(f"eval.sets.{label}", data, recipe.data, evaluated) for label, data in recipe.eval.sets.items()]
+    for key, block, inherited, read in blocks:
+        for column in _COLUMNS:
+            if column not in read and getattr(block, column) != getattr(inherited, column):
+                keys = " and ".join(f"{key}.{own}" for own in sorted(read))
+                raise UserError(f"{key}.{column}={getattr(block, column)} has no effect: here {name} reads {keys}")
+
+
+def _check_that_it_can_learn(recipe: Recipe, algorithm: Algorithm) -> None:
+    config, estimator = recipe.algorithm, algorithm.estimator
+    if config.group_size == 1 and estimator.is_builtin and "groups" in estimator.names:
+        raise UserError(
+            f"algorithm.group_size=1 must be at least 2: {config.advantage or config.name} compares a prompt's "
+            "samples, so every advantage would be 0; ppo and reinforce_pp learn from single samples"
+        )
+    if config.whiten and config.group_size * recipe.train.prompts_per_step == 1:
+        raise UserError("algorithm.whiten=true would cancel the reward of a step's only sample; use more prompts")

@@ -1,0 +1,144 @@
+"""What a model is trained on. An objective is a sum over a micro-batch, with a denominator for the mini-batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rlcore.algorithms import policy_losses
+from rlcore.algorithms.formula import Formula
+from rlcore.algorithms.kl import token_kl
+from rlcore.algorithms.registry import policy_loss_for
+from rlcore.config.schema import AlgorithmConfig, Recipe
+from rlcore.core.batch import Counts, TrainSample
+from rlcore.core.errors import RunError
+from rlcore.core.roles import ObjectiveName
+from rlcore.core.trajectory import TokenValues
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """One micro-batch. Its tensors are fp32 [scored]: the scored tokens of all samples, in order."""
+
+    outputs: Tensor  # the policy's log-probs, or the critic's values, under the weights being trained
+    entropy: Tensor
+    lengths: list[int]  # scored tokens of each sample that has any
+    gather: Callable[[Callable[[TrainSample], TokenValues | None]], Tensor | None]
+
+    def require(self, field: Callable[[TrainSample], TokenValues | None]) -> Tensor:
+        values = self.gather(field)
+        assert values is not None
+        return values
+
+    def reply_sums(self, per_token: Tensor) -> Tensor:
+        return torch.stack([own.sum() for own in per_token.split(self.lengths)])
+
+
+Terms = dict[str, Tensor]  # "loss" and further metrics; each is logged as the mean of its elements
+
+
+@dataclass(frozen=True)
+class Objective:
+    terms: Callable[[LossInputs], Terms]
+    denominator: Callable[[Counts], int]  # how many elements "loss" has in the whole mini-batch
+    temperature: float = 1.0
+
+
+def objectives_for(recipe: Recipe, folder: Path | None = None) -> dict[ObjectiveName, Objective]:
+    """`folder` is where a package with the user's loss is looked for."""
+    config, rollout = recipe.algorithm, recipe.rollout
+    reinforcement = partial(_reinforcement, policy_loss_for(config, folder), config, rollout.max_new_tokens)
+    per_token = config.aggregation == "token"
+    return {
+        "reinforcement": Objective(
+            reinforcement, lambda total: total.tokens if per_token else total.sequences, rollout.temperature
+        ),
+        "value": Objective(partial(_value, recipe.critic.value_clip), lambda total: total.tokens),
+        "sft": Objective(_sft, lambda total: total.tokens),
+        "dpo": Objective(partial(_dpo, config.dpo_beta), lambda total: total.sequences // 2),
+    }
+
+
+def _reinforcement(policy_loss: Formula, config: AlgorithmConfig, max_new_tokens: int, inputs: LossInputs) -> Terms:
+    logprobs, old = inputs.outputs, inputs.gather(lambda sample: sample.old_logprobs)
+    old = logprobs.detach() if old is None else old
+    engine = inputs.require(lambda sample: sample.trajectory.logprobs)
+    reference = inputs.gather(lambda sample: sample.reference_logprobs)
+    columns = (logprobs, old, engine, reference, inputs.require(lambda sample: sample.advantages), inputs.entropy)
+    terms = _reply_by_reply(policy_loss, dict(zip(policy_losses.INPUTS, columns, strict=True)), inputs.lengths)
+
+    loss, behave_weight = terms.pop("loss"), torch.exp(old - engine)
+    if cap := config.behave_imp_weight_cap:
+        beyond_cap = cap if config.behave_imp_weight_mode == "clamp" else 0.0
+        loss = loss * torch.where(behave_weight > cap, beyond_cap, behave_weight)
+    if config.entropy_coef:
+        loss = loss - config.entropy_coef * inputs.entropy
+    if config.kl_coef and config.kl_in == "loss":
+        assert reference is not None
+        terms["kl"] = token_kl(logprobs, reference, config)
+        loss = loss + config.kl_coef * terms["kl"]
+    for name, ratio in {"importance_weight": torch.exp(logprobs - old), "behave_imp_weight": behave_weight}.items():
+        terms |= {name: ratio, f"{name}/outside": (ratio < 0.5) | (ratio > 2)}
+
+    if config.aggregation == "sequence":
+        loss = inputs.reply_sums(loss) / loss.new_tensor(inputs.lengths)
+    elif config.aggregation != "token":
+        loss = inputs.reply_sums(loss) / (max_new_tokens if config.aggregation == "constant" else 1)
+    return terms | {"loss": loss, "entropy": inputs.entropy}
+
+
+def _reply_by_reply(policy_loss: Formula, columns: dict[str, Tensor | None], lengths: list[int]) -> Terms:
+    taken = {name: column for name, column in columns.items() if column is not None and policy_loss.takes(name)}
+    replies = {name: column.split(lengths) for name, column in taken.items()}
+    parts: dict[str, list[Tensor]] = {}
+    for number, length in enumerate(lengths):
+        # Copies, so that a loss which works in place spoils no other term.
+        result = policy_loss({name: own[number].clone() for name, own in replies.items()})
+        for name, values in _as_terms(result, length, policy_loss.label).items():
+            parts.setdefault(name, []).append(values)
+    return {name: torch.cat(own) for name, own in parts.items()}
+
+
+def _as_terms(result: Any, length: int, label: str) -> Terms:
+    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not (isinstance(loss, Tensor) and loss.shape == (length,) and isinstance(metrics, dict)):
+        got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{result!r:.80}"
+        raise RunError(
+            f"{label} must return a tensor with the loss of each of the reply's {length} tokens, "
+            f"and optionally a dict of metrics; it returned {got}"
+        )
+    if not loss.requires_grad:
+        raise RunError(f"{label} returned a loss that does not depend on logprobs or entropy")
+    logged = {str(name): torch.as_tensor(value, device=loss.device).reshape(-1) for name, value in metrics.items()}
+    return logged | {"loss": loss}
+
+
+def _value(clip: float | None, inputs: LossInputs) -> Terms:
+    values, returns = inputs.outputs, inputs.require(lambda sample: sample.returns)
+    error = worst = (values - returns).square()
+    if clip:
+        old = inputs.require(lambda sample: sample.values)
+        worst = torch.maximum(error, (values.clamp(old - clip, old + clip) - returns).square())
+    return {"loss": worst / 2, "clip_ratio": worst > error}
+
+
+def _sft(inputs: LossInputs) -> Terms:
+    return {"loss": -inputs.outputs, "entropy": inputs.entropy}
+
+
+def _dpo(beta: float, inputs: LossInputs) -> Terms:
+    """Each group is a chosen reply followed by a rejected one."""
+    gains = inputs.outputs - inputs.require(lambda sample: sample.reference_logprobs)
+    chosen, rejected = (beta * inputs.reply_sums(gains)).view(-1, 2).unbind(1)
+    return {
+        "loss": -functional.logsigmoid(chosen - rejected),
+        "chosen_reward": chosen,
+        "rejected_reward": rejected,
+        "preference_accuracy": chosen - rejected > 1e-4,  # before the first update, rounding would decide a tie
+        "entropy": inputs.entropy,
+    }

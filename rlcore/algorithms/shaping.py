@@ -1,0 +1,34 @@
+"""From the scores of a rollout to the rewards that are optimised."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlcore.config.schema import AlgorithmConfig
+from rlcore.core.batch import TrainGroup, TrainSample
+from rlcore.core.trajectory import Group
+
+
+def shaped_batch(
+    groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int
+) -> tuple[list[TrainGroup], list[float]]:
+    """The samples to train on, and the reward of each, by its key. A sample whose reward failed is left out."""
+    batch: list[TrainGroup] = []
+    rewards: list[float] = []
+    for group in groups:
+        samples = []
+        for sample in group.samples:
+            if sample.score and (length := int(sample.trajectory.mask.sum())):
+                samples.append(TrainSample(len(rewards), sample.trajectory))
+                rewards.append(shaped_reward(sample.score.reward, length, config, max_new_tokens))
+        if samples:
+            batch.append(TrainGroup(group.prompt_ids, tuple(samples)))
+    return batch, rewards
+
+
+def shaped_reward(score: float, length: int, config: AlgorithmConfig, max_new_tokens: int) -> float:
+    """DAPO's overlong penalty grows evenly over the last tokens before the limit. Then come scale and clip."""
+    if stretch := config.overlong_tokens or max_new_tokens // 5:
+        score -= config.overlong_penalty * max(0, length - (max_new_tokens - stretch)) / stretch
+    bound = config.reward_clip or np.inf
+    return min(max(score * config.reward_scale, -bound), bound)

@@ -1,0 +1,62 @@
+"""Reading every data block of a recipe in the way that its algorithm needs."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rlcore.api.model_files import ModelFiles
+from rlcore.config.schema import DataConfig, Recipe
+from rlcore.tasks.examples import Example, ExampleReader
+from rlcore.tasks.reward_function import AnswerNeed
+from rlcore.tasks.task_set import Task, TaskReader
+
+
+@dataclass
+class RunData:
+    """Tasks are prompts to answer; examples come with their replies. Each block is read as one or the other."""
+
+    tasks: list[Task] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+    warm_up: list[Example] = field(default_factory=list)
+    eval_tasks: dict[str, list[Task]] = field(default_factory=dict)
+    eval_examples: dict[str, list[Example]] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return len(self.tasks or self.examples)
+
+    @property
+    def longest_prompt(self) -> int:
+        """Of those that an engine gets."""
+        return max((len(task.prompt_ids) for own in [self.tasks, *self.eval_tasks.values()] for task in own), default=0)
+
+
+def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:
+    return "dpo" if recipe.algorithm.name == "dpo" else "sft"
+
+
+def read_data(recipe: Recipe, policy: ModelFiles, answer_need: AnswerNeed) -> RunData:
+    model, sft, data = policy.architecture, recipe.sft, RunData()
+    tasks = TaskReader(policy.chat, answer_need, model.vocab, model.context, recipe.rollout.max_new_tokens)
+
+    def examples(config: DataConfig, key: str, objective: Literal["sft", "dpo"]) -> list[Example]:
+        return ExampleReader(policy.chat, policy.usable_vocab, model.context, config, key).read(objective)
+
+    if recipe.is_supervised:
+        data.examples = examples(recipe.data, "data", supervised_objective(recipe))
+    else:
+        data.tasks = tasks.read(recipe.data, "data")
+    if sft.steps:
+        config = replace(
+            recipe.data,
+            path=sft.path or recipe.data.path,
+            prompt_key=sft.prompt_key or recipe.data.prompt_key,
+            response_key=sft.response_key or recipe.data.response_key,
+            max_prompt_tokens=None,
+        )
+        data.warm_up = examples(config, "sft", "sft")
+    for name, config in recipe.eval.sets.items():
+        if recipe.eval.metric == "reward":
+            data.eval_tasks[name] = tasks.read(config, f"eval.sets.{name}")
+        else:
+            data.eval_examples[name] = examples(config, f"eval.sets.{name}", supervised_objective(recipe))
+    return data

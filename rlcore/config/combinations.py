@@ -1,0 +1,52 @@
+"""Settings that are each valid, but contradict one another."""
+
+from rlcore.config.schema import Recipe, SplitConfig
+from rlcore.core.errors import UserError
+
+
+def check_combinations(recipe: Recipe) -> None:
+    for key, optim in {"optim": recipe.optim, "critic.optim": recipe.critic.optim}.items():
+        if len(optim.betas) != 2:
+            raise UserError(f"{key}.betas={optim.betas} must hold two numbers")
+    _check_split(recipe.parallel, "parallel")
+    for key, side, _ in recipe.side_models.values():
+        if side.placement == "separate":
+            _check_split(side.parallel, f"{key}.parallel")
+    train = recipe.train
+    if train.minibatches > train.prompts_per_step:
+        raise UserError(
+            f"train.minibatches={train.minibatches} exceeds train.prompts_per_step={train.prompts_per_step}; "
+            "it is a count, and each mini-batch needs at least one prompt"
+        )
+    if recipe.generates and not (recipe.reward.name or recipe.reward.model.path):
+        raise UserError("reward.name=null leaves no reward; name one, or set reward.model.path")
+    if not recipe.is_supervised:
+        _check_reinforcement(recipe)
+
+
+def _check_split(split: SplitConfig, key: str) -> None:
+    if split.sequence_parallel and split.tp == 1:
+        raise UserError(f"{key}.sequence_parallel=true needs {key}.tp above 1")
+    if split.stage_layers is not None and len(split.stage_layers) != split.pp:
+        raise UserError(
+            f"{key}.stage_layers={split.stage_layers} must hold one number per stage, and {key}.pp is {split.pp}"
+        )
+
+
+def _check_reinforcement(recipe: Recipe) -> None:
+    algorithm, longest = recipe.algorithm, recipe.rollout.max_new_tokens
+    if recipe.eval.metric == "loss":
+        raise UserError(f"eval.metric=loss is for sft and dpo; {algorithm.name} has no loss on held-out rows")
+    if algorithm.dynamic_sampling.enabled and algorithm.group_size == 1:
+        raise UserError("algorithm.group_size=1 must be at least 2: dynamic sampling keeps groups whose rewards differ")
+    if (algorithm.overlong_tokens or 0) > longest:
+        raise UserError(
+            f"algorithm.overlong_tokens={algorithm.overlong_tokens} exceeds rollout.max_new_tokens={longest}; "
+            "it counts the tokens before that limit"
+        )
+    samples = recipe.train.prompts_per_step * algorithm.group_size
+    if algorithm.kl_target and algorithm.kl_horizon < samples:
+        raise UserError(
+            f"algorithm.kl_horizon={algorithm.kl_horizon} must be at least the {samples} samples of one step, "
+            "or the KL coefficient would overshoot"
+        )

@@ -1,0 +1,51 @@
+"""DAPO's dynamic sampling: draw until the batch is full of groups whose samples differ."""
+
+import math
+from dataclasses import dataclass
+
+from rlcore.config.schema import DynamicSamplingConfig
+from rlcore.controller.source import Source, Taken
+from rlcore.core.errors import RunError, suggest
+from rlcore.core.trajectory import Group, Score
+from rlcore.monitor.console import warn
+from rlcore.monitor.metrics import Stopwatch, rollout_metrics
+
+_KEY = "algorithm.dynamic_sampling"
+
+
+@dataclass(frozen=True)
+class DynamicSampling:
+    """It sees rewards as they were scored, since a length penalty would make nearly every group differ."""
+
+    source: Source
+    config: DynamicSamplingConfig
+
+    def take(self, count: int, clock: Stopwatch) -> Taken:
+        drawn: list[Group] = []
+        useful: list[Group] = []
+        rounds = 0
+        while len(useful) < count and rounds <= self.config.retries:
+            groups = self.source.take(math.ceil((count - len(useful)) * self.config.oversample), clock).groups
+            drawn += groups
+            useful += [each for each in groups if len({self._part(s.score) for s in each.samples if s.score}) > 1]
+            rounds += 1
+        if len(useful) < count:
+            self._report_shortage(len(useful), count, len(drawn))
+        counts = {"rounds": rounds, "filtered_ratio": 1 - len(useful) / len(drawn), "groups": len(useful[:count])}
+        metrics = rollout_metrics(drawn, useful[:count]) | {f"rollout/{name}": value for name, value in counts.items()}
+        return Taken(useful[:count], drawn, metrics)
+
+    def _part(self, score: Score) -> float:
+        parts, name = {"score": score.reward} | score.parts, self.config.part
+        if name not in parts:
+            raise RunError(f"{_KEY}.part={name}, but the reward returned no such part; {suggest(name, parts)}")
+        return parts[name]
+
+    def _report_shortage(self, found: int, count: int, drawn: int) -> None:
+        shortage = (
+            f"after {_KEY}.retries={self.config.retries}, only {found} of {drawn} groups differ in their "
+            f"{self.config.part}, and a step wants {count}"
+        )
+        if self.config.when_short == "stop":
+            raise RunError(f"{shortage}. The tasks are too easy or too hard; or set {_KEY}.when_short=train")
+        warn(f"{shortage}; " + ("this step trains on those" if found else "this step trains on nothing"))

@@ -1,0 +1,61 @@
+"""What a run does in each of its steps: an optional SFT warm-up, then the recipe's algorithm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from rlcore.algorithms.schedules import learning_rate
+from rlcore.config.schema import OptimConfig, TrainConfig
+from rlcore.controller.batches import AdvantageEstimation, Models, supervised_batch
+from rlcore.controller.learner import Update
+from rlcore.controller.source import Source
+from rlcore.core.batch import TrainGroup
+from rlcore.core.trajectory import Group
+from rlcore.monitor.metrics import Metrics
+
+
+class Phase(Protocol):
+    """Its own steps count from 1."""
+
+    source: Source
+    train: TrainConfig
+    steps: int
+
+    def batch(self, groups: Sequence[Group], step: int) -> tuple[list[TrainGroup], Metrics]: ...
+
+    def update(self, step: int) -> Update: ...
+
+
+@dataclass
+class Supervised:
+    source: Source
+    train: TrainConfig
+    steps: int
+    objective: Literal["sft", "dpo"]
+    optim: OptimConfig
+    models: Models
+
+    def batch(self, groups: Sequence[Group], step: int) -> tuple[list[TrainGroup], Metrics]:
+        return supervised_batch(groups, self.models, pairs=self.objective == "dpo"), {}
+
+    def update(self, step: int) -> Update:
+        return Update.of(self.train, step, self.objective, learning_rate(self.optim, step, self.steps))
+
+
+@dataclass
+class Reinforcement:
+    source: Source
+    train: TrainConfig
+    steps: int
+    estimate: AdvantageEstimation
+
+    def batch(self, groups: Sequence[Group], step: int) -> tuple[list[TrainGroup], Metrics]:
+        return self.estimate(groups, policy_is_frozen=self.update(step).lr is None)
+
+    def update(self, step: int) -> Update:
+        """The policy's schedule begins when the critic's warm-up is over."""
+        recipe = self.estimate.recipe
+        frozen = recipe.critic.warmup_steps
+        lr = learning_rate(recipe.optim, step - frozen, self.steps - frozen) if step > frozen else None
+        critic_lr = learning_rate(recipe.critic.optim, step, self.steps) if "critic" in self.estimate.models else None
+        return Update.of(self.train, step, "reinforcement", lr, critic_lr)

@@ -1,0 +1,51 @@
+"""A rank that hosts a shard of some Megatron models."""
+
+from rlcore.algorithms.objectives import objectives_for
+from rlcore.core.batch import LossReport, Share
+from rlcore.core.roles import ObjectiveName, Role, role_trained_by
+from rlcore.core.seat import Seat
+from rlcore.core.trajectory import TokenValues
+from rlcore.models.parallel import initialize_megatron
+from rlcore.trainer.pipeline import Pipeline
+from rlcore.trainer.role_model import RoleModel
+from rlcore.workers.base import Rank
+from rlcore.workers.setup import WorkerSetup
+
+
+class ModelRank(Rank):
+    def __init__(self, setup: WorkerSetup, seat: Seat) -> None:
+        super().__init__(setup, seat)
+        recipe = setup.recipe
+        layouts = {role: site.layout for role, site in setup.placement.sites.items() if seat.rank in site.ranks}
+        # Models on the same ranks differ at most in the layers per stage, so they share Megatron's groups.
+        self._at = initialize_megatron(next(iter(layouts.values())), seat.device)
+        self._objectives = objectives_for(recipe, setup.working_folder)
+        self.models: dict[Role, RoleModel] = {}
+        for role, layout in layouts.items():
+            self._offload_all_but(role)
+            pipeline = Pipeline(setup.sources[role], layout, self._at, setup.dtype, seat.device)
+            optim = {"policy": recipe.optim, "critic": recipe.critic.optim}.get(role)
+            self.models[role] = RoleModel(pipeline, optim, recipe.train.recompute)
+
+    def forward(self, share: Share, role: Role) -> dict[int, TokenValues]:
+        return self._use(role).forward(share, self._setup.recipe.rollout.temperature)
+
+    def compute_loss(self, share: Share, objective: ObjectiveName) -> LossReport:
+        return self._use(role_trained_by(objective)).run(share, self._objectives[objective], backward=False)
+
+    def compute_gradients(self, share: Share, objective: ObjectiveName = "reinforcement") -> LossReport:
+        return self._use(role_trained_by(objective)).run(share, self._objectives[objective], backward=True)
+
+    def apply_gradients(self, lr: float, role: Role = "policy") -> float:
+        return self.models[role].optimizer.step(lr)
+
+    def _use(self, role: Role) -> RoleModel:
+        """The role's model, on the device."""
+        self._offload_all_but(role)
+        self.models[role].restore()
+        return self.models[role]
+
+    def _offload_all_but(self, role: Role) -> None:
+        if self._setup.recipe.train.offload:
+            for idle in self.models.keys() - {role}:
+                self.models[idle].offload()
