@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 	$(BIN)/shellcheck launch/*.sh .ci/run
 
 # GSM8K is a folder that holds train.jsonl and test.jsonl. Without it, the checks that need it are skipped.
-accept: $(VENV)/.dev install-vllm
+accept: $(VENV)/.dev $(VENV)/.bench install-vllm
 	GSM8K="$(GSM8K)" $(BIN)/pytest -m 'accept and not vllm' -s -rs $(ARGS)
 	$(VLLM_VENV)/bin/pytest -m 'accept and vllm' -s -rs $(ARGS)
 	$(MAKE) bench

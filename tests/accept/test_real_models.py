@@ -9,18 +9,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlcore.families.hf_folder import fetch
 from rlcore.tasks import ages
 from tests.support.parity import assert_matches_transformers
 from tests.support.runs import command, read_jsonl
 from tests.support.workers import random_groups, setup_for
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
-
-
-@pytest.fixture(scope="module")
-def smollm2():
-    return fetch("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
 
 
 def accuracy_in_transformers(folder):
@@ -36,11 +30,15 @@ def accuracy_in_transformers(folder):
 
 @pytest.mark.parametrize(
     "setting",
-    [*(f"train.seed={seed}" for seed in range(3)), pytest.param("rollout.engine=vllm", marks=pytest.mark.vllm)],
+    [
+        *(f"quickstart train.seed={seed}" for seed in range(3)),
+        "quickstart_ppo",
+        pytest.param("quickstart rollout.engine=vllm", marks=pytest.mark.vllm),
+    ],
 )
 def test_quickstart(smollm2, tmp_path, setting):
     start = time.monotonic()
-    subprocess.run(command("train", "quickstart", setting, f"run.dir={tmp_path}"), check=True)
+    subprocess.run(command("train", *setting.split(), f"run.dir={tmp_path}"), check=True)
     seconds, rows = time.monotonic() - start, read_jsonl(tmp_path / "metrics.jsonl")
     before, after = rows[0]["eval/heldout/accuracy"], rows[-1]["eval/heldout/accuracy"]
     elsewhere = accuracy_in_transformers(tmp_path / "final")

@@ -10,7 +10,7 @@ from rlcore.config.load import load_recipe
 from rlcore.core.errors import RunError, UserError
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.weights.sharding_manager import ShardingManager
-from tests.support import oracle
+from tests.support import oracle, tiny
 from tests.support.runs import as_under_torchrun, contacted_addresses, read_jsonl, rlcore, traced
 
 pytestmark = pytest.mark.vllm
@@ -47,6 +47,19 @@ def test_separate(needs, recipe, model, tmp_path, overrides, trainers, engines):
     sizes = ["parallel.dp=1", "rollout.replicas=1", *overrides.split()]
     rlcore("train", recipe, "rollout.placement=separate", *sizes, f"run.dir={tmp_path}", gpus=True)
     assert_in_sync(tmp_path, model, load_recipe(str(recipe), sizes).rollout.temperature)
+
+
+def test_beside_a_critic_a_reference_and_a_reward_model(new_ranks, recipe, model, tmp_path):
+    """Dynamic sampling generates again after the reward model has run, so the engine must have stayed awake."""
+    settings = (
+        "algorithm.name=ppo algorithm.kl_coef=0.01 algorithm.dynamic_sampling.enabled=true train.offload=true "
+        f"algorithm.dynamic_sampling.part=rule reward.model.path={tiny.save_classifier(tmp_path / 'classifier')} "
+        "algorithm.dynamic_sampling.oversample=1 algorithm.group_size=2 train.prompts_per_step=10 "
+        f"run.dir={tmp_path / 'run'}"
+    )
+    new_ranks(1, as_under_torchrun, train, load_recipe(str(recipe), settings.split()), "tiny")
+    assert_in_sync(tmp_path / "run", model, 1.0)
+    assert max(row.get("rollout/rounds", 0) for row in read_jsonl(tmp_path / "run/metrics.jsonl")) > 1
 
 
 @pytest.mark.parametrize("ranks", [None, 2], ids=["ray", "torchrun"])
