@@ -13,7 +13,7 @@ from rlcore.api.launch import serve
 from rlcore.api.train import train
 from rlcore.config.load import load_recipe
 from rlcore.core.torchrun import hosts_controller
-from tests.support.oracle import TOLERANCE
+from tests.support.oracle import TOLERANCE, assert_close
 
 REWARD = """
 def lowercase(response):
@@ -117,6 +117,9 @@ def assert_same_run(actual, expected):
         results = {name: value for name, value in expected_row.items() if not name.startswith(("time/", "perf/"))}
         assert {name: row[name] for name in results} == pytest.approx(results, rel=TOLERANCE, abs=1e-7)
         if row["step"]:
-            file = f"samples/step_{row['step']}.jsonl"
-            assert read_jsonl(actual / file) == read_jsonl(expected / file)
+            samples = [read_jsonl(run / f"samples/step_{row['step']}.jsonl") for run in (actual, expected)]
+            # A reward model's scores are fp32 outputs like the metrics; all else in a sample is exact.
+            rewards = [[sample.pop("reward") or 0 for sample in own] for own in samples]
+            assert samples[0] == samples[1]
+            assert_close(*rewards, "the rewards")
             assert "rollout/reward" not in row or row["actor/logprob_error"] < 1.001
