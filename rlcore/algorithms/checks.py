@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 
 from rlcore.algorithms import estimators, policy_losses
 from rlcore.algorithms.registry import Algorithm, algorithm_for
+from rlcore.config.defaults import defaults_of
 from rlcore.config.keys import all_keys
-from rlcore.config.load import defaults_of
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 
@@ -19,6 +19,8 @@ _COLUMNS = ("answer_key", "response_key", "chosen_key", "rejected_key")
 
 def checked_algorithm(recipe: Recipe) -> Algorithm:
     algorithm = algorithm_for(recipe)
+    if not recipe.is_supervised:
+        _check_that_it_can_learn(recipe, algorithm)
     defaults = defaults_of(recipe.algorithm.name)
     for idle, reason in _idle_settings(recipe, algorithm):
         for key in (key for key in all_keys() if any(f"{key}.".startswith(f"{block}.") for block in idle)):
@@ -26,8 +28,6 @@ def checked_algorithm(recipe: Recipe) -> Algorithm:
             if value != OmegaConf.select(defaults, key) and (key, value) != ("reward.name", None):
                 raise UserError(f"{key}={_as_typed(value)} has no effect: {reason}")
     _check_columns(recipe)
-    if not recipe.is_supervised:
-        _check_that_it_can_learn(recipe, algorithm)
     return algorithm
 
 
@@ -64,6 +64,8 @@ def _idle_when_supervised(recipe: Recipe) -> Idle:
     yield ["rollout.temperature", "rollout.max_logprob_gap"], f"{name} samples nothing, and evaluation is greedy"
     if name == "sft":
         yield ["sft"], "it is for a warm-up before another algorithm; algorithm.name=sft takes data, train and optim"
+    if not recipe.eval.sets:
+        yield ["eval.metric"], "eval.sets is empty"
     if not recipe.generates:
         yield ["rollout", "reward"], f"{name} generates replies only for eval.sets, and with eval.metric=reward"
 
@@ -95,7 +97,10 @@ def _idle_in_reinforcement(recipe: Recipe, algorithm: Algorithm) -> Idle:
         yield details, "algorithm.dynamic_sampling.enabled is false"
     normalises = estimator.is_builtin and not has_critic and (estimator.name == "grpo" or config.whiten)
     if normalises and not config.reward_clip and not kl_in_reward:
-        yield ["algorithm.reward_scale"], "dividing the advantages by their standard deviation cancels it"
+        reason = "dividing the advantages by their standard deviation cancels it"
+        yield ["algorithm.reward_scale"], reason
+        if recipe.reward.name is None and recipe.reward.model.weight > 0 and not config.overlong_penalty:
+            yield ["reward.model.weight"], reason
 
 
 def _check_columns(recipe: Recipe) -> None:
@@ -115,7 +120,12 @@ def _check_columns(recipe: Recipe) -> None:
 
 def _check_that_it_can_learn(recipe: Recipe, algorithm: Algorithm) -> None:
     config, estimator = recipe.algorithm, algorithm.estimator
-    if config.group_size == 1 and estimator.is_builtin and "groups" in estimator.names:
+    if config.name == "ppo" and "critic" not in algorithm.roles:
+        raise UserError(
+            f"{estimator.label} has no argument `values`, so ppo would have no critic; "
+            "algorithm.name=reinforce_pp has ppo's defaults without one"
+        )
+    if config.group_size == 1 and "groups" in estimator.names:
         raise UserError(
             f"algorithm.group_size=1 must be at least 2: {config.advantage or config.name} compares a prompt's "
             "samples, so every advantage would be 0; ppo and reinforce_pp learn from single samples"

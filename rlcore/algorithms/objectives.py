@@ -93,18 +93,21 @@ def _reinforcement(policy_loss: Formula, config: AlgorithmConfig, max_new_tokens
 
 
 def _reply_by_reply(policy_loss: Formula, columns: dict[str, Tensor | None], lengths: list[int]) -> Terms:
+    logprobs = columns["logprobs"]
+    assert logprobs is not None
     taken = {name: column for name, column in columns.items() if column is not None and policy_loss.takes(name)}
     replies = {name: column.split(lengths) for name, column in taken.items()}
     parts: dict[str, list[Tensor]] = {}
-    for number, length in enumerate(lengths):
+    for number, own_logprobs in enumerate(logprobs.split(lengths)):
         # Copies, so that a loss which works in place spoils no other term.
         result = policy_loss({name: own[number].clone() for name, own in replies.items()})
-        for name, values in _as_terms(result, length, policy_loss.label).items():
+        for name, values in _as_terms(result, own_logprobs, policy_loss.label).items():
             parts.setdefault(name, []).append(values)
     return {name: torch.cat(own) for name, own in parts.items()}
 
 
-def _as_terms(result: Any, length: int, label: str) -> Terms:
+def _as_terms(result: Any, logprobs: Tensor, label: str) -> Terms:
+    length = len(logprobs)
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not (isinstance(loss, Tensor) and loss.shape == (length,) and isinstance(metrics, dict)):
         got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{result!r:.80}"
@@ -113,7 +116,9 @@ def _as_terms(result: Any, length: int, label: str) -> Terms:
             f"and optionally a dict of metrics; it returned {got}"
         )
     if not loss.requires_grad:
-        raise RunError(f"{label} returned a loss that does not depend on logprobs or entropy")
+        if loss.any():
+            raise RunError(f"{label} returned a loss that does not depend on logprobs or entropy")
+        loss = 0 * logprobs  # zeros leave a reply out, but the backward pass must still run
     logged = {str(name): torch.as_tensor(value, device=loss.device).reshape(-1) for name, value in metrics.items()}
     return logged | {"loss": loss}
 

@@ -53,12 +53,18 @@ def _steps(recipe: Recipe, rows: int) -> int:
 
 
 def _method(recipe: Recipe, algorithm: Algorithm) -> str:
-    config, details = recipe.algorithm, ""
-    if not recipe.is_supervised:
-        advantages = algorithm.estimator.name + ", whitened" * config.whiten
-        kl = f"; KL {config.kl_coef:g} in the {config.kl_in}" if config.kl_coef else ""
-        details = f": advantage {advantages}; loss {algorithm.policy_loss.name}, by {config.aggregation}{kl}"
-    return f"method  {config.name}{details}"
+    config, loss = recipe.algorithm, algorithm.policy_loss
+    if recipe.is_supervised:
+        return f"method  {config.name}"
+    clips = f" at -{config.clip_low:g}/+{config.clip_high:g}" if loss.takes("clip_high") else ""
+    details = {
+        f"advantage {algorithm.estimator.name}" + ", whitened" * config.whiten: True,
+        f"loss {loss.name}{clips}, by {config.aggregation}": True,
+        f"KL {config.kl_coef:g} in the {config.kl_in}": config.kl_coef,
+        f"overlong penalty {config.overlong_penalty:g}": config.overlong_penalty,
+        "dynamic sampling": config.dynamic_sampling.enabled,
+    }
+    return f"method  {config.name}: {'; '.join(text for text, applies in details.items() if applies)}"
 
 
 def _sizes(recipe: Recipe, steps: int, rows: int) -> list[str]:
@@ -67,7 +73,8 @@ def _sizes(recipe: Recipe, steps: int, rows: int) -> list[str]:
     batch = f"{prompts} rows" if recipe.is_supervised else f"{prompts} prompts x {size} samples = {prompts * size}"
     epochs = f" x {train.update_epochs} epochs" if train.update_epochs > 1 else ""
     warm_up = f"{recipe.sft.steps} steps of SFT, then " if recipe.sft.steps else ""
+    at_least = "at least " * recipe.algorithm.dynamic_sampling.enabled
     return [
         f"batch   {batch} per step, in {train.minibatches} mini-batch(es){epochs}",
-        f"length  {warm_up}{steps} steps = {steps * prompts / rows:.3g} epochs of {rows} tasks",
+        f"length  {warm_up}{steps} steps = {at_least}{steps * prompts / rows:.3g} epochs of {rows} tasks",
     ]

@@ -77,7 +77,8 @@ class Wiring:
         if recipe.is_supervised:
             source = DataSource(self._data.examples, recipe.train.seed)
             return Supervised(source, recipe.train, steps, supervised_objective(recipe), recipe.optim, self._models)
-        source = RolloutSource(self._rollouts, self._data.tasks, config.group_size, self._sampling)
+        prompts = recipe.train.prompts_per_step
+        source = RolloutSource(self._rollouts, self._data.tasks, prompts, config.group_size, self._sampling)
         if config.dynamic_sampling.enabled:
             source = DynamicSampling(source, config.dynamic_sampling)
         return Reinforcement(

@@ -13,6 +13,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlcore.config.defaults import drop_spelled_out_defaults
 from rlcore.config.keys import allows_null, type_of, without_null
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError, first_line, suggest
@@ -38,6 +39,7 @@ def compose_values(recipe: str, overrides: Sequence[str]) -> dict[str, Any]:
         values = _compose(own, folders)
         if OmegaConf.select(own, "eval", default={}) and OmegaConf.select(own, "eval.sets") == {}:
             values.eval.sets = {}  # as for the override; a merge would keep the inherited sets
+        drop_spelled_out_defaults(values)
         for override in overrides:
             _apply(values, override, folders)
         return cast(dict[str, Any], OmegaConf.to_container(values, resolve=True))

@@ -11,8 +11,9 @@ from omegaconf.errors import MissingMandatoryValue
 
 from rlcore.config.combinations import check_combinations
 from rlcore.config.compose import compose_values
+from rlcore.config.defaults import defaults_of
 from rlcore.config.keys import allows_null, type_of, without_null
-from rlcore.config.schema import ALGORITHM_DEFAULTS, Recipe
+from rlcore.config.schema import Recipe
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError
 
@@ -36,15 +37,10 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     try:
         loaded = cast(Recipe, OmegaConf.to_object(OmegaConf.merge(defaults, escape(values))))
     except MissingMandatoryValue as error:
-        raise UserError(f"{error.full_key} is required; set it in the recipe, or add {error.full_key}=...") from None
+        raise _required(str(error.full_key)) from None
     _check_rules(loaded, "")
     check_combinations(loaded)
     return loaded
-
-
-def defaults_of(algorithm: str | None) -> Any:
-    """The schema with an algorithm's own defaults, as an OmegaConf tree."""
-    return OmegaConf.merge(OmegaConf.structured(Recipe), ALGORITHM_DEFAULTS.get(algorithm or "", {}))
 
 
 def recipe_for_model(model: str, overrides: Sequence[str]) -> Recipe:
@@ -60,9 +56,15 @@ def to_yaml(recipe: Recipe) -> str:
     return OmegaConf.to_yaml(escape({key: value for key, value in values.items() if value != {}}))
 
 
+def _required(key: str) -> UserError:
+    return UserError(f"{key} is required; set it in the recipe, or add {key}=...")
+
+
 def _typed(value: Any, path: list[str], hint: Any) -> Any:
     """Refuse what OmegaConf would convert silently, such as `no` into the text "False"."""
-    if hint is Any or value == "???" or (value is None and allows_null(hint)):
+    if value == "???":
+        raise _required(".".join(path))
+    if hint is Any or (value is None and allows_null(hint)):
         return value
     hint = without_null(hint)
     kind = dict if is_dataclass(hint) else get_origin(hint) or hint

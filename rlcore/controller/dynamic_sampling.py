@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rlcore.config.schema import DynamicSamplingConfig
 from rlcore.controller.source import Source, Taken
 from rlcore.core.errors import RunError, suggest
-from rlcore.core.trajectory import Group, Score
+from rlcore.core.trajectory import Group
 from rlcore.monitor.console import warn
 from rlcore.monitor.metrics import Stopwatch, rollout_metrics
 
@@ -27,7 +27,8 @@ class DynamicSampling:
         while len(useful) < count and rounds <= self.config.retries:
             groups = self.source.take(math.ceil((count - len(useful)) * self.config.oversample), clock).groups
             drawn += groups
-            useful += [each for each in groups if len({self._part(s.score) for s in each.samples if s.score}) > 1]
+            useful += filter(self._differs, groups)
+            self._check_part(drawn)
             rounds += 1
         if len(useful) < count:
             self._report_shortage(len(useful), count, len(drawn))
@@ -35,11 +36,13 @@ class DynamicSampling:
         metrics = rollout_metrics(drawn, useful[:count]) | {f"rollout/{name}": value for name, value in counts.items()}
         return Taken(useful[:count], drawn, metrics)
 
-    def _part(self, score: Score) -> float:
-        parts, name = {"score": score.reward} | score.parts, self.config.part
-        if name not in parts:
-            raise RunError(f"{_KEY}.part={name}, but the reward returned no such part; {suggest(name, parts)}")
-        return parts[name]
+    def _differs(self, group: Group) -> bool:
+        return len({parts[self.config.part] for parts in _parts(group) if self.config.part in parts}) > 1
+
+    def _check_part(self, groups: list[Group]) -> None:
+        name, known = self.config.part, {name for group in groups for parts in _parts(group) for name in parts}
+        if known and name not in known:
+            raise RunError(f"{_KEY}.part={name}, but the reward returned no such part; {suggest(name, sorted(known))}")
 
     def _report_shortage(self, found: int, count: int, drawn: int) -> None:
         shortage = (
@@ -49,3 +52,7 @@ class DynamicSampling:
         if self.config.when_short == "stop":
             raise RunError(f"{shortage}. The tasks are too easy or too hard; or set {_KEY}.when_short=train")
         warn(f"{shortage}; " + ("this step trains on those" if found else "this step trains on nothing"))
+
+
+def _parts(group: Group) -> list[dict[str, float]]:
+    return [{"score": sample.score.reward} | sample.score.parts for sample in group.samples if sample.score]

@@ -30,8 +30,14 @@ class Rollouts:
     seed: int
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
 
-    def run(self, tasks: Mapping[int, Task], group_size: int, sampling: Sampling, clock: Stopwatch) -> list[Group]:
-        """One group for each task, which is keyed by its draw number."""
+    def run(
+        self, tasks: Mapping[int, Task], group_size: int, sampling: Sampling, clock: Stopwatch, whole_batch: int = 0
+    ) -> list[Group]:
+        """One group for each task, which is keyed by its draw number.
+
+        The tasks may only top up a batch of `whole_batch` groups. If so few all fail, the reward need not be broken.
+        """
+        patience = min(max(len(tasks), whole_batch) * group_size, MAX_FAILURES_IN_A_ROW)
         with clock("rollout"):
             requests = [
                 Request(next(self._request_ids), task.prompt_ids, sampling, Stream(self.seed, draw, sample))
@@ -40,13 +46,16 @@ class Rollouts:
             ]
             trajectories = generate(self.engine, requests)
         with clock("reward"):
-            samples = iter(self._score([tasks[request.stream.draw] for request in requests], trajectories, sampling))
+            own_tasks = [tasks[request.stream.draw] for request in requests]
+            samples = iter(self._score(own_tasks, trajectories, sampling, patience))
         return [
             Group(draw, task.prompt, task.prompt_ids, tuple(itertools.islice(samples, group_size)))
             for draw, task in tasks.items()
         ]
 
-    def _score(self, tasks: list[Task], trajectories: list[Trajectory], sampling: Sampling) -> list[Sample]:
+    def _score(
+        self, tasks: list[Task], trajectories: list[Trajectory], sampling: Sampling, patience: int
+    ) -> list[Sample]:
         batch = []
         for task, trajectory in zip(tasks, trajectories, strict=True):
             ids = trajectory.ids
@@ -57,7 +66,7 @@ class Rollouts:
             if isinstance(score, RewardFailure):
                 failures.append(f"on {task.where}:\n{score.reason}")
                 in_a_row += 1
-                if in_a_row == min(len(tasks), MAX_FAILURES_IN_A_ROW):
+                if in_a_row == patience:
                     raise RewardBroken(f"the reward failed {in_a_row} time(s) in a row, first {failures[-in_a_row]}")
                 samples.append(Sample(trajectory, inputs.response, None))
             else:

@@ -32,6 +32,7 @@ class RolloutSource:
 
     rollouts: Rollouts
     tasks: list[Task]
+    prompts_per_step: int
     group_size: int
     sampling: Sampling
     drawn: int = 0
@@ -39,7 +40,7 @@ class RolloutSource:
     def take(self, count: int, clock: Stopwatch) -> Taken:
         tasks = _draws(self.tasks, self.drawn, count, self.rollouts.seed)
         self.drawn += count
-        groups = self.rollouts.run(tasks, self.group_size, self.sampling, clock)
+        groups = self.rollouts.run(tasks, self.group_size, self.sampling, clock, self.prompts_per_step)
         return Taken(groups, groups, rollout_metrics(groups, groups))
 
 

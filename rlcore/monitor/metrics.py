@@ -1,5 +1,6 @@
 """Metrics that are computed from samples, and from the clock."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,12 +24,11 @@ class Stopwatch:
 
 
 def sample_metrics(groups: Sequence[Group]) -> Metrics:
-    """At least one sample must have a score."""
     samples = [sample for group in groups for sample in group.samples]
     scores = [sample.score for sample in samples if sample.score]
     response_length = fmean(len(sample.trajectory.ids) for sample in samples)
     metrics = {
-        "reward": fmean(score.reward for score in scores),
+        "reward": fmean(score.reward for score in scores) if scores else math.nan,
         "reward_failures": len(samples) - len(scores),
         "no_eos_ratio": fmean(sample.trajectory.finish_reason == "length" for sample in samples),
         "response_len": response_length,

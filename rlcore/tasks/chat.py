@@ -56,8 +56,11 @@ class ChatFormat:
         else:  # the prompt opens the reply, with a think tag for example, in a way that the finished chat does not show
             opening = prompt[len(commonprefix([prompt, finished])) :]  # noqa: RUF071 (these are no paths)
             text = messages[-1]["content"].removeprefix(opening)
-        if ending := re.search(rf"({self._any_stop})(?:\s|{self._any_stop})*\Z", text):
-            return text[: ending.end(1)]
+        # A reply may quote stop tokens. The first one after those ends it, whatever the template writes next.
+        content = re.sub(rf"(?:{self._any_stop})(?:\s|{self._any_stop})*\Z", "", messages[-1]["content"])
+        quoted = len(re.findall(self._any_stop, content))
+        if stops := list(re.finditer(self._any_stop, text))[quoted:]:
+            return text[: stops[0].end()]
         if self._turn_end is None:
             raise UserError("the model has no EOS token with which a reply could end")
         return text + self._turn_end

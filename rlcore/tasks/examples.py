@@ -1,7 +1,7 @@
 """From a data block to the replies that SFT imitates and DPO compares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -10,11 +10,13 @@ import numpy as np
 from rlcore.config.schema import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Group, Sample, Trajectory
+from rlcore.monitor.console import warn
 from rlcore.tasks.chat import ChatFormat, Message
 from rlcore.tasks.rows import Row, as_messages, check_prompt_length, checked_prompt, column, read_rows, rendering
 
 Example = list[Group]  # one row: several groups only where a template rewrites the earlier turns of a chat
 _CHAT_COLUMN = "messages"
+_CONTEXT_COLUMNS = ("system", "input", "tools")  # part of the prompt for other trainers
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,17 @@ class ExampleReader:
             raise UserError(
                 f"{self.key}.path={self.config.path}: chosen equals rejected in every row, so dpo cannot learn"
             )
+        self._warn_of_unread_context(rows)
         return examples
 
+    def _warn_of_unread_context(self, rows: list[tuple[str, Row]]) -> None:
+        read = asdict(self.config).values()
+        for name in (name for name in _CONTEXT_COLUMNS if name not in read):
+            if where := next((where for where, row in rows if row.get(name)), None):
+                warn(f"{where}: the model does not see the column {name!r}; if it should, put that text in the prompt")
+
     def _demonstration(self, row: Row, where: str) -> Example:
-        config = self.config
-        name = _CHAT_COLUMN if _CHAT_COLUMN in row else config.prompt_key
-        is_whole_chat = row.get(config.response_key) is None and config.response_key == DataConfig.response_key
-        if is_whole_chat and isinstance(row.get(name), list):
-            messages = as_messages(row[name], "user", name, where, self.chat)
+        if (messages := self._whole_chat(row, where)) is not None:
             prompt = list(takewhile(lambda message: message["role"] != "assistant", messages))
             rest = messages[len(prompt) :]
         else:
@@ -48,6 +53,32 @@ class ExampleReader:
         if not any(message["role"] == "assistant" and message["content"].strip() for message in rest):
             raise UserError(f"{where} has no reply of the assistant to learn from")
         return self._scored_turns(prompt, rest, where)
+
+    def _whole_chat(self, row: Row, where: str) -> list[Message] | None:
+        """None where the row has a prompt and a reply, whose few-shot turns must not be taken for replies."""
+        config = self.config
+        if row.get(config.response_key) is not None:
+            reply = self._reply(row, "response_key", where)
+            return self._after_prompt(reply, row, where) if reply and reply[0]["role"] != "assistant" else None
+        is_default = config.prompt_key == DataConfig.prompt_key
+        name = _CHAT_COLUMN if is_default and _CHAT_COLUMN in row else config.prompt_key
+        expects_reply = config.response_key != DataConfig.response_key or "completion" in row  # as TRL names it
+        if expects_reply or not isinstance(row.get(name), list):
+            return None
+        messages = as_messages(row[name], "user", name, where, self.chat)
+        ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
+        return messages if ends_with_reply or (name == _CHAT_COLUMN and config.response_key not in row) else None
+
+    def _after_prompt(self, chat: list[Message], row: Row, where: str) -> list[Message]:
+        """A whole chat leaves the prompt's column unread, so that may hold nothing else."""
+        name = self.config.prompt_key
+        if isinstance(row.get(name), list):
+            prompt, turns = (
+                [(each["role"], each["content"]) for each in own] for own in (self._prompt(row, where), chat)
+            )
+            if turns[: len(prompt)] != prompt:
+                raise UserError(f"{where}: the reply is a whole chat that does not begin with the messages of {name}")
+        return chat
 
     def _pair(self, row: Row, where: str) -> Example:
         if missing := [name for name in (self.config.chosen_key, self.config.rejected_key) if name not in row]:
@@ -57,9 +88,11 @@ class ExampleReader:
             )
         replies = [self._reply(row, name, where) for name in ("chosen_key", "rejected_key")]
         if all(reply and reply[0]["role"] == "assistant" for reply in replies):
+            if set(row) == {self.config.chosen_key, self.config.rejected_key}:
+                raise UserError(f"{where} has no prompt; give it a column, or write both replies as lists of messages")
             prompt = self._prompt(row, where)
         else:  # each is the whole chat
-            prompt = replies[0][:-1]
+            prompt = self._after_prompt(replies[0], row, where)[:-1]
             if prompt != replies[1][:-1] or not prompt:
                 raise UserError(
                     f"{where}: chosen and rejected must be replies, or chats that differ only in the last one"

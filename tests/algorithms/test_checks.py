@@ -29,13 +29,38 @@ def test_a_saved_recipe_is_accepted_as_it_is(checked, tmp_path, name):
     assert checked(name)[0] == recipe
 
 
+@pytest.mark.parametrize(("saved", "name"), [("grpo", "dapo"), ("dapo", "ppo"), ("gspo", "sft"), ("dpo", "rloo")])
+def test_a_saved_recipe_takes_on_the_defaults_of_another_algorithm(checked, tmp_path, saved, name):
+    expected, _ = checked(name)
+    (tmp_path / "bare.yaml").write_text(to_yaml(checked(saved)[0]))
+    assert checked(name)[0] == expected
+
+
+def test_but_what_was_chosen_stays(checked, tmp_path):
+    (tmp_path / "bare.yaml").write_text(to_yaml(checked("grpo", ".group_size=4")[0]))
+    assert checked("ppo")[0].algorithm.group_size == 4
+    (tmp_path / "bare.yaml").write_text("model: {path: m}\ndata: {path: d}\nalgorithm: {group_size: 8}")
+    assert checked("ppo")[0].algorithm.group_size == 8
+
+
+def test_a_users_group_baseline_needs_groups(checked, tmp_path):
+    (tmp_path / "own.py").write_text("def f(rewards, groups): ...")
+    with pytest.raises(UserError, match="must be at least 2"):
+        checked("reinforce_pp", f".advantage={tmp_path / 'own.py'}:f")
+
+
+def test_the_shipped_recipe_asks_for_its_reward_model():
+    with pytest.raises(UserError, match=r"reward\.model\.path is required"):
+        load_recipe("reward_model", ["data.path=d"])
+
+
 @pytest.mark.parametrize(
     ("name", "overrides", "roles"),
     [
         ("grpo", "", "policy"),
         ("grpo", ".kl_coef=0.1 reward.model.path=r", "policy reference reward"),
         ("ppo", "", "policy critic"),
-        ("ppo", ".advantage=rloo .group_size=2", "policy"),
+        ("grpo", ".advantage=gae", "policy critic"),
         ("sft", "", "policy"),
         ("dpo", "sft.steps=2", "policy reference"),
     ],
@@ -59,6 +84,7 @@ def test_a_reward_model_stands_alone_unless_a_function_is_named(checked):
     [
         *((name, ".group_size=1", "must be at least 2") for name in ("grpo", "dapo", "dr_grpo", "gspo", "rloo")),
         ("ppo", ".dynamic_sampling.enabled=true", "dynamic sampling keeps groups whose rewards differ"),
+        ("ppo", ".advantage=reinforce", "so ppo would have no critic"),
         ("reinforce_pp", "train.prompts_per_step=1", "would cancel the reward"),
         ("ppo", "train.minibatches=33", "exceeds train.prompts_per_step=32"),
         ("ppo", ".kl_coef=0.1 .kl_target=1 .kl_horizon=3", "at least the 32 samples"),
@@ -96,6 +122,8 @@ def test_what_cannot_work_is_refused(checked, name, overrides, message):
         ("dapo", ".dynamic_sampling.enabled=false .dynamic_sampling.retries=9"),
         ("grpo", "sft.lr=0.1"),
         ("grpo", "reward.model.weight=2.0"),
+        ("grpo", "reward.model.path=r reward.model.weight=2.0"),
+        ("sft", "eval.metric=reward"),
         ("grpo", "reward.model.path=r reward.timeout=2.0"),
         ("grpo", "rollout.placement=separate train.offload=true"),
         ("grpo", "data.chosen_key=a"),

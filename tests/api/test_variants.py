@@ -25,6 +25,10 @@ def loss(logprobs, old_logprobs, reference_logprobs, advantages, clip_low, clip_
     return pull * kl - gain, {"kl": kl, "clip_ratio": gain != ratio * advantages, "length": len(logprobs)}
 
 
+def nothing(logprobs):
+    return torch.zeros(len(logprobs))
+
+
 def too_few(rewards):
     return rewards[1:]
 
@@ -78,6 +82,23 @@ def test_dapo_filters_before_its_length_penalty(cpu_ranks, tiny_recipe, tmp_path
     (row,), samples = read_jsonl(run / "metrics.jsonl"), read_jsonl(run / "samples/step_1.jsonl")
     assert len({len(sample["response_ids"]) for sample in samples}) > 1 and len(samples) == 4 * 8 * 4
     assert (row["rollout/groups"], row["rollout/rounds"], row["actor/skipped_updates"]) == (0, 4, 1)
+
+
+def test_a_few_failures_in_a_later_round_do_not_stop_the_run(cpu_ranks, tiny_recipe, tmp_path):
+    source = "calls = iter([1] * 4 + [0, 1] * 8)\ndef reward(): return next(calls)"
+    (tmp_path / "tiring.py").write_text(source)
+    settings = f"algorithm.name=dapo reward.name={tmp_path / 'tiring.py'}:reward train.steps=1 eval.sets={{}}"
+    run = train_in_pool(
+        cpu_ranks(1), tiny_recipe, tmp_path / "run", f"{settings} algorithm.dynamic_sampling.oversample=1"
+    )
+    (row,) = read_jsonl(run / "metrics.jsonl")
+    assert (row["rollout/groups"], row["rollout/reward_failures"]) == (4, 3 * 4)
+
+
+def test_a_users_loss_may_leave_replies_out(cpu_ranks, tiny_recipe, own, tmp_path):
+    settings = f"algorithm.loss={own}:nothing train.steps=1 eval.sets={{}}"
+    (row,) = read_jsonl(train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "run", settings) / "metrics.jsonl")
+    assert (row["actor/grad_norm"], row["actor/skipped_updates"]) == (0, 0)
 
 
 def test_a_users_own_grpo_is_the_built_in_one(ranks, tiny_recipe, own, tmp_path):

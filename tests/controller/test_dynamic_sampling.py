@@ -50,6 +50,7 @@ def test_it_filters_on_the_named_part():
     def with_accuracy(draw, accuracies):
         group = scored_group(draw, [0.1, 0.2])
         scores = [Score(s.score.reward, {"accuracy": own}) for s, own in zip(group.samples, accuracies, strict=True)]
+        scores.append(Score(0.1))  # a reward may leave a part out
         return replace(group, samples=tuple(replace(group.samples[0], score=score) for score in scores))
 
     def kept(part):

@@ -15,6 +15,9 @@ def chat_of(*turns):
     return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
 
 
+FEW_SHOT = chat_of("u:a", "a:b", "u:c")
+
+
 @pytest.fixture
 def read(tmp_path):
     """The sequences of one row as text, with the scored tokens in brackets."""
@@ -43,6 +46,9 @@ def read(tmp_path):
         ({"messages": chat_of("u:hi", "a:42")}, {}),
         ({"prompt": "hi", "messages": chat_of("u:hi", "a:42", "u:thanks")}, {}),
         ({"chat": chat_of("u:hi", "a:42")}, {"prompt_key": "chat"}),
+        ({"chat": chat_of("u:hi", "a:42"), "messages": chat_of("u:no", "a:no")}, {"prompt_key": "chat"}),
+        ({"prompt": "hi", "chosen": chat_of("u:hi", "a:42")}, {"response_key": "chosen"}),
+        ({"prompt": "hi", "response": "42<|end|>\n"}, {}),
     ],
 )
 def test_forms_of_one_demonstration(read, row, settings):
@@ -59,6 +65,18 @@ def test_what_a_template_writes_after_the_turn_is_not_scored(read):
     template = tiny.TEMPLATE.replace("<|end|>", "<|end|>{{ '\n' }}")
     expected = "<s>u:a<|end|>\na:[b<|end|>]\nu:c<|end|>\na:[d<|end|>]"
     assert read({"messages": chat_of("u:a", "a:b", "u:c", "a:d")}, template=template) == [expected]
+
+
+def test_a_template_that_always_opens_another_turn(read):
+    template = tiny.TEMPLATE.replace("if add_generation_prompt", "if true")
+    assert read({"prompt": "q", "response": "b</s>c"}, template=template) == ["<s>u:q<|end|>a:[b</s>c<|end|>]"]
+
+
+def test_context_that_the_model_does_not_see_is_named(read, capsys):
+    read({"input": "q", "system": "", "response": "a"}, prompt_key="input")
+    assert capsys.readouterr().err == ""
+    read({"prompt": "q", "input": "more", "response": "a"})
+    assert "line 1: the model does not see the column 'input'" in capsys.readouterr().err
 
 
 def test_a_template_that_strips_earlier_thinking(read):
@@ -103,6 +121,12 @@ def test_forms_of_one_pair(read, row):
         ("sft", {"prompt": "q", "response": None}, "response must be text"),
         ("sft", {"prompt": "q", "response": "\ud800"}, "cannot be rendered"),
         ("sft", {"prompt": "q", "response": "x" * 53}, "has 61 tokens, over the model's context of 60"),
+        ("sft", {"prompt": FEW_SHOT, "completion": "d"}, "set data.response_key to one of"),
+        ("sft", {"prompt": FEW_SHOT, "response": None}, "response must be text"),
+        ("sft", {"messages": FEW_SHOT, "completion": "d"}, "set data.prompt_key to one of"),
+        ("sft", {"prompt": chat_of("s:be"), "response": chat_of("u:q", "a:y")}, "does not begin with the messages of"),
+        ("dpo", {"prompt": FEW_SHOT, "chosen": chat_of("u:c", "a:y"), "rejected": chat_of("u:c", "a:n")}, "not begin"),
+        ("dpo", {"chosen": "Human: q Assistant: y", "rejected": "Human: q Assistant: n"}, "line 1 has no prompt"),
         ("dpo", {"prompt": "q", "answer": "a"}, "dpo needs a chosen and a rejected reply"),
         ("dpo", {"prompt": "q", "chosen": "a", "rejected": "a"}, "chosen equals rejected in every row"),
         ("dpo", {"prompt": "q", "chosen": "a", "rejected": []}, "must be replies, or chats that differ only"),
