@@ -4,11 +4,13 @@ Every tensor is fp32 [tokens], over the model's own tokens. The result is the lo
 per-token numbers to log.
 """
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # checking a recipe reads these signatures, and should not wait for torch
+    from torch import Tensor
 
 INPUTS = ("logprobs", "old_logprobs", "engine_logprobs", "reference_logprobs", "advantages", "entropy")
 SETTINGS = ("clip_low", "clip_high", "dual_clip")
@@ -23,11 +25,11 @@ def clipped(
     dual_clip: float | None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """PPO's -min(r * A, clip(r) * A). Dual clipping also bounds the loss of a negative advantage."""
-    ratio = torch.exp(logprobs - old_logprobs)
+    ratio = (logprobs - old_logprobs).exp()
     unclipped = ratio * advantages
-    gain = torch.minimum(unclipped, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
+    gain = unclipped.minimum(ratio.clamp(1 - clip_low, 1 + clip_high) * advantages)
     if dual_clip:
-        gain = torch.where(advantages < 0, torch.maximum(gain, dual_clip * advantages), gain)
+        gain = gain.maximum(dual_clip * advantages).where(advantages < 0, gain)
     return -gain, {"clip_ratio": gain != unclipped}
 
 

@@ -32,7 +32,9 @@ def _bytes_held_before_and_after_a_sync(setup):
 
 
 def test_nothing_of_the_trainer_stays_on_the_device(ranks, tiny_model):
-    setup = setup_for(tiny_model, "model.dtype=bfloat16 algorithm.kl_coef=0.1 train.offload=true")
+    setup = setup_for(
+        tiny_model, "model.dtype=bfloat16 algorithm.kl_coef=0.1 algorithm.kl_in=reward train.offload=true"
+    )
     ((before, after),) = ranks(1).run(_bytes_held_before_and_after_a_sync, setup)
     assert before > 0 and after == 0
 
