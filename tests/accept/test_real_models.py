@@ -15,6 +15,28 @@ from tests.support.runs import command, read_jsonl
 from tests.support.workers import random_groups, setup_for
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
+CHATS = {
+    "A baker has 17 rolls and bakes 26 more. How many has she now?": [
+        "She has 43 rolls now.",
+        "Adding the two gives 17 + 26 = 33 rolls.",
+        "Many",
+    ],
+    "Write a line about rain.": ["Soft rain taps the window,\nand the street lamps blur into gold."],
+}
+
+
+def chat_groups(folder):
+    """Each turn ends with SmolLM2's padding token, whose embedding gets a gradient only from the head."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chats = [[{"role": "user", "content": question}] for question in CHATS]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    replies = [tokenizer([reply + tokenizer.eos_token for reply in own])["input_ids"] for own in CHATS.values()]
+    groups = random_groups([(len(prompt), list(map(len, own))) for prompt, own in zip(prompts, replies, strict=True)])
+    for group, prompt, own in zip(groups, prompts, replies, strict=True):
+        group.prompt_ids[:] = prompt
+        for sample, reply in zip(group.samples, own, strict=True):
+            sample.trajectory.ids[:] = reply
+    return groups
 
 
 def accuracy_in_transformers(folder):
@@ -49,9 +71,8 @@ def test_quickstart(smollm2, tmp_path, setting):
 
 @pytest.mark.parametrize("layout", ["parallel.tp=3", "parallel.pp=2"])
 def test_parity(ranks, smollm2, layout):
-    groups = random_groups([(21, [9, 14, 3]), (8, [17])], vocab=49152)
-    groups[0].prompt_ids[4] = 2  # its padding token also ends each turn of a chat
-    assert_matches_transformers(ranks, setup_for(smollm2, layout), groups)
+    """On text: after random ids, this model's fp32 gradients are themselves uncertain by more than the tolerance."""
+    assert_matches_transformers(ranks, setup_for(smollm2, layout), chat_groups(smollm2))
 
 
 @pytest.mark.skipif(not os.environ.get("GSM8K"), reason="set GSM8K to the folder that holds train.jsonl and test.jsonl")
