@@ -9,6 +9,7 @@ from logging import ERROR
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from rlcore.compat.ray_token import forget_token
 from rlcore.core.errors import UserError, first_line
 
 
@@ -21,6 +22,7 @@ def joined_ray(address: str) -> Iterator[None]:
 
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
+            forget_token()
             ray.init(address=address, logging_level=ERROR)
         except Exception as error:  # a wrong token, another Python or Ray version, no node on this machine
             raise UserError(f"ray.address={address}: cannot join the cluster: {first_line(error)}") from None

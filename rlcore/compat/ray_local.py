@@ -17,6 +17,8 @@ from unittest.mock import patch
 
 import psutil
 
+from rlcore.compat.ray_token import forget_token
+
 
 @contextmanager
 def local_ray(cpus: int, gpus: int) -> Iterator[None]:
@@ -37,6 +39,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[None]:
         not_rays = set(psutil.Process().children(recursive=True))
         try:
             with patch.dict(os.environ, HOME=home):
+                forget_token()
                 ray.init(
                     address="local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
                 )

@@ -45,6 +45,14 @@ def test_two_runs_at_once_on_one_machine(cpu_ranks, tiny_recipe, tmp_path):
     assert_same_run(first, second)
 
 
+def test_two_runs_in_one_process(tiny_recipe, tmp_path):
+    script = "import sys; from rlcore.cli.main import main; sys.exit(main() or main())"
+    words = [sys.executable, "-c", script, "train", tiny_recipe]
+    result = subprocess.run(words, capture_output=True, text=True, env=environment(), cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert_same_run(*(tmp_path / "runs").iterdir())
+
+
 def test_devices_that_never_come_free(tiny_recipe, tmp_path):
     script = (
         "import sys; from rlcore.cli.main import main; from rlcore.cluster import ray_launcher as module; "
