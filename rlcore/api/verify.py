@@ -10,7 +10,7 @@ from rlcore.api.preflight import place_models, with_absolute_paths, worker_setup
 from rlcore.api.wiring import remote_models
 from rlcore.config.schema import Recipe
 from rlcore.controller.engine_pool import EnginePool
-from rlcore.controller.guard import logprob_bound, typical_gap
+from rlcore.controller.guard import logprob_bound
 from rlcore.controller.remote_model import RemoteModel
 from rlcore.core.batch import Counts, Share, TrainGroup, TrainSample
 from rlcore.core.engine import Request, Sampling, Stream, generate
@@ -71,6 +71,11 @@ def _run_megatron(
     return logprobs, {depth: states for answer in layers for depth, states in answer.items()}
 
 
+def _typical_gap(gaps: TokenValues) -> float:
+    """The 90th percentile, but never the largest of several: one outlier cannot move it."""
+    return float(np.sort(gaps)[::-1][min(max(1, len(gaps) // 10), len(gaps) - 1)])
+
+
 def _compare(
     setup: WorkerSetup, groups: list[TrainGroup], megatron: dict[int, TokenValues], layers: dict[int, TokenValues]
 ) -> None:
@@ -86,8 +91,8 @@ def _compare(
     failed = []
     for first, second in [("Megatron", "transformers"), ("engine", "transformers"), ("engine", "Megatron")]:
         gaps = np.abs(values[first] - values[second])
-        fits = typical_gap(gaps) <= bound and gaps.max() <= 10 * bound
-        figures = f"{gaps.mean():12.2e}{typical_gap(gaps):12.2e}{gaps.max():12.2e}"
+        fits = _typical_gap(gaps) <= bound and gaps.max() <= 10 * bound
+        figures = f"{gaps.mean():12.2e}{_typical_gap(gaps):12.2e}{gaps.max():12.2e}"
         say(f"{f'{first} - {second}':29}{figures}  {'ok' if fits else 'TOO LARGE'}")
         failed += [] if fits else [(first, second)]
     if ("Megatron", "transformers") in failed:

@@ -1,5 +1,6 @@
 """Comparing the trainer's log-probs with the engine's, before an update relies on them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,9 +22,12 @@ def logprob_bound(recipe: Recipe) -> float:
     return recipe.rollout.max_logprob_gap or _DEFAULT_BOUNDS[recipe.model.dtype]
 
 
-def typical_gap(gaps: TokenValues) -> float:
-    """The 90th percentile, but never the largest of several: one outlier cannot move it."""
-    return float(np.sort(gaps)[::-1][min(max(1, len(gaps) // 10), len(gaps) - 1)])
+def _allowed_outliers(tokens: int) -> float:
+    """A tenth, plus four standard deviations of that count. Always above one.
+
+    A policy that has converged draws few distinct tokens, and chance alone puts a tenth of those past a bf16 bound.
+    """
+    return 0.1 * tokens + 4 * math.sqrt(0.1 * 0.9 * tokens)
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,24 @@ class LogprobGuard:
         """`trainers` holds each sample's log-probs under the weights of `version`. Returns mean exp(|gap|)."""
         samples = [sample for group in batch for sample in group.samples if sample.key in trainers]
         tokens = np.concatenate([_tokens(each.trajectory, trainers[each.key], version) for each in samples])
-        self._check(tokens, "the engine", version, min_tokens=2)
+        self._check(tokens, "the engine", version)
         for replica in np.unique(tokens["replica"]):  # one of many would hide in the whole batch's percentile
             own = tokens[tokens["replica"] == replica]
             self._check(own, f"engine replica {replica}", version, _MIN_TOKENS_OF_A_REPLICA)
         return float(np.exp(tokens["gap"].astype(np.float64)).mean()) if len(tokens) else 1.0
 
-    def _check(self, tokens: NDArray[np.void], who: str, version: int, min_tokens: int) -> None:
+    def _check(self, tokens: NDArray[np.void], who: str, version: int, min_tokens: int = 0) -> None:
         # Siblings that begin alike repeat a token, and one outlier must not count as several.
         tokens = tokens[np.unique(tokens[["id", "place", "engine"]], return_index=True)[1]]
         gaps = tokens["gap"]
-        if len(gaps) >= min_tokens and typical_gap(gaps) > self.bound:
+        outliers, allowed = (gaps > self.bound).sum(), _allowed_outliers(len(gaps))
+        if len(gaps) >= min_tokens and outliers > allowed:
             worst = tokens[gaps.argmax()]
             raise RunError(
                 f"{who} and the trainer disagree at step {version + 1}, so its update was not applied.\n"
-                f"For {(gaps > self.bound).sum()} of {len(gaps)} tokens, their log-probs differ by more than "
-                f"rollout.max_logprob_gap={self.bound:g}; the 90th percentile is {typical_gap(gaps):.3g}.\n"
+                f"For {outliers} of {len(gaps)} tokens, their log-probs differ by more than "
+                f"rollout.max_logprob_gap={self.bound:g}; at most {int(allowed)} may. "
+                f"The median gap is {np.median(gaps):.3g}.\n"
                 f"The worst is token {worst['id']} at place {worst['place']} of a reply: "
                 f"{worst['engine']:.3f} in the engine, {worst['trainer']:.3f} in the trainer.\n"
                 + (_AT_THE_START if version == 0 else _LATER)

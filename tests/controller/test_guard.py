@@ -20,10 +20,20 @@ def test_one_outlier_cannot_trip_it(tokens):
     assert check([30] + [0] * (tokens - 1)) == pytest.approx((np.exp(30) + tokens - 1) / tokens)
 
 
-def test_it_trips_when_more_than_a_tenth_differ():
-    assert check([-0.2] * 10 + [0.09] * 90) > 1
-    with pytest.raises(RunError, match=r"For 11 of 100 tokens.*\n.* place 0 of a reply: -4.000 in the engine, -4.500"):
-        check([-0.5] + [0.2] * 10 + [0] * 89)
+@pytest.mark.parametrize(("tokens", "allowed"), [(2, 1), (35, 10), (1000, 137), (20000, 2169)])
+def test_it_trips_when_clearly_more_than_a_tenth_differ(tokens, allowed):
+    assert check([-0.2] * allowed + [0.09] * (tokens - allowed)) > 1
+    message = rf"For {allowed + 1} of {tokens} tokens.*\n.* place 0 of a reply: -4.000 in the engine, -4.500"
+    with pytest.raises(RunError, match=message):
+        check([-0.5] + [0.2] * allowed + [0] * (tokens - allowed - 1))
+
+
+def test_rounding_does_not_trip_it_on_few_tokens():
+    """Late in the quick start, in bf16, a step has some 30 distinct tokens, of which up to 5% are past the bound."""
+    steps = np.random.default_rng(0).random((1000, 30)) < 0.05
+    assert (steps.mean(axis=1) > 0.1).any()
+    for outliers in steps:
+        assert check(outliers * 0.5) >= 1
 
 
 def test_masked_tokens_and_other_versions_do_not_count():
