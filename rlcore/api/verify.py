@@ -72,8 +72,8 @@ def _run_megatron(
 
 
 def _typical_gap(gaps: TokenValues) -> float:
-    """The 90th percentile, but never the largest of several: one outlier cannot move it."""
-    return float(np.sort(gaps)[::-1][min(max(1, len(gaps) // 10), len(gaps) - 1)])
+    """The 90th percentile, but never the largest: one outlier cannot move it."""
+    return float(np.sort(gaps)[::-1][max(1, len(gaps) // 10)])
 
 
 def _compare(

@@ -39,7 +39,7 @@ class LogprobGuard:
         samples = [sample for group in batch for sample in group.samples if sample.key in trainers]
         tokens = np.concatenate([_tokens(each.trajectory, trainers[each.key], version) for each in samples])
         self._check(tokens, "the engine", version)
-        for replica in np.unique(tokens["replica"]):  # one of many would hide in the whole batch's percentile
+        for replica in np.unique(tokens["replica"]):  # one of many would hide in the whole batch's allowance
             own = tokens[tokens["replica"] == replica]
             self._check(own, f"engine replica {replica}", version, _MIN_TOKENS_OF_A_REPLICA)
         return float(np.exp(tokens["gap"].astype(np.float64)).mean()) if len(tokens) else 1.0
