@@ -1,16 +1,24 @@
+import functools
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)  # on tiny models, further threads only wait for each other
 
-from tests.support import runs, tiny  # noqa: E402
+from tests.support import families, runs, tiny  # noqa: E402
 from tests.support.pool import RankPool  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """`family_model("qwen3")` is a folder that tests share, and so must not change."""
+    return functools.cache(lambda name, **changes: families.save_family(tmp_path_factory.mktemp(name), name, **changes))
 
 
 @pytest.fixture(scope="session")

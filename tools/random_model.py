@@ -7,9 +7,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.load import recipe_for_model
-from rlcore.families.hf_folder import locate_tensors, read_json
-from rlcore.families.pretrained import Pretrained
 from rlcore.families.registry import read_architecture
+from rlcore.formats.hf_folder import read_json
+from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.workers.setup import WorkerSetup
 
 VOCAB = 8_192
@@ -22,9 +22,10 @@ def random_setup(folder: Path, overrides: list[str], *, hidden: int, layers: int
     LlamaForCausalLM(LlamaConfig(**sizes, **heads, vocab_size=VOCAB, max_position_embeddings=2**16)).save_pretrained(
         folder
     )
-    model = read_architecture(read_json(folder / "config.json"), "config.json")
+    config = read_json(folder / "config.json")
+    model = read_architecture(config, "config.json")
     recipe = recipe_for_model(str(folder), ["rollout.kv_cache_gib=0.1", *overrides])
-    source = Pretrained(folder, model, locate_tensors(folder, model), VOCAB, frozenset())
+    source = Pretrained(folder, config, model, open_weights(folder, model), VOCAB)
     return WorkerSetup(
         recipe, {"policy": source}, place(recipe, {"policy": model}, Devices("cpu")), longest_sequence=64
     )

@@ -21,6 +21,7 @@ from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.config.schema import RayConfig
 from rlcore.core.seat import Seat
 from rlcore.core.workers import Call, Worker
+from rlcore.families.slice_map import SliceMap
 from rlcore.workers.setup import WorkerSetup
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup
@@ -53,7 +54,8 @@ def memory_is_bounded(where: str, layers: int) -> bool:
         workers = launcher.start(Measured(setup), setup.placement, None)
         peak = max(workers.dispatch([Call("measured_sync", (), {})] * workers.size).result()) / 2**20
     sizes = [
-        math.prod(shape) * setup.dtype.itemsize / 2**20 for shape in setup.source.architecture.hf_shapes().values()
+        math.prod(shape) * setup.dtype.itemsize / 2**20
+        for shape in SliceMap.of(setup.source.architecture).hf_shapes.values()
     ]
     bound = 2 * BUCKET_MIB + max(sizes)
     print(

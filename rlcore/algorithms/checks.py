@@ -46,6 +46,8 @@ def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
         yield ["reward.model"], "reward.model.path is not set"
     if recipe.reward.name is None:
         yield ["reward.args", "reward.timeout"], "it is for the reward function, and reward.name is not set"
+    if not recipe.model.lora.rank:
+        yield ["model.lora"], "model.lora.rank is 0"
     if not recipe.sft.steps:
         yield ["sft"], "it is for the SFT warm-up, and sft.steps is 0"
     sides = recipe.side_models.values()
@@ -53,6 +55,7 @@ def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
         if side.placement == "colocated":
             yield [f"{key}.parallel"], f"a colocated model has the policy's layout; set {key}.placement=separate"
     models_beside = len(algorithm.roles) - 1 - sum(side.config.placement == "separate" for side in sides)
+    models_beside -= bool(recipe.model.lora.rank) and "reference" in algorithm.roles  # it shares the policy's base
     if not models_beside and not (recipe.generates and recipe.rollout.placement == "colocated"):
         yield ["train.offload"], "it makes room for a colocated engine or model, and the policy's devices have none"
 

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.roles import Role
-from rlcore.families import hf_folder
 from rlcore.families.architecture import Architecture
-from rlcore.families.pretrained import Pretrained
+from rlcore.families.lora import Lora, lora_for
+from rlcore.families.overrides import overridden
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import is_classifier, read_scalar_architecture
+from rlcore.formats import hf_folder
+from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.tasks.chat import ChatFormat
 
 
@@ -18,18 +22,23 @@ from rlcore.tasks.chat import ChatFormat
 class ModelFiles:
     key: str  # in the recipe
     path: str
+    config: dict[str, Any]
     architecture: Architecture
     chat: ChatFormat
+    lora: Lora | None
 
     @property
     def usable_vocab(self) -> int:
         return min(self.architecture.vocab, self.chat.vocab_size)
 
     def with_weights(self) -> Pretrained:
+        model, chat = self.architecture, self.chat
         with blamed_on(self.key):
             folder = hf_folder.fetch(self.path, weights=True)
-            files = hf_folder.locate_tensors(folder, self.architecture)
-        return Pretrained(folder, self.architecture, files, self.usable_vocab, self.chat.stop_ids)
+            weights = open_weights(folder, model)
+        return Pretrained(
+            folder, self.config, model, weights, self.usable_vocab, chat.stop_ids, chat.template, self.lora
+        )
 
 
 def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]:
@@ -39,19 +48,23 @@ def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]
     return {role: models.get(role, models["policy"]) for role in roles}
 
 
+def read_config(folder: Path, overrides: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """A model's config, and its name in messages."""
+    file = folder / "config.json"
+    return overridden(hf_folder.read_json(file), overrides), f"{file}{' with model.config_overrides' * bool(overrides)}"
+
+
 def _read(recipe: Recipe, role: Role) -> ModelFiles:
-    side = recipe.side_models.get(role)
-    key, path = (
-        (f"{side.key}.path", side.config.path) if side and side.config.path else ("model.path", recipe.model.path)
-    )
+    side, model = recipe.side_models.get(role), recipe.model
+    key, path = (f"{side.key}.path", side.config.path) if side and side.config.path else ("model.path", model.path)
     with blamed_on(key):
-        folder = hf_folder.fetch(path, weights=False)
-        file = folder / "config.json"
-        config = hf_folder.read_json(file)
+        folder = hf_folder.fetch(path, weights=False, code=model.trust_remote_code)
+        config, where = read_config(folder, model.config_overrides if path == model.path else {})
         if role == "reward" and not is_classifier(config):
             raise UserError(f"{path} is not a sequence classifier, so it has no head that gives a score")
-        read = read_scalar_architecture if side else read_architecture
-        return ModelFiles(key, path, read(config, str(file), recipe.model.ignore_config_fields), ChatFormat(folder))
+        architecture = (read_scalar_architecture if side else read_architecture)(config, where, model)
+        chat = ChatFormat(folder, config, None if side else model.chat_template, model.trust_remote_code)
+    return ModelFiles(key, path, config, architecture, chat, None if side else lora_for(model.lora, architecture))
 
 
 def _check_same_tokens(critic: ModelFiles, policy: ModelFiles) -> None:

@@ -1,6 +1,7 @@
 """Every check across recipe, models and devices. All of it happens before any weights load."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,10 @@ from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import Role
 from rlcore.core.user_code import resolve_reference
-from rlcore.families import hf_folder
 from rlcore.families.architecture import Architecture
-from rlcore.families.layouts import check_split
+from rlcore.families.layouts import check_has_experts, check_split
+from rlcore.formats import hf_folder
+from rlcore.formats.chat_template import read_chat_template
 from rlcore.monitor.console import warn
 from rlcore.rollout.builtin.kv_cache import Shape, token_bytes
 from rlcore.rollout.choice import choose_engine
@@ -38,7 +40,10 @@ class PlacedModels:
 def with_absolute_paths(recipe: Recipe) -> Recipe:
     """A copy that means the same from any working folder."""
     recipe = copy.deepcopy(recipe)
-    recipe.model.path = hf_folder.resolve_path(recipe.model.path)
+    model = recipe.model
+    model.path = hf_folder.resolve_path(model.path)
+    model.chat_template = model.chat_template and read_chat_template(model.chat_template)
+    model.families = {name: resolve_reference(reference) for name, reference in model.families.items()}
     for _, side, _ in recipe.side_models.values():
         side.path = side.path and hf_folder.resolve_path(side.path)
     for block, name in [(recipe.reward, "name"), (recipe.algorithm, "advantage"), (recipe.algorithm, "loss")]:
@@ -54,6 +59,7 @@ def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launch
     models = read_models(recipe, roles)
     policy = models["policy"].architecture
     check_split(recipe.parallel, policy)
+    _check_experts(recipe, policy)
 
     recipe = copy.deepcopy(recipe)
     rollout = recipe.rollout
@@ -71,6 +77,9 @@ def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launch
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
         f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher_name}",
     ]
+    if lora := models["policy"].lora:
+        size = sum(map(math.prod, lora.slice_map.hf_shapes.values()))
+        summary.insert(1, f"LoRA    rank {lora.rank}, alpha {lora.alpha:g}: {size:,} trained parameters")
     for role, side in recipe.side_models.items():
         if site := placement.others.get(role):
             summary.append(f"{role:8}{models[role].path}; {_described(site.layout)}, {side.config.placement}")
@@ -98,7 +107,16 @@ def worker_setup(placed: PlacedModels, longest_prompt: int) -> WorkerSetup:
 
 def _described(layout: Layout) -> str:
     stages = f" (layers {'+'.join(map(str, layout.stage_layers))})" if layout.pp > 1 else ""
-    return f"TP {layout.tp} x PP {layout.pp}{stages} x DP {layout.dp}"
+    interleaved = f" x VPP {layout.vpp}" * (layout.vpp > 1)
+    experts = f", experts at EP {layout.ep} x TP {layout.expert_tp}" * (layout.ep * layout.expert_tp > 1)
+    sequences = ", sequence parallel" * layout.sequence_parallel
+    return f"TP {layout.tp} x PP {layout.pp}{interleaved}{stages} x DP {layout.dp}{experts}{sequences}"
+
+
+def _check_experts(recipe: Recipe, policy: Architecture) -> None:
+    check_has_experts(recipe.parallel, policy)
+    if (coefficient := recipe.train.load_balancing_coef) and not policy.experts:
+        raise UserError(f"train.load_balancing_coef={coefficient} has no effect: this model has no experts")
 
 
 def _check_kv_cache(recipe: Recipe, model: Architecture, longest_prompt: int) -> None:

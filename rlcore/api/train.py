@@ -15,7 +15,8 @@ from rlcore.config.schema import RayConfig, Recipe
 from rlcore.controller import run_folder
 from rlcore.controller.loop import run_loop
 from rlcore.core.errors import UserError
-from rlcore.monitor.console import say
+from rlcore.families.architecture import Architecture
+from rlcore.monitor.console import say, warn
 from rlcore.tasks.scorer import Scorer
 
 
@@ -28,6 +29,7 @@ def train(recipe: Recipe, name: str) -> None:
         algorithm = checked_algorithm(recipe)
         placed = place_models(recipe, algorithm.roles, launcher.devices, launcher.name)
         recipe = placed.recipe
+        _advise_on_experts(recipe, placed.models["policy"].architecture)
         data = read_data(recipe, placed.models["policy"], scorer.answer_need if scorer else "nothing")
         recipe.train.steps = steps = _steps(recipe, data.rows)
         setup = worker_setup(placed, data.longest_prompt)
@@ -41,6 +43,15 @@ def train(recipe: Recipe, name: str) -> None:
             parts = Wiring(placed, data, workers, scorer)
             run_loop(parts.phases(algorithm, steps), parts.learner, parts.evaluator(), folder)
     say(f"The trained model is in {folder.final}")
+
+
+def _advise_on_experts(recipe: Recipe, policy: Architecture) -> None:
+    is_rounded = recipe.model.dtype == "bfloat16" and not recipe.is_supervised
+    if policy.experts and is_rounded and not recipe.algorithm.behave_imp_weight_cap:
+        warn(
+            "in bf16, engine and trainer send some tokens to different experts; "
+            "algorithm.behave_imp_weight_cap=5 corrects for that"
+        )
 
 
 def _steps(recipe: Recipe, rows: int) -> int:

@@ -1,6 +1,9 @@
 """`rlcore verify`: do transformers, Megatron at a layout and the engine give one model the same log-probs?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -17,8 +20,10 @@ from rlcore.core.engine import Request, Sampling, Stream, generate
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.trajectory import TokenIds, TokenValues
 from rlcore.core.workers import Worker, WorkerGroup
-from rlcore.families.transformers_model import TransformersModel
+from rlcore.formats.megatron_weights import is_megatron_checkpoint
+from rlcore.formats.transformers_model import TransformersModel
 from rlcore.monitor.console import say
+from rlcore.weights.conversion import Conversion
 from rlcore.workers.setup import WorkerSetup
 
 _QUESTIONS = (
@@ -47,7 +52,21 @@ def verify(recipe: Recipe) -> None:
         workers = launcher.start(setup, setup.placement, recipe.parallel.threads)
         groups = _draw(setup, workers, prompts)
         megatron, layers = _run_megatron(remote_models(placed, workers)["policy"], groups)
-    _compare(setup, groups, megatron, layers)
+    with _as_hf_folder(setup) as folder:
+        oracle = TransformersModel(folder, setup.source.usable_vocab, recipe.model.trust_remote_code)
+        _compare(setup, oracle, groups, megatron, layers)
+
+
+@contextmanager
+def _as_hf_folder(setup: WorkerSetup) -> Iterator[Path]:
+    """transformers reads neither a Megatron checkpoint nor the recipe's overrides."""
+    source = setup.source
+    if not is_megatron_checkpoint(source.folder) and not setup.recipe.model.config_overrides:
+        yield source.folder
+        return
+    with TemporaryDirectory(prefix="rlcore-verify-") as name:
+        Conversion(source).to_hf(Path(name, "model"))
+        yield Path(name, "model")
 
 
 def _draw(setup: WorkerSetup, workers: WorkerGroup, prompts: Sequence[TokenIds]) -> list[TrainGroup]:
@@ -77,9 +96,13 @@ def _typical_gap(gaps: TokenValues) -> float:
 
 
 def _compare(
-    setup: WorkerSetup, groups: list[TrainGroup], megatron: dict[int, TokenValues], layers: dict[int, TokenValues]
+    setup: WorkerSetup,
+    oracle: TransformersModel,
+    groups: list[TrainGroup],
+    megatron: dict[int, TokenValues],
+    layers: dict[int, TokenValues],
 ) -> None:
-    oracle, bound = TransformersModel(setup.source), logprob_bound(setup.recipe)
+    bound = logprob_bound(setup.recipe)
     pairs = [(group.prompt_ids, sample) for group in groups for sample in group.samples]
     temperature = setup.recipe.rollout.temperature
     values = {

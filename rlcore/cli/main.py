@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import NoReturn
 
 from rlcore import __version__
 from rlcore.core.errors import RunError, Terminated, UserError
-from rlcore.core.torchrun import hosts_controller
+from rlcore.core.torchrun import hosts_controller, started_by_torchrun
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, _terminate)
     try:
         options.overrides += rest
+        if options.command == "convert" and started_by_torchrun():
+            raise UserError("convert runs in one process; start it without torchrun")
         if hosts_controller():
             options.run(options)
         elif not options.print_config:  # only rank 0 reads the recipe, the data and the reward
@@ -51,7 +54,23 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder")
     verify.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="for example parallel.tp=2")
     verify.set_defaults(run=_verify, print_config=False)
+    convert = commands.add_parser("convert", help="convert a model's format", allow_abbrev=False)
+    convert.add_argument("direction", choices=["hf-to-megatron", "megatron-to-hf"])
+    convert.add_argument("source", metavar="SRC", help="a folder, or a Hugging Face name")
+    convert.add_argument("destination", metavar="DST", help="a new or empty folder")
+    convert.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="such as model.families.NAME=..."
+    )
+    convert.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the source's")
+    convert.add_argument("--shard-gib", type=_size, default=1.0, metavar="N", help="the size of a file (default: 1)")
+    convert.set_defaults(run=_convert, print_config=False)
     return parser
+
+
+def _size(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d)?", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text} must be a number above 0")
+    return float(text)
 
 
 def _train(options: argparse.Namespace) -> None:
@@ -76,6 +95,15 @@ def _verify(options: argparse.Namespace) -> None:
     from rlcore.api.verify import verify
 
     verify(recipe)
+
+
+def _convert(options: argparse.Namespace) -> None:
+    from rlcore.config.load import model_to_convert
+
+    model = model_to_convert(options.source, options.overrides)
+    from rlcore.api.convert import convert
+
+    convert(options.direction, model, options.destination, options.dtype, options.shard_gib)
 
 
 def _speaks_for_the_job() -> bool:

@@ -9,7 +9,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement, Site
 from rlcore.core.roles import Role
 from rlcore.families.architecture import Architecture
-from rlcore.families.layouts import check_split, layout_for
+from rlcore.families.layouts import check_has_experts, check_split, layout_for
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ def place(recipe: Recipe, models: Mapping[Role, Architecture], devices: Devices)
     layouts = {}
     for role, (key, config, whose) in apart.items():
         check_split(config.parallel, models[role], f"{key}.parallel", whose)
-        layouts[role] = layout_for(config.parallel, models[role], config.parallel.dp or 1)
+        check_has_experts(config.parallel, models[role], f"{key}.parallel")
+        layouts[role] = layout_for(config.parallel, models[role], config.parallel.dp or config.parallel.dp_step)
     to_fill = devices.count if devices.kind == "cuda" or devices.are_processes else 0
     dp, replicas = _fill(recipe, to_fill - sum(layout.world_size for layout in layouts.values()))
     layout = layout_for(recipe.parallel, models["policy"], dp)
@@ -57,9 +58,9 @@ def _fill(recipe: Recipe, devices: int) -> tuple[int, int]:
     parallel, rollout, per_copy = recipe.parallel, recipe.rollout, recipe.parallel.tp * recipe.parallel.pp
     if rollout.placement == "separate":
         for_engines = rollout.replicas * rollout.tp if rollout.replicas else max(rollout.tp, devices // 2)
-        dp = parallel.dp or max(1, (devices - for_engines) // per_copy)
+        dp = parallel.dp or max(1, (devices - for_engines) // (per_copy * parallel.dp_step)) * parallel.dp_step
         return dp, rollout.replicas or max(1, (devices - dp * per_copy) // rollout.tp)
-    step = math.lcm(per_copy, rollout.tp)
+    step = math.lcm(per_copy * parallel.dp_step, rollout.tp)
     dp = parallel.dp or max(1, devices // step) * step // per_copy
     replicas, spare = divmod(dp * per_copy, rollout.tp)
     if spare or rollout.replicas not in (None, replicas):

@@ -40,13 +40,36 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return create
 
 
+class _Stream(torch.cpu.Stream):
+    """The MoE dispatcher waits for its copies to the host, of which a CPU makes none."""
+
+    def record_event(self) -> Any:
+        return torch.cpu.Event()
+
+
+def _all_gather(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **options: Any) -> Any:
+    """Experts with TP gather parts of unequal size, which NCCL can do and gloo cannot."""
+    if all(output.shape == own.shape for output in outputs):
+        return torch.distributed.all_gather(outputs, own, group=group, **options)
+    outputs[torch.distributed.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+    return None
+
+
+def _all_to_all_single(output: torch.Tensor, own: torch.Tensor, **options: Any) -> Any:
+    """The MoE dispatcher turns its split sizes from tensors into numbers only while it copies them off a GPU."""
+    options = {name: value.tolist() if torch.is_tensor(value) else value for name, value in options.items()}
+    return torch.distributed.all_to_all_single(output, own, **options)
+
+
 def redirect_cuda_to_cpu() -> None:
     """Covers the Megatron modules that are imported by now."""
     cuda = _Overlay(
         torch.cuda,
         current_device=lambda: _CPU,
         synchronize=torch.cpu.synchronize,
-        Stream=torch.cpu.Stream,
+        Stream=_Stream,
         stream=torch.cpu.stream,
         current_stream=torch.cpu.current_stream,
         default_stream=torch.cpu.current_stream,
@@ -54,7 +77,9 @@ def redirect_cuda_to_cpu() -> None:
         get_rng_state=torch.get_rng_state,
         manual_seed=torch.manual_seed,
     )
-    stand_in = _Overlay(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
+    factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
+    distributed = _Overlay(torch.distributed, all_gather=_all_gather, all_to_all_single=_all_to_all_single)
+    stand_in = _Overlay(torch, cuda=cuda, distributed=distributed, **factories)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 
@@ -14,6 +16,25 @@ def mlp_spec(submodules: MLPSubmodules) -> Any:
     if hasattr(MLP, "as_mlp_submodule"):
         return functools.partial(MLP.as_mlp_submodule, submodules=submodules)
     return ModuleSpec(module=MLP, submodules=submodules)
+
+
+def moe_spec(expert: MLPSubmodules, router: type) -> Any:
+    if hasattr(MLP, "as_mlp_submodule"):
+        experts = functools.partial(SequentialMLP, submodules=expert)
+        return functools.partial(MoELayer, submodules=MoESubmodules(experts=experts, router=router))
+    experts_spec = ModuleSpec(module=SequentialMLP, submodules=expert)
+    return ModuleSpec(module=MoELayer, submodules=MoESubmodules(experts=experts_spec, router=router))
+
+
+def mark_expert_weights(model: torch.nn.Module) -> None:
+    """0.16 reduces an expert's gradients over its own replicas only if EP is above 1.
+
+    At EP 1 with an expert TP other than TP, it would leave out the tokens that other TP ranks routed.
+    """
+    for module in model.modules():
+        if isinstance(module, SequentialMLP):
+            for parameter in module.parameters():
+                vars(parameter).update(allreduce=False)
 
 
 def mark_split_weights(model: torch.nn.Module) -> None:

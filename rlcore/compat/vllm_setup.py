@@ -17,6 +17,7 @@ CPU_ARGUMENTS = {"enable_chunked_prefill": False}
 CUDA_ARGUMENTS = {
     "disable_custom_all_reduce": True,
     "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+    "moe_backend": "triton",  # the others lay the experts' weights out anew, and a sync could not write into them
 }
 _CUDA_DEFAULTS = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",

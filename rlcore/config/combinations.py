@@ -12,6 +12,8 @@ def check_combinations(recipe: Recipe) -> None:
     for key, side, _ in recipe.side_models.values():
         if side.placement == "separate":
             _check_split(side.parallel, f"{key}.parallel")
+    if not recipe.model.lora.targets:
+        raise UserError("model.lora.targets=[] names no layer to adapt")
     train = recipe.train
     if train.minibatches > train.prompts_per_step:
         raise UserError(
@@ -27,9 +29,17 @@ def check_combinations(recipe: Recipe) -> None:
 def _check_split(split: SplitConfig, key: str) -> None:
     if split.sequence_parallel and split.tp == 1:
         raise UserError(f"{key}.sequence_parallel=true needs {key}.tp above 1")
-    if split.stage_layers is not None and len(split.stage_layers) != split.pp:
+    if split.vpp > 1 and split.pp == 1:
+        raise UserError(f"{key}.vpp={split.vpp} needs {key}.pp above 1")
+    if split.stage_layers is not None and len(split.stage_layers) != split.pp * split.vpp:
         raise UserError(
-            f"{key}.stage_layers={split.stage_layers} must hold one number per stage, and {key}.pp is {split.pp}"
+            f"{key}.stage_layers={split.stage_layers} must hold one number per stage, "
+            f"and {key}.pp x vpp is {split.pp * split.vpp}"
+        )
+    if split.dp and split.dp % split.dp_step:
+        raise UserError(
+            f"{key}.ep x expert_tp = {split.ep * split.expert_tp} must divide {key}.tp x dp = {split.tp * split.dp}; "
+            f"make {key}.dp a multiple of {split.dp_step}"
         )
 
 

@@ -13,7 +13,7 @@ from rlcore.config.combinations import check_combinations
 from rlcore.config.compose import compose_values
 from rlcore.config.defaults import defaults_of
 from rlcore.config.keys import allows_null, type_of, without_null
-from rlcore.config.schema import Recipe
+from rlcore.config.schema import ModelConfig, Recipe
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError
 
@@ -47,6 +47,15 @@ def recipe_for_model(model: str, overrides: Sequence[str]) -> Recipe:
     """For `rlcore verify`, which reads no data. fp32 shows the smallest faults."""
     base = ["eval.sets={}", f"model.path={model}", "model.dtype=float32", "rollout.max_new_tokens=32"]
     return load_recipe("quickstart", [*base, *overrides])
+
+
+def model_to_convert(model: str, overrides: Sequence[str]) -> ModelConfig:
+    """For `rlcore convert`, which takes only the keys that say how to read a model."""
+    known = ("config_overrides", "ignore_config_fields", "chat_template", "families", "trust_remote_code")
+    for key in (override.partition("=")[0].lstrip("+") for override in overrides):
+        if not any(f"{key}.".startswith(f"model.{name}.") for name in known):
+            raise UserError(f"convert does not take {key}; it takes --dtype, and model.{', model.'.join(known)}")
+    return recipe_for_model(model, overrides).model
 
 
 def to_yaml(recipe: Recipe) -> str:

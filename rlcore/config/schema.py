@@ -1,5 +1,6 @@
 """Every recipe key, with its type, default and range. docs/recipes.md and docs/algorithms.md explain them."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,14 +38,20 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class LoraConfig:
-    rank: int = reserved(0)
+    rank: int = setting(0, at_least(0), at_most(4096))
+    alpha: float | None = setting(None, above(0))
+    targets: list[str] = setting(["all-linear"], NOT_EMPTY)
 
 
 @dataclass
 class ModelConfig:
     path: str = setting(MISSING, NOT_EMPTY)
     dtype: str = setting("auto", one_of("auto", "float32", "bfloat16"))
+    config_overrides: dict[str, Any] = field(default_factory=dict)
     ignore_config_fields: list[str] = setting([])
+    chat_template: str | None = setting(None, NOT_EMPTY)
+    families: dict[str, str] = field(default_factory=dict)
+    trust_remote_code: bool = False
     lora: LoraConfig = field(default_factory=LoraConfig)
 
 
@@ -55,12 +62,18 @@ class SplitConfig:
     dp: int | None = setting(None, at_least(1))
     sequence_parallel: bool = False
     stage_layers: list[int] | None = setting(None, at_least(1))
+    vpp: int = setting(1, at_least(1))
+    ep: int = setting(1, at_least(1))
+    expert_tp: int = setting(1, at_least(1))
+
+    @property
+    def dp_step(self) -> int:
+        """DP must be a multiple of this, for the ranks of a stage to hold whole copies of the experts."""
+        return math.lcm(self.tp, self.ep * self.expert_tp) // self.tp
 
 
 @dataclass
 class ParallelConfig(SplitConfig):
-    vpp: int = reserved(1)
-    ep: int = reserved(1)
     threads: int | None = setting(None, at_least(1))
 
 
@@ -176,6 +189,7 @@ class TrainConfig:
     minibatches: int = setting(1, at_least(1))
     update_epochs: int = setting(1, at_least(1))
     max_tokens_per_microbatch: int = setting(4096, at_least(1))
+    load_balancing_coef: float = setting(0.0, at_least(0))
     recompute: bool = False
     offload: bool = False
     deterministic: bool = False

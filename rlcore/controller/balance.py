@@ -17,8 +17,13 @@ class Balancer:
     def shares(self, groups: Sequence[TrainGroup]) -> list[Share]:
         """One per DP rank. Every sample lands in exactly one."""
         pieces = [piece for group in groups for piece in _within_budget(group, self.max_tokens)]
-        totals = Counts.of(groups)
-        return [Share(self._microbatches(own), totals) for own in self._spread(pieces)]
+        by_rank, totals = self._spread(pieces), Counts.of(groups)
+        counts = [self._microbatch_count(own) for own in by_rank]
+        if not self.layout.experts_span_dp:
+            return [Share(self._microbatches(own, count), totals) for own, count in zip(by_rank, counts, strict=True)]
+        # The ranks meet at every expert layer, so they need the same number of micro-batches.
+        shares = [self._microbatches(own, max(counts)) for own in by_rank]
+        return [Share(own + [[]] * (max(map(len, shares)) - len(own)), totals) for own in shares]
 
     def shares_by_rank(self, groups: Sequence[TrainGroup]) -> list[Share]:
         """The TP and PP ranks of a replica get the same."""
@@ -47,10 +52,14 @@ class Balancer:
             loads[rank] += self.cost(piece)
         return ranks
 
-    def _microbatches(self, pieces: list[TrainGroup]) -> list[MicroBatch]:
-        """As few as the budget allows and of even size; but a pipeline needs several to keep its stages busy."""
+    def _microbatch_count(self, pieces: list[TrainGroup]) -> int:
+        """As few as the budget allows; but a pipeline needs several to keep its stages busy."""
         at_least = 1 if self.layout.pp == 1 else 2 * self.layout.pp
         count = max(at_least, -(-sum(piece.tokens for piece in pieces) // self.max_tokens))
+        return count + -count % self.layout.pp if self.layout.vpp > 1 else count
+
+    def _microbatches(self, pieces: list[TrainGroup], count: int) -> list[MicroBatch]:
+        """Of even size. There are fewer if the pieces run out, and more if they do not fit."""
         batches: list[MicroBatch] = [[] for _ in range(count)]
         sizes = [0] * count
         for piece in sorted(pieces, key=lambda piece: -piece.tokens):

@@ -2,8 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 
@@ -85,12 +88,22 @@ class Share:
 class LossReport:
     sums: list[tuple[str, float, int]]  # a metric's name, a sum, and the count of what was summed
     outputs: dict[int, TokenValues]  # the forward pass's log-probs or values, by the sample's key
+    assignments: list[tuple[int, NDArray[np.int64]]] = field(default_factory=list)  # a layer, and each expert's tokens
 
 
-def mean_metrics(reports: Iterable[LossReport]) -> dict[str, float]:
+def mean_metrics(reports: Sequence[LossReport]) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
     counts: Counter[str] = Counter()
     for name, total, count in (entry for report in reports for entry in report.sums):
         sums[name] += total
         counts[name] += count
-    return {name: sums[name] / count for name, count in counts.items()}
+    return {name: sums[name] / count for name, count in counts.items()} | _expert_load(reports)
+
+
+def _expert_load(reports: Sequence[LossReport]) -> dict[str, float]:
+    """The busiest expert's tokens over the mean of its layer, averaged over the layers."""
+    layers: dict[int, Any] = defaultdict(int)
+    for layer, tokens in (entry for report in reports for entry in report.assignments):
+        layers[layer] = layers[layer] + tokens
+    peaks = [tokens.max() / tokens.mean() for _, tokens in sorted(layers.items())]
+    return {"expert_load": float(np.mean(peaks))} if peaks else {}

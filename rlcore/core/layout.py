@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from rlcore.core.roles import Role
@@ -13,16 +14,25 @@ class Coordinates(NamedTuple):
     dp: int
 
 
+class ExpertCoordinates(NamedTuple):
+    tp: int
+    ep: int
+
+
 @dataclass(frozen=True)
 class Layout:
     tp: int
     dp: int
-    stage_layers: tuple[int, ...]  # the number of layers on each pipeline stage
+    stage_layers: tuple[int, ...]  # the number of layers on each of the pp x vpp stages, in the model's order
     sequence_parallel: bool = False
+    vpp: int = 1
+    # The experts are spread over the same tp x dp ranks of a stage as the rest, in groups of their own.
+    ep: int = 1
+    expert_tp: int = 1
 
     @property
     def pp(self) -> int:
-        return len(self.stage_layers)
+        return len(self.stage_layers) // self.vpp
 
     @property
     def world_size(self) -> int:
@@ -35,10 +45,18 @@ class Layout:
     def rank(self, at: Coordinates) -> int:
         return (at.pp * self.dp + at.dp) * self.tp + at.tp
 
-    def layers(self, stage: int) -> range:
-        """The global numbers of a stage's layers."""
-        start = sum(self.stage_layers[:stage])
-        return range(start, start + self.stage_layers[stage])
+    def expert_coordinates(self, at: Coordinates) -> ExpertCoordinates:
+        place = at.dp * self.tp + at.tp
+        return ExpertCoordinates(tp=place % self.expert_tp, ep=place // self.expert_tp % self.ep)
+
+    @property
+    def experts_span_dp(self) -> bool:
+        """DP ranks then exchange tokens in every micro-batch."""
+        return self.tp % (self.ep * self.expert_tp) > 0
+
+    def chunks(self, pp_rank: int) -> list[range]:
+        """The global numbers of the layers in each of a rank's `vpp` stages."""
+        return [range(*ends) for ends in pairwise(accumulate(self.stage_layers, initial=0))][pp_rank :: self.pp]
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,42 @@ from rlcore.families.architecture import Architecture
 
 
 def check_split(parallel: SplitConfig, model: Architecture, key: str = "parallel", whose: str = "this model's") -> None:
-    """Refuse a TP or PP that the model cannot take. `key` is the block's name in the recipe."""
-    sizes = {"attention heads": model.heads, "key-value heads": model.kv_heads, "MLP channels": model.ffn}
-    valid = [str(tp) for tp in range(1, model.heads + 1) if all(size % tp == 0 for size in sizes.values())]
-    choices = " or ".join(filter(None, [", ".join(valid[:-1]), valid[-1]]))
-    for name, size in sizes.items():
-        if size % parallel.tp:
-            raise UserError(f"{key}.tp={parallel.tp} does not divide {whose} {size} {name}; use {choices}")
-    if parallel.pp > model.layers:
-        raise UserError(f"{key}.pp={parallel.pp} exceeds {whose} {model.layers} layers; use fewer stages")
+    """Refuse degrees that the model cannot take. `key` is the block's name in the recipe."""
+    sizes = {"attention heads": model.heads, "key-value heads": model.kv_heads}
+    _check_divides(f"{key}.tp", parallel.tp, whose, sizes | ({"MLP channels": model.ffn} if model.dense_layers else {}))
+    if model.experts:
+        _check_divides(f"{key}.ep", parallel.ep, whose, {"experts": model.experts.count})
+        _check_divides(f"{key}.expert_tp", parallel.expert_tp, whose, {"channels of an expert": model.experts.ffn})
+    if parallel.pp * parallel.vpp > model.layers:
+        stages = f"{key}.pp={parallel.pp}" + (f" x {key}.vpp={parallel.vpp}" if parallel.vpp > 1 else "")
+        raise UserError(f"{stages} exceeds {whose} {model.layers} layers; use fewer stages")
     if parallel.stage_layers and sum(parallel.stage_layers) != model.layers:
         raise UserError(f"{key}.stage_layers={parallel.stage_layers} must add up to {whose} {model.layers} layers")
 
 
+def check_has_experts(parallel: SplitConfig, model: Architecture, key: str = "parallel") -> None:
+    """For the model that the block belongs to. A dense model beside one with experts just ignores these keys."""
+    for name, degree in {"ep": parallel.ep, "expert_tp": parallel.expert_tp}.items():
+        if degree > 1 and not model.experts:
+            raise UserError(f"{key}.{name}={degree} has no effect: this model has no experts")
+
+
+def _check_divides(key: str, degree: int, whose: str, sizes: dict[str, int]) -> None:
+    for name, size in sizes.items():
+        if size % degree:
+            valid = [
+                str(own) for own in range(1, min(size, 256) + 1) if all(each % own == 0 for each in sizes.values())
+            ]
+            choices = " or ".join(filter(None, [", ".join(valid[:-1]), valid[-1]]))
+            raise UserError(f"{key}={degree} does not divide {whose} {size} {name}; use {choices}")
+
+
 def layout_for(parallel: SplitConfig, model: Architecture, dp: int) -> Layout:
     # Spare layers go to the earlier stages, because the last one also computes the logits.
-    each, spare = divmod(model.layers, parallel.pp)
-    stage_layers = parallel.stage_layers or [each + (stage < spare) for stage in range(parallel.pp)]
-    return Layout(parallel.tp, dp, tuple(stage_layers), parallel.sequence_parallel)
+    stages = parallel.pp * parallel.vpp
+    each, spare = divmod(model.layers, stages)
+    stage_layers = tuple(parallel.stage_layers or (each + (stage < spare) for stage in range(stages)))
+    if not model.experts:
+        return Layout(parallel.tp, dp, stage_layers, parallel.sequence_parallel, parallel.vpp)
+    # Without sequence parallelism, every TP rank would send each token to its experts.
+    return Layout(parallel.tp, dp, stage_layers, parallel.tp > 1, parallel.vpp, parallel.ep, parallel.expert_tp)

@@ -1,38 +1,75 @@
 """From a config.json to the family that understands it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from rlcore.config.schema import ModelConfig
 from rlcore.core.errors import UserError
-from rlcore.families import llama
+from rlcore.core.user_code import load_function, users_traceback
+from rlcore.families import gemma3, llama, mistral, qwen2, qwen3, qwen3_moe
 from rlcore.families.architecture import Architecture
 from rlcore.families.hf_config import ConfigFields
 
-_FAMILIES: dict[str, Callable[[ConfigFields], Architecture]] = {"llama": llama.declare}
+_FAMILIES: dict[str, Callable[[ConfigFields], Architecture]] = {
+    "llama": llama.declare,
+    "mistral": mistral.declare,
+    "qwen2": qwen2.declare,
+    "qwen3": qwen3.declare,
+    "qwen3_moe": qwen3_moe.declare,
+    "gemma3_text": gemma3.declare,
+    "gemma3": gemma3.declare_multimodal,
+}
 
 # None of these changes what the policy computes. Dropout is always off: the engine samples without it.
 _IRRELEVANT = (
-    *("_name_or_path", "_attn_implementation_autoset", "transformers_version", "transformers.js_config"),
+    *("_name_or_path", "_attn_implementation_autoset", "transformers_version", "transformers.js_config", "auto_map"),
     *("dtype", "torch_dtype", "initializer_range", "attention_dropout", "use_cache", "gradient_checkpointing"),
     *("bos_token_id", "eos_token_id", "unsloth_version", "unsloth_fixed"),
 )
 
 
-def read_architecture(config: dict[str, Any], where: str, ignored: Sequence[str] = ()) -> Architecture:
-    """`where` names the file in messages, and `ignored` lists unknown fields that the user vouches for."""
-    fields = ConfigFields(config, where)
-    family = fields.take("model_type", str)
-    if family not in _FAMILIES:
-        raise UserError(f"{where}: model_type={family!r} is not supported; supported: {', '.join(_FAMILIES)}")
+def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig | None = None) -> Architecture:
+    """`where` names the file in messages. `settings` has the user's families, and the fields they vouch for."""
+    settings, fields = settings or ModelConfig(), ConfigFields(config, where)
+    family, ignored = fields.take("model_type", str), settings.ignore_config_fields
     if config.get("quantization_config"):
         raise UserError(f"{where}: quantization_config is not supported; use the model's unquantized weights")
-    architecture = _FAMILIES[family](fields)
+    if family in settings.families:
+        architecture = _declared_by_user(f"model.families.{family}", settings.families[family], fields)
+    elif family in _FAMILIES:
+        architecture = _FAMILIES[family](fields)
+    else:
+        supported = ", ".join(_FAMILIES | settings.families)
+        raise UserError(
+            f"{where}: model_type={family!r} is not supported; supported: {supported}; model.families adds your own"
+        )
     fields.ignore([*_IRRELEVANT, *ignored])
     if unknown := fields.left():
         raise UserError(
             f"{where}: unsupported field {', '.join(unknown)}; if it does not change what the model computes, "
             f"add 'model.ignore_config_fields=[{', '.join([*ignored, *unknown])}]'"
         )
-    if architecture.heads % architecture.kv_heads:
-        raise UserError(f"{where}: num_attention_heads must be a multiple of num_key_value_heads")
+    _check(architecture, where)
     return architecture
+
+
+def _declared_by_user(key: str, reference: str, fields: ConfigFields) -> Architecture:
+    declare = load_function(reference, key)
+    try:
+        architecture = declare(fields)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{key} failed:\n{users_traceback(error)}") from None
+    if not isinstance(architecture, Architecture):
+        raise UserError(f"{key} must return an Architecture, not {type(architecture).__name__}")
+    return architecture
+
+
+def _check(model: Architecture, where: str) -> None:
+    if model.heads % model.kv_heads:
+        raise UserError(f"{where}: num_attention_heads must be a multiple of num_key_value_heads")
+    if model.experts and model.experts.per_token > model.experts.count:
+        raise UserError(f"{where}: a token cannot go to {model.experts.per_token} of {model.experts.count} experts")
+    if model.experts and (model.mlp_bias or model.output_norms):
+        raise UserError(f"{where}: experts go with neither MLP biases nor output norms")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,23 +19,46 @@ class Llama3Bands:
     high: float
     original_context: int
 
+    def kept(self, frequencies: Tensor, base: float) -> Tensor:
+        """For each frequency, from 0 where it is slowed in full to 1 where it stays."""
+        turns = frequencies * self.original_context / (2 * math.pi)
+        return ((turns - self.low) / (self.high - self.low)).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class YarnBands:
+    """YaRN does the same, but blends by the channel's number instead of its turns."""
+
+    low: float
+    high: float
+    original_context: int
+    whole_channels: bool
+
+    def kept(self, frequencies: Tensor, base: float) -> Tensor:
+        channels = len(frequencies)
+        first, last = (
+            channels * math.log(self.original_context / (2 * math.pi * turns), base) for turns in (self.high, self.low)
+        )
+        if self.whole_channels:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * channels - 1)
+        return 1 - ((torch.arange(channels) - first) / (last - first or 0.001)).clamp(0, 1)
+
 
 @dataclass(frozen=True)
 class Rope:
     base: float
     slowdown: float = 1.0
-    bands: Llama3Bands | None = None
+    bands: Llama3Bands | YarnBands | None = None
+    amplitude: float = 1.0  # YaRN lengthens queries and keys
 
     def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The factors for `rotate`, each [tokens, 1, head_dim], for positions [tokens]."""
         frequencies = 1.0 / self.base ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-        kept = torch.zeros_like(frequencies)
-        if self.bands:
-            turns = frequencies * self.bands.original_context / (2 * math.pi)
-            kept = ((turns - self.bands.low) / (self.bands.high - self.bands.low)).clamp(0, 1)
+        kept = self.bands.kept(frequencies, self.base) if self.bands else torch.zeros_like(frequencies)
         frequencies = torch.lerp(frequencies / self.slowdown, frequencies, kept)
         angles = positions.float()[:, None, None] * frequencies.to(positions.device)
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        cos, sin = (angles.cos() * self.amplitude).to(dtype), (angles.sin() * self.amplitude).to(dtype)
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
@@ -43,14 +67,21 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
 
 
-def read_rope(config: ConfigFields, default_base: float, context: int) -> Rope:
+def read_rope(config: ConfigFields) -> Rope:
     """Read `rope_theta` and `rope_scaling`, or their newer spelling `rope_parameters`."""
     newer, older = config.take("rope_parameters", dict, {}), config.take("rope_scaling", dict, {})
-    fields = ConfigFields(older or newer, f"{config.where}, {'rope_scaling' if older else 'rope_parameters'}")
-    base = fields.take("rope_theta", float, config.take("rope_theta", float, default_base))
-    kind = fields.take("rope_type", str, fields.take("type", str, "default"))
-    for block in (config, fields):
-        block.require("partial_rotary_factor", 1.0)
+    base = config.take("rope_theta", float, 10_000.0)
+    return rope_from(config, older or newer, "rope_scaling" if older else "rope_parameters", base)
+
+
+def rope_from(config: ConfigFields, block: dict[str, Any], name: str, default_base: float) -> Rope:
+    """`block` is the config's field `name`."""
+    fields = ConfigFields(block, f"{config.where}, {name}")
+    fields.assume(rope_theta=default_base)
+    base, kind = fields.take("rope_theta", float), fields.take("rope_type", str, fields.take("type", str, "default"))
+    for each in (config, fields):
+        each.require("partial_rotary_factor", 1.0)
+    context = config.take("max_position_embeddings", int)
     if kind == "default":
         rope = Rope(base)
     elif kind == "linear":
@@ -59,8 +90,17 @@ def read_rope(config: ConfigFields, default_base: float, context: int) -> Rope:
         low, high = fields.take("low_freq_factor", float), fields.take("high_freq_factor", float)
         bands = Llama3Bands(low, high, fields.take("original_max_position_embeddings", int, context))
         rope = Rope(base, fields.take("factor", float), bands)
+    elif kind == "yarn":
+        rope = _yarn(fields, base, context)
     else:
-        raise UserError(f"{fields.where}: rope_type={kind!r} is not supported; default, linear and llama3 are")
+        raise UserError(f"{fields.where}: rope_type={kind!r} is not supported; default, linear, llama3 and yarn are")
     if fields.left():
         raise UserError(f"{fields.where}: {', '.join(fields.left())} is not supported with rope_type={kind!r}")
     return rope
+
+
+def _yarn(fields: ConfigFields, base: float, context: int) -> Rope:
+    factor, original = fields.take("factor", float), fields.take("original_max_position_embeddings", int, context)
+    low, high = fields.take("beta_slow", float, 1.0), fields.take("beta_fast", float, 32.0)
+    amplitude = fields.take("attention_factor", float, 1 + 0.1 * math.log(max(factor, 1)))
+    return Rope(base, factor, YarnBands(low, high, original, fields.take("truncate", bool, True)), amplitude)

@@ -5,11 +5,14 @@ the keys and global offsets of its sharded state dict, so it does not depend on 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 
-from rlcore.core.layout import Layout
-from rlcore.families.architecture import EMBEDDING, LAYERS, Architecture, TensorRule
+from rlcore.core.layout import Coordinates, Layout
+from rlcore.families.architecture import Architecture
+from rlcore.families.tensors import EMBEDDING, LAYERS, Index, Shape, TensorRule, hf_name, hf_shapes, tensor_rules
 
 Region = tuple[range, ...]  # one range per axis
 
@@ -19,11 +22,11 @@ class Slice:
     hf_name: str
     hf_region: Region
     key: str
-    layer: int | None  # the global number: the index on the first axis of a tensor of the layers
-    region: Region  # on the remaining axes of the global Megatron tensor
+    index: Index  # on the first axes of the global Megatron tensor, which count the layers and the experts
+    region: Region  # on its remaining axes
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return tuple(len(axis) for axis in self.region)
 
     @property
@@ -43,22 +46,68 @@ def as_index(region: Region) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in region)
 
 
-def slices_of(architecture: Architecture, layout: Layout, tp_rank: int, stage: int) -> list[Slice]:
-    """All that one rank holds, padded vocabulary rows aside. DP replicas hold the same."""
-    first, last = stage == 0, stage == layout.pp - 1
-    slices = []
-    for rule in architecture.tensors:
-        layers: list[int | None]
-        if rule.key.startswith(LAYERS):
-            layers = list(layout.layers(stage))
-        elif rule.key == EMBEDDING:
-            layers = [None] if first or (last and architecture.tied) else []
-        else:
-            layers = [None] if last else []
-        regions = list(_regions(rule, tp_rank, layout.tp))
-        for layer in layers:
-            slices += [Slice(name.format(layer=layer), hf, rule.key, layer, own) for name, hf, own in regions]
-    return slices
+@dataclass(frozen=True)
+class SliceMap:
+    """Of a model's own tensors, or of its adapter's."""
+
+    model: Architecture
+    rules: Sequence[TensorRule]
+
+    @classmethod
+    def of(cls, model: Architecture) -> "SliceMap":
+        return cls(model, tensor_rules(model))
+
+    @cached_property
+    def hf_shapes(self) -> dict[str, Shape]:
+        return hf_shapes(self.rules)
+
+    def held_at(self, layout: Layout, at: Coordinates) -> list[Slice]:
+        """All that one rank holds, padded vocabulary rows aside."""
+        slices = []
+        for rule in self.rules:
+            tp = (layout.expert_coordinates(at).tp, layout.expert_tp) if rule.experts else (at.tp, layout.tp)
+            regions = list(_regions(rule, *tp))
+            for index in self._held_indices(rule, layout, at):
+                key, stored_index = self.stored_as(rule, index)
+                slices += [Slice(hf_name(name, index), hf, key, stored_index, own) for name, hf, own in regions]
+        return slices
+
+    def whole(self) -> list[Slice]:
+        """All of it, one Hugging Face tensor after the other."""
+        slices = self.held_at(Layout(1, 1, (self.model.layers,)), Coordinates(0, 0, 0))
+        return self.in_order(slices)
+
+    def in_order(self, slices: list[Slice]) -> list[Slice]:
+        order = {name: place for place, name in enumerate(self.hf_shapes)}
+        return sorted(slices, key=lambda piece: order[piece.hf_name])
+
+    def stored_shapes(self) -> dict[str, Shape]:
+        """The global shape of each Megatron tensor, without padded vocabulary rows."""
+        shapes = {}
+        for rule in self.rules:
+            counts = [self.model.layers] * (bool(rule.layers) and not self._layers_differ) + [rule.experts]
+            for index in rule.indices():
+                shapes[self.stored_as(rule, index)[0]] = (*filter(None, counts), *rule.shape)
+        return shapes
+
+    def stored_as(self, rule: TensorRule, index: Index) -> tuple[str, Index]:
+        """Megatron stacks the layers on an axis only if they are all alike. Otherwise the key names the layer."""
+        if rule.layers and self._layers_differ:
+            return rule.key.replace(LAYERS, f"{LAYERS}{index[0]}."), index[1:]
+        return rule.key, index
+
+    @cached_property
+    def _layers_differ(self) -> bool:
+        return bool(self.model.expert_layers and self.model.dense_layers)
+
+    def _held_indices(self, rule: TensorRule, layout: Layout, at: Coordinates) -> list[Index]:
+        first, last = at.pp == 0, at.pp == layout.pp - 1
+        if not rule.layers:
+            is_held = first or (last and self.model.tied) if rule.key == EMBEDDING else last
+            return [()] if is_held else []
+        layers = [layer for chunk in layout.chunks(at.pp) for layer in chunk if layer in rule.layers]
+        experts = [_share(range(rule.experts), layout.expert_coordinates(at).ep, layout.ep)] if rule.experts else []
+        return list(product(layers, *experts))
 
 
 def _regions(rule: TensorRule, tp_rank: int, tp: int) -> Iterator[tuple[str, Region, Region]]:

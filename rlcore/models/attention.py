@@ -1,47 +1,40 @@
 """The project's parallel attention: Megatron's split projections around attention with shared prompts."""
 
 import copy
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
+from rlcore.families.architecture import Architecture
 from rlcore.families.rope import rotate
-from rlcore.models.attention_kernels import Kernel, dense_attention, fused_attention
+from rlcore.models.attention_kernels import Kernel, Scoring, dense_attention, fused_attention
 from rlcore.models.attention_plan import AttentionPlan
-
-
-@dataclass(kw_only=True)
-class PackStructure(PackedSeqParams):
-    """Reaches the layers as `packed_seq_params`, the one argument that recompute lets through untouched."""
-
-    plan: AttentionPlan
-    cos: Tensor  # [tokens, 1, head_dim]
-    sin: Tensor
+from rlcore.models.pack_structure import PackStructure
 
 
 class SharedPromptAttention(SelfAttention):
-    def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: TransformerConfig, *args: Any, model: Architecture, **kwargs: Any) -> None:
         # Megatron has one switch for the biases of this output layer and of the MLP; Llama has one for each.
         config = copy.copy(config)
-        config.add_bias_linear = config.add_qkv_bias
+        config.add_bias_linear = model.attention_output_bias
         super().__init__(config, *args, **kwargs)
+        own = model.attention[self.layer_number - 1]
+        self._rope, self._scoring = own.rope, Scoring(model.softmax_scale, own.window)
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, Any]:
         """`hidden_states` is [tokens, 1, hidden], or one TP rank's share of the tokens under sequence parallelism."""
-        pack = packed_seq_params
+        plan, tables = packed_seq_params.plan, packed_seq_params.rope_tables[self._rope]
         query, key, value = (part.squeeze(1) for part in self.get_query_key_value_tensors(hidden_states))
-        query, key = rotate(query, pack.cos, pack.sin), rotate(key, pack.cos, pack.sin)
-        context = attend(query, key, value, pack.plan, fused_attention if query.is_cuda else dense_attention)
+        kernel = fused_attention if query.is_cuda else dense_attention
+        context = attend(rotate(query, *tables), rotate(key, *tables), value, plan, kernel, self._scoring)
         output, bias = self.linear_proj(context.flatten(1).unsqueeze(1))
         return output, bias
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, kernel: Kernel) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, kernel: Kernel, scoring: Scoring) -> Tensor:
     """`query` and the result are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim]."""
     tokens, kv_heads, head_dim = key.shape
     query_sizes = [kv_heads * block.segments * block.length for block in plan.blocks]
@@ -54,6 +47,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, kerne
     for index, block in enumerate(plan.blocks):
         own, prefix = (kv_heads, block.segments, block.length), (kv_heads, block.prefix_length)
         output = kernel(
+            scoring,
             queries[index].view(*own, -1, head_dim),
             keys[2 * index].view(*own, head_dim),
             values[2 * index].view(*own, head_dim),

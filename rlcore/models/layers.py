@@ -1,5 +1,7 @@
-"""The norm and the activation. Each keeps only its input for the backward pass."""
+"""The norm and the activations. Each keeps only its input for the backward pass."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +15,16 @@ class RMSNorm(torch.nn.Module):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps, self._is_zero_centered = eps, config.layernorm_zero_centered_gamma
         self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
         # Each TP rank then sees other tokens, and the mark makes Megatron sum their gradients.
         vars(self.weight).update(sequence_parallel=config.sequence_parallel)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        weight = self.weight.float() + 1 if self._is_zero_centered else self.weight  # bf16 would round the sum
         if hidden.is_cuda:
-            return functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
-        return _CpuRMSNorm.apply(hidden, self.weight, self.eps)
+            return functional.rms_norm(hidden.to(weight.dtype), weight.shape, weight, self.eps).to(hidden.dtype)
+        return _CpuRMSNorm.apply(hidden, weight, self.eps)
 
 
 class _CpuRMSNorm(torch.autograd.Function):
@@ -49,21 +52,30 @@ class SwiGLU(MegatronModule):
     """[..., 2 * ffn] to [..., ffn]. Megatron's unfused version keeps two more tensors of the output's size."""
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
-        return _SwiGLU.apply(gate_and_up)
+        return _Gated.apply(gate_and_up, functional.silu, torch.ops.aten.silu_backward.grad_input)
 
 
-class _SwiGLU(torch.autograd.Function):
+class GeGLU(MegatronModule):
+    def forward(self, gate_and_up: Tensor) -> Tensor:
+        pair = (functional.gelu, torch.ops.aten.gelu_backward.grad_input)
+        return _Gated.apply(gate_and_up, *(partial(function, approximate="tanh") for function in pair))
+
+
+class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, gate_and_up: Tensor, activation: Callable[..., Tensor], slope: Callable[..., Tensor]
+    ) -> Tensor:
         ctx.save_for_backward(gate_and_up)
+        ctx.activation, ctx.slope = activation, slope
         gate, up = gate_and_up.chunk(2, -1)
-        return functional.silu(gate).mul_(up)
+        return activation(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (gate_and_up,) = ctx.saved_tensors
         result = torch.empty_like(gate_and_up)
         (gate, up), (grad_gate, grad_up) = gate_and_up.chunk(2, -1), result.chunk(2, -1)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
-        torch.mul(functional.silu(gate), grad, out=grad_up)
-        return result
+        ctx.slope(grad * up, gate, grad_input=grad_gate)
+        torch.mul(ctx.activation(gate), grad, out=grad_up)
+        return result, None, None

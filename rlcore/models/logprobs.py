@@ -82,12 +82,14 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, targets, total = ctx.saved_tensors
         log_sum, expected, _ = total.unsqueeze(2)
         pull = torch.zeros_like(log_sum) if grad_logprobs is None else grad_logprobs[:, None] / ctx.shard.temperature
-        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.zeros_like(weight)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None  # LoRA freezes it
         for rows, logits, column, hit in _chunks(hidden, weight, targets, ctx.shard):
             factor = -pull
             if grad_entropy is not None:
                 factor = factor + (expected - logits) * (grad_entropy[:, None] / ctx.shard.temperature)
             grad_logits = logits.sub_(log_sum).exp_().mul_(factor).scatter_add_(1, column, pull * hit).to(hidden.dtype)
             grad_hidden += grad_logits @ weight[rows]
-            torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
+            if grad_weight is not None:
+                torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
         return grad_hidden.to(hidden.dtype), grad_weight, None, None

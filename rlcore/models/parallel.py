@@ -13,7 +13,13 @@ def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
     if device.type == "cpu":
         redirect_cuda_to_cpu()
     destroy_megatron_groups()
-    parallel_state.initialize_model_parallel(layout.tp, layout.pp)
+    parallel_state.initialize_model_parallel(
+        layout.tp,
+        layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.expert_tp,
+    )
     # Nothing in training is random, but sequence parallelism and recompute fork Megatron's generators anyway.
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     at = Coordinates(
@@ -22,4 +28,6 @@ def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
         dp=parallel_state.get_data_parallel_rank(),
     )
     assert at == layout.coordinates(torch.distributed.get_rank()), "Megatron orders its ranks in another way"
+    experts = parallel_state.get_expert_tensor_parallel_rank(), parallel_state.get_expert_model_parallel_rank()
+    assert experts == layout.expert_coordinates(at), "Megatron orders its experts' ranks in another way"
     return at

@@ -7,7 +7,7 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
-from rlcore.families.architecture import VALUE_HEAD
+from rlcore.families.tensors import VALUE_HEAD
 
 
 class ValueHead(MegatronModule):

@@ -2,8 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import rich.console
@@ -21,6 +21,24 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the work done since its last call. Without a terminal, each tenth gets a line."""
+    console = rich.console.Console()
+    bar = Progress(console=console, disable=not console.is_interactive)
+    task, done = bar.add_task(label, total=total), 0
+
+    def advance(work: int) -> None:
+        nonlocal done
+        if bar.disable and (tenths := 10 * (done + work) // total) > 10 * done // total:
+            say(f"{label}  {10 * tenths}%")
+        done += work
+        bar.advance(task, work)
+
+    with nullcontext() if bar.disable else bar:
+        yield advance
 
 
 class StepDisplay:

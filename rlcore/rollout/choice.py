@@ -15,6 +15,8 @@ _VOCAB_PADDING = 64
 _SET_BY_KEY = {
     "model": "model.path",
     "dtype": "model.dtype",
+    "hf_overrides": "model.config_overrides",
+    "trust_remote_code": "model.trust_remote_code",
     "seed": "train.seed",
     "tensor_parallel_size": "rollout.tp",
     "data_parallel_size": "rollout.replicas",
@@ -23,8 +25,8 @@ _SET_BY_KEY = {
 }
 _FIXED = re.compile(
     r"(pipeline|.*_context)_parallel_size|distributed_executor_backend|load_format|quantization.*|spec(ulative)?_.*"
-    r"|hf_overrides|hf_config_path|logprobs_mode|logits_processors|watermark_config|enable_batch_sharded_sampling"
-    r"|kv_offloading_.*|kv_transfer_config|enable_sleep_mode|skip_tokenizer_init"
+    r"|hf_config_path|logprobs_mode|logits_processors|watermark_config|enable_batch_sharded_sampling"
+    r"|kv_offloading_.*|kv_transfer_config|enable_sleep_mode|skip_tokenizer_init|disable_sliding_window|moe_backend"
 )
 
 
@@ -61,11 +63,14 @@ def _vllm_obstacle(model: Architecture, device_kind: str) -> str | None:
         return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
     if device_kind == "cpu" and model.head_dim not in _CPU_HEAD_SIZES:
         return f"vLLM has no CPU kernel for this model's head size of {model.head_dim}"
+    if device_kind == "cpu" and model.experts and model.hidden % 32:
+        return f"vLLM has no CPU kernel for experts with this model's hidden size of {model.hidden}"
     return None
 
 
 def _check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
-    sizes = (model.heads, model.ffn, model.padded_vocab(_VOCAB_PADDING))
+    channels = ([model.ffn] if model.dense_layers else []) + ([model.experts.ffn] if model.experts else [])
+    sizes = (model.heads, *channels, model.padded_vocab(_VOCAB_PADDING))
     valid = [
         tp
         for tp in range(1, model.heads + 1)
@@ -74,7 +79,8 @@ def _check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
     if rollout.tp not in valid:
         raise UserError(
             f"rollout.tp={rollout.tp} does not fit this model's {model.heads} attention heads, {model.kv_heads} "
-            f"key-value heads, {model.ffn} MLP channels and {model.vocab} tokens; use {' or '.join(map(str, valid))}"
+            f"key-value heads, {' and '.join(map(str, channels))} MLP channels and {model.vocab} tokens; "
+            f"use {' or '.join(map(str, valid))}"
         )
     if rollout.temperature < 0.01:
         raise UserError(

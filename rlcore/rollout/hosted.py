@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from rlcore.core.engine import Engine
-from rlcore.weights.sharding_manager import WeightStream
+from rlcore.weights.streams import WeightStream
 
 
 class HostedEngine(Engine, Protocol):

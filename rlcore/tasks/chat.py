@@ -10,19 +10,31 @@ import numpy as np
 
 from rlcore.core.errors import UserError, first_line
 from rlcore.core.trajectory import TokenIds
-from rlcore.families.hf_folder import read_json
+from rlcore.formats.hf_folder import read_json
 
 Message = dict[str, Any]
 
 
 class ChatFormat:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: dict[str, Any] | None = None,
+        template: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        """`config` is the model's, and `template` replaces the tokenizer's own."""
         from transformers import AutoTokenizer
 
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # each tokenizer back end has its own
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"the tokenizer in {folder} has code of its own; if you trust it, add model.trust_remote_code=true"
+                ) from None
             raise UserError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        self.template, self._tokenizer.chat_template = template, template or self._tokenizer.chat_template
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         ids = set(self.vocabulary.values())
         if ids <= set(self._tokenizer.all_special_ids):  # without its files, transformers makes an empty tokenizer
@@ -30,7 +42,7 @@ class ChatFormat:
         self.vocab_size: int = max(ids) + 1
         self.has_template = self._tokenizer.chat_template is not None
         turn_end_ids = self._turn_end_ids()
-        self.stop_ids = frozenset(self._declared_stop_ids(folder) | turn_end_ids)
+        self.stop_ids = frozenset(self._declared_stop_ids(folder, config or {}) | turn_end_ids)
         stops = {token: number for token, number in self.vocabulary.items() if number in self.stop_ids}
         self._any_stop = "|".join(map(re.escape, stops)) or "(?!)"
         closers = [token for token, number in stops.items() if number in turn_end_ids]
@@ -91,10 +103,10 @@ class ChatFormat:
         """Special tokens stay: a reward may look for tags that are such tokens."""
         return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _declared_stop_ids(self, folder: Path) -> set[int]:
-        declared = [self._tokenizer.eos_token_id]
-        for name in ("config.json", "generation_config.json"):
-            value = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
+    def _declared_stop_ids(self, folder: Path, config: dict[str, Any]) -> set[int]:
+        declared, file = [self._tokenizer.eos_token_id], folder / "generation_config.json"
+        for values in (config, read_json(file) if file.exists() else {}):
+            value = values.get("eos_token_id")
             declared += value if isinstance(value, list) else [value]
         return {token for token in declared if token is not None}
 
@@ -106,7 +118,8 @@ class ChatFormat:
         try:
             text = self._tokenizer.apply_chat_template(turns, tokenize=False)
         except Exception as error:  # a template can raise anything
-            raise UserError(f"its chat template fails on a plain exchange: {first_line(error)}") from None
+            whose = "model.chat_template" if self.template else "its chat template"
+            raise UserError(f"{whose} fails on a plain exchange: {first_line(error)}") from None
         after_reply = text.partition("rlcore-reply")[2].lstrip()
         added = self._tokenizer.added_tokens_decoder
         return {number for number, token in added.items() if token.special and after_reply.startswith(token.content)}

@@ -10,16 +10,15 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from rlcore.compat.megatron_cpu import tensors_pass_for_cuda
 from rlcore.compat.megatron_optimizer import replace_fallbacks
 from rlcore.config.schema import OptimConfig
-from rlcore.models.gpt import PackedGPT
 
 
 class Optimizer:
     """AdamW on fp32 gradients and fp32 master weights, with its state split over the DP ranks."""
 
-    def __init__(self, model: PackedGPT, config: OptimConfig, device: torch.device) -> None:
+    def __init__(self, chunks: list[Any], config: OptimConfig, device: torch.device) -> None:
         replace_fallbacks(device)
-        self._max_norm = config.clip_grad
-        model.config.finalize_model_grads_func = _reduce_gradients
+        self._max_norm, model_config = config.clip_grad, chunks[0].config
+        model_config.finalize_model_grads_func = _reduce_gradients
         ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         optimizer_config = OptimizerConfig(
             optimizer="adam",
@@ -28,21 +27,21 @@ class Optimizer:
             adam_beta2=config.betas[1],
             adam_eps=config.eps,
             weight_decay=config.weight_decay,
-            bf16=model.config.bf16,
-            params_dtype=model.config.params_dtype,
+            bf16=model_config.bf16,
+            params_dtype=model_config.params_dtype,
             use_distributed_optimizer=True,
         )
         with tensors_pass_for_cuda(device):
-            self.ddp = DistributedDataParallel(model.config, ddp_config, model)
-            self._megatron = get_megatron_optimizer(optimizer_config, [self.ddp])
+            self.ddps = [DistributedDataParallel(model_config, ddp_config, chunk) for chunk in chunks]
+            self._megatron = get_megatron_optimizer(optimizer_config, self.ddps)
 
     def gradient_buffers(self) -> list[torch.Tensor]:
-        return [buffer.grad_data for buffer in self.ddp.buffers]
+        return [buffer.grad_data for ddp in self.ddps for buffer in [*ddp.buffers, *ddp.expert_parallel_buffers]]
 
     def state(self) -> list[torch.Tensor]:
         """Adam's moments, and the master weights where they are not the model's own."""
         masters = [weight for group in self._megatron.param_groups for weight in group["params"]]
-        return self._moments() + (masters if self.ddp.config.bf16 else [])
+        return self._moments() + (masters if self.ddps[0].config.bf16 else [])
 
     def forget(self) -> None:
         """Adam starts anew. The master weights stay."""
@@ -52,7 +51,8 @@ class Optimizer:
             group["step"] = 0
 
     def zero_gradients(self) -> None:
-        self.ddp.zero_grad_buffer()
+        for ddp in self.ddps:
+            ddp.zero_grad_buffer()
         self._megatron.zero_grad()
 
     @torch.no_grad()
@@ -72,7 +72,7 @@ class Optimizer:
         return norm
 
     def _moments(self) -> list[torch.Tensor]:
-        adams = [part.optimizer for part in self._megatron.chained_optimizers]
+        adams = [part.optimizer for part in self._megatron.chained_optimizers if part.optimizer]
         return [tensor for adam in adams for state in adam.state.values() for tensor in state.values()]
 
 

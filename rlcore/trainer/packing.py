@@ -12,8 +12,8 @@ from rlcore.core.batch import MicroBatch, TrainSample
 from rlcore.core.layout import Layout
 from rlcore.core.trajectory import TokenValues
 from rlcore.families.architecture import Architecture
-from rlcore.models.attention import PackStructure
 from rlcore.models.attention_plan import Segment, plan_attention
+from rlcore.models.pack_structure import PackStructure
 
 
 @dataclass(frozen=True)
@@ -50,20 +50,22 @@ def by_sample(samples: list[TrainSample], scored: Tensor) -> dict[int, TokenValu
 def pack(groups: MicroBatch, model: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device) -> Pack:
     ids: list[NDArray[np.int32]] = []
     positions: list[NDArray[np.int64]] = []
+    readers: list[NDArray[np.int64]] = []
     targets, predictors = [np.empty(0, np.int32)], [np.empty(0, np.int64)]
     segments: list[Segment] = []
     end = 0
 
-    def append(tokens: NDArray[np.int32], first_position: int) -> range:
+    def append(tokens: NDArray[np.int32], first_position: int, samples: int) -> range:
         nonlocal end
         ids.append(tokens)
         positions.append(np.arange(first_position, first_position + len(tokens)))
+        readers.append(np.full(len(tokens), samples))
         end += len(tokens)
         return range(end - len(tokens), end)
 
     for group in groups:
-        prompt = append(group.prompt_ids, 0)
-        responses = [append(sample.trajectory.ids[:-1], len(prompt)) for sample in group.samples]
+        prompt = append(group.prompt_ids, 0, len(group.samples))
+        responses = [append(sample.trajectory.ids[:-1], len(prompt), 1) for sample in group.samples]
         for sample, response in zip(group.samples, responses, strict=True):
             mask = sample.trajectory.mask
             targets.append(sample.trajectory.ids[mask])
@@ -74,12 +76,15 @@ def pack(groups: MicroBatch, model: Architecture, layout: Layout, dtype: torch.d
             segments += [Segment(prompt), *(Segment(response, prefix=prompt) for response in responses)]
     # Sequence parallelism splits the tokens evenly, and a rank without samples still needs something to run.
     multiple = layout.tp if layout.sequence_parallel else 1
-    segments.append(Segment(append(np.zeros(-end % multiple if end else multiple, np.int32), 0)))
+    segments.append(Segment(append(np.zeros(-end % multiple if end else multiple, np.int32), 0, 0)))
 
     def tensor(parts: list[NDArray[np.int32]] | list[NDArray[np.int64]]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(device, torch.int64)
 
-    cos, sin = model.rope.tables(tensor(positions), model.head_dim, dtype)
-    structure = PackStructure(plan=plan_attention(segments, model.kv_heads // layout.tp, device), cos=cos, sin=sin)
+    structure = PackStructure(
+        plan=plan_attention(segments, model.kv_heads // layout.tp, device),
+        rope_tables=model.rope_tables(tensor(positions), dtype),
+        readers=tensor(readers),
+    )
     samples = [sample for group in groups for sample in group.samples]
     return Pack(samples, tensor(ids).unsqueeze(0), structure, tensor(targets), tensor(predictors))

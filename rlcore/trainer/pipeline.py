@@ -1,6 +1,6 @@
 """Running a share of a batch through one model, with Megatron's pipeline schedule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from rlcore.core.batch import MicroBatch, Share
 from rlcore.core.layout import Coordinates, Layout
-from rlcore.families.pretrained import Pretrained
+from rlcore.formats.pretrained import Pretrained
 from rlcore.models.gpt import PackedGPT
+from rlcore.models.pack_structure import Routing
 from rlcore.trainer.packing import Pack, pack
 
 Report = TypeVar("Report")
@@ -29,40 +30,51 @@ class Pipeline:
 
     def run(
         self,
-        model: Any,
+        chunks: Sequence[Any],
         share: Share,
         finish: Callable[[Pack, Tensor, Tensor], tuple[Tensor, Report]],
         temperature: float,
         *,
         backward: bool,
-    ) -> list[Report]:
-        """`model` is a `PackedGPT`, inside Megatron's DDP for a backward pass.
+    ) -> tuple[list[Report], list[Routing]]:
+        """Each chunk is a `PackedGPT`, inside Megatron's DDP for a backward pass.
 
         On the last stage, `finish` turns the result of `PackedGPT.score` for each pack into a loss and a report.
-        Of the ranks that run this share, one returns the reports.
+        Of the ranks that run this share, one returns the reports. Each returns what its own routers did.
         """
-        gpt: PackedGPT = model.module if backward else model
+        last: PackedGPT = chunks[-1].module if backward else chunks[-1]
+        model, routings = self.source.architecture, []
 
-        def forward_step(microbatches: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[..., Any]]:
-            packed = pack(next(microbatches), self.source.architecture, self.layout, self.dtype, self.device)
+        def forward_step(microbatches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+            packed = pack(next(microbatches), model, self.layout, self.dtype, self.device)
+            if backward and model.experts:
+                packed.structure.loss_share = (
+                    len(packed.targets) / max(1, share.totals.tokens) / len(model.expert_layers)
+                )
+                routings.append(packed.structure.routing)
 
             def loss_step(hidden: Tensor) -> tuple[Tensor, int, Report]:
                 vocab = self.source.usable_vocab
-                scores = gpt.score(hidden, packed.predictors, packed.targets, vocab, temperature)
+                scores = last.score(hidden, packed.predictors, packed.targets, vocab, temperature)
                 loss, report = finish(packed, *scores)
                 return loss, 0, report  # no token count: the loss already has its denominator
 
-            return module(packed.ids, None, None, packed_seq_params=packed.structure), loss_step
+            return chunk(packed.ids, None, None, packed_seq_params=packed.structure), loss_step
 
-        microbatches = share.microbatches or [[]]  # an idle rank still takes part in the gradient reduction
+        microbatches = self._padded(share.microbatches)
         with torch.set_grad_enabled(backward):
             reports: list[Report] = get_forward_backward_func()(
                 forward_step_func=forward_step,
-                data_iterator=iter(microbatches),
-                model=model,
+                data_iterator=[iter(microbatches) for _ in chunks],
+                model=list(chunks),
                 num_microbatches=len(microbatches),
                 seq_length=self.layout.tp,  # unused: the stages tell each other every pack's length
                 micro_batch_size=1,
                 forward_only=not backward,
             )
-        return reports if self.at.tp == 0 else []
+        return reports if self.at.tp == 0 else [], routings
+
+    def _padded(self, microbatches: list[MicroBatch]) -> list[MicroBatch]:
+        """An idle rank still takes part in the gradient reduction, and an interleaved schedule runs whole rounds."""
+        multiple = self.layout.pp if self.layout.vpp > 1 else 1
+        return microbatches + [[]] * (-len(microbatches) % multiple if microbatches else multiple)

@@ -7,7 +7,9 @@ from rlcore.algorithms.objectives import LossInputs, Objective
 from rlcore.config.schema import OptimConfig
 from rlcore.core.batch import LossReport, Share, TrainSample
 from rlcore.core.trajectory import TokenValues
-from rlcore.models.gpt import build_gpt
+from rlcore.models.gpt import build_chunks
+from rlcore.models.megatron_config import Training, transformer_config
+from rlcore.models.pack_structure import Routing
 from rlcore.trainer.offload import Offload
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.trainer.packing import Pack, by_sample
@@ -20,19 +22,21 @@ _PackReport = tuple[list[TrainSample], Tensor, list[tuple[str, Tensor, int]]]
 class RoleModel:
     optimizer: Optimizer  # a frozen model has none
 
-    def __init__(self, pipeline: Pipeline, optim: OptimConfig | None, recompute: bool) -> None:
+    def __init__(self, pipeline: Pipeline, optim: OptimConfig | None, training: Training, seed: int) -> None:
         source, layout, at, device = pipeline.source, pipeline.layout, pipeline.at, pipeline.device
         self._pipeline, self._offload, self._is_trained = pipeline, Offload(), optim is not None
-        self.gpt = build_gpt(source.architecture, layout, at.pp, pipeline.dtype, device, recompute and self._is_trained)
-        load_pretrained(self.gpt, source, layout, at)
+        self._balances_load = training.load_balancing_coef > 0
+        config = transformer_config(source.architecture, layout, pipeline.dtype, device, training)
+        self.chunks = build_chunks(source.architecture, source.lora, config, layout, at.pp, device)
+        load_pretrained(self.chunks, source, layout, at, seed)
         if optim:
-            self.optimizer = Optimizer(self.gpt, optim, device)
+            self.optimizer = Optimizer(list(self.chunks), optim, device)
 
     def forward(self, share: Share, temperature: float) -> dict[int, TokenValues]:
         def finish(pack: Pack, outputs: Tensor, _: Tensor) -> tuple[Tensor, dict[int, TokenValues]]:
             return outputs, by_sample(pack.samples, outputs)
 
-        reports = self._pipeline.run(self.gpt, share, finish, temperature, backward=False)
+        reports, _ = self._pipeline.run(list(self.chunks), share, finish, temperature, backward=False)
         return {key: values for report in reports for key, values in report.items()}
 
     def run(self, share: Share, objective: Objective, *, backward: bool) -> LossReport:
@@ -48,17 +52,24 @@ class RoleModel:
 
         if backward:
             self.optimizer.zero_gradients()
-        model, report = self.optimizer.ddp if backward else self.gpt, LossReport([], {})
-        for samples, outputs, sums in self._pipeline.run(
-            model, share, finish, objective.temperature, backward=backward
-        ):
+        chunks, report = self.optimizer.ddps if backward else list(self.chunks), LossReport([], {})
+        packs, routings = self._pipeline.run(chunks, share, finish, objective.temperature, backward=backward)
+        for samples, outputs, sums in packs:
             report.outputs.update(by_sample(samples, outputs))
             report.sums.extend((name, total.item(), count) for name, total, count in sums)
+        self._add_routing(report, routings)
         return report
+
+    def _add_routing(self, report: LossReport, routings: list[Routing]) -> None:
+        for routing in routings:
+            report.assignments.extend((layer, counts.cpu().numpy()) for layer, counts in routing.assignments.items())
+        if self._balances_load and routings:  # every rank has a part of this loss, and one counts the mini-batch
+            loss = sum(part.item() for routing in routings for part in routing.losses.values())
+            report.sums.append(("load_balancing_loss", loss, int(torch.distributed.get_rank() == 0)))
 
     @torch.no_grad()
     def copy_weights_of(self, other: "RoleModel") -> None:
-        for ours, theirs in zip(self.gpt.parameters(), other.gpt.parameters(), strict=True):
+        for ours, theirs in zip(self.chunks.parameters(), other.chunks.parameters(), strict=True):
             ours.copy_(theirs)
 
     def offload_optimizer(self) -> None:
@@ -68,7 +79,7 @@ class RoleModel:
 
     def offload(self) -> None:
         self.offload_optimizer()
-        self._offload.move(self.gpt.parameters())
+        self._offload.move(self.chunks.parameters())
 
     def restore(self) -> None:
         self._offload.restore()

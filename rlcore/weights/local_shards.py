@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -10,25 +11,30 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from rlcore.families.slice_map import Slice
-from rlcore.models.gpt import PackedGPT
+from rlcore.families.tensors import Index
+
+Select = Callable[[torch.nn.Parameter], Tensor]
 
 
 class LocalShards:
     """Views into the parameters as they are placed now. `select` can pick a same-shaped tensor, such as a gradient."""
 
-    def __init__(self, model: PackedGPT, select: Callable[[torch.nn.Parameter], Tensor] = Tensor.detach) -> None:
-        self._shards: dict[tuple[str, int | None], list[ShardedTensor]] = defaultdict(list)
+    def __init__(self, chunks: torch.nn.ModuleList, select: Select = Tensor.detach) -> None:
+        self._shards: dict[tuple[str, Index], list[ShardedTensor]] = defaultdict(list)
         replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        entries = model.sharded_state_dict(metadata={"dp_cp_group": replicas})
-        for name, parameter in model.named_parameters():
+        for chunk in chunks:
+            self._add(chunk, {"dp_cp_group": replicas}, select)
+
+    def _add(self, chunk: Any, metadata: dict[str, Any], select: Select) -> None:
+        entries = chunk.sharded_state_dict(metadata=metadata)
+        for name, parameter in chunk.named_parameters():
             entry = replace(entries[name], data=select(parameter))
             # A factory stands for gate and up: two distant regions of the global tensor.
             for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
-                layer = shard.global_offset[0] if shard.prepend_axis_num else None
-                self._shards[shard.key, layer].append(shard)
+                self._shards[shard.key, shard.global_offset[: shard.prepend_axis_num]].append(shard)
 
     def view(self, piece: Slice) -> Tensor:
-        for shard in self._shards[piece.key, piece.layer]:
+        for shard in self._shards[piece.key, piece.index]:
             offsets = shard.global_offset[shard.prepend_axis_num :]
             axes = zip(piece.region, offsets, strict=True)
             index = tuple(slice(axis.start - offset, axis.stop - offset) for axis, offset in axes)

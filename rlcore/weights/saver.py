@@ -1,80 +1,84 @@
-"""Writing a Hugging Face folder."""
+"""Writing the weights of a Hugging Face folder, or of a PEFT adapter."""
 
-import json
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlcore.families.hf_folder import INDEX_FILE, TOKENIZER_FILES, WEIGHTS_FILE, read_json
-from rlcore.families.pretrained import Pretrained
+from rlcore.families.lora import Lora
+from rlcore.families.multimodal import name_in_memory
+from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE, write_json
+from rlcore.formats.pretrained import Pretrained
+from rlcore.weights.streams import NamedTensors
 
-SHARD_BYTES = 2 * 2**30  # the writer holds one shard in memory
+SHARD_BYTES = 2**30  # the writer holds one shard in memory
 
 
-def save_pretrained(
-    tensors: Iterable[tuple[str, Tensor]], source: Pretrained, dtype: torch.dtype, folder: Path
+def write_hf_weights(
+    tensors: NamedTensors, source: Pretrained, dtype: torch.dtype | None, folder: Path, shard_bytes: int
 ) -> None:
-    """The folder appears only when it is complete."""
-    partial = folder.with_name(f"{folder.name}.partial")
-    partial.mkdir()
-    _write_configs(source, dtype, partial)
-    for file in (file for pattern in TOKENIZER_FILES for file in source.folder.glob(pattern)):
-        copy = partial / file.relative_to(source.folder)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
-    _write_weights(tensors, partial)
-    partial.rename(folder)
-
-
-def _write_configs(source: Pretrained, dtype: torch.dtype, folder: Path) -> None:
-    # The source's own spelling stays, so that whichever transformers read it also reads this.
-    config = read_json(source.folder / "config.json")
-    for spelling in [name for name in ("dtype", "torch_dtype") if name in config] or ["torch_dtype"]:
-        config[spelling] = str(dtype).removeprefix("torch.")
-    _write_json(config, folder / "config.json")
-
-    if (source.folder / "generation_config.json").exists():
-        generation = read_json(source.folder / "generation_config.json")
-    else:
-        generation = {name: config[name] for name in ("bos_token_id", "pad_token_id") if name in config}
-    declared = generation.get("eos_token_id")
-    ids = [declared] if isinstance(declared, int) else declared or []
-    if added := sorted(source.stop_ids - set(ids)):  # elsewhere too, a reply ends where it did in training
-        generation["eos_token_id"] = ids + added
-    _write_json(generation, folder / "generation_config.json")
-
-
-def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """`tensors` go by the slice map's names. The folder gets the source's, and its unused tensors in `dtype`."""
     contents: list[list[str]] = []
     total = 0
-    for shard in _shards(tensors):
-        save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
+    for shard in _shards(_as_in_source(tensors, source, dtype), shard_bytes):
+        write_safetensors(shard, folder / str(len(contents)))
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
     weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = WEIGHTS_FILE if len(contents) == 1 else f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
         (folder / str(number)).rename(folder / file)
-        shutil.copymode(folder / "config.json", folder / file)  # safetensors makes files that only their owner reads
         weight_map |= dict.fromkeys(names, file)
-    if len(contents) > 1:
-        _write_json({"metadata": {"total_size": total}, "weight_map": weight_map}, folder / INDEX_FILE)
+    write_json({"metadata": {"total_size": total}, "weight_map": weight_map}, folder / INDEX_FILE)
 
 
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
+def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, folder: Path) -> None:
+    is_inside = lora.model.text_config is not None
+    folder.mkdir()
+    named = {f"base_model.model.{name_in_memory(name) if is_inside else name}": tensor for name, tensor in tensors}
+    write_safetensors(named, folder / "adapter_model.safetensors")
+    targets = sorted({target.module.rpartition(".")[2] for target in lora.targets})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        # A vision tower has modules of the same names.
+        "target_modules": rf".*language_model\..*\.({'|'.join(targets)})" if is_inside else targets,
+        "inference_mode": True,
+    }
+    write_json(config, folder / "adapter_config.json")
+
+
+def write_safetensors(tensors: dict[str, Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner reads
+
+
+def unused_tensors(source: Pretrained, dtype: torch.dtype | None) -> NamedTensors:
+    for name, tensor in source.weights.read_unused():
+        yield name, tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+
+
+def _as_in_source(tensors: NamedTensors, source: Pretrained, dtype: torch.dtype | None) -> NamedTensors:
     for name, tensor in tensors:
-        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+        yield source.weights.tensors[name].name, tensor
+        if source.weights.tied_copy and name == f"{source.architecture.names.embedding}.weight":
+            yield source.weights.tied_copy, tensor.clone()
+    yield from unused_tensors(source, dtype)
+
+
+def _shards(tensors: NamedTensors, shard_bytes: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > shard_bytes:
             yield shard
             shard.clear()
+            size = 0
         shard[name] = tensor
+        size += tensor.nbytes
     yield shard
-
-
-def _write_json(values: dict[str, Any], file: Path) -> None:
-    file.write_text(json.dumps(values, indent=2) + "\n")

@@ -9,12 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlcore.core.layout import Layout
-from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice
+from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.weights.streams import WeightStream
 from rlcore.weights.sync_plan import Bucket, plan_sync
 
-Read = Callable[[Slice], Tensor]  # a view of the trainer's weights
-WeightStream = Iterator[tuple[Slice, Tensor]]  # a tensor is valid until the next is taken
+Read = Callable[[Slice], Tensor]  # a part of the trainer's weights
 
 
 class ShardingManager:
@@ -25,9 +24,9 @@ class ShardingManager:
     """
 
     def __init__(
-        self, model: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device, bucket_bytes: int
+        self, slice_map: SliceMap, layout: Layout, dtype: torch.dtype, device: torch.device, bucket_bytes: int
     ) -> None:
-        self._buckets = plan_sync(model, layout, bucket_bytes // dtype.itemsize)
+        self._buckets = plan_sync(slice_map, layout, bucket_bytes // dtype.itemsize)
         self._dtype, self._device, self._trainers = dtype, device, layout.world_size
 
     def stream(self, read: Read) -> WeightStream:

@@ -1,21 +1,23 @@
 """What receivers do with a stream of slices."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from rlcore.core.errors import RunError
-from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import as_index
-from rlcore.weights.sharding_manager import WeightStream
+from rlcore.families.slice_map import Slice, SliceMap, as_index
+from rlcore.families.tensors import Shape
+
+WeightStream = Iterator[tuple[Slice, Tensor]]  # a tensor is valid until the next is taken
+NamedTensors = Iterator[tuple[str, Tensor]]
 
 
-def checked_for_completeness(stream: WeightStream, model: Architecture) -> WeightStream:
+def checked_for_completeness(stream: WeightStream, slice_map: SliceMap) -> WeightStream:
     """Fails at its end, unless it held every tensor of the model exactly once."""
-    missing = {name: math.prod(shape) for name, shape in model.hf_shapes().items()}
+    missing = {name: math.prod(shape) for name, shape in slice_map.hf_shapes.items()}
     for piece, values in stream:
         missing[piece.hf_name] -= piece.numel
         yield piece, values
@@ -23,18 +25,26 @@ def checked_for_completeness(stream: WeightStream, model: Architecture) -> Weigh
         raise RunError(f"the weight sync did not deliver exactly one copy of {', '.join(wrong[:5])}")
 
 
-def whole_tensors(
-    stream: WeightStream, model: Architecture, dtype: torch.dtype, device: torch.device
-) -> Iterator[tuple[str, Tensor]]:
-    """Put the slices together into Hugging Face tensors. Each is valid until the next is taken."""
-    shapes = model.hf_shapes()
-    buffer = torch.empty(max(map(math.prod, shapes.values())), dtype=dtype, device=device)
-    for name, pieces in groupby(stream, key=lambda item: item[0].hf_name):
-        whole = buffer[: math.prod(shapes[name])].view(shapes[name])
+def whole_tensors(stream: WeightStream, slice_map: SliceMap) -> NamedTensors:
+    """Put the slices together into new Hugging Face tensors, in the CPU's memory."""
+    return _assembled(stream, slice_map, lambda shape, dtype: torch.empty(shape, dtype=dtype))
+
+
+def whole_tensors_in_turn(
+    stream: WeightStream, slice_map: SliceMap, dtype: torch.dtype, device: torch.device
+) -> NamedTensors:
+    """Likewise, but in one buffer on the device: each is valid until the next is taken."""
+    buffer = torch.empty(max(map(math.prod, slice_map.hf_shapes.values())), dtype=dtype, device=device)
+    return _assembled(stream, slice_map, lambda shape, _: buffer[: math.prod(shape)].view(shape))
+
+
+def _assembled(stream: WeightStream, slice_map: SliceMap, room: Callable[[Shape, torch.dtype], Tensor]) -> NamedTensors:
+    for (name, dtype), pieces in groupby(stream, key=lambda item: (item[0].hf_name, item[1].dtype)):
+        whole = room(slice_map.hf_shapes[name], dtype)
         missing = whole.numel()
         for piece, values in pieces:
             whole[as_index(piece.hf_region)].copy_(values)
             missing -= piece.numel
-        if missing:  # the buffer would pass an earlier tensor's values off as this one's
+        if missing:  # whatever was in that memory would pass for this tensor's values
             raise RunError(f"the weight sync did not deliver {name} whole")
         yield name, whole

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from rlcore.core.layout import Coordinates, Layout
-from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice, slices_of
+from rlcore.core.layout import Layout
+from rlcore.families.slice_map import Slice, SliceMap
 
 
 @dataclass(frozen=True)
@@ -17,18 +16,19 @@ class Transfer:
 Bucket = list[Transfer]
 
 
-def plan_sync(model: Architecture, layout: Layout, bucket_numel: int) -> list[Bucket]:
+def plan_sync(slice_map: SliceMap, layout: Layout, bucket_numel: int) -> list[Bucket]:
     """Cover every element once. The slices of a Hugging Face tensor follow each other, so it can be put together."""
+    replicas: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    for rank in range(layout.world_size):
+        at = layout.coordinates(rank)
+        replicas[at.pp, at.tp, layout.expert_coordinates(at)].append(rank)
     holders: dict[Slice, list[int]] = defaultdict(list)
-    for stage in range(layout.pp):
-        for tp_rank in range(layout.tp):
-            replicas = [layout.rank(Coordinates(tp_rank, stage, dp_rank)) for dp_rank in range(layout.dp)]
-            for piece in slices_of(model, layout, tp_rank, stage):
-                holders[piece] += replicas
-    order = {name: place for place, name in enumerate(model.hf_shapes())}
+    for ranks in replicas.values():
+        for piece in slice_map.held_at(layout, layout.coordinates(ranks[0])):
+            holders[piece] += ranks
     buckets: list[Bucket] = []
     room, sent = 0, [0] * layout.world_size
-    for whole in sorted(holders, key=lambda piece: order[piece.hf_name]):
+    for whole in slice_map.in_order(list(holders)):
         for piece in whole.split(bucket_numel):
             if piece.numel > room:
                 buckets.append([])

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 from rlcore.core.seat import Seat
+from rlcore.families.slice_map import SliceMap
 from rlcore.weights.sharding_manager import ShardingManager
 from rlcore.workers.setup import WorkerSetup
 
@@ -13,11 +14,15 @@ from rlcore.workers.setup import WorkerSetup
 class Rank:
     def __init__(self, setup: WorkerSetup, seat: Seat) -> None:
         self._setup, self._device, self._bridge = setup, seat.device, seat.bridge
+        self._slice_map = SliceMap.of(setup.source.architecture)  # the policy's
 
     @cached_property
     def _manager(self) -> ShardingManager:
+        return self._manager_of(self._slice_map)
+
+    def _manager_of(self, slice_map: SliceMap) -> ShardingManager:
         setup, bucket_bytes = self._setup, int(self._setup.recipe.rollout.sync_bucket_mib * 2**20)
-        return ShardingManager(setup.source.architecture, setup.layout, setup.dtype, self._device, bucket_bytes)
+        return ShardingManager(slice_map, setup.layout, setup.dtype, self._device, bucket_bytes)
 
     def peak_memory(self) -> int:
         if self._device.type == "cuda":

@@ -15,7 +15,7 @@ class ColocatedRank(TrainerRank, EngineRank):
         policy, offloads = self._use("policy"), self._setup.recipe.train.offload
         if offloads:  # first, to make room for the engine's weights
             policy.offload_optimizer()
-        self._load(self._manager.stream(self._shards.view), version)
+        self._load(self._manager.stream(self._read), version)
         if offloads:
             policy.offload()
 

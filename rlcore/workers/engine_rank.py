@@ -13,8 +13,7 @@ from rlcore.rollout.builtin.decoder import Decoder
 from rlcore.rollout.builtin.engine import BuiltinEngine
 from rlcore.rollout.hosted import HostedEngine
 from rlcore.rollout.vllm.engine import VllmEngine
-from rlcore.weights.sharding_manager import WeightStream
-from rlcore.weights.streams import checked_for_completeness
+from rlcore.weights.streams import WeightStream, checked_for_completeness
 from rlcore.workers.base import Rank
 from rlcore.workers.setup import WorkerSetup
 
@@ -45,12 +44,12 @@ class EngineRank(Rank):
         self._engine.resume()
 
     def _load(self, stream: WeightStream, version: int) -> None:
-        self._engine.load_weights(checked_for_completeness(stream, self._setup.source.architecture), version)
+        self._engine.load_weights(checked_for_completeness(stream, self._slice_map), version)
 
 
 def _build_engine(setup: WorkerSetup, device: torch.device) -> HostedEngine:
     rollout, source = setup.recipe.rollout, setup.source
-    detokenize = functools.partial(_detokenize, source.folder)
+    detokenize = functools.partial(_detokenize, source.folder, setup.recipe.model.trust_remote_code)
     if rollout.engine == "vllm":
         return VllmEngine(setup.recipe, source, setup.longest_sequence, device, detokenize)
     assert rollout.kv_cache_gib
@@ -59,11 +58,11 @@ def _build_engine(setup: WorkerSetup, device: torch.device) -> HostedEngine:
 
 
 @functools.cache
-def _tokenizer(folder: Path) -> Any:
+def _tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer  # slow to import, and only stop strings need it
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def _detokenize(folder: Path, ids: list[int]) -> str:
-    return str(_tokenizer(folder).decode(ids, clean_up_tokenization_spaces=False))
+def _detokenize(folder: Path, trust_remote_code: bool, ids: list[int]) -> str:
+    return str(_tokenizer(folder, trust_remote_code).decode(ids, clean_up_tokenization_spaces=False))

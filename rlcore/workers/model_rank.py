@@ -5,6 +5,7 @@ from rlcore.core.batch import LossReport, Share
 from rlcore.core.roles import ObjectiveName, Role, role_trained_by
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
+from rlcore.models.megatron_config import Training
 from rlcore.models.parallel import initialize_megatron
 from rlcore.trainer.pipeline import Pipeline
 from rlcore.trainer.role_model import RoleModel
@@ -21,11 +22,15 @@ class ModelRank(Rank):
         self._at = initialize_megatron(next(iter(layouts.values())), seat.device)
         self._objectives = objectives_for(recipe, setup.working_folder)
         self.models: dict[Role, RoleModel] = {}
+        if setup.source.lora:
+            layouts.pop("reference", None)  # the policy stands in for it
         for role, layout in layouts.items():
             self._offload_all_but(role)
             pipeline = Pipeline(setup.sources[role], layout, self._at, setup.dtype, seat.device)
             optim = {"policy": recipe.optim, "critic": recipe.critic.optim}.get(role)
-            self.models[role] = RoleModel(pipeline, optim, recipe.train.recompute)
+            balancing = recipe.train.load_balancing_coef if role == "policy" else 0.0
+            training = Training(recipe.train.recompute, balancing) if optim else Training()
+            self.models[role] = RoleModel(pipeline, optim, training, recipe.train.seed)
 
     def forward(self, share: Share, role: Role) -> dict[int, TokenValues]:
         return self._use(role).forward(share, self._setup.recipe.rollout.temperature)

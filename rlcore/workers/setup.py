@@ -16,7 +16,7 @@ from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import Role
 from rlcore.core.seat import Seat
 from rlcore.core.workers import Worker
-from rlcore.families.pretrained import Pretrained
+from rlcore.formats.pretrained import Pretrained
 
 _LAG_SECONDS = 10  # a network file system may show a new file late
 

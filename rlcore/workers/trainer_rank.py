@@ -1,16 +1,23 @@
 """A rank that hosts a shard of the policy, and of the models beside it."""
 
 from collections import deque
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from rlcore.core.batch import Share
+from rlcore.core.roles import Role
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
+from rlcore.models.adapters import factors_replaced, frozen_factors, no_factors
 from rlcore.models.layer_outputs import layer_outputs
 from rlcore.weights.local_shards import LocalShards
-from rlcore.weights.saver import save_pretrained
+from rlcore.weights.merged import MergedWeights
+from rlcore.weights.new_folder import new_folder
+from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter
+from rlcore.weights.sharding_manager import Read
+from rlcore.weights.small_files import write_small_files
 from rlcore.weights.streams import whole_tensors
 from rlcore.workers.model_rank import ModelRank
 from rlcore.workers.setup import WorkerSetup
@@ -19,14 +26,23 @@ from rlcore.workers.setup import WorkerSetup
 class TrainerRank(ModelRank):
     def __init__(self, setup: WorkerSetup, seat: Seat) -> None:
         super().__init__(setup, seat)
-        self._shards = LocalShards(self._use("policy").gpt)  # only now: DDP has moved the parameters into its buffer
+        chunks, lora = self._use("policy").chunks, setup.source.lora
+        self._shards = LocalShards(chunks)  # only now: DDP has moved the parameters into its buffer
+        self._read: Read = MergedWeights(self._shards.view, lora) if lora else self._shards.view
+        self._reference_factors = no_factors(chunks)
 
     def sync_weights(self, version: int) -> None:
         self._use("policy")
-        self._manager.send(self._shards.view, self._bridge)
+        self._manager.send(self._read, self._bridge)
+
+    def forward(self, share: Share, role: Role) -> dict[int, TokenValues]:
+        if role == "reference" and self._setup.source.lora:
+            with factors_replaced(self.models["policy"].chunks, self._reference_factors):
+                return super().forward(share, "policy")
+        return super().forward(share, role)
 
     def layer_outputs(self, share: Share) -> dict[int, TokenValues]:
-        with layer_outputs(self.models["policy"].gpt) as outputs:
+        with layer_outputs(self.models["policy"].chunks) as outputs:
             self.forward(share, "policy")
         return outputs if self._at.tp == self._at.dp == 0 else {}
 
@@ -38,12 +54,20 @@ class TrainerRank(ModelRank):
                 policy.offload_optimizer()
             reference.restore()
             reference.copy_weights_of(policy)
+        elif "reference" in self._setup.sources:
+            self._reference_factors = frozen_factors(policy.chunks)
 
     def save_policy(self, folder: Path) -> None:
         self._use("policy")
-        source, dtype, stream = self._setup.source, self._setup.dtype, self._manager.stream(self._shards.view)
-        if torch.distributed.get_rank() == 0:
-            tensors = whole_tensors(stream, source.architecture, dtype, torch.device("cpu"))
-            save_pretrained(((name, tensor.clone()) for name, tensor in tensors), source, dtype, folder)
-        else:
-            deque(stream, maxlen=0)
+        source, dtype, lora = self._setup.source, self._setup.dtype, self._setup.source.lora
+        weights = self._manager.stream(self._read)
+        adapter = self._manager_of(lora.slice_map).stream(self._shards.view) if lora else iter(())
+        if torch.distributed.get_rank() > 0:
+            deque(chain(weights, adapter), maxlen=0)
+            return
+        with new_folder(folder) as partial:
+            write_hf_weights(whole_tensors(weights, self._slice_map), source, dtype, partial, SHARD_BYTES)
+            if lora:
+                base = self._setup.recipe.model.path
+                write_peft_adapter(whole_tensors(adapter, lora.slice_map), lora, base, partial / "adapter")
+            write_small_files(source, dtype, partial)

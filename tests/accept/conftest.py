@@ -1,6 +1,6 @@
 import pytest
 
-from rlcore.families.hf_folder import fetch
+from rlcore.formats.hf_folder import fetch
 
 
 @pytest.fixture(scope="session")

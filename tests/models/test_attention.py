@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from rlcore.models.attention import attend
-from rlcore.models.attention_kernels import dense_attention, fused_attention
+from rlcore.models.attention_kernels import Scoring, dense_attention, fused_attention
 from rlcore.models.attention_plan import Segment, plan_attention
 
 PROMPT, LONG_PROMPT = range(9), range(60, 330)
@@ -17,19 +17,23 @@ SEGMENTS = [
 
 
 @pytest.mark.parametrize("kernel", [dense_attention, fused_attention])
-def test_kernel_equals_attention_under_an_explicit_mask(device_type, kernel, monkeypatch):
+@pytest.mark.parametrize("window", [None, 1, 7, 25, 280])
+def test_kernel_equals_attention_under_an_explicit_mask(device_type, kernel, window, monkeypatch):
+    monkeypatch.setattr("rlcore.models.attention_kernels.WINDOW_TILE", 17)
     monkeypatch.setattr("rlcore.models.attention_kernels.TILE_SCORES", 50_000)
     torch.manual_seed(0)
     inputs = [torch.randn(405, heads, 16, device=device_type, requires_grad=True) for heads in (6, 2, 2)]
     visible = torch.zeros(405, 405, dtype=torch.bool)
     for tokens, prefix in SEGMENTS:
         for token in tokens:
-            visible[token, [*prefix, *range(tokens.start, token + 1)]] = True
+            visible[token, [*prefix, *range(tokens.start, token + 1)][-(window or 405) :]] = True
     heads_first = (tensor.transpose(0, 1).double() for tensor in inputs)
     expected = (
-        scaled_dot_product_attention(*heads_first, visible.to(device_type), enable_gqa=True).transpose(0, 1).float()
+        scaled_dot_product_attention(*heads_first, visible.to(device_type), scale=0.3, enable_gqa=True)
+        .transpose(0, 1)
+        .float()
     )
-    actual = attend(*inputs, plan_attention(SEGMENTS, 2, torch.device(device_type)), kernel)
+    actual = attend(*inputs, plan_attention(SEGMENTS, 2, torch.device(device_type)), kernel, Scoring(0.3, window))
 
     torch.testing.assert_close(actual, expected)
     pull = torch.randn_like(expected)

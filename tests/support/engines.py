@@ -1,12 +1,9 @@
 """Driving an engine without a trainer."""
 
 import numpy as np
-from safetensors.torch import load_file
 
 from rlcore.core.engine import Request, Sampling, Stream
-from rlcore.core.layout import Layout
-from rlcore.families.slice_map import as_index
-from rlcore.weights.sync_plan import plan_sync
+from rlcore.families.slice_map import SliceMap
 from tests.support import tiny
 from tests.support.workers import pretrained
 
@@ -14,9 +11,8 @@ UNTIL_A_DIGIT = Sampling(40, 1.0, stop_ids=frozenset(range(7, 10)))
 
 
 def stream(folder):
-    model, tensors = pretrained(folder).architecture, load_file(folder / "model.safetensors")
-    pieces = [sent.piece for bucket in plan_sync(model, Layout(1, 1, (model.layers,)), 2**20) for sent in bucket]
-    return [(piece, tensors[piece.hf_name][as_index(piece.hf_region)]) for piece in pieces]
+    source = pretrained(folder)
+    return list(source.weights.read(SliceMap.of(source.architecture).whole()))
 
 
 def text_of(ids):

@@ -11,20 +11,24 @@ from tests.support.workers import build, own_gradients, own_share
 
 
 def _on_rank(setup, groups, objective):
-    worker, share, role = build(setup), own_share(setup, groups), role_trained_by(objective)
+    role = role_trained_by(objective)
+    worker, share = build(setup), own_share(setup, groups, role)
     outputs = worker.forward(share, role)
     report = worker.compute_gradients(share, objective)
     return outputs, report, own_gradients(setup, worker, role), worker.apply_gradients(0.0, role)
+
+
+def gradients_on_ranks(ranks, setup, groups, objective="reinforcement"):
+    """The ranks' outputs, their reports, their gradients and their gradient norms."""
+    return list(zip(*ranks(setup.layout.world_size).run(_on_rank, setup, groups, objective), strict=True))
 
 
 def assert_matches_transformers(ranks, setup, groups, objective="reinforcement"):
     role = role_trained_by(objective)
     model = oracle.load(setup.sources[role].folder)
     outputs, metrics = oracle.backward(model, groups, setup.recipe, objective, setup.source.usable_vocab)
-    gradients = {name: weight.grad for name, weight in model.named_parameters()}
-    own_outputs, reports, own_slices, norms = zip(
-        *ranks(setup.layout.world_size).run(_on_rank, setup, groups, objective), strict=True
-    )
+    gradients = oracle.gradients(model)
+    own_outputs, reports, own_slices, norms = gradients_on_ranks(ranks, setup, groups, objective)
 
     assert sorted(key for answer in own_outputs for key in answer) == sorted(outputs)
     for answer in own_outputs:

@@ -13,7 +13,7 @@ from rlcore.api.launch import serve
 from rlcore.api.train import train
 from rlcore.config.load import load_recipe
 from rlcore.core.torchrun import hosts_controller
-from tests.support.oracle import TOLERANCE, assert_close
+from tests.support.oracle import TOLERANCE, assert_close, load, token_logprobs
 
 REWARD = """
 def lowercase(response):
@@ -109,6 +109,19 @@ def traced():
 def contacted_addresses(folder):
     addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (folder / "network.log").read_text())
     return {"loopback" if address in ("127.0.0.1", "::1", "::ffff:127.0.0.1") else address for address in addresses}
+
+
+def assert_in_sync(run, model, temperature=1.0, steps=3):
+    rows = [row for row in read_jsonl(run / "metrics.jsonl") if row["step"]]
+    assert len(rows) == steps and all(1 < row["actor/logprob_error"] < 1.001 for row in rows)
+    samples = read_jsonl(run / f"samples/step_{steps}.jsonl")
+    assert max(token for sample in samples for token in sample["response_ids"]) < 101
+    assert len({sample["response"] for sample in read_jsonl(run / "samples/step_1.jsonl")}) > 15
+    start, end = (
+        token_logprobs(load(folder), samples[0]["prompt_ids"], samples[0]["response_ids"], temperature)[0]
+        for folder in (model, run / "final")
+    )
+    assert (start - end).abs().mean() > 0.1, "stale weights would not have shown"
 
 
 def assert_same_run(actual, expected):

@@ -1,5 +1,6 @@
 """Building a worker on a pool's rank, and looking inside it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,26 +15,30 @@ from rlcore.controller.balance import Balancer
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import Trajectory
-from rlcore.families.hf_folder import locate_tensors, read_json
-from rlcore.families.pretrained import Pretrained
+from rlcore.families.lora import lora_for
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import read_scalar_architecture
-from rlcore.families.slice_map import slices_of
+from rlcore.families.slice_map import SliceMap
+from rlcore.formats.hf_folder import read_json
+from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.weights.local_shards import LocalShards
 from rlcore.workers.setup import WorkerSetup
 from tests.support.pool import own_device
 
 
 def pretrained(folder, vocab=None, read=read_architecture):
-    model = read(read_json(folder / "config.json"), "config.json")
-    return Pretrained(folder, model, locate_tensors(folder, model), vocab or model.vocab, frozenset())
+    config = read_json(folder / "config.json")
+    model = read(config, "config.json")
+    return Pretrained(folder, config, model, open_weights(folder, model), vocab or model.vocab)
 
 
 def setup_for(folder, overrides="", vocab=None):
     """`overrides` are separated by spaces."""
     base = [f"model.path={folder}", "model.dtype=float32", "rollout.engine=builtin", "rollout.kv_cache_gib=1"]
     recipe = load_recipe("quickstart", [*base, *overrides.split()])
-    sources = dict.fromkeys(algorithm_for(recipe).roles, pretrained(folder, vocab))
+    policy = pretrained(folder, vocab)
+    policy = replace(policy, lora=lora_for(recipe.model.lora, policy.architecture))
+    sources = dict.fromkeys(algorithm_for(recipe).roles, policy)
     for role, side in recipe.side_models.items():
         if role in sources:
             sources[role] = pretrained(Path(side.config.path or folder), read=read_scalar_architecture)
@@ -55,8 +60,9 @@ def random_groups(shapes, vocab=101, seed=0, masked=0.0):
     return groups
 
 
-def own_share(setup, groups):
-    balancer = Balancer(setup.source.architecture, setup.layout, setup.recipe.train.max_tokens_per_microbatch)
+def own_share(setup, groups, role="policy"):
+    layout = setup.placement.sites[role].layout
+    balancer = Balancer(setup.sources[role].architecture, layout, setup.recipe.train.max_tokens_per_microbatch)
     return balancer.shares(groups)[setup.layout.coordinates(dist.get_rank()).dp]
 
 
@@ -64,17 +70,24 @@ def build(setup):
     return setup(Seat(own_device(), dist.get_rank()))
 
 
+def trained_pieces(setup, role="policy"):
+    """This rank's, of the adapter if there is one."""
+    source, layout = setup.sources[role], setup.placement.sites[role].layout
+    slice_map = source.lora.slice_map if source.lora else SliceMap.of(source.architecture)
+    return slice_map.held_at(layout, layout.coordinates(dist.get_rank()))
+
+
 def own_slices(setup, worker, select=torch.Tensor.detach, role="policy"):
-    at, shards = setup.layout.coordinates(dist.get_rank()), LocalShards(worker.models[role].gpt, select)
-    pieces = slices_of(setup.sources[role].architecture, setup.placement.sites[role].layout, at.tp, at.pp)
+    shards, pieces = LocalShards(worker.models[role].chunks, select), trained_pieces(setup, role)
     return [(piece, shards.view(piece).to("cpu", torch.float32, copy=True).numpy()) for piece in pieces]
 
 
 def own_gradients(setup, worker, role="policy"):
     """The distributed optimizer leaves each DP rank with one reduced part, so the parts are put together first."""
-    group = parallel_state.get_data_parallel_group()
-    for buffer in worker.models[role].optimizer.ddp.buffers:
-        for bucket in buffer.buckets:
-            parts = bucket.grad_data.chunk(group.size())
-            dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
-    return own_slices(setup, worker, lambda weight: weight.main_grad, role)
+    dense, experts = parallel_state.get_data_parallel_group(), parallel_state.get_expert_data_parallel_group()
+    for ddp in worker.models[role].optimizer.ddps:
+        for group, buffers in [(dense, ddp.buffers), (experts, ddp.expert_parallel_buffers)]:
+            for bucket in (bucket for buffer in buffers for bucket in buffer.buckets):
+                parts = bucket.grad_data.chunk(group.size())
+                dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
+    return own_slices(setup, worker, lambda weight: weight.main_grad if weight.requires_grad else weight.data, role)

@@ -23,9 +23,9 @@ def _bytes_held_before_and_after_a_sync(setup):
     worker = build(setup)
     worker.compute_gradients(own_share(setup, random_groups([(5, [7, 3])])))
     worker.apply_gradients(0.1)
-    tensors = [weight for model in worker.models.values() for weight in model.gpt.parameters()]
+    tensors = [weight for model in worker.models.values() for weight in model.chunks.parameters()]
     policy = worker.models["policy"]
-    own = [*policy.gpt.parameters(), *policy.optimizer.gradient_buffers(), *policy.optimizer.state()]
+    own = [*policy.chunks.parameters(), *policy.optimizer.gradient_buffers(), *policy.optimizer.state()]
     before, tensors = min(tensor.untyped_storage().nbytes() for tensor in own), tensors + own
     worker.sync_weights(1)
     return before, sum(tensor.untyped_storage().nbytes() for tensor in tensors)
@@ -44,7 +44,9 @@ def _roles_on_the_device(setup):
     seen = []
     for role in ("critic", "reference", "policy"):
         worker.forward(share, role)
-        sizes = {name: next(model.gpt.parameters()).untyped_storage().nbytes() for name, model in worker.models.items()}
+        sizes = {
+            name: next(model.chunks.parameters()).untyped_storage().nbytes() for name, model in worker.models.items()
+        }
         seen.append([name for name, size in sizes.items() if size])
     return seen
 

@@ -27,7 +27,7 @@ def _step_after(setup, poison):
     if poison is not None:
         before = _flat(setup, worker)
         if dist.get_rank() == dist.get_world_size() - 1:
-            weight = list(worker.models["policy"].gpt.parameters())[-1]
+            weight = list(worker.models["policy"].chunks.parameters())[-1]
             hook = weight.register_hook(lambda gradient: gradient * poison)
         worker.compute_gradients(share)
         assert not math.isfinite(worker.apply_gradients(0.1))

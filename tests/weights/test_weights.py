@@ -7,11 +7,12 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from rlcore.core.layout import Layout
-from rlcore.families.slice_map import as_index, slices_of
-from rlcore.models.gpt import build_gpt
+from rlcore.families.slice_map import SliceMap, as_index
+from rlcore.models.gpt import build_chunks
+from rlcore.models.megatron_config import Training, transformer_config
 from rlcore.models.parallel import initialize_megatron
-from rlcore.weights import saver
 from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.new_folder import new_folder
 from rlcore.weights.streams import whole_tensors
 from rlcore.weights.sync_plan import plan_sync
 from tests.support import oracle, tiny
@@ -23,11 +24,13 @@ ALL_THREE = "parallel.tp=2 parallel.pp=2 parallel.dp=2"
 def _writes_per_element(setup):
     model, layout, cpu = setup.source.architecture, setup.layout, torch.device("cpu")
     at = initialize_megatron(layout, cpu)
-    gpt = build_gpt(model, layout, at.pp, torch.float32, cpu)
+    gpt = build_chunks(
+        model, None, transformer_config(model, layout, torch.float32, cpu, Training()), layout, at.pp, cpu
+    )
     for weight in gpt.parameters():
         weight.detach().zero_()
     shards = LocalShards(gpt)
-    for piece in slices_of(model, layout, at.tp, at.pp):
+    for piece in SliceMap.of(model).held_at(layout, at):
         shards.view(piece).add_(1)
     return Counter(torch.cat([weight.detach().flatten() for weight in gpt.parameters()]).tolist())
 
@@ -41,8 +44,8 @@ def test_every_element_is_written_exactly_once(cpu_ranks, tmp_path, tied):
 
 
 def test_the_plan_is_bounded_complete_and_spread(tiny_model):
-    model, layout = pretrained(tiny_model).architecture, Layout(tp=2, dp=2, stage_layers=(3, 2))
-    sends = {name: torch.zeros(shape) for name, shape in model.hf_shapes().items()}
+    model, layout = SliceMap.of(pretrained(tiny_model).architecture), Layout(tp=2, dp=2, stage_layers=(3, 2))
+    sends = {name: torch.zeros(shape) for name, shape in model.hf_shapes.items()}
     by_rank = Counter()
     for bucket in plan_sync(model, layout, bucket_numel=500):
         assert sum(sent.piece.numel for sent in bucket) <= 500
@@ -55,11 +58,9 @@ def test_the_plan_is_bounded_complete_and_spread(tiny_model):
 
 def _sync_and_save(setup, folder):
     worker = build(setup)
-    stream = whole_tensors(
-        worker._manager.stream(worker._shards.view), setup.source.architecture, setup.dtype, torch.device("cpu")
-    )
+    stream = whole_tensors(worker._manager.stream(worker._shards.view), worker._slice_map)
     received = {name: tensor.numpy().copy() for name, tensor in stream}
-    with patch.object(saver, "SHARD_BYTES", 100_000):
+    with patch("rlcore.workers.trainer_rank.SHARD_BYTES", 100_000):
         worker.save_policy(folder)
     dist.barrier()
     return received
@@ -74,14 +75,12 @@ def test_every_rank_and_a_sharded_folder_get_the_sources_bytes(ranks, tiny_model
     assert len(list((tmp_path / "final").glob("model-*.safetensors"))) > 2
     saved = oracle.load(tmp_path / "final").state_dict()
     assert all(saved[name].equal(tensor) for name, tensor in source.items())
-    assert pretrained(tmp_path / "final").tensor_files.keys() == source.keys()
+    assert pretrained(tmp_path / "final").weights.tensors.keys() == source.keys()
 
 
-def test_an_interrupted_save_leaves_no_final(tiny_model, tmp_path):
-    def tensors():
-        yield "a", torch.ones(1)
+def test_an_interrupted_save_leaves_no_final(tmp_path):
+    with pytest.raises(OSError, match="disk full"), new_folder(tmp_path / "final") as partial:
+        (partial / "config.json").touch()
+        assert not (tmp_path / "final").exists()
         raise OSError("disk full")
-
-    with pytest.raises(OSError, match="disk full"):
-        saver.save_pretrained(tensors(), pretrained(tiny_model), torch.float32, tmp_path / "final")
-    assert not (tmp_path / "final").exists()
+    assert list(tmp_path.iterdir()) == []

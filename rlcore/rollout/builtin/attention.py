@@ -5,35 +5,54 @@ They store the keys and values, and return [tokens, heads, head_dim].
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from rlcore.families.architecture import Architecture
 from rlcore.rollout.builtin.kv_cache import KVCache
+
+_WINDOW_TILE = 1024  # queries under one mask, so that no mask grows with the square of a prompt
 
 
 class Prefill:
-    def __init__(self, cache: KVCache, rows: Sequence[int], lengths: list[int]) -> None:
-        self._cache, self._rows, self._lengths = cache, rows, lengths
+    def __init__(self, model: Architecture, cache: KVCache, rows: Sequence[int], lengths: list[int]) -> None:
+        self._model, self._cache, self._rows, self._lengths = model, cache, rows, lengths
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stored, outputs = self._cache.prompts.layers[layer], []
+        stored = self._cache.prompts.layers[layer]
+        outputs: list[Tensor] = []
         queries = query.transpose(0, 1).split(self._lengths, dim=1)
         pairs = torch.stack([key, value]).transpose(1, 2).split(self._lengths, dim=2)
         for row, heads, pair in zip(self._rows, queries, pairs, strict=True):
             stored[:, row, :, : pair.shape[2]] = pair
             pair = pair.repeat_interleave(len(heads) // pair.shape[1], dim=1)  # CUDA's fp32 kernel wants equal heads
-            outputs.append(scaled_dot_product_attention(heads[None], pair[:1], pair[1:], is_causal=True)[0])
-        return torch.cat(outputs, dim=1).transpose(0, 1)
+            outputs += self._attend(heads[None], pair, self._model.attention[layer].window)
+        return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+
+    def _attend(self, heads: Tensor, pair: Tensor, window: int | None) -> Iterator[Tensor]:
+        length, scale = heads.shape[2], self._model.softmax_scale
+        if window is None or length <= window:
+            yield scaled_dot_product_attention(heads, pair[:1], pair[1:], is_causal=True, scale=scale)
+            return
+        positions = torch.arange(length, device=heads.device)
+        for start in range(0, length, _WINDOW_TILE):
+            asking, seen = slice(start, start + _WINDOW_TILE), slice(max(0, start - window), start + _WINDOW_TILE)
+            distance = positions[asking, None] - positions[seen]
+            visible = (distance >= 0) & (distance < window)
+            key, value = pair[:, None, :, seen]
+            yield scaled_dot_product_attention(heads[:, :, asking], key, value, visible, scale=scale)
 
 
 class Decode:
     """Sequence i has `cached[i]` tokens in row i of the response slab, and its prompt in row `prompt_rows[i]`."""
 
-    def __init__(self, cache: KVCache, prompt_lengths: list[int], prompt_rows: list[int], cached: list[int]) -> None:
-        like = cache.prompts.layers[0]
+    def __init__(
+        self, model: Architecture, cache: KVCache, prompt_lengths: list[int], prompt_rows: list[int], cached: list[int]
+    ) -> None:
+        self._model, like = model, cache.prompts.layers[0]
         self._cache, self._prompts, self._kv_heads = cache, len(prompt_lengths), like.shape[2]
         # Siblings' queries are seated side by side, to meet their prompt's keys in a single product.
         taken: Counter[int] = Counter()
@@ -50,10 +69,15 @@ class Decode:
         prompt_columns, own_columns = (
             torch.arange(slab.shape.length, device=like.device) for slab in (cache.prompts, cache.responses)
         )
-        beyond_prompt = prompt_columns >= torch.tensor(prompt_lengths, device=like.device)[rows, None]
-        unused = torch.cat([beyond_prompt, own_columns > self._slots[:, None]], dim=1)
-        bias = like.new_zeros(unused.shape).masked_fill_(unused, -torch.inf)
-        self._bias = bias.repeat_interleave(self._kv_heads, dim=0).unsqueeze(1)
+        lengths, slots = torch.tensor(prompt_lengths, device=like.device)[rows, None], self._slots[:, None]
+        unused = torch.cat([prompt_columns >= lengths, own_columns > slots], dim=1)
+        self._biases = {}
+        for window in {layer.window for layer in model.attention}:
+            hidden = unused
+            if window:
+                hidden = unused | (torch.cat([lengths + slots - prompt_columns, slots - own_columns], dim=1) >= window)
+            bias = like.new_zeros(unused.shape).masked_fill_(hidden, -torch.inf)
+            self._biases[window] = bias.repeat_interleave(self._kv_heads, dim=0).unsqueeze(1)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sequences, _, head_dim = query.shape
@@ -62,7 +86,8 @@ class Decode:
         (shared_keys, shared_values), (own_keys, own_values) = shared.flatten(1, 2), own.flatten(1, 2)
         rows = query.reshape(sequences * self._kv_heads, -1, head_dim)
         scores = torch.cat([self._times_prompt(rows, shared_keys.mT), rows @ own_keys.mT], dim=-1)
-        probabilities = torch.add(self._bias, scores, alpha=head_dim**-0.5).softmax(-1)
+        bias = self._biases[self._model.attention[layer].window]
+        probabilities = torch.add(bias, scores, alpha=self._model.softmax_scale).softmax(-1)
         on_prompt, on_own = probabilities.split([shared_keys.shape[1], own_keys.shape[1]], dim=-1)
         return (self._times_prompt(on_prompt, shared_values) + on_own @ own_values).view(query.shape)
 

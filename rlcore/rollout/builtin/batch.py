@@ -75,14 +75,16 @@ class Batch:
     def _decode(self, cached: list[int]) -> Tensor:
         rows = {prompt.key: row for row, prompt in enumerate(self._prompts)}
         lengths = [prompt.length for prompt in self._prompts]
-        attention = Decode(self.cache, lengths, [rows[sequence.context_key] for sequence in self.running], cached)
+        own_rows = [rows[sequence.context_key] for sequence in self.running]
+        attention = Decode(self._decoder.model, self.cache, lengths, own_rows, cached)
         newest = [(sequence.ids[-1], sequence.position) for sequence in self.running]
         ids, positions = torch.tensor(newest, device=self._decoder.device).T
         return self._decoder.hidden_states(ids, positions, attention)
 
     def _prefill(self, contexts: list[TokenIds]) -> None:
         lengths = [len(ids) for ids in contexts]
-        attention = Prefill(self.cache, range(len(self._prompts), len(self._prompts) + len(contexts)), lengths)
+        rows = range(len(self._prompts), len(self._prompts) + len(contexts))
+        attention = Prefill(self._decoder.model, self.cache, rows, lengths)
         flat = np.stack([np.concatenate(contexts), np.concatenate([np.arange(length) for length in lengths])])
         ids, positions = torch.from_numpy(flat).to(self._decoder.device)
         last = self._decoder.hidden_states(ids, positions, attention)[(np.cumsum(lengths) - 1).tolist()]

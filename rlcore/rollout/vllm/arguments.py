@@ -1,15 +1,34 @@
 """vLLM's engine arguments for a recipe."""
 
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from rlcore.compat.vllm_models import config_for_vllm
 from rlcore.compat.vllm_setup import CPU_ARGUMENTS, CUDA_ARGUMENTS
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
+from rlcore.formats.hf_folder import CODE_FILES, write_json
+from rlcore.formats.pretrained import Pretrained
 from rlcore.rollout.choice import can_pass_on
+
+
+@contextmanager
+def config_folder(source: Pretrained, windows: Sequence[int | None]) -> Iterator[Path]:
+    """All that vLLM sees of the model: the text model's config, with the recipe's overrides, and its code if any."""
+    with TemporaryDirectory(prefix="rlcore-vllm-") as name:
+        write_json(
+            config_for_vllm(source.architecture.text_config or source.config, windows), Path(name, "config.json")
+        )
+        for file in source.folder.glob(CODE_FILES):
+            shutil.copyfile(file, Path(name, file.name))
+        yield Path(name)
 
 
 def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device: torch.device) -> Any:
@@ -23,6 +42,7 @@ def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device
         "model": str(folder),
         "load_format": "dummy",  # all that it has must come through the sharding manager
         "dtype": recipe.model.dtype,
+        "trust_remote_code": recipe.model.trust_remote_code,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # the model's own file must not change the sampling
         "logprobs_mode": "processed_logprobs",  # the raw ones ignore the temperature

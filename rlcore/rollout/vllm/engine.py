@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlcore.compat.vllm_models import experts_unpacked, windows_per_layer
 from rlcore.compat.vllm_setup import leave_process_groups_to_us, starting_vllm
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import RunError, UserError
-from rlcore.families.pretrained import Pretrained
+from rlcore.families.slice_map import SliceMap
+from rlcore.formats.pretrained import Pretrained
 from rlcore.rollout.generation import Detokenize, Generation
-from rlcore.rollout.vllm.arguments import engine_arguments
-from rlcore.weights.sharding_manager import WeightStream
-from rlcore.weights.streams import whole_tensors
+from rlcore.rollout.vllm.arguments import config_folder, engine_arguments
+from rlcore.weights.streams import WeightStream, whole_tensors_in_turn
 
 STEPS_PER_POLL = 32  # a count, not a time, so that the ranks of a TP group stop together
 
@@ -27,14 +28,15 @@ class VllmEngine:
     def __init__(
         self, recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device, detokenize: Detokenize
     ) -> None:
-        self._source, self._device, self._detokenize = source, device, detokenize
+        self._slice_map, self._device, self._detokenize = SliceMap.of(source.architecture), device, detokenize
         self._dtype = getattr(torch, recipe.model.dtype)
-        with starting_vllm(device):
+        windows = [layer.window for layer in source.architecture.attention]
+        with starting_vllm(device), windows_per_layer(windows), config_folder(source, windows) as folder:
             from vllm import LLMEngine
             from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
             try:
-                arguments = engine_arguments(recipe, source.folder, longest_sequence, device)
+                arguments = engine_arguments(recipe, folder, longest_sequence, device)
                 self._vllm: Any = LLMEngine.from_engine_args(arguments)
             except ValueError as error:
                 raise UserError(f"vLLM refuses its settings, which rollout.vllm can change: {error}") from None
@@ -60,7 +62,8 @@ class VllmEngine:
     def load_weights(self, stream: WeightStream, version: int) -> None:
         self._forget_weights()
         self._wake("weights")
-        loaded = self._model.load_weights(whole_tensors(stream, self._source.architecture, self._dtype, self._device))
+        with experts_unpacked(self._model, self._device):
+            loaded = self._model.load_weights(whole_tensors_in_turn(stream, self._slice_map, self._dtype, self._device))
         if missed := [name for name, _ in self._model.named_parameters() if name not in loaded]:
             raise RunError(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
         if not self._vllm.reset_prefix_cache():

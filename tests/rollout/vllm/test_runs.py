@@ -10,8 +10,8 @@ from rlcore.config.load import load_recipe
 from rlcore.core.errors import RunError, UserError
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.weights.sharding_manager import ShardingManager
-from tests.support import oracle, tiny
-from tests.support.runs import as_under_torchrun, contacted_addresses, read_jsonl, rlcore, traced
+from tests.support import tiny
+from tests.support.runs import as_under_torchrun, assert_in_sync, contacted_addresses, read_jsonl, rlcore, traced
 
 pytestmark = pytest.mark.vllm
 LAYOUTS = [  # overrides, trainer ranks, engine ranks
@@ -19,19 +19,6 @@ LAYOUTS = [  # overrides, trainer ranks, engine ranks
     ("rollout.tp=2 rollout.temperature=0.7", 1, 2),
     ("parallel.dp=2 rollout.replicas=2 rollout.temperature=0.7", 2, 2),
 ]
-
-
-def assert_in_sync(run, model, temperature):
-    rows = read_jsonl(run / "metrics.jsonl")[1:]
-    assert len(rows) == 3 and all(1 < row["actor/logprob_error"] < 1.001 for row in rows)
-    samples = read_jsonl(run / "samples/step_3.jsonl")
-    assert max(token for sample in samples for token in sample["response_ids"]) < 101
-    assert len({sample["response"] for sample in read_jsonl(run / "samples/step_1.jsonl")}) > 15
-    start, end = (
-        oracle.token_logprobs(oracle.load(folder), samples[0]["prompt_ids"], samples[0]["response_ids"], temperature)[0]
-        for folder in (model, run / "final")
-    )
-    assert (start - end).abs().mean() > 0.1, "stale weights would not have shown"
 
 
 @pytest.mark.parametrize(("overrides", "trainers", "engines"), LAYOUTS)

@@ -1,20 +1,23 @@
 """The model as transformers runs it, in fp32 on the CPU: what `rlcore verify` takes for the truth."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
 from rlcore.core.trajectory import TokenIds, TokenValues
-from rlcore.families.pretrained import Pretrained
 
 
 class TransformersModel:
-    def __init__(self, source: Pretrained) -> None:
+    def __init__(self, folder: Path, usable_vocab: int, trust_remote_code: bool) -> None:
         from transformers import AutoModelForCausalLM
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-        self._model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32, trust_remote_code=False)
-        self._usable_vocab = source.usable_vocab
+        self._model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+        self._usable_vocab = usable_vocab
 
     @torch.no_grad()
     def logprobs(self, prompt: TokenIds, reply: TokenIds, temperature: float) -> TokenValues:

@@ -38,8 +38,8 @@ def test_a_stored_tied_head_and_rope_buffers_are_excused(tiny_model, tmp_path):
         return {"lm_head.weight": old[EMBEDDING].clone(), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
 
     assert (
-        pretrained(rewritten(tiny_model, tmp_path, extras)).tensor_files.keys()
-        == pretrained(tiny_model).tensor_files.keys()
+        pretrained(rewritten(tiny_model, tmp_path, extras)).weights.tensors.keys()
+        == pretrained(tiny_model).weights.tensors.keys()
     )
 
 

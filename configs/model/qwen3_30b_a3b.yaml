@@ -1,0 +1,1 @@
+path: Qwen/Qwen3-30B-A3B

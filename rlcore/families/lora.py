@@ -1,0 +1,73 @@
+"""Which linear layers have a LoRA adapter, and how the adapter's tensors are split."""
+
+from dataclasses import dataclass, replace
+
+from rlcore.config.schema import LoraConfig
+from rlcore.core.errors import UserError, suggest
+from rlcore.families.architecture import Architecture
+from rlcore.families.slice_map import SliceMap
+from rlcore.families.tensors import TensorRule, tensor_rules
+
+ALL_LINEAR = "all-linear"
+
+
+@dataclass(frozen=True)
+class Target:
+    """One Hugging Face linear layer. Megatron may have fused it with others, but it has an adapter of its own."""
+
+    fused: TensorRule
+    part: int  # its place among the fused layer's sources
+
+    @property
+    def module(self) -> str:
+        return list(self.fused.sources)[self.part].removesuffix(".weight")
+
+    def factors(self, rank: int) -> tuple[TensorRule, TensorRule]:
+        """A [rank, inputs] and B [outputs, rank]. TP splits the one that has the weight's split axis."""
+        (outputs, inputs), by_rows = self.fused.sources[f"{self.module}.weight"], self.fused.split == "rows"
+        key = f"{self.fused.key.removesuffix('.weight')}.adapters.{self.part}"
+        a = replace(self.fused, key=f"{key}.a", sources={f"{self.module}.lora_A.weight": (rank, inputs)}, interleave=1)
+        b = replace(self.fused, key=f"{key}.b", sources={f"{self.module}.lora_B.weight": (outputs, rank)}, interleave=1)
+        return (replace(a, split="replicated"), b) if by_rows else (a, replace(b, split="replicated"))
+
+
+@dataclass(frozen=True)
+class Lora:
+    model: Architecture
+    rank: int
+    alpha: float
+    targets: tuple[Target, ...]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @property
+    def slice_map(self) -> SliceMap:
+        return SliceMap(self.model, [rule for target in self.targets for rule in target.factors(self.rank)])
+
+
+def lora_for(config: LoraConfig, model: Architecture) -> Lora | None:
+    """As in PEFT, a target is the end of a module's name, such as q_proj or self_attn.q_proj."""
+    if not config.rank:
+        return None
+    linears = [
+        Target(rule, part) for rule in tensor_rules(model) if rule.is_linear for part in range(len(rule.sources))
+    ]
+
+    def matches(linear: Target, name: str) -> bool:
+        return name == ALL_LINEAR or linear.module.endswith(f".{name}")
+
+    for name in config.targets:
+        if not any(matches(linear, name) for linear in linears):
+            known = [*dict.fromkeys(linear.module.rpartition(".")[2] for linear in linears), ALL_LINEAR]
+            raise UserError(
+                f"model.lora.targets: {name} matches no linear layer of the decoder's layers; {suggest(name, known)}"
+            )
+    targets = tuple(linear for linear in linears if any(matches(linear, name) for name in config.targets))
+    # A pipeline stage without anything to train could not join the optimizer's collectives.
+    if bare := set(range(model.layers)).difference(*(target.fused.layers for target in targets)):
+        raise UserError(
+            f"model.lora.targets={config.targets} leaves layer {min(bare)} without an adapter; add a target"
+        )
+    return Lora(model, config.rank, config.alpha or 2.0 * config.rank, targets)

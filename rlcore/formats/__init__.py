@@ -1,0 +1,1 @@
+"""Reading stored models: Hugging Face folders and Megatron-Core checkpoints."""

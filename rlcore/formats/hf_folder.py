@@ -1,0 +1,64 @@
+"""Finding a model's folder, and the small files in it."""
+
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
+
+from rlcore.core.errors import UserError, first_line
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "*.tiktoken", *TEMPLATE_FILES),
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
+CODE_FILES = "*.py"
+
+
+def resolve_path(path: str) -> str:
+    """The form of a model's path that means the same from any working folder. A hub name stays as it is."""
+    folder = Path(path).expanduser()
+    return str(folder.absolute()) if folder.exists() or path.startswith((".", "~")) else path
+
+
+def fetch(path: str, *, weights: bool, code: bool = False) -> Path:
+    """A model's folder. For a hub name, the small files can come first, so mistakes show early."""
+    folder = Path(resolve_path(path))
+    if folder.is_dir():
+        return folder
+    if folder.is_absolute():
+        raise UserError(f"{path} is not a folder")
+    patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES]
+    patterns += [INDEX_FILE, "model*.safetensors"] * weights + [CODE_FILES] * code
+    try:
+        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+            # Take the commit from a file, as transformers does: a mirror's metadata can lag behind its files.
+            commit = Path(hf_hub_download(path, "config.json")).parent.name
+            return Path(snapshot_download(path, revision=commit, allow_patterns=patterns))
+    except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
+        raise UserError(
+            f"{path} is not a folder, and could not be fetched from Hugging Face: {first_line(error)}"
+        ) from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(file.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{file} must hold a JSON object")
+    return values
+
+
+def write_json(values: dict[str, Any], file: Path) -> None:
+    file.write_text(json.dumps(values, indent=2) + "\n")

@@ -1,0 +1,105 @@
+"""Weights in a Megatron-Core distributed checkpoint, checked against the model's config. See docs/convert.md."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rlcore.core.errors import UserError
+from rlcore.families.architecture import Architecture
+from rlcore.families.slice_map import Region, Slice, SliceMap
+from rlcore.families.tensors import EMBEDDING, OUTPUT, Index, Shape
+from rlcore.formats.hf_folder import read_json
+from rlcore.formats.hf_weights import read_headers
+from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, some_tensors
+from rlcore.formats.torch_dist import METADATA_FILE, Chunk, GlobalTensor, read_tensors
+
+FORMAT_VERSION = 1
+BACKEND_FILE = "metadata.json"  # Megatron's own
+ORIGIN_FILE = "rlcore.json"  # how the tensors were named and typed in the Hugging Face folder
+UNUSED_FILE = "unused.safetensors"
+
+
+@dataclass(frozen=True)
+class MegatronWeights(StoredWeights):
+    chunks: dict[tuple[str, Index], list[Chunk]]
+
+    def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
+        load = functools.lru_cache(maxsize=1)(Chunk.load)  # neighbours often share a chunk
+        for piece in pieces:
+            values = torch.empty(piece.shape, dtype=self.tensors[piece.hf_name].dtype)
+            for chunk, common in self.overlaps(piece):
+                stored = load(chunk)[(0,) * len(piece.index)]
+                values[_within(common, piece.region)] = stored[_within(common, chunk.region[len(piece.index) :])]
+            yield piece, values
+
+    def overlaps(self, piece: Slice) -> Iterator[tuple[Chunk, Region]]:
+        for chunk in self.chunks.get((piece.key, piece.index), []):
+            axes = zip(piece.region, chunk.region[len(piece.index) :], strict=True)
+            common = tuple(range(max(ours.start, its.start), min(ours.stop, its.stop)) for ours, its in axes)
+            if all(common):
+                yield chunk, common
+
+
+def is_megatron_checkpoint(folder: Path) -> bool:
+    return (folder / METADATA_FILE).exists() or (folder / ORIGIN_FILE).exists() or any(folder.glob("*.distcp"))
+
+
+def open_megatron_weights(folder: Path, model: Architecture) -> MegatronWeights:
+    """It may have been saved at any layout, and by Megatron itself."""
+    names, tied_copy, has_unused = _read_origin(folder, model)
+    slice_map, stored = SliceMap.of(model), read_tensors(folder)
+    expected = slice_map.stored_shapes()
+    _check_keys(folder, stored, expected, model)
+    chunks: dict[tuple[str, Index], list[Chunk]] = defaultdict(list)
+    pieces = slice_map.whole()
+    for key, axes in {piece.key: len(piece.index) for piece in pieces}.items():
+        for chunk in stored[key].chunks:
+            chunks[key, tuple(axis.start for axis in chunk.region[:axes])].append(chunk)
+    tensors = {
+        each.hf_name: names.get(each.hf_name) or StoredTensor(each.hf_name, stored[each.key].dtype) for each in pieces
+    }
+    unused = {header.name: header.file for header in read_headers(folder / UNUSED_FILE)} if has_unused else {}
+    weights = MegatronWeights(tensors, tied_copy, unused, chunks)
+    for piece in pieces:
+        if sum(math.prod(map(len, common)) for _, common in weights.overlaps(piece)) != piece.numel:
+            raise UserError(f"{folder} lacks the part of {piece.key} that is {piece.hf_name}")
+    return weights
+
+
+def _read_origin(folder: Path, model: Architecture) -> tuple[dict[str, StoredTensor], str | None, bool]:
+    file = folder / ORIGIN_FILE
+    if not file.exists() and not model.text_config:  # Megatron itself writes none
+        return {}, None, False
+    origin = read_json(file)
+    if origin.get("format") != FORMAT_VERSION:
+        raise UserError(f"{file} has format {origin.get('format')}, and this rlcore reads {FORMAT_VERSION}; upgrade it")
+    try:
+        names = {own: StoredTensor(name, FLOAT_TYPES[dtype]) for own, (name, dtype) in origin["tensors"].items()}
+        return names, origin["tied_copy"], origin["has_unused"]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{file} is damaged: {error!r}") from None
+
+
+def _check_keys(folder: Path, stored: dict[str, GlobalTensor], expected: dict[str, Shape], model: Architecture) -> None:
+    if missing := [key for key in expected if key not in stored]:
+        raise UserError(f"{folder} lacks {some_tensors(missing)}")
+    excused = ("optimizer.", "chained_", *[OUTPUT] * model.scalar)
+    if extra := [key for key in stored if key not in expected and not key.startswith(excused)]:
+        raise UserError(f"{folder} holds {some_tensors(extra)}, for which its config.json has no place")
+    for key, shape in expected.items():
+        actual = stored[key].shape
+        is_padded = key in (EMBEDDING, OUTPUT) and actual[1:] == shape[1:] and actual[0] > shape[0]
+        if actual != shape and not is_padded:
+            raise UserError(f"{folder}: {key} has shape {list(actual)}, but config.json implies {list(shape)}")
+        if stored[key].dtype not in FLOAT_TYPES.values():
+            raise UserError(f"{folder}: {key} is stored as {stored[key].dtype}; quantized weights are not supported")
+
+
+def _within(part: Region, whole: Region) -> tuple[slice, ...]:
+    return tuple(slice(own.start - base.start, own.stop - base.start) for own, base in zip(part, whole, strict=True))

@@ -1,0 +1,29 @@
+"""The checked model that a run or a conversion starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlcore.families.architecture import Architecture
+from rlcore.families.lora import Lora
+from rlcore.formats.hf_weights import open_hf_weights
+from rlcore.formats.megatron_weights import is_megatron_checkpoint, open_megatron_weights
+from rlcore.formats.stored_weights import StoredWeights
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    folder: Path
+    config: dict[str, Any]  # its config.json, with the recipe's overrides
+    architecture: Architecture
+    weights: StoredWeights
+    # The policy is a distribution over the ids below this. Embedding rows beyond the tokenizer's ids are
+    # neither sampled by the engine nor counted in the trainer's softmax.
+    usable_vocab: int
+    stop_ids: frozenset[int] = frozenset()
+    chat_template: str | None = None  # the recipe's, in place of the model's own
+    lora: Lora | None = None
+
+
+def open_weights(folder: Path, model: Architecture) -> StoredWeights:
+    return (open_megatron_weights if is_megatron_checkpoint(folder) else open_hf_weights)(folder, model)

@@ -1,0 +1,43 @@
+"""A model's weights on disk, in whichever format. Nothing is held in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from rlcore.families.slice_map import Slice
+
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class StoredTensor(NamedTuple):
+    """As a Hugging Face folder has it."""
+
+    name: str
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class StoredWeights(ABC):
+    tensors: dict[str, StoredTensor]  # by the slice map's name
+    # A folder that is written from this one gets these back:
+    tied_copy: str | None  # the name of a head that only repeats the embedding
+    unused: dict[str, Path]  # the safetensors file of each tensor that training leaves alone, such as a vision tower's
+
+    @abstractmethod
+    def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
+        """In the order given. Do not write to the tensors."""
+
+    def read_unused(self) -> Iterator[tuple[str, Tensor]]:
+        for name, file in self.unused.items():
+            with safe_open(file, framework="pt") as stored:
+                yield name, stored.get_tensor(name)
+
+
+def some_tensors(names: list[str]) -> str:
+    return f"the tensor {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")

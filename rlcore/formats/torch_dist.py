@@ -1,0 +1,95 @@
+"""Reading tensors from PyTorch's distributed checkpoint files, in which Megatron-Core stores its own."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlcore.core.errors import UserError, first_line
+from rlcore.families.slice_map import Region
+from rlcore.families.tensors import Shape
+
+METADATA_FILE = ".metadata"
+_RECORDS = ("torch.distributed.checkpoint.", "megatron.core.dist_checkpointing.")
+_HARMLESS = {"torch.serialization._get_layout", "pathlib.PosixPath", "collections.OrderedDict", "torch.Size"}
+
+
+class Chunk(NamedTuple):
+    region: Region  # of its global tensor
+    file: Path
+    offset: int
+    length: int
+
+    def load(self) -> Tensor:
+        try:
+            with self.file.open("rb") as stream:
+                stream.seek(self.offset)
+                values: Tensor = torch.load(io.BytesIO(stream.read(self.length)), map_location="cpu", weights_only=True)
+            return values.reshape([len(axis) for axis in self.region])
+        except Exception as error:  # damage shows as whatever the zip reader or the unpickler trips over
+            raise UserError(f"{self.file} is damaged at byte {self.offset}: {first_line(error)}") from None
+
+
+class GlobalTensor(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    chunks: list[Chunk]
+
+
+class _Record:
+    """Stands in for every class of the metadata, and only keeps what it is given."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None:
+        # A tensor's properties come as a tuple that begins with the dtype.
+        vars(self).update(state if isinstance(state, dict) else {"dtype": state[0]})
+
+
+class _DataOnly(pickle.Unpickler):
+    """PyTorch's own reader would run any code that the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        if module.startswith(_RECORDS) or f"{module}.{name}" in _HARMLESS:
+            return _Record
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which is code and not a checkpoint's data")
+
+
+def read_tensors(folder: Path) -> dict[str, GlobalTensor]:
+    """Where each tensor's chunks lie. Their files are all there, and long enough."""
+    try:
+        with (folder / METADATA_FILE).open("rb") as stream:
+            tensors = _tensors(_DataOnly(stream).load(), folder)
+    except Exception as error:
+        raise UserError(f"cannot read {folder / METADATA_FILE}: {first_line(error)}") from None
+    ends: dict[Path, int] = {}
+    for chunk in (chunk for tensor in tensors.values() for chunk in tensor.chunks):
+        ends[chunk.file] = max(ends.get(chunk.file, 0), chunk.offset + chunk.length)
+    for file, end in ends.items():
+        if not file.is_file():
+            raise UserError(f"{file} is missing")
+        if file.stat().st_size < end:
+            raise UserError(f"{file} is truncated: it has {file.stat().st_size} bytes, and needs at least {end}")
+    return tensors
+
+
+def _tensors(metadata: Any, folder: Path) -> dict[str, GlobalTensor]:
+    places = {(index.fqn, getattr(index, "offset", None)): place for index, place in metadata.storage_data.items()}
+
+    def chunk(key: str, stored: Any) -> Chunk:
+        place = places[key, stored.offsets]
+        region = tuple(range(start, start + size) for start, size in zip(stored.offsets, stored.sizes, strict=True))
+        return Chunk(region, folder / Path(place.relative_path).name, place.offset, place.length)
+
+    return {
+        key: GlobalTensor(entry.size, entry.properties.dtype, [chunk(key, each) for each in entry.chunks])
+        for key, entry in metadata.state_dict_metadata.items()
+        if hasattr(entry, "chunks")  # the others are pickled objects
+    }

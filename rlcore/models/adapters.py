@@ -1,0 +1,62 @@
+"""Giving a model its LoRA adapters, and running it with others in their place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.families.lora import Lora, Target
+from rlcore.families.tensors import LAYERS
+from rlcore.models.linear import Adapter
+
+Factors = list[tuple[Tensor, ...]]  # for each adapter of a model: its A and B, or () for none
+
+
+def add_adapters(gpt: Any, lora: Lora) -> None:
+    """All else is frozen, so Megatron keeps gradients and optimizer state for the adapters alone."""
+    gpt.requires_grad_(False)
+    for layer in gpt.decoder.layers:
+        for target in lora.targets:
+            if layer.layer_number - 1 in target.fused.layers:
+                _adapt(layer, target, lora)
+    if gpt.pre_process:  # recompute skips the backward pass of a layer whose input needs no gradient
+        gpt.embedding.register_forward_hook(lambda *call: call[2].detach().requires_grad_(torch.is_grad_enabled()))
+
+
+def _adapt(layer: Any, target: Target, lora: Lora) -> None:
+    rule = target.fused
+    path = rule.key.removeprefix(LAYERS).removesuffix(".weight")
+    if rule.experts:
+        linears = [expert.get_submodule(path.rpartition(".")[2]) for expert in layer.mlp.experts.local_experts]
+    else:
+        linears = [layer.get_submodule(path)]
+    for linear in linears:
+        # TP gives a rank whole turns of interleaved parts, and else a share of each part.
+        divisor = rule.interleave if rule.interleave > 1 else linear.tp_group.size()
+        linear.adapt(target.part, lora.rank, lora.scale, [shape[0] // divisor for shape in rule.sources.values()])
+
+
+def no_factors(model: torch.nn.Module) -> Factors:
+    return [() for _ in _adapters(model)]
+
+
+def frozen_factors(model: torch.nn.Module) -> Factors:
+    return [tuple(factor.detach().clone() for factor in adapter.factors) for adapter in _adapters(model)]
+
+
+@contextmanager
+def factors_replaced(model: torch.nn.Module, factors: Factors) -> Iterator[None]:
+    adapters = _adapters(model)
+    try:
+        for adapter, own in zip(adapters, factors, strict=True):
+            adapter.replacement = own
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.replacement = None
+
+
+def _adapters(model: torch.nn.Module) -> list[Adapter]:
+    return [module for module in model.modules() if isinstance(module, Adapter)]

@@ -1,0 +1,122 @@
+"""Megatron's split linear layers, with room for LoRA adapters and for a norm of the output."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel as tp
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rlcore.models.layers import RMSNorm
+
+
+class Adapter(torch.nn.Module):
+    """Adds `scale` x B x A to one Hugging Face linear layer."""
+
+    def __init__(self, rank: int, inputs: int, outputs: int, scale: float, like: Tensor) -> None:
+        super().__init__()
+        self.scale = scale
+        self.a = torch.nn.Parameter(like.new_empty(rank, inputs))
+        self.b = torch.nn.Parameter(like.new_empty(outputs, rank))
+        self.replacement: tuple[Tensor, ...] | None = None  # other factors, or () for none, in place of its own
+
+    @property
+    def factors(self) -> tuple[Tensor, ...]:
+        return (self.a, self.b) if self.replacement is None else self.replacement
+
+
+class AdaptableLinear(torch.nn.Module):
+    """One factor of an adapter is split like the weight, and every TP rank has all of the other."""
+
+    split_axis: int
+    weight: Tensor
+    is_expert: bool
+    sequence_parallel: bool
+    tp_group: Any
+    config: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.adapters: Any = torch.nn.ModuleDict()  # by the part of the fused layer that each adapts
+
+    def _add(self, part: int, adapter: Adapter) -> None:
+        self.adapters[str(part)] = adapter
+        split, whole = (adapter.b, adapter.a) if self.split_axis == 0 else (adapter.a, adapter.b)
+        vars(split).update(tensor_model_parallel=True, partition_dim=self.split_axis)
+        if self.is_expert:  # Megatron would look for its copies in the attention's TP group
+            vars(whole).update(tensor_model_parallel=True, shared=self.tp_group.rank() > 0)
+        else:  # each TP rank then sees other tokens, and the mark makes Megatron sum their gradients
+            vars(whole).update(sequence_parallel=self.sequence_parallel)
+
+    def _active_adapters(self) -> list[tuple[int, float, tuple[Tensor, ...]]]:
+        return [(int(part), each.scale, each.factors) for part, each in self.adapters.items() if each.factors]
+
+    def _summing_gradients(self, tensor: Tensor) -> Tensor:
+        return tp.copy_to_tensor_model_parallel_region(tensor, group=self.tp_group)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        """A tensor without an axis here would be saved as if every TP rank had the same."""
+        split = ["weight", *(f"adapters.{part}.{'ba'[self.split_axis]}" for part in self.adapters)]
+        axes = dict.fromkeys(split + ["bias"] * (self.split_axis == 0), self.split_axis)
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        return make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True), prefix, axes, sharded_offsets, **groups
+        )
+
+
+class ColumnLinear(AdaptableLinear, tp.ColumnParallelLinear):
+    split_axis = 0
+
+    def adapt(self, part: int, rank: int, scale: float, widths: list[int]) -> None:
+        """Its output holds runs of these `widths`, one for each part, and may repeat them."""
+        self._widths = widths
+        outputs = len(self.weight) // sum(widths) * widths[part]
+        self._add(part, Adapter(rank, self.weight.shape[1], outputs, scale, self.weight))
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        output, bias = super().forward(hidden, *args, **kwargs)
+        if not (adapters := self._active_adapters()):
+            return output, bias
+        a = torch.cat([scale * a for _, scale, (a, _) in adapters])  # so that one collective serves them all
+        if self.is_expert:  # the dispatcher has gathered the tokens, and sums their gradients
+            low = linear(hidden, self._summing_gradients(a))
+        elif self.sequence_parallel:
+            low = tp.gather_from_sequence_parallel_region(linear(hidden, a), group=self.tp_group)
+        else:
+            low = self._summing_gradients(linear(hidden, a))
+        repeats = len(self.weight) // sum(self._widths)
+        parts = list(output.unflatten(-1, (repeats, -1)).split(self._widths, dim=-1))
+        for (part, _, (_, b)), own in zip(adapters, low.chunk(len(adapters), dim=-1), strict=True):
+            parts[part] = parts[part] + linear(own, b).unflatten(-1, (repeats, -1))
+        return torch.cat(parts, dim=-1).flatten(-2), bias
+
+
+class RowLinear(AdaptableLinear, tp.RowParallelLinear):
+    split_axis = 1
+
+    def adapt(self, part: int, rank: int, scale: float, widths: list[int]) -> None:
+        self._add(part, Adapter(rank, self.weight.shape[1], len(self.weight), scale, self.weight))
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        output, bias = super().forward(hidden)
+        for _, scale, (a, b) in self._active_adapters():
+            low = linear(hidden, scale * a)
+            if self.is_expert:  # the dispatcher sums the outputs
+                b = self._summing_gradients(b)
+            elif self.sequence_parallel:
+                low = tp.reduce_scatter_to_sequence_parallel_region(low, group=self.tp_group)
+            else:
+                low = tp.reduce_from_tensor_model_parallel_region(low, group=self.tp_group)
+            output = output + linear(low, b)
+        return output, bias
+
+
+class NormedRowLinear(RowLinear):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.post_layernorm = RMSNorm(self.config, len(self.weight), self.config.layernorm_epsilon)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        output, bias = super().forward(hidden)
+        return self.post_layernorm(output if bias is None else output + bias), None

@@ -1,0 +1,29 @@
+"""After a weight update, vLLM agrees with the trainer for every family."""
+
+import pytest
+
+from rlcore.api.train import train
+from rlcore.config.load import load_recipe
+from tests.support.runs import as_under_torchrun, assert_in_sync
+
+pytestmark = pytest.mark.vllm
+SIZES = {"head_dim": 32, "hidden_size": 64, "intermediate_size": 96}  # that vLLM's CPU kernels take
+YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 256}"
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "ranks"),
+    [
+        ("mistral", ["model.lora.rank=4"], 1),
+        ("qwen2", [], 1),
+        ("qwen3", [YARN], 1),
+        ("qwen3_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
+        ("gemma3_text", [], 1),
+        ("gemma3", [], 1),
+    ],
+)
+def test_family(new_ranks, recipe, family_model, tmp_path, family, overrides, ranks):
+    model = family_model(family, **SIZES)
+    loaded = load_recipe(str(recipe), [f"model.path={model}", *overrides, f"run.dir={tmp_path / 'run'}"])
+    new_ranks(ranks, as_under_torchrun, train, loaded, "tiny")
+    assert_in_sync(tmp_path / "run", model)
