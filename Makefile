@@ -32,7 +32,7 @@ test-vllm: install-vllm
 # Only Python 3.12 gets the newest megatron-core.
 test-newest:
 	@test -n "$(PYTHON312)" || { echo "this needs Python 3.12; name it with PYTHON312=<path>" >&2; exit 1; }
-	$(MAKE) test VENV=.venv-312 PYTHON=$(PYTHON312) ARGS="tests/trainer tests/weights tests/compat tests/api/test_train.py $(ARGS)"
+	$(MAKE) test VENV=.venv-312 PYTHON=$(PYTHON312) ARGS="tests/trainer tests/weights tests/compat tests/api/test_train.py tests/api/test_convert.py $(ARGS)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -49,6 +49,7 @@ accept: $(VENV)/.dev $(VENV)/.bench install-vllm
 
 bench: $(VENV)/.bench install-vllm
 	$(BIN)/python -m tools.activation_memory
+	$(BIN)/python -m tools.conversion_memory
 	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
 ifdef GSM8K
 	$(BIN)/python -m tools.reference_step "$(GSM8K)/train.jsonl"

@@ -1,35 +1,41 @@
 """Where vLLM's models need help to equal transformers', or to take new weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
+from rlcore.families.architecture import Architecture
 
-def config_for_vllm(config: dict[str, Any], windows: Sequence[int | None]) -> dict[str, Any]:
+
+def config_for_vllm(config: dict[str, Any], model: Architecture) -> dict[str, Any]:
     """Its Qwen models refuse a window on only some layers, unless `max_window_layers` claims that there is none."""
-    if "max_window_layers" not in config and not config.get("use_sliding_window"):
+    if not config.get("use_sliding_window"):
         return config
-    types = ["sliding_attention" if window else "full_attention" for window in windows]
-    return config | {"max_window_layers": len(windows), "layer_types": types}
+    types = ["sliding_attention" if layer.window else "full_attention" for layer in model.attention]
+    return config | {"max_window_layers": model.layers, "layer_types": types}
 
 
 @contextmanager
-def windows_per_layer(windows: Sequence[int | None]) -> Iterator[None]:
-    """Build the engine inside this. The same models would then give no layer a window."""
+def attention_as_declared(model: Architecture) -> Iterator[None]:
+    """Build the engine inside this. Its Qwen models would silently drop those windows, and the output layer's bias."""
     from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.linear import RowParallelLinear
     from vllm.model_executor.models.utils import extract_layer_index
 
-    construct = Attention.__init__
+    build_attention, build_linear = Attention.__init__, RowParallelLinear.__init__
 
-    def with_window(attention: Any, *args: Any, **kwargs: Any) -> None:
-        construct(
-            attention, *args, **kwargs | {"per_layer_sliding_window": windows[extract_layer_index(kwargs["prefix"])]}
-        )
+    def with_window(*args: Any, **kwargs: Any) -> None:
+        window = model.attention[extract_layer_index(kwargs["prefix"])].window
+        build_attention(*args, **kwargs | {"per_layer_sliding_window": window})
 
-    with patch.object(Attention, "__init__", with_window):
+    def with_bias(*args: Any, **kwargs: Any) -> None:
+        needs_bias = model.attention_output_bias and kwargs.get("prefix", "").endswith(model.names.attention_output)
+        build_linear(*args, **kwargs | ({"bias": True} if needs_bias else {}))
+
+    with patch.object(Attention, "__init__", with_window), patch.object(RowParallelLinear, "__init__", with_bias):
         yield
 
 

@@ -34,9 +34,9 @@ def can_pass_on(argument: str) -> bool:
     return argument not in _SET_BY_KEY and not _FIXED.fullmatch(argument)
 
 
-def choose_engine(rollout: RolloutConfig, model: Architecture, device_kind: str) -> tuple[str, str]:
+def choose_engine(rollout: RolloutConfig, model: Architecture, device_kind: str, family: str = "") -> tuple[str, str]:
     """The engine's name in the recipe, and its description for the user."""
-    obstacle = "rollout.engine=builtin" if rollout.engine == "builtin" else _vllm_obstacle(model, device_kind)
+    obstacle = "rollout.engine=builtin" if rollout.engine == "builtin" else _vllm_obstacle(model, device_kind, family)
     if obstacle is None:
         _check_vllm_settings(rollout, model)
         return "vllm", f"vLLM {version('vllm')}"
@@ -54,13 +54,15 @@ def choose_engine(rollout: RolloutConfig, model: Architecture, device_kind: str)
     return "builtin", "built-in" if rollout.engine == "builtin" else f"built-in, because {obstacle}"
 
 
-def _vllm_obstacle(model: Architecture, device_kind: str) -> str | None:
+def _vllm_obstacle(model: Architecture, device_kind: str, family: str) -> str | None:
     try:
         built_for = "cpu" if "cpu" in version("vllm") else "cuda"
     except PackageNotFoundError:
         return "vLLM is not installed"
     if built_for != device_kind:
         return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
+    if family == "qwen2" and model.head_dim * model.heads != model.hidden:
+        return "vLLM's Qwen2 takes no head size but hidden_size / num_attention_heads"
     if device_kind == "cpu" and model.head_dim not in _CPU_HEAD_SIZES:
         return f"vLLM has no CPU kernel for this model's head size of {model.head_dim}"
     if device_kind == "cpu" and model.experts and model.hidden % 32:

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlcore.tasks import ages
+from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
 from tests.support.runs import command, read_jsonl
 from tests.support.workers import random_groups, setup_for
@@ -55,6 +57,7 @@ def accuracy_in_transformers(folder):
     [
         *(f"quickstart train.seed={seed}" for seed in range(3)),
         "quickstart_ppo",
+        *(f"quickstart_lora train.seed={seed}" for seed in range(2)),
         pytest.param("quickstart rollout.engine=vllm", marks=pytest.mark.vllm),
     ],
 )
@@ -67,6 +70,33 @@ def test_quickstart(smollm2, tmp_path, setting):
     print(f"{setting}: {before:.0%} to {after:.0%} in {seconds:.0f} s; {elsewhere:.0%} in transformers")
     assert 0.25 < before < 0.42 and after >= 0.85
     assert elsewhere == pytest.approx(after, abs=0.0301)
+    if "lora" in setting:
+        assert_the_adapter_is_the_merged_model(smollm2, tmp_path / "final")
+
+
+def assert_the_adapter_is_the_merged_model(base, final):
+    """Up to the merged weights' rounding to bf16. The tests on tiny models compare them in fp32."""
+    ids = AutoTokenizer.from_pretrained(base).apply_chat_template(
+        ages.rows("builtin:ages-heldout")[0]["prompt"], add_generation_prompt=True, return_tensors="pt"
+    )["input_ids"]
+    with torch.no_grad():
+        adapted = PeftModel.from_pretrained(oracle.load(base), final / "adapter")(ids).logits
+        gap, change = ((oracle.load(folder)(ids).logits - adapted).abs().mean().item() for folder in (final, base))
+    print(f"PEFT's logits are {gap:.3f} from the merged model's, and {change:.3f} from the base's")
+    assert gap < 0.05 * change
+
+
+def test_conversion(smollm2, tmp_path):
+    subprocess.run(
+        command("convert", "hf-to-megatron", "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "a"), check=True
+    )
+    subprocess.run(command("verify", tmp_path / "a", "parallel.tp=3"), check=True)
+    subprocess.run(command("convert", "megatron-to-hf", tmp_path / "a", tmp_path / "b"), check=True)
+    for file in smollm2.iterdir():
+        assert (
+            not (tmp_path / "b" / file.name).exists() or (tmp_path / "b" / file.name).read_bytes() == file.read_bytes()
+        )
+    assert (tmp_path / "b/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("layout", ["parallel.tp=3", "parallel.pp=2"])

@@ -30,6 +30,10 @@ def tensors_of(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
+def names_in(folder):
+    return {file.name for file in folder.iterdir()}
+
+
 def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
@@ -133,7 +137,7 @@ def test_a_run_from_it_is_the_run_from_its_source(cpu_ranks, tiny_recipe, checkp
     actual = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "megatron", f"{settings} model.path={checkpoint}")
     assert_same_run(actual, expected)
     assert_same_bits(tensors_of(actual / "final"), tensors_of(expected / "final"))
-    assert sorted(os.listdir(actual / "final")) == sorted(os.listdir(expected / "final"))
+    assert names_in(actual / "final") == names_in(expected / "final")
 
 
 def test_an_untied_head_is_excused_in_a_critic(family_model, tmp_path):
@@ -196,7 +200,7 @@ def test_mistakes_in_the_command(capsys, tiny_model, checkpoint, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/mine").write_text("kept")
     assert "already exists" in refused(capsys, tmp_path, "hf-to-megatron", tiny_model)
-    assert os.listdir(tmp_path / "out") == ["mine"]
+    assert names_in(tmp_path / "out") == {"mine"}
 
 
 def test_a_value_that_the_dtype_cannot_hold(capsys, tiny_model, tmp_path):

@@ -1,11 +1,12 @@
 """Whole runs of each family, with LoRA, and with what the recipe changes about a model."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, MinistralConfig, MinistralForCausalLM
 
 from rlcore.api.verify import verify
 from rlcore.cli.main import main
@@ -14,15 +15,6 @@ from tests.support import families, oracle, tiny
 from tests.support.runs import as_under_torchrun, assert_in_sync, assert_same_run, read_jsonl, train_in_pool
 
 SHORT = "train.steps=2 optim.lr=1e-2 eval.sets={}"
-FAMILY = """
-from rlcore.families import read_decoder
-
-def declare(config):
-    config.ignore(["no_rope_layer_interval", "use_sliding_window", "layer_types", "mlp_bias", "attention_bias"])
-    config.require("architectures", ["SmolLM3ForCausalLM"])
-    config.require("no_rope_layers", [1] * 5)
-    return read_decoder(config)
-"""
 
 
 @pytest.mark.parametrize("family", families.NAMES[1:])
@@ -80,13 +72,12 @@ def test_overrides_and_a_template_reach_the_trainer_the_engine_and_final(ranks, 
     assert metrics["actor/logprob_error"] < 1.001
 
 
-def test_verify_takes_a_users_family_a_megatron_checkpoint_and_overrides(cpu_ranks, tmp_path):
-    from transformers import SmolLM3Config, SmolLM3ForCausalLM
-
-    sizes = tiny.AWKWARD | {"attention_bias": False, "mlp_bias": False, "no_rope_layers": [1] * 5}
-    source = tiny.save_randomized(SmolLM3ForCausalLM(SmolLM3Config(**sizes)), tmp_path / "hf")
-    (tmp_path / "mine.py").write_text(FAMILY)
-    family = f"model.families.smollm3={tmp_path / 'mine.py'}:declare"
+def test_verify_takes_the_manuals_family_a_megatron_checkpoint_and_overrides(cpu_ranks, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text()
+    (tmp_path / "mine.py").write_text(page.split("```python")[1].partition("```")[0])
+    windows = {name: families.FIELDS["gemma3"][name] for name in ("sliding_window", "layer_types")}
+    source = tiny.save_randomized(MinistralForCausalLM(MinistralConfig(**families.SHARED | windows)), tmp_path / "hf")
+    family = f"model.families.ministral={tmp_path / 'mine.py'}:declare"
     assert main(["convert", "hf-to-megatron", str(source), str(tmp_path / "megatron"), family]) == 0
     overrides = [family, "parallel.pp=2", "parallel.vpp=2", "model.config_overrides.rms_norm_eps=0.5"]
     recipe = recipe_for_model(str(tmp_path / "megatron"), [*overrides, "rollout.engine=builtin"])

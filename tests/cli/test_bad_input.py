@@ -1,5 +1,6 @@
 """A user's mistake ends with status 2 and a short message, before any worker starts or any folder is made."""
 
+import json
 import re
 import shutil
 import socket
@@ -35,6 +36,15 @@ def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
         ("optim.lrr=1", "did you mean optim.lr?"),
         ("train.steps=few", "train.steps='few' must be a whole number"),
         ("parallel.tp=3", "parallel.tp=3 does not divide this model's 8 attention heads; use 1 or 2"),
+        ("parallel.ep=2", "parallel.ep=2 has no effect: this model has no experts"),
+        ("train.load_balancing_coef=0.01", "has no effect: this model has no experts"),
+        ("model.lora.alpha=8", "has no effect: model.lora.rank is 0"),
+        ("model.lora={rank: 8, targets: [query]}", "query matches no linear layer"),
+        ("model.config_overrides.rope_thata=5", "with model.config_overrides: unsupported field rope_thata"),
+        ("model.config_overrides.num_hidden_layers=4", "holds the tensor model.layers.4."),
+        ("model.chat_template=chatml", "is not a Jinja template, nor a file"),
+        ("model.chat_template={% for %}", "model.chat_template fails on a plain exchange"),
+        ("model.families.llama=nowhere.py:declare", "model.families.llama: there is no file"),
         ("model.path=./nowhere", "is not a folder"),
         ("model.path=.", "cannot read"),
         ("data.path=nowhere.jsonl", "nowhere.jsonl cannot be read: No such file"),
@@ -54,6 +64,18 @@ def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
 )
 def test_override(error_of, override, message):
     assert message in error_of(override)
+
+
+def test_a_tokenizers_code_runs_only_when_it_is_trusted(error_of, tiny_model, tmp_path, monkeypatch):
+    folder, ran = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "ran"
+    (folder / "mine.py").write_text(f"open({str(ran)!r}, 'w').close()\nraise RuntimeError('it ran')\n")
+    settings = {"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": [None, "mine.Mine"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    tiny.edit_config(folder, model_type="mine")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    overrides = [f"model.path={folder}", "model.families.mine=rlcore.families.llama:declare"]
+    assert "add model.trust_remote_code=true" in error_of(*overrides) and not ran.exists()
+    assert "it ran" in error_of(*overrides, "model.trust_remote_code=true") and ran.exists()
 
 
 def test_unsupported_model(error_of, tiny_model, tmp_path):

@@ -18,10 +18,11 @@ from megatron.core import parallel_state
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch.nn.attention.bias import causal_lower_right
 
-from rlcore.compat import megatron_optimizer
+from rlcore.compat import megatron_cpu, megatron_optimizer
 from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.compat.megatron_model import mlp_spec
 from rlcore.compat.torch_attention import causal_bias
+from tests.support.oracle import TOLERANCE
 from tests.support.runs import environment
 from tests.support.workers import build, own_share, random_groups, setup_for
 
@@ -52,13 +53,13 @@ def test_the_optimizer_insists_on_cuda_types(cpu_ranks, tiny_model):
     assert "torch.cuda.FloatTensor" in cpu_ranks(1).run(_build_without_the_disguise, setup_for(tiny_model))[0]
 
 
-def _norms_without_and_with_marks(setup):
+def _norms_without_and_with_marks(setup, marking="mark_split_weights"):
     def norm():
         worker = build(setup)
         worker.compute_gradients(own_share(setup, random_groups([(5, [7, 3])])))
         return worker.apply_gradients(0.0)
 
-    with patch("rlcore.models.gpt.mark_split_weights"):
+    with patch(f"rlcore.models.gpt.{marking}"):
         unmarked = norm()
     return unmarked, norm()
 
@@ -67,6 +68,29 @@ def _norms_without_and_with_marks(setup):
 def test_unmarked_weights_shrink_the_gradient_norm(cpu_ranks, tiny_model):
     unmarked, marked = cpu_ranks(2).run(_norms_without_and_with_marks, setup_for(tiny_model, "parallel.tp=2"))[0]
     assert unmarked < 0.9 * marked
+
+
+@pytest.mark.skipif(not OLD_MEGATRON, reason="only 0.16 has the fault")
+def test_unmarked_experts_miss_the_other_tp_ranks_tokens(cpu_ranks, family_model):
+    setup = setup_for(family_model("qwen3_moe"), "parallel.tp=2")
+    unmarked, marked = cpu_ranks(2).run(_norms_without_and_with_marks, setup, "mark_expert_weights")[0]
+    assert unmarked != pytest.approx(marked, rel=TOLERANCE)
+
+
+def _collectives_of_unequal_parts():
+    rank, sizes = dist.get_rank(), torch.tensor([1, 1])
+    outputs = [torch.zeros(1), torch.zeros(2)]
+    with pytest.raises((RuntimeError, ValueError), match="size"):
+        dist.all_gather(outputs, torch.ones(1 + rank))
+    with pytest.raises(TypeError):
+        dist.all_to_all_single(torch.zeros(2), torch.ones(2), output_split_sizes=sizes, input_split_sizes=sizes)
+    megatron_cpu._all_gather(outputs, torch.full((1 + rank,), 5.0 + rank))
+    return torch.cat(outputs).tolist()
+
+
+def test_gloo_refuses_what_the_moe_dispatcher_asks(cpu_ranks):
+    assert cpu_ranks(2).run(_collectives_of_unequal_parts) == [[5, 6, 6]] * 2
+    assert not hasattr(torch.cpu.Stream, "record_event") or torch.cpu.Stream().record_event() is None
 
 
 def test_newer_megatron_calls_its_mlp_spec():

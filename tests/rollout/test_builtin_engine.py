@@ -6,13 +6,14 @@ import torch
 
 from rlcore.core.engine import Sampling, generate
 from rlcore.core.errors import RunError
+from rlcore.families.slice_map import SliceMap
 from rlcore.rollout.builtin.batch import Batch
 from rlcore.rollout.builtin.decoder import Decoder
 from rlcore.rollout.builtin.engine import BuiltinEngine
 from rlcore.rollout.builtin.kv_cache import token_bytes
 from rlcore.rollout.builtin.sampling import sample_tokens
 from rlcore.weights.streams import checked_for_completeness
-from tests.support import oracle, tiny
+from tests.support import families, oracle, tiny
 from tests.support.engines import UNTIL_A_DIGIT, finish, ids_of, requests, stream, text_of
 from tests.support.workers import pretrained
 
@@ -29,6 +30,15 @@ def engine_for(tiny_model, device_type, monkeypatch):
         return engine
 
     return build
+
+
+@pytest.mark.parametrize("family", families.NAMES)
+def test_each_family_matches_transformers(engine_for, family_model, monkeypatch, family):
+    monkeypatch.setattr("rlcore.rollout.builtin.attention._WINDOW_TILE", 16)
+    model, batch = oracle.load(family_model(family)), requests(Sampling(12, 1.0), siblings=2)
+    for request, trajectory in zip(batch, generate(engine_for(family_model(family), 3), batch), strict=True):
+        expected, _ = oracle.token_logprobs(model, request.prompt_ids, trajectory.ids)
+        oracle.assert_close(trajectory.logprobs, expected.detach(), f"request {request.id}")
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.4])
@@ -107,6 +117,8 @@ def test_nothing_of_the_old_weights_survives_an_update(engine_for, tmp_path):
 def test_an_engine_does_not_serve_after_an_incomplete_sync(engine_for, tiny_model):
     engine = engine_for()
     with pytest.raises(RunError, match=r"model\.norm\.weight"):
-        engine.load_weights(checked_for_completeness(stream(tiny_model)[:-1], engine._decoder.model), version=1)
+        engine.load_weights(
+            checked_for_completeness(stream(tiny_model)[:-1], SliceMap.of(engine._decoder.model)), version=1
+        )
     with pytest.raises(RunError, match="before a complete weight sync"):
         generate(engine, requests())

@@ -41,7 +41,8 @@ def test_auto_takes_vllm_where_it_can_run_and_says_why_not(choose):
         ("0.32.0", {"engine": "builtin", "tp": 2}, "rollout.tp=2 needs vLLM"),
         ("0.32.0", {"tp": 3}, "use 1 or 2 or 4 or 8"),
         ("0.32.0", {"vllm": {"tensor_parallel_size": 2}}, "set rollout.tp instead"),
-        ("0.32.0", {"vllm": {"hf_overrides": {}}}, "training depends on its value"),
+        ("0.32.0", {"vllm": {"load_format": {}}}, "training depends on its value"),
+        ("0.32.0", {"vllm": {"hf_overrides": {}}}, "set model.config_overrides instead"),
         ("0.32.0", {"vllm": {"load_format": "auto"}}, "rollout.vllm.load_format cannot be set"),
     ],
 )

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from tests.support import tiny
 
 WINDOW = 7
-_SHARED = {name: value for name, value in tiny.AWKWARD.items() if "bias" not in name}
+SHARED = {name: value for name, value in tiny.AWKWARD.items() if "bias" not in name}
 _YARN = {"rope_type": "yarn", "rope_theta": 321.0, "factor": 4.0, "original_max_position_embeddings": 256}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 40}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW}
@@ -34,7 +34,7 @@ NAMES = list(FIELDS)
 
 
 def save_family(folder, family, classifier=False, **changes):
-    fields = _SHARED | FIELDS[family] | changes
+    fields = SHARED | FIELDS[family] | changes
     if family == "gemma3":
         fields = {"text_config": fields, "vision_config": _VISION, "mm_tokens_per_image": 4, "eos_token_id": tiny.EOS}
     config = AutoConfig.for_model(family, **fields, **{"num_labels": 1} if classifier else {})

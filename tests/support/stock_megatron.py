@@ -1,9 +1,12 @@
 """Megatron-Core's own GPTModel for the tiny Llama. Of rlcore it uses only the adapter that lets it run on CPUs."""
 
+import importlib
 import multiprocessing
+from unittest.mock import patch
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
@@ -53,13 +56,17 @@ def load(checkpoint, hf, tp):
 @torch.no_grad()
 def logits(checkpoint, hf, tp, ids):
     future = torch.ones(1, 1, len(ids), len(ids), dtype=torch.bool).triu(1)
-    everything = load(checkpoint, hf, tp)(torch.tensor([ids]), torch.arange(len(ids))[None], future)
+    model = load(checkpoint, hf, tp)
+    # Newer versions ask for a CUDA device by name, to keep their RoPE tables on.
+    with patch.object(rotary_pos_embedding.torch, "device", lambda *_: CPU, create=True):
+        everything = model(torch.tensor([ids]), torch.arange(len(ids))[None], future)
     return everything[0, :, : hf.vocab_size].numpy()
 
 
 def save_again(checkpoint, hf, tp, folder):
     """The writer starts processes and leaves one running, so the pool must not be used again."""
     multiprocessing.current_process()._config["daemon"] = False
+    importlib.import_module("megatron.core.dist_checkpointing.strategies.torch")  # for the CPU adapter to cover it
     dist_checkpointing.save(load(checkpoint, hf, tp).sharded_state_dict(), str(folder))
     for child in multiprocessing.active_children():
         child.kill()

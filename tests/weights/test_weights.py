@@ -12,6 +12,7 @@ from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, transformer_config
 from rlcore.models.parallel import initialize_megatron
 from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.merged import dithered_to_bfloat16
 from rlcore.weights.new_folder import new_folder
 from rlcore.weights.streams import whole_tensors
 from rlcore.weights.sync_plan import plan_sync
@@ -76,6 +77,19 @@ def test_every_rank_and_a_sharded_folder_get_the_sources_bytes(ranks, tiny_model
     saved = oracle.load(tmp_path / "final").state_dict()
     assert all(saved[name].equal(tensor) for name, tensor in source.items())
     assert pretrained(tmp_path / "final").weights.tensors.keys() == source.keys()
+
+
+def test_merging_keeps_changes_below_half_a_bf16_step():
+    torch.manual_seed(0)
+    base = ((1.1 + 0.8 * torch.rand(200, 300)) * torch.randn(300).sign()).bfloat16()
+    whole, part = (range(200), range(300)), (range(7, 50), range(100, 300))
+    changed = base.float() + 1e-3
+    assert changed.bfloat16().equal(base), "rounding to the nearest drops the change"
+    rounded = dithered_to_bfloat16(changed.clone(), whole)
+    assert (rounded.float() - base).mean().item() == pytest.approx(1e-3, rel=0.03)
+    assert (rounded.float() - changed).abs().max() < 2**-7
+    assert dithered_to_bfloat16(changed[as_index(part)].clone(), part).equal(rounded[as_index(part)])
+    assert dithered_to_bfloat16(base.float(), whole).equal(base)
 
 
 def test_an_interrupted_save_leaves_no_final(tmp_path):

@@ -1,7 +1,7 @@
 """vLLM's engine arguments for a recipe."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -20,12 +20,11 @@ from rlcore.rollout.choice import can_pass_on
 
 
 @contextmanager
-def config_folder(source: Pretrained, windows: Sequence[int | None]) -> Iterator[Path]:
+def config_folder(source: Pretrained) -> Iterator[Path]:
     """All that vLLM sees of the model: the text model's config, with the recipe's overrides, and its code if any."""
     with TemporaryDirectory(prefix="rlcore-vllm-") as name:
-        write_json(
-            config_for_vllm(source.architecture.text_config or source.config, windows), Path(name, "config.json")
-        )
+        model = source.architecture
+        write_json(config_for_vllm(model.text_config or source.config, model), Path(name, "config.json"))
         for file in source.folder.glob(CODE_FILES):
             shutil.copyfile(file, Path(name, file.name))
         yield Path(name)

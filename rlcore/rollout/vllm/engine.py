@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.compat.vllm_models import experts_unpacked, windows_per_layer
+from rlcore.compat.vllm_models import attention_as_declared, experts_unpacked
 from rlcore.compat.vllm_setup import leave_process_groups_to_us, starting_vllm
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
@@ -30,8 +30,7 @@ class VllmEngine:
     ) -> None:
         self._slice_map, self._device, self._detokenize = SliceMap.of(source.architecture), device, detokenize
         self._dtype = getattr(torch, recipe.model.dtype)
-        windows = [layer.window for layer in source.architecture.attention]
-        with starting_vllm(device), windows_per_layer(windows), config_folder(source, windows) as folder:
+        with starting_vllm(device), attention_as_declared(source.architecture), config_folder(source) as folder:
             from vllm import LLMEngine
             from vllm.model_executor.layers.logits_processor import LogitsProcessor
 

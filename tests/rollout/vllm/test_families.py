@@ -1,13 +1,22 @@
 """After a weight update, vLLM agrees with the trainer for every family."""
 
+from unittest.mock import patch
+
 import pytest
+import torch
 
 from rlcore.api.train import train
 from rlcore.config.load import load_recipe
+from rlcore.core.errors import RunError
 from tests.support.runs import as_under_torchrun, assert_in_sync
 
 pytestmark = pytest.mark.vllm
-SIZES = {"head_dim": 32, "hidden_size": 64, "intermediate_size": 96}  # that vLLM's CPU kernels take
+SIZES = {
+    "head_dim": 32,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "intermediate_size": 96,
+}  # that vLLM's CPU kernels take
 YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 256}"
 
 
@@ -27,3 +36,20 @@ def test_family(new_ranks, recipe, family_model, tmp_path, family, overrides, ra
     loaded = load_recipe(str(recipe), [f"model.path={model}", *overrides, f"run.dir={tmp_path / 'run'}"])
     new_ranks(ranks, as_under_torchrun, train, loaded, "tiny")
     assert_in_sync(tmp_path / "run", model)
+
+
+def _train_without(workaround, recipe):
+    with patch(f"rlcore.rollout.vllm.engine.{workaround}"), pytest.raises(RunError) as error:
+        train(recipe, "tiny")
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "workaround"), [("qwen3", "attention_as_declared"), ("qwen3_moe", "experts_unpacked")]
+)
+def test_vllm_needs_its_workaround(new_ranks, recipe, family_model, tmp_path, family, workaround):
+    if workaround == "experts_unpacked" and torch.cuda.is_available():
+        pytest.skip("only CPUs have the fault")
+    model = family_model(family, **SIZES | ({"moe_intermediate_size": 32} if "moe" in family else {}))
+    loaded = load_recipe(str(recipe), [f"model.path={model}", "eval.sets={}", f"run.dir={tmp_path / 'run'}"])
+    assert "the engine and the trainer disagree at step 1" in new_ranks(1, _train_without, workaround, loaded)[0]

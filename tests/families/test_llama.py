@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlcore.config.schema import ParallelConfig
+from rlcore.config.schema import ModelConfig, ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.families.layouts import check_split, layout_for
 from rlcore.families.registry import read_architecture
@@ -36,7 +36,8 @@ def test_refused(changes, message):
 
 
 def test_the_user_can_vouch_for_an_unknown_field():
-    assert read_architecture(CONFIG | {"trained_by": "me"}, "config.json", ["trained_by"]) == MODEL
+    settings = ModelConfig(ignore_config_fields=["trained_by"])
+    assert read_architecture(CONFIG | {"trained_by": "me"}, "config.json", settings) == MODEL
 
 
 def test_padding_id_counted_from_the_end():
