@@ -33,7 +33,7 @@ def write_random_model(folder: Path) -> int:
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**SIZES, dtype="bfloat16"))
     model.config.save_pretrained(folder)
-    files = {}
+    files: dict[str, str] = {}
     for name, weight in model.named_parameters():
         files[name] = f"model-{len(files)}.safetensors"
         save_file({name: torch.empty(weight.shape, dtype=torch.bfloat16).uniform_(-1, 1)}, folder / files[name])
