@@ -5,6 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
+# Much of a test's time goes to starting processes, which keeps only one core busy.
+PYTEST := pytest --numprocesses 2 --dist loadfile
+
 VLLM_VENV ?= .venv-vllm
 PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python))
@@ -17,7 +20,7 @@ quickstart: install
 install: $(VENV)/.rlcore
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -27,7 +30,7 @@ install-vllm:
 	$(MAKE) VENV=$(VLLM_VENV) $(VLLM_VENV)/.vllm
 
 test-vllm: install-vllm
-	$(VLLM_VENV)/bin/pytest -m 'vllm and not accept' $(ARGS)
+	$(VLLM_VENV)/bin/$(PYTEST) -m 'vllm and not accept' $(ARGS)
 
 # Only Python 3.12 gets the newest megatron-core.
 test-newest:
