@@ -1,9 +1,10 @@
 """`rlcore convert`: between a Hugging Face folder and a Megatron-Core distributed checkpoint."""
 
 import math
+import os
 import shutil
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
@@ -18,7 +19,8 @@ from rlcore.formats import hf_folder
 from rlcore.formats.chat_template import read_chat_template
 from rlcore.formats.megatron_weights import is_megatron_checkpoint
 from rlcore.formats.pretrained import Pretrained, open_weights
-from rlcore.monitor.console import progress, say
+from rlcore.monitor.console import progress, say, warn
+from rlcore.tasks.chat import ChatFormat
 from rlcore.weights.conversion import Conversion
 
 Direction = Literal["hf-to-megatron", "megatron-to-hf"]
@@ -26,7 +28,7 @@ Direction = Literal["hf-to-megatron", "megatron-to-hf"]
 
 def convert(direction: Direction, model: ModelConfig, destination: str, dtype: str | None, shard_gib: float) -> None:
     """`model.path` is the source."""
-    folder = Path(destination).expanduser().resolve()
+    folder = Path(os.path.expanduser(destination)).resolve()  # noqa: PTH111 (pathlib raises for an unknown user)
     try:
         _check_destination(folder)
         source = _open_source(direction, model)
@@ -38,22 +40,45 @@ def convert(direction: Direction, model: ModelConfig, destination: str, dtype: s
         with progress("converting", sum(sizes.values())) as advance:
             conversion = Conversion(source, new_dtype, math.ceil(shard_gib * 2**30), advance)
             (conversion.to_megatron if direction == "hf-to-megatron" else conversion.to_hf)(folder)
-    except (OSError, SafetensorError, RuntimeError) as error:  # PyTorch's writer reports a full disk as the last
-        raise RunError(f"{folder} was not written: {first_line(error)}") from None
+    except (OSError, SafetensorError, RuntimeError) as error:
+        cause: BaseException = error
+        while isinstance(cause, RuntimeError) and cause.__context__:  # PyTorch's writer fails again while it unwinds
+            cause = cause.__context__
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise RunError(f"{folder} was not written: {first_line(cause)}") from None
     say(f"The converted model is in {folder}")
 
 
 def _open_source(direction: Direction, model: ModelConfig) -> Pretrained:
     template = model.chat_template and read_chat_template(model.chat_template)
-    folder = hf_folder.fetch(model.path, weights=False)
-    if is_megatron_checkpoint(folder) == (direction == "hf-to-megatron"):
-        other = "a Megatron checkpoint already" if direction == "hf-to-megatron" else "not a Megatron checkpoint"
-        raise UserError(f"{model.path} is {other}; did you mean the other direction?")
+    folder = hf_folder.fetch(model.path, weights=False, code=model.trust_remote_code)
+    _check_direction(direction, folder)
     config, where = read_config(folder, model.config_overrides)
     architecture = (read_scalar_architecture if is_classifier(config) else read_architecture)(config, where, model)
-    folder = hf_folder.fetch(model.path, weights=True, code=model.trust_remote_code)
+    _check_small_files(folder, config, template, model.trust_remote_code)
+    folder = hf_folder.fetch(model.path, weights=True)
     weights = open_weights(folder, architecture)
     return Pretrained(folder, config, architecture, weights, architecture.vocab, chat_template=template)
+
+
+def _check_direction(direction: Direction, folder: Path) -> None:
+    if not (folder / "config.json").exists() and (iterations := sorted(folder.glob("iter_*"))):
+        raise UserError(f"{folder} holds Megatron-LM's iterations; name one, such as {iterations[-1]}")
+    if is_megatron_checkpoint(folder) == (direction == "hf-to-megatron"):
+        other = "a Megatron checkpoint already" if direction == "hf-to-megatron" else "not a Megatron checkpoint"
+        raise UserError(f"{folder} is {other}; did you mean the other direction?")
+
+
+def _check_small_files(folder: Path, config: dict[str, Any], template: str | None, trust_remote_code: bool) -> None:
+    """They are written last, and a fault in one should not cost the whole conversion."""
+    for name in ("generation_config.json", "tokenizer_config.json"):
+        if (folder / name).exists():
+            hf_folder.read_json(folder / name)
+    if template:
+        ChatFormat(folder, config, template, trust_remote_code)
+    elif not any(file for pattern in hf_folder.TOKENIZER_FILES for file in folder.glob(pattern)):
+        warn(f"{folder} has no tokenizer files, so the result will have none; training needs them")
 
 
 def _check_destination(folder: Path) -> None:

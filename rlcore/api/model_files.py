@@ -63,7 +63,7 @@ def _read(recipe: Recipe, role: Role) -> ModelFiles:
         if role == "reward" and not is_classifier(config):
             raise UserError(f"{path} is not a sequence classifier, so it has no head that gives a score")
         architecture = (read_scalar_architecture if side else read_architecture)(config, where, model)
-        chat = ChatFormat(folder, config, None if side else model.chat_template, model.trust_remote_code)
+        chat = ChatFormat(folder, config, None if role == "reward" else model.chat_template, model.trust_remote_code)
     return ModelFiles(key, path, config, architecture, chat, None if side else lora_for(model.lora, architecture))
 
 

@@ -64,7 +64,8 @@ def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launch
     recipe = copy.deepcopy(recipe)
     rollout = recipe.rollout
     if recipe.generates:
-        rollout.engine, engine = choose_engine(rollout, policy, devices.kind, models["policy"].config["model_type"])
+        family = models["policy"].config["model_type"]
+        rollout.engine, engine = choose_engine(rollout, policy, devices.kind, family, family in recipe.model.families)
         if rollout.engine == "builtin" or devices.kind == "cpu":
             rollout.kv_cache_gib = rollout.kv_cache_gib or _KV_CACHE_GIB
     placement = place(recipe, {role: model.architecture for role, model in models.items()}, devices)

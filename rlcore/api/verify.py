@@ -21,7 +21,7 @@ from rlcore.core.errors import RunError, UserError
 from rlcore.core.trajectory import TokenIds, TokenValues
 from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats.megatron_weights import is_megatron_checkpoint
-from rlcore.formats.transformers_model import TransformersModel
+from rlcore.formats.transformers_model import TransformersModel, check_that_transformers_knows
 from rlcore.monitor.console import say
 from rlcore.weights.conversion import Conversion
 from rlcore.workers.setup import WorkerSetup
@@ -41,6 +41,7 @@ def verify(recipe: Recipe) -> None:
         raise UserError("verify compares only the policy and its engine; leave out algorithm, critic and reward keys")
     with launcher_for(recipe) as launcher:
         placed = place_models(recipe, ["policy"], launcher.devices, launcher.name)
+        check_that_transformers_knows(placed.models["policy"].config, recipe.model.trust_remote_code)
         chat, context = placed.models["policy"].chat, placed.models["policy"].architecture.context
         room = context - recipe.rollout.max_new_tokens
         if room < 1:

@@ -37,6 +37,7 @@ class Lora:
     rank: int
     alpha: float
     targets: tuple[Target, ...]
+    names: tuple[str, ...]  # that pick those targets in PEFT
 
     @property
     def scale(self) -> float:
@@ -58,9 +59,10 @@ def lora_for(config: LoraConfig, model: Architecture) -> Lora | None:
     def matches(linear: Target, name: str) -> bool:
         return name == ALL_LINEAR or linear.module.endswith(f".{name}")
 
+    short_names = list(dict.fromkeys(linear.module.rpartition(".")[2] for linear in linears))
     for name in config.targets:
         if not any(matches(linear, name) for linear in linears):
-            known = [*dict.fromkeys(linear.module.rpartition(".")[2] for linear in linears), ALL_LINEAR]
+            known = [*short_names, ALL_LINEAR]
             raise UserError(
                 f"model.lora.targets: {name} matches no linear layer of the decoder's layers; {suggest(name, known)}"
             )
@@ -70,4 +72,5 @@ def lora_for(config: LoraConfig, model: Architecture) -> Lora | None:
         raise UserError(
             f"model.lora.targets={config.targets} leaves layer {min(bare)} without an adapter; add a target"
         )
-    return Lora(model, config.rank, config.alpha or 2.0 * config.rank, targets)
+    names = short_names if ALL_LINEAR in config.targets else config.targets
+    return Lora(model, config.rank, config.alpha or 2.0 * config.rank, targets, tuple(names))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlcore.config.schema import ModelConfig
-from rlcore.core.errors import UserError
+from rlcore.core.errors import UserError, suggest
 from rlcore.core.user_code import load_function, users_traceback
 from rlcore.families import gemma3, llama, mistral, qwen2, qwen3, qwen3_moe
 from rlcore.families.architecture import Architecture
@@ -44,6 +44,13 @@ def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig 
             f"{where}: model_type={family!r} is not supported; supported: {supported}; model.families adds your own"
         )
     fields.ignore([*_IRRELEVANT, *ignored])
+    for name in (name for name in fields.left() if name in settings.config_overrides):
+        advice = (
+            "the text model's lie under text_config"
+            if architecture.text_config
+            else suggest(name, config.keys() - {name})
+        )
+        raise UserError(f"model.config_overrides.{name} is not a field of {family}; {advice}")
     if unknown := fields.left():
         raise UserError(
             f"{where}: unsupported field {', '.join(unknown)}; if it does not change what the model computes, "

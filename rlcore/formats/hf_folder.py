@@ -19,7 +19,8 @@ TOKENIZER_FILES = (
     *("vocab.json", "merges.txt", "*.tiktoken", *TEMPLATE_FILES),
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
-CODE_FILES = "*.py"
+LICENCE_FILES = ("LICENSE*", "NOTICE*")
+_CODE_FILES = "*.py"
 
 
 def resolve_path(path: str) -> str:
@@ -35,8 +36,8 @@ def fetch(path: str, *, weights: bool, code: bool = False) -> Path:
         return folder
     if folder.is_absolute():
         raise UserError(f"{path} is not a folder")
-    patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES]
-    patterns += [INDEX_FILE, "model*.safetensors"] * weights + [CODE_FILES] * code
+    patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES]
+    patterns += [INDEX_FILE, "model*.safetensors"] * weights + [_CODE_FILES] * code
     try:
         with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
             # Take the commit from a file, as transformers does: a mirror's metadata can lag behind its files.
@@ -46,6 +47,13 @@ def fetch(path: str, *, weights: bool, code: bool = False) -> Path:
         raise UserError(
             f"{path} is not a folder, and could not be fetched from Hugging Face: {first_line(error)}"
         ) from None
+
+
+def code_files(folder: Path) -> list[Path]:
+    """Those of a model whose config or tokenizer names code of its own."""
+    configs = [folder / "config.json", folder / "tokenizer_config.json"]
+    has_code = any("auto_map" in read_json(file) for file in configs if file.exists())
+    return sorted(folder.glob(_CODE_FILES)) if has_code else []
 
 
 def read_json(file: Path) -> dict[str, Any]:

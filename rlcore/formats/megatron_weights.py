@@ -46,6 +46,11 @@ class MegatronWeights(StoredWeights):
                 yield chunk, common
 
 
+def hidden_sizes(model: Architecture) -> dict[str, int]:
+    """Those that the shapes of fused and padded tensors do not show."""
+    return {"num_attention_heads": model.heads, "num_key_value_heads": model.kv_heads, "vocab_size": model.vocab}
+
+
 def is_megatron_checkpoint(folder: Path) -> bool:
     return (folder / METADATA_FILE).exists() or (folder / ORIGIN_FILE).exists() or any(folder.glob("*.distcp"))
 
@@ -81,6 +86,9 @@ def _read_origin(folder: Path, model: Architecture) -> tuple[dict[str, StoredTen
         raise UserError(f"{file} has format {origin.get('format')}, and this rlcore reads {FORMAT_VERSION}; upgrade it")
     try:
         names = {own: StoredTensor(name, FLOAT_TYPES[dtype]) for own, (name, dtype) in origin["tensors"].items()}
+        for name, size in hidden_sizes(model).items():
+            if origin["sizes"][name] != size:
+                raise UserError(f"{folder} was written with {name}={origin['sizes'][name]}, but its config has {size}")
         return names, origin["tied_copy"], origin["has_unused"]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{file} is damaged: {error!r}") from None

@@ -4,6 +4,7 @@ import io
 import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import ZipFile
 
 import torch
 from torch import Tensor
@@ -27,7 +28,12 @@ class Chunk(NamedTuple):
         try:
             with self.file.open("rb") as stream:
                 stream.seek(self.offset)
-                values: Tensor = torch.load(io.BytesIO(stream.read(self.length)), map_location="cpu", weights_only=True)
+                stored = io.BytesIO(stream.read(self.length))
+            with ZipFile(stored) as archive:  # torch.load ignores the checksums, and a writer may leave them out
+                if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                    raise ValueError("its checksum does not match")
+            stored.seek(0)
+            values: Tensor = torch.load(stored, map_location="cpu", weights_only=True)
             return values.reshape([len(axis) for axis in self.region])
         except Exception as error:  # damage shows as whatever the zip reader or the unpickler trips over
             raise UserError(f"{self.file} is damaged at byte {self.offset}: {first_line(error)}") from None

@@ -1,11 +1,24 @@
 """The model as transformers runs it, in fp32 on the CPU: what `rlcore verify` takes for the truth."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from rlcore.core.errors import UserError
 from rlcore.core.trajectory import TokenIds, TokenValues
+
+
+def check_that_transformers_knows(config: dict[str, Any], trust_remote_code: bool) -> None:
+    from transformers import CONFIG_MAPPING
+
+    if config["model_type"] in CONFIG_MAPPING:
+        return
+    if "auto_map" not in config:
+        raise UserError(f"transformers does not know model_type={config['model_type']!r}, so it cannot be compared")
+    if not trust_remote_code:
+        raise UserError("transformers needs this model's own code; if you trust it, add model.trust_remote_code=true")
 
 
 class TransformersModel:

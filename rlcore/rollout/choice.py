@@ -34,9 +34,13 @@ def can_pass_on(argument: str) -> bool:
     return argument not in _SET_BY_KEY and not _FIXED.fullmatch(argument)
 
 
-def choose_engine(rollout: RolloutConfig, model: Architecture, device_kind: str, family: str = "") -> tuple[str, str]:
+def choose_engine(
+    rollout: RolloutConfig, model: Architecture, device_kind: str, family: str = "", is_users_family: bool = False
+) -> tuple[str, str]:
     """The engine's name in the recipe, and its description for the user."""
     obstacle = "rollout.engine=builtin" if rollout.engine == "builtin" else _vllm_obstacle(model, device_kind, family)
+    if is_users_family and obstacle is None and rollout.engine == "auto" and rollout.tp == 1 and not rollout.vllm:
+        return "builtin", "built-in, because vLLM may not know your family; rollout.engine=vllm tries it"
     if obstacle is None:
         _check_vllm_settings(rollout, model)
         return "vllm", f"vLLM {version('vllm')}"

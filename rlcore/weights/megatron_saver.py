@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats.hf_folder import write_json
-from rlcore.formats.megatron_weights import BACKEND_FILE, FORMAT_VERSION, ORIGIN_FILE, UNUSED_FILE
+from rlcore.formats.megatron_weights import BACKEND_FILE, FORMAT_VERSION, ORIGIN_FILE, UNUSED_FILE, hidden_sizes
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import FLOAT_TYPES
 from rlcore.weights.saver import unused_tensors, write_safetensors
@@ -112,6 +112,7 @@ def _write_origin(source: Pretrained, dtypes: dict[str, torch.dtype], unused: di
     codes = {dtype: code for code, dtype in FLOAT_TYPES.items()}
     origin: dict[str, Any] = {
         "format": FORMAT_VERSION,
+        "sizes": hidden_sizes(source.architecture),
         "tied_copy": source.weights.tied_copy,
         "has_unused": bool(unused),
         "tensors": {own: [stored.name, codes[dtypes[own]]] for own, stored in source.weights.tensors.items()},

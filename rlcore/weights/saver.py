@@ -39,7 +39,6 @@ def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, folder: Pat
     folder.mkdir()
     named = {f"base_model.model.{name_in_memory(name) if is_inside else name}": tensor for name, tensor in tensors}
     write_safetensors(named, folder / "adapter_model.safetensors")
-    targets = sorted({target.module.rpartition(".")[2] for target in lora.targets})
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -47,7 +46,7 @@ def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, folder: Pat
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         # A vision tower has modules of the same names.
-        "target_modules": rf".*language_model\..*\.({'|'.join(targets)})" if is_inside else targets,
+        "target_modules": rf".*language_model\..*\.({'|'.join(lora.names)})" if is_inside else lora.names,
         "inference_mode": True,
     }
     write_json(config, folder / "adapter_config.json")

@@ -1,12 +1,21 @@
 """Writing what stands beside a model's weights: its configs, tokenizer and chat template."""
 
 import shutil
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlcore.formats.hf_folder import CODE_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES, read_json, write_json
+from rlcore.formats.hf_folder import (
+    LICENCE_FILES,
+    PROCESSOR_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    code_files,
+    read_json,
+    write_json,
+)
 from rlcore.formats.pretrained import Pretrained
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
@@ -15,8 +24,9 @@ _DTYPE_FIELDS = ("dtype", "torch_dtype")
 def write_small_files(source: Pretrained, dtype: torch.dtype | None, folder: Path) -> None:
     """Call it last: without config.json, no one takes what a killed process left behind for a model."""
     replaced = TEMPLATE_FILES if source.chat_template else ()
-    for pattern in (*TOKENIZER_FILES, *PROCESSOR_FILES, CODE_FILES):
-        for file in source.folder.glob(pattern) if pattern not in replaced else ():
+    patterns = [each for each in (*TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES) if each not in replaced]
+    for file in chain(code_files(source.folder), *map(source.folder.glob, patterns)):
+        if file.is_file():
             copy = folder / file.relative_to(source.folder)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)

@@ -76,14 +76,21 @@ def test_quickstart(smollm2, tmp_path, setting):
 
 def assert_the_adapter_is_the_merged_model(base, final):
     """Up to the merged weights' rounding to bf16. The tests on tiny models compare them in fp32."""
-    ids = AutoTokenizer.from_pretrained(base).apply_chat_template(
-        ages.rows("builtin:ages-heldout")[0]["prompt"], add_generation_prompt=True, return_tensors="pt"
-    )["input_ids"]
-    with torch.no_grad():
-        adapted = PeftModel.from_pretrained(oracle.load(base), final / "adapter")(ids).logits
-        gap, change = ((oracle.load(folder)(ids).logits - adapted).abs().mean().item() for folder in (final, base))
-    print(f"PEFT's logits are {gap:.3f} from the merged model's, and {change:.3f} from the base's")
-    assert gap < 0.05 * change
+    chats = [row["prompt"] for row in ages.rows("builtin:ages-heldout")[:20]]
+    prompts = AutoTokenizer.from_pretrained(base).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
+    @torch.no_grad()
+    def logits(model):
+        return torch.stack([model(torch.tensor([ids])).logits[0, -1] for ids in prompts])
+
+    peft = PeftModel.from_pretrained(oracle.load(base), final / "adapter")
+    adapted, nearest = logits(peft), peft.merge_and_unload()
+    for weight in nearest.parameters():
+        weight.data = weight.data.bfloat16().float()
+    models = {"final/": oracle.load(final), "a merge rounded to the nearest": nearest, "the base": oracle.load(base)}
+    gaps = {name: (logits(model) - adapted).abs().mean().item() for name, model in models.items()}
+    print(f"the mean distance of the logits from PEFT's: {gaps}")
+    assert gaps["final/"] < min(0.05 * gaps["the base"], gaps["a merge rounded to the nearest"])
 
 
 def test_conversion(smollm2, tmp_path):

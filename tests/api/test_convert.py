@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pickle
@@ -167,6 +168,10 @@ def _edit(file, change):
         (lambda folder: (folder / "__1_0.distcp").unlink(), "__1_0.distcp is missing"),
         (lambda folder: _edit(folder / "__1_0.distcp", lambda old: old[:-9]), "__1_0.distcp is truncated"),
         (lambda folder: _edit(folder / "__1_0.distcp", lambda old: bytes(len(old))), "__1_0.distcp is damaged"),
+        (lambda folder: _edit(folder / "__0_0.distcp", lambda old: old[:5000] + bytes(4) + old[5004:]), "checksum"),
+        (lambda folder: tiny.edit_config(folder, vocab_size=90), "written with vocab_size=101, but its config has 90"),
+        (lambda folder: tiny.edit_config(folder, num_attention_heads=16, num_key_value_heads=4, head_dim=8), "heads=8"),
+        (lambda folder: (folder / "generation_config.json").write_text("{"), "generation_config.json is not valid"),
         (lambda folder: (folder / ".metadata").unlink(), ".metadata: [Errno 2]"),
         (lambda folder: _edit(folder / ".metadata", lambda old: old[:99]), "cannot read"),
         (lambda folder: _edit(folder / ".metadata", lambda _: pickle.dumps(Payload())), "posix.mkdir, which is code"),
@@ -197,6 +202,9 @@ def test_mistakes_in_the_command(capsys, tiny_model, checkpoint, tmp_path):
     assert "not a Megatron checkpoint" in refused(capsys, tmp_path, "megatron-to-hf", tiny_model)
     assert "a Megatron checkpoint already" in refused(capsys, tmp_path, "hf-to-megatron", checkpoint)
     assert "does not take model.dtype" in refused(capsys, tmp_path, "hf-to-megatron", tiny_model, "model.dtype=float32")
+    assert "model.chat_template fails" in refused(
+        capsys, tmp_path, "hf-to-megatron", tiny_model, "model.chat_template={% if %}"
+    )
     (tmp_path / "out").mkdir()
     (tmp_path / "out/mine").write_text("kept")
     assert "already exists" in refused(capsys, tmp_path, "hf-to-megatron", tiny_model)
@@ -210,6 +218,17 @@ def test_a_value_that_the_dtype_cannot_hold(capsys, tiny_model, tmp_path):
     assert "model.norm.weight has values too large" in errors
 
 
-def test_a_disk_that_fills_up(capsys, tiny_model, tmp_path):
-    with patch("shutil.copyfile", side_effect=OSError(28, "No space left on device")):
-        assert "No space left" in refused(capsys, tmp_path, "hf-to-megatron", tiny_model, status=1)
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [(OSError(28, "No space left on device"), 1, "No space left"), (KeyboardInterrupt(), 130, "interrupted")],
+)
+def test_a_write_that_is_cut_short(capsys, tiny_model, tmp_path, fault, status, message):
+    class Failing(io.BytesIO):
+        def write(self, data):
+            if self.tell() < 999 < self.tell() + len(data):
+                raise fault
+            return super().write(data)
+
+    save = torch.save
+    with patch("torch.save", lambda values, _: save(values, Failing())):
+        assert message in refused(capsys, tmp_path, "hf-to-megatron", tiny_model, status=status)

@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer, MinistralConfig, MinistralForCausalLM
 
+from rlcore.api.model_files import read_models
 from rlcore.api.verify import verify
 from rlcore.cli.main import main
 from rlcore.config.load import recipe_for_model
@@ -70,6 +71,19 @@ def test_overrides_and_a_template_reach_the_trainer_the_engine_and_final(ranks, 
     entropies = [oracle.token_logprobs(model, each["prompt_ids"], each["response_ids"])[1] for each in samples]
     assert metrics["actor/entropy"] == pytest.approx(torch.cat(entropies).mean().item(), rel=1e-5)
     assert metrics["actor/logprob_error"] < 1.001
+
+
+def test_a_critic_takes_the_recipes_template_too(tmp_path):
+    folder = tiny.save_model(tmp_path, template="{{ raise_exception('no') }}")
+    models = read_models(recipe_for_model(str(folder), [f"model.chat_template={tiny.TEMPLATE}"]), ["policy", "critic"])
+    assert models["critic"].chat.template == tiny.TEMPLATE
+
+
+@pytest.mark.parametrize(("changes", "message"), [({}, "does not know"), ({"auto_map": {}}, "model.trust_remote_code")])
+def test_verify_refuses_a_model_that_transformers_cannot_run(capsys, tmp_path, changes, message):
+    folder = tiny.edit_config(tiny.save_model(tmp_path), model_type="mine", **changes)
+    assert main(["verify", str(folder), "model.families.mine=rlcore.families.llama:declare"]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_verify_takes_the_manuals_family_a_megatron_checkpoint_and_overrides(cpu_ranks, tmp_path):

@@ -40,7 +40,7 @@ def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
         ("train.load_balancing_coef=0.01", "has no effect: this model has no experts"),
         ("model.lora.alpha=8", "has no effect: model.lora.rank is 0"),
         ("model.lora={rank: 8, targets: [query]}", "query matches no linear layer"),
-        ("model.config_overrides.rope_thata=5", "with model.config_overrides: unsupported field rope_thata"),
+        ("model.config_overrides.head_dimm=5", "head_dimm is not a field of llama; did you mean head_dim?"),
         ("model.config_overrides.num_hidden_layers=4", "holds the tensor model.layers.4."),
         ("model.chat_template=chatml", "is not a Jinja template, nor a file"),
         ("model.chat_template={% for %}", "model.chat_template fails on a plain exchange"),

@@ -1,11 +1,9 @@
 """vLLM's engine arguments for a recipe."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
+import json
 from dataclasses import fields
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,20 +12,31 @@ from rlcore.compat.vllm_models import config_for_vllm
 from rlcore.compat.vllm_setup import CPU_ARGUMENTS, CUDA_ARGUMENTS
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
-from rlcore.formats.hf_folder import CODE_FILES, write_json
+from rlcore.formats.hf_folder import code_files
 from rlcore.formats.pretrained import Pretrained
 from rlcore.rollout.choice import can_pass_on
+from rlcore.weights.new_folder import new_folder
 
 
-@contextmanager
-def config_folder(source: Pretrained) -> Iterator[Path]:
-    """All that vLLM sees of the model: the text model's config, with the recipe's overrides, and its code if any."""
-    with TemporaryDirectory(prefix="rlcore-vllm-") as name:
-        model = source.architecture
-        write_json(config_for_vllm(model.text_config or source.config, model), Path(name, "config.json"))
-        for file in source.folder.glob(CODE_FILES):
-            shutil.copyfile(file, Path(name, file.name))
-        yield Path(name)
+def config_folder(source: Pretrained) -> Path:
+    """All that vLLM sees of the model: the text model's config, with the recipe's overrides, and its code if any.
+
+    The path is named after the content, because vLLM keys its cache of compiled graphs by it.
+    """
+    from vllm import envs
+
+    model = source.architecture
+    config = json.dumps(config_for_vllm(model.text_config or source.config, model)).encode()
+    files = {"config.json": config} | {file.name: file.read_bytes() for file in code_files(source.folder)}
+    folder = Path(envs.VLLM_CACHE_ROOT, "rlcore", hashlib.sha256(repr((files, model)).encode()).hexdigest()[:32])
+    try:
+        with new_folder(folder) as partial:
+            for name, content in files.items():
+                (partial / name).write_bytes(content)
+    except OSError as error:
+        if not folder.is_dir():  # else another rank or run was first
+            raise UserError(f"cannot write {folder}: {error.strerror}; VLLM_CACHE_ROOT chooses another place") from None
+    return folder
 
 
 def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device: torch.device) -> Any:
@@ -39,6 +48,7 @@ def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device
     shares_device = rollout.placement == "colocated"
     arguments: dict[str, Any] = {
         "model": str(folder),
+        "model_impl": "vllm",  # its fallback on transformers patches that library's classes for the whole process
         "load_format": "dummy",  # all that it has must come through the sharding manager
         "dtype": recipe.model.dtype,
         "trust_remote_code": recipe.model.trust_remote_code,

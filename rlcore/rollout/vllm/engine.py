@@ -30,12 +30,12 @@ class VllmEngine:
     ) -> None:
         self._slice_map, self._device, self._detokenize = SliceMap.of(source.architecture), device, detokenize
         self._dtype = getattr(torch, recipe.model.dtype)
-        with starting_vllm(device), attention_as_declared(source.architecture), config_folder(source) as folder:
+        with starting_vllm(device), attention_as_declared(source.architecture):
             from vllm import LLMEngine
             from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
             try:
-                arguments = engine_arguments(recipe, folder, longest_sequence, device)
+                arguments = engine_arguments(recipe, config_folder(source), longest_sequence, device)
                 self._vllm: Any = LLMEngine.from_engine_args(arguments)
             except ValueError as error:
                 raise UserError(f"vLLM refuses its settings, which rollout.vllm can change: {error}") from None
