@@ -23,9 +23,9 @@ def test_a_sound_model_passes(tiny_model):
 
 
 def _verdict(recipe, damaged):
-    def load_and_damage(model, *arguments):
-        load_pretrained(model, *arguments)
-        for name, weight in model.named_parameters():
+    def load_and_damage(chunks, *arguments):
+        load_pretrained(chunks, *arguments)
+        for name, weight in chunks[0].named_parameters():
             if name == damaged and dist.get_rank() == dist.get_world_size() - 1:
                 weight.detach().mul_(1.2)
 
