@@ -40,4 +40,5 @@ def save_family(folder, family, classifier=False, **changes):
     config = AutoConfig.for_model(family, **fields, **{"num_labels": 1} if classifier else {})
     torch.manual_seed(0)
     model = (AutoModelForSequenceClassification if classifier else AutoModelForCausalLM).from_config(config)
-    return tiny.save_randomized(model, folder, norms=0.0 if "gemma" in family else 1.0)
+    # Gemma scales its embeddings up, and with larger ones its tied head would only repeat the last token.
+    return tiny.save_randomized(model, folder, **{"norms": 0.0, "embeddings": 0.05} if "gemma" in family else {})

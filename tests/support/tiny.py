@@ -40,10 +40,10 @@ def save_model(folder, seed=0, template=TEMPLATE, kind=LlamaForCausalLM, **chang
     return save_randomized(kind(LlamaConfig(**AWKWARD | changes)), folder, template)
 
 
-def save_randomized(model, folder, template=TEMPLATE, norms=1.0):
+def save_randomized(model, folder, template=TEMPLATE, norms=1.0, embeddings=0.15):
     with torch.no_grad():
         for name, weight in model.named_parameters():  # norms of 1 and biases of 0 would hide faults
-            weight.normal_(norms if "norm" in name else 0.0, 0.15)
+            weight.normal_(norms if "norm" in name else 0.0, embeddings if "embed_tokens" in name else 0.15)
     model.save_pretrained(folder)
     save_tokenizer(folder, template)
     return folder
