@@ -16,7 +16,6 @@ _SET_BY_KEY = {
     "model": "model.path",
     "dtype": "model.dtype",
     "hf_overrides": "model.config_overrides",
-    "trust_remote_code": "model.trust_remote_code",
     "seed": "train.seed",
     "tensor_parallel_size": "rollout.tp",
     "data_parallel_size": "rollout.replicas",
@@ -26,7 +25,7 @@ _SET_BY_KEY = {
 _FIXED = re.compile(
     r"(pipeline|.*_context)_parallel_size|distributed_executor_backend|load_format|quantization.*|spec(ulative)?_.*"
     r"|hf_config_path|logprobs_mode|logits_processors|watermark_config|enable_batch_sharded_sampling"
-    r"|kv_offloading_.*|kv_transfer_config|enable_sleep_mode|skip_tokenizer_init|disable_sliding_window|moe_backend"
+    r"|kv_offloading_.*|kv_transfer_config|enable_sleep_mode|skip_tokenizer_init"
 )
 
 
