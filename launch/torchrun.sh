@@ -5,7 +5,11 @@
 #   NODES=2 NODE_RANK=0 HEAD=10.0.0.1:29500 launch/torchrun.sh RECIPE [...]      on each node, with its own NODE_RANK
 #
 # HEAD is node 0's address and a free port. RANKS_PER_NODE is the number of GPUs, or 1 without any.
+# After a rank's failure, torchrun starts all of them anew, up to MAX_RESTARTS times (default 3).
 set -euo pipefail
+
+# The seconds that torchrun gives its ranks after a signal, in which they save. Its own default is 30.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
 
 ranks=${RANKS_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}
 if [[ ${NODES:-1} == 1 ]]; then
@@ -14,4 +18,5 @@ else
     : "${NODE_RANK:?set it to the number of this node, from 0}" "${HEAD:?set it to HOST:PORT of node 0}"
     meeting=(--nnodes="$NODES" --node-rank="$NODE_RANK" --master-addr="${HEAD%:*}" --master-port="${HEAD##*:}")
 fi
-exec python -m torch.distributed.run "${meeting[@]}" --nproc-per-node="$ranks" -m rlcore train "$@"
+exec python -m torch.distributed.run "${meeting[@]}" --nproc-per-node="$ranks" --max-restarts="${MAX_RESTARTS:-3}" \
+    -m rlcore train "$@"

@@ -1,15 +1,13 @@
 """Refusing recipes that cannot learn, and settings that would silently do nothing."""
 
 from collections.abc import Iterator
-from functools import reduce
-from typing import Any
 
 from omegaconf import OmegaConf
 
 from rlcore.algorithms import estimators, policy_losses
 from rlcore.algorithms.registry import Algorithm, algorithm_for
 from rlcore.config.defaults import defaults_of
-from rlcore.config.keys import all_keys
+from rlcore.config.keys import all_keys, as_typed, is_within, value_of
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 
@@ -23,16 +21,12 @@ def checked_algorithm(recipe: Recipe) -> Algorithm:
         _check_that_it_can_learn(recipe, algorithm)
     defaults = defaults_of(recipe.algorithm.name)
     for idle, reason in _idle_settings(recipe, algorithm):
-        for key in (key for key in all_keys() if any(f"{key}.".startswith(f"{block}.") for block in idle)):
-            value = reduce(getattr, key.split("."), recipe)
+        for key in (key for key in all_keys() if is_within(key, idle)):
+            value = value_of(recipe, key)
             if value != OmegaConf.select(defaults, key) and (key, value) != ("reward.name", None):
-                raise UserError(f"{key}={_as_typed(value)} has no effect: {reason}")
+                raise UserError(f"{key}={as_typed(value)} has no effect: {reason}")
     _check_columns(recipe)
     return algorithm
-
-
-def _as_typed(value: Any) -> str:
-    return {"None": "null", "True": "true", "False": "false"}.get(str(value), str(value))
 
 
 def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
@@ -50,6 +44,11 @@ def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
         yield ["model.lora"], "model.lora.rank is 0"
     if not recipe.sft.steps:
         yield ["sft"], "it is for the SFT warm-up, and sft.steps is 0"
+    if not recipe.checkpoint.enabled:
+        keys = ["keep", "best", "overlap", *["every"] * bool(recipe.checkpoint.every)]
+        yield [f"checkpoint.{key}" for key in keys], "checkpoint.enabled is false"
+    if not recipe.checkpoint.best:
+        yield ["checkpoint.best_mode"], "checkpoint.best is not set"
     sides = recipe.side_models.values()
     for key, side, _ in sides:
         if side.placement == "colocated":

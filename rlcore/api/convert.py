@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError
 
 from rlcore.api.model_files import read_config
+from rlcore.api.resume import chosen_checkpoint, is_of_a_run
 from rlcore.config.schema import ModelConfig
 from rlcore.core.errors import RunError, UserError, first_line
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import is_classifier, read_scalar_architecture
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats import hf_folder
+from rlcore.formats.adapted_weights import holds_adapter
 from rlcore.formats.chat_template import read_chat_template
 from rlcore.formats.megatron_weights import is_megatron_checkpoint
 from rlcore.formats.pretrained import Pretrained, open_weights
@@ -26,12 +27,19 @@ from rlcore.weights.conversion import Conversion
 Direction = Literal["hf-to-megatron", "megatron-to-hf"]
 
 
-def convert(direction: Direction, model: ModelConfig, destination: str, dtype: str | None, shard_gib: float) -> None:
+def convert(
+    direction: Direction,
+    model: ModelConfig,
+    destination: str,
+    dtype: str | None,
+    shard_gib: float,
+    base: str | None = None,
+) -> None:
     """`model.path` is the source."""
     folder = Path(os.path.expanduser(destination)).resolve()  # noqa: PTH111 (pathlib raises for an unknown user)
     try:
         _check_destination(folder)
-        source = _open_source(direction, model)
+        source = _open_source(direction, model, base)
         shapes, new_dtype = SliceMap.of(source.architecture).hf_shapes, getattr(torch, dtype) if dtype else None
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         _check_room(
@@ -40,7 +48,7 @@ def convert(direction: Direction, model: ModelConfig, destination: str, dtype: s
         with progress("converting", sum(sizes.values())) as advance:
             conversion = Conversion(source, new_dtype, math.ceil(shard_gib * 2**30), advance)
             (conversion.to_megatron if direction == "hf-to-megatron" else conversion.to_hf)(folder)
-    except (OSError, SafetensorError, RuntimeError) as error:
+    except (OSError, RuntimeError) as error:
         cause: BaseException = error
         while isinstance(cause, RuntimeError) and cause.__context__:  # PyTorch's writer fails again while it unwinds
             cause = cause.__context__
@@ -50,15 +58,18 @@ def convert(direction: Direction, model: ModelConfig, destination: str, dtype: s
     say(f"The converted model is in {folder}")
 
 
-def _open_source(direction: Direction, model: ModelConfig) -> Pretrained:
+def _open_source(direction: Direction, model: ModelConfig, base: str | None) -> Pretrained:
     template = model.chat_template and read_chat_template(model.chat_template)
-    folder = hf_folder.fetch(model.path, weights=False, code=model.trust_remote_code)
+    path = str(chosen_checkpoint(Path(model.path).expanduser()).folder) if is_of_a_run(model.path) else model.path
+    folder = hf_folder.fetch(path, weights=False, code=model.trust_remote_code)
     _check_direction(direction, folder)
+    if base and not holds_adapter(folder):
+        raise UserError(f"--base has no effect: {folder} is not the checkpoint of a LoRA run")
     config, where = read_config(folder, model.config_overrides)
     architecture = (read_scalar_architecture if is_classifier(config) else read_architecture)(config, where, model)
     _check_small_files(folder, config, template, model.trust_remote_code)
-    folder = hf_folder.fetch(model.path, weights=True)
-    weights = open_weights(folder, architecture)
+    folder = hf_folder.fetch(path, weights=True)
+    weights = open_weights(folder, architecture, base)
     return Pretrained(folder, config, architecture, weights, architecture.vocab, chat_template=template)
 
 

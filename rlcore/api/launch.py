@@ -7,16 +7,17 @@ from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
+from rlcore.core.stop import StopRequest
 from rlcore.core.torchrun import started_by_torchrun
 
 
-def launcher_for(recipe: Recipe) -> AbstractContextManager[Launcher]:
+def launcher_for(recipe: Recipe, stop: StopRequest | None = None) -> AbstractContextManager[Launcher]:
     if recipe.launcher != "torchrun" and not started_by_torchrun():
-        return ray_launcher(recipe.ray)
+        return ray_launcher(recipe.ray, recipe.run.deadline)
     if recipe.launcher == "ray" or recipe.ray.address:
         setting = "ray.address" if recipe.ray.address else "launcher=ray"
         raise UserError(f"{setting} does not go with torchrun; drop one of them")
-    return torchrun_launcher()
+    return torchrun_launcher(recipe.run.deadline, stop)
 
 
 def serve() -> None:

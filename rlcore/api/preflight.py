@@ -52,6 +52,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     for data in [recipe.data, *recipe.eval.sets.values()]:
         data.path = resolve_path(data.path)
     recipe.sft.path = recipe.sft.path and resolve_path(recipe.sft.path)
+    if start := recipe.checkpoint.start_from:
+        recipe.checkpoint.start_from = str(Path(start).expanduser().absolute())
     return recipe
 
 

@@ -1,6 +1,10 @@
 """Reading every data block of a recipe in the way that its algorithm needs."""
 
+import hashlib
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Literal
 
 from rlcore.api.model_files import ModelFiles
@@ -28,6 +32,23 @@ class RunData:
     def longest_prompt(self) -> int:
         """Of those that an engine gets."""
         return max((len(task.prompt_ids) for own in [self.tasks, *self.eval_tasks.values()] for task in own), default=0)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of what is trained on, by the recipe's key. Checkpoints store them."""
+        rows = (json.dumps(task.row, sort_keys=True).encode() + task.prompt_ids.tobytes() for task in self.tasks)
+        return {"data.path": _sha256(chain(rows, _tokens(self.examples))), "sft.path": _sha256(_tokens(self.warm_up))}
+
+
+def _tokens(examples: list[Example]) -> Iterator[bytes]:
+    for group in chain.from_iterable(examples):
+        yield group.prompt_ids.tobytes() + b"".join(sample.trajectory.ids.tobytes() for sample in group.samples)
+
+
+def _sha256(parts: Iterator[bytes]) -> str:
+    checksum = hashlib.sha256()
+    for part in parts:
+        checksum.update(part)
+    return checksum.hexdigest()
 
 
 def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:

@@ -1,21 +1,28 @@
 """`rlcore train`: where the controller's side and the workers' side meet."""
 
+import math
+import time
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.algorithms.registry import Algorithm
+from rlcore.api.attempt import Attempt
+from rlcore.api.checkpoint_contents import CheckpointContents
 from rlcore.api.launch import launcher_for
-from rlcore.api.preflight import place_models, with_absolute_paths, worker_setup
-from rlcore.api.run_data import read_data
-from rlcore.api.wiring import Wiring
+from rlcore.api.preflight import PlacedModels, place_models, with_absolute_paths, worker_setup
+from rlcore.api.resume import find_start
+from rlcore.api.run_data import RunData, read_data
 from rlcore.config.load import to_yaml
-from rlcore.config.schema import RayConfig, Recipe
+from rlcore.config.schema import RayConfig, Recipe, RunConfig
 from rlcore.controller import run_folder
-from rlcore.controller.loop import run_loop
-from rlcore.core.errors import UserError
+from rlcore.core import scheduler
+from rlcore.core.errors import RankFailure, UserError
+from rlcore.core.stop import StopRequest
 from rlcore.families.architecture import Architecture
+from rlcore.families.slice_map import SliceMap
 from rlcore.monitor.console import say, warn
 from rlcore.tasks.scorer import Scorer
 
@@ -23,26 +30,56 @@ from rlcore.tasks.scorer import Scorer
 def train(recipe: Recipe, name: str) -> None:
     """`name` goes into the default `run.dir`."""
     path = Path(recipe.run.dir or run_folder.default_path(name)).expanduser().absolute()
-    recipe = with_absolute_paths(recipe)
-    has_rule = recipe.generates and recipe.reward.name
-    with launcher_for(recipe) as launcher, Scorer(recipe.reward) if has_rule else nullcontext() as scorer:
+    recipe, stop = with_absolute_paths(recipe), StopRequest(_time_to_stop(recipe.run))
+    rule = Scorer(recipe.reward, stop.check) if recipe.generates and recipe.reward.name else nullcontext()
+    with launcher_for(recipe, stop) as launcher, rule as scorer:
         algorithm = checked_algorithm(recipe)
         placed = place_models(recipe, algorithm.roles, launcher.devices, launcher.name)
         recipe = placed.recipe
         _advise_on_experts(recipe, placed.models["policy"].architecture)
         data = read_data(recipe, placed.models["policy"], scorer.answer_need if scorer else "nothing")
         recipe.train.steps = steps = _steps(recipe, data.rows)
-        setup = worker_setup(placed, data.longest_prompt)
-        # A cluster's address belongs to one launch, like the folder.
-        with run_folder.claim(path, to_yaml(replace(recipe, ray=RayConfig()))) as folder:
-            summary = [_method(recipe, algorithm), *placed.summary, *_sizes(recipe, steps, data.rows)]
-            say("\n".join([*summary, f"folder  {path}"]))
-            with folder.probe() as probe:
-                setup = replace(setup, shared_files=setup.shared_files | {"run.dir": probe})
-                workers = launcher.start(setup, setup.placement, recipe.parallel.threads)
-            parts = Wiring(placed, data, workers, scorer)
-            run_loop(parts.phases(algorithm, steps), parts.learner, parts.evaluator(), folder)
+        contents = _contents(placed, data)
+        summary = [_method(recipe, algorithm), *placed.summary, *_sizes(recipe, steps, data.rows), f"folder  {path}"]
+        with run_folder.claim(path) as folder:
+            _run_with_restarts(Attempt(launcher, placed, algorithm, data, scorer, contents, folder, stop), summary)
     say(f"The trained model is in {folder.final}")
+
+
+def _run_with_restarts(attempt: Attempt, summary: list[str]) -> None:
+    recipe = attempt.placed.recipe
+    limit = recipe.run.max_restarts if attempt.launcher.restarts_ranks and recipe.checkpoint.enabled else 0
+    for restarts in count():
+        start = find_start(attempt.folder, attempt.contents)
+        if start is None:
+            return say("This run is finished; a higher train.steps extends it.")
+        if not restarts:
+            say("\n".join(summary))
+        if start.checkpoint:
+            say(f"resume  after step {start.step}, from {start.checkpoint.folder}")
+        elif attempt.folder.has_results:
+            warn("this run has no checkpoint yet, so it starts again from the beginning")
+        try:
+            return attempt.run(start)
+        except RankFailure as failure:
+            if restarts == limit or attempt.stop.status:
+                raise
+            warn(f"{failure}\nThe workers start anew: restart {restarts + 1} of run.max_restarts={limit}.")
+
+
+def _time_to_stop(config: RunConfig) -> float:
+    limit = time.time() + 60 * (config.max_minutes or math.inf)
+    return min(limit, scheduler.time_to_stop(60 * config.margin_minutes))
+
+
+def _contents(placed: PlacedModels, data: RunData) -> CheckpointContents:
+    setup, fingerprints = worker_setup(placed, data.longest_prompt), data.fingerprints()
+    for role, source in setup.sources.items():
+        if (key := placed.models[role].key) not in fingerprints:
+            fingerprints[key] = source.weights.fingerprint(SliceMap.of(source.architecture))
+    # A cluster's address and the leave to change a run belong to one launch, like the folder.
+    saved = replace(placed.recipe, ray=RayConfig(), run=replace(placed.recipe.run, allow_changes=False))
+    return CheckpointContents(setup, to_yaml(saved), fingerprints)
 
 
 def _advise_on_experts(recipe: Recipe, policy: Architecture) -> None:

@@ -38,7 +38,14 @@ def remote_models(placed: PlacedModels, workers: WorkerGroup) -> dict[Role, Remo
 
 
 class Wiring:
-    def __init__(self, placed: PlacedModels, data: RunData, workers: WorkerGroup, scorer: Scorer | None) -> None:
+    def __init__(
+        self,
+        placed: PlacedModels,
+        data: RunData,
+        workers: WorkerGroup,
+        scorer: Scorer | None,
+        meanwhile: Callable[[], None],
+    ) -> None:
         self._recipe, self._data, self._models = placed.recipe, data, remote_models(placed, workers)
         self.learner = Learner(workers, placed.placement, self._models, LogprobGuard(logprob_bound(placed.recipe)))
         if placed.recipe.generates:
@@ -50,10 +57,12 @@ class Wiring:
                 EnginePool(workers, placed.placement),
                 frozenset() if rollout.ignore_eos else chat.stop_ids,
             )
-            self._rollouts = Rollouts(engines, chat, Reward(scorer, learned), placed.recipe.train.seed)
+            self._rollouts = Rollouts(engines, chat, Reward(scorer, learned), placed.recipe.train.seed, meanwhile)
             self._sampling = Sampling(rollout.max_new_tokens, rollout.temperature, stop_ids, tuple(rollout.stop))
 
-    def phases(self, algorithm: Algorithm, steps: int) -> list[Phase]:
+    def phases(self, algorithm: Algorithm) -> list[Phase]:
+        steps = self._recipe.train.steps
+        assert steps
         return [*([self._warm_up()] if self._recipe.sft.steps else []), self._main_phase(algorithm, steps)]
 
     def evaluator(self) -> Evaluator:

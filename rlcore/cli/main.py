@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from rlcore import __version__
-from rlcore.core.errors import RunError, Terminated, UserError
-from rlcore.core.torchrun import hosts_controller, started_by_torchrun
+from rlcore.core.errors import RankFailure, RunError, Terminated, UserError
+from rlcore.core.scheduler import ask_for_requeue
+from rlcore.core.stop import OUT_OF_TIME, Stopped
+from rlcore.core.torchrun import hosts_controller, prevent_restart, started_by_torchrun
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,7 +35,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             serve()
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
+        if not isinstance(error, RankFailure):
+            prevent_restart()
         return 2 if isinstance(error, UserError) else 1
+    except Stopped as stop:
+        print(stop, file=sys.stderr, flush=True)
+        if stop.status == OUT_OF_TIME:
+            if stop.made_progress:  # else every later allocation would end the same way
+                ask_for_requeue()
+            prevent_restart()
+        return stop.status
     except KeyboardInterrupt as stop:
         if _speaks_for_the_job():
             print("interrupted", file=sys.stderr)
@@ -56,13 +67,14 @@ def _parser() -> argparse.ArgumentParser:
     verify.set_defaults(run=_verify, print_config=False)
     convert = commands.add_parser("convert", help="convert a model's format", allow_abbrev=False)
     convert.add_argument("direction", choices=["hf-to-megatron", "megatron-to-hf"])
-    convert.add_argument("source", metavar="SRC", help="a folder, or a Hugging Face name")
+    convert.add_argument("source", metavar="SRC", help="a model, a checkpoint, or a run folder for its newest")
     convert.add_argument("destination", metavar="DST", help="a new or empty folder")
     convert.add_argument(
         "overrides", metavar="key=value", nargs="*", default=[], help="such as model.families.NAME=..."
     )
     convert.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the source's")
     convert.add_argument("--shard-gib", type=_size, default=1.0, metavar="N", help="the size of a file (default: 1)")
+    convert.add_argument("--base", metavar="MODEL", help="the base model of a LoRA checkpoint, if it has moved")
     convert.set_defaults(run=_convert, print_config=False)
     return parser
 
@@ -103,7 +115,7 @@ def _convert(options: argparse.Namespace) -> None:
     model = model_to_convert(options.source, options.overrides)
     from rlcore.api.convert import convert
 
-    convert(options.direction, model, options.destination, options.dtype, options.shard_gib)
+    convert(options.direction, model, options.destination, options.dtype, options.shard_gib, options.base)
 
 
 def _speaks_for_the_job() -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from rlcore.cluster.placement import Devices
-from rlcore.core.errors import RunError, UserError
+from rlcore.core.errors import RankFailure, RunError, UserError
 from rlcore.core.layout import Placement
 from rlcore.core.seat import Seat
 from rlcore.core.workers import Worker, WorkerGroup
@@ -21,12 +21,13 @@ class Launcher(Protocol):
 
     name: str
     devices: Devices
+    restarts_ranks: bool  # `start` may be called again
 
     def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
-        """Build a worker on every rank."""
+        """Build a worker on every rank, in place of any earlier ones."""
 
 
-class PeerLost(RunError):
+class PeerLost(RankFailure):
     """A collective failed only because another rank did."""
 
 
@@ -40,4 +41,4 @@ def failures_named_after(rank: int) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER_SIGNS):
             raise PeerLost(f"rank {rank} is stopping, because another rank has failed") from None
-        raise RunError(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}") from None
+        raise RankFailure(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}") from None

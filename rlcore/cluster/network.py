@@ -2,14 +2,14 @@
 
 import os
 import socket
-from datetime import timedelta
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+from rlcore.core.workers import COLLECTIVE_TIMEOUT
+
 LOOPBACK = "127.0.0.1"
 
 
@@ -27,6 +27,11 @@ def own_address_towards(host: str) -> str:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)  # only picks a route; nothing is sent
         return str(probe.getsockname()[0])
+
+
+def listen_on(address: str) -> socket.socket:
+    """On a port that the kernel picks, so that two runs never collide."""
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
 
 
 def join_world(device: torch.device, **rendezvous: Any) -> None:

@@ -4,8 +4,6 @@ torchrun ends the ranks of one node together, but tells the other nodes nothing.
 group, or is inside NCCL, would then wait until its timeout. The other nodes do notice when node 0 stops.
 """
 
-import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +12,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+from rlcore.cluster.hang_watch import exit_from_thread
 
 _GRACE_SECONDS = 10  # for the main thread to fail by itself, and clean up
 
@@ -41,5 +41,4 @@ def _watch(peer: int, group: dist.ProcessGroup) -> None:
         dist.recv(torch.zeros(1), peer, group)
         return
     time.sleep(_GRACE_SECONDS)
-    print(f"error: the node of rank {peer} has stopped; its own output says why", file=sys.stderr, flush=True)
-    os._exit(1)
+    exit_from_thread(f"the node of rank {peer} has stopped; its own output says why")

@@ -1,7 +1,8 @@
 """The process of one rank under Ray."""
 
 import os
-import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 import torch.distributed as dist
 
 from rlcore.cluster import hardware, network
+from rlcore.cluster.call_phases import advising_on_memory
 from rlcore.cluster.launcher import WorkerFactory, failures_named_after
+from rlcore.cluster.roll_call import Contact, Presence
 from rlcore.core.layout import Placement
 from rlcore.core.seat import Seat
-from rlcore.core.workers import Call, Worker
+from rlcore.core.workers import COLLECTIVE_TIMEOUT, Call, Worker
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,17 @@ class RankActor:
     _worker: Worker
 
     def __init__(self, rank: int, home: str) -> None:
-        self._rank = rank
-        os.environ["HOME"] = home  # Ray may run with a temporary one
-
-    def address(self) -> str:
         import ray
 
-        return str(ray.util.get_node_ip_address())
+        self._rank, self._presence = rank, Presence(ray.util.get_node_ip_address())
+        os.environ["HOME"] = home  # Ray may run with a temporary one
+
+    def contact(self) -> Contact:
+        return self._presence.contact
 
     def open_store(self) -> int:
-        """On a port that the kernel picks, so that two runs never collide."""
-        address = self.address()
-        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        address = self._presence.contact.address
+        listener = network.listen_on(address)
         port: int = listener.getsockname()[1]
         self._server = dist.TCPStore(
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -49,7 +51,7 @@ class RankActor:
         return port
 
     def start(self, job: Job) -> None:
-        with failures_named_after(self._rank):
+        with self._working_on("start"):
             address, bridged = job.addresses[self._rank], job.placement.sync_ranks
             torch.set_num_threads(job.threads or hardware.threads_per_rank(job.addresses.count(address)))
             network.use_network_of(address)
@@ -58,7 +60,7 @@ class RankActor:
                 store = dist.FileStore(str(job.meeting_point), -1)
             else:
                 store = dist.TCPStore(job.addresses[0], job.meeting_point)
-            store.set_timeout(network.COLLECTIVE_TIMEOUT)
+            store.set_timeout(COLLECTIVE_TIMEOUT)
             world = next(ranks for ranks in job.placement.worlds if self._rank in ranks)
             own_store = dist.PrefixStore(f"world{world.start}", store)
             network.join_world(job.device, store=own_store, rank=world.index(self._rank), world_size=len(world))
@@ -68,5 +70,10 @@ class RankActor:
             self._worker = job.factory(Seat(job.device, self._rank, bridge))
 
     def run(self, call: Call) -> Any:
-        with failures_named_after(self._rank):
+        with self._working_on(call.method):
             return call.run(self._worker)
+
+    @contextmanager
+    def _working_on(self, method: str) -> Iterator[None]:
+        with self._presence.busy(), failures_named_after(self._rank), advising_on_memory(self._rank, method):
+            yield

@@ -3,39 +3,39 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlcore.cluster import hardware
-from rlcore.cluster.launcher import PeerLost, WorkerFactory
+from rlcore.cluster.launcher import WorkerFactory
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.ray_actor import Job, RankActor
+from rlcore.cluster.ray_group import RayGroup
 from rlcore.compat.ray_cluster import joined_ray
 from rlcore.compat.ray_local import local_ray
-from rlcore.config.schema import RayConfig
-from rlcore.core.errors import RunError, UserError, first_line
+from rlcore.config.schema import DeadlineConfig, RayConfig
+from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
-from rlcore.core.workers import Call, WorkerGroup
-
-_ROOT_CAUSE_SECONDS = 15  # how long after a lost connection to wait for the failure behind it
+from rlcore.core.workers import WorkerGroup
 
 
 @contextmanager
-def ray_launcher(config: RayConfig) -> Iterator["RayLauncher"]:
+def ray_launcher(config: RayConfig, deadlines: DeadlineConfig | None = None) -> Iterator["RayLauncher"]:
     with ExitStack() as cleanup:
-        yield RayLauncher(config, cleanup)
+        yield RayLauncher(config, deadlines or DeadlineConfig(), cleanup)
 
 
 class RayLauncher:
     name = "ray"
+    restarts_ranks = True
 
-    def __init__(self, config: RayConfig, cleanup: ExitStack) -> None:
-        self._cleanup, self._wait_seconds = cleanup, config.wait_seconds
+    def __init__(self, config: RayConfig, deadlines: DeadlineConfig, cleanup: ExitStack) -> None:
+        self._cleanup, self._wait_seconds, self._deadlines = cleanup, config.wait_seconds, deadlines
+        self._ranks, self._has_started = ExitStack(), False  # Ray itself ends the last ranks, when we leave it
         self._address = config.address or os.environ.get("RAY_ADDRESS")
         if self._address:
             cleanup.enter_context(joined_ray(self._address))
@@ -46,19 +46,22 @@ class RayLauncher:
             self.devices = Devices("cpu")
 
     def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
-        meeting_point: Path | int
-        if not self._address:
-            meeting_point = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlcore-"))) / "store"
+        self._ranks.close()
+        if not self._address and not self._has_started:
             # Ray's CPUs only count slots: ranks may share cores.
             self._cleanup.enter_context(local_ray(cpus=placement.size, gpus=self.devices.count))
-        actors = self._place_actors(placement)
-        addresses = _RayFuture([actor.address.remote() for actor in actors]).result()
+        self._has_started = True
+        group = RayGroup(dict(enumerate(self._place_actors(placement))), self._deadlines)
+        group.contacts = dict(enumerate(group.set_up("contact")))
+        meeting_point: Path | int
         if self._address:
-            (meeting_point,) = _RayFuture([actors[0].open_store.remote()]).result()
+            (meeting_point,) = group.subset(range(1)).set_up("open_store")
+        else:
+            meeting_point = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlcore-"))) / "store"
         device = torch.device("cuda", 0) if self.devices.kind == "cuda" else torch.device("cpu")
-        job = Job(factory, placement, device, threads, addresses, meeting_point)
-        _RayFuture([actor.start.remote(job) for actor in actors]).result()
-        return _RayGroup(dict(enumerate(actors)))
+        addresses = [contact.address for contact in group.contacts.values()]
+        group.set_up("start", Job(factory, placement, device, threads, addresses, meeting_point))
+        return group
 
     def _place_actors(self, placement: Placement) -> list[Any]:
         """All or nothing, with a bundle for each TP group: Ray never splits a bundle over nodes."""
@@ -67,6 +70,7 @@ class RayLauncher:
 
         resource = "GPU" if self.devices.kind == "cuda" else "CPU"
         group = ray.util.placement_group([{resource: float(block)} for block in placement.blocks], strategy="PACK")
+        self._ranks.callback(ray.util.remove_placement_group, group)  # which kills its actors, even stopped ones
         if not group.wait(self._wait_seconds):
             free = ray.available_resources().get(resource, 0)
             raise UserError(
@@ -95,44 +99,3 @@ def _cluster_devices(config: RayConfig) -> Devices:
         time.sleep(1)
     kind, resource = ("cuda", "GPU") if any(node.get("GPU") for node in nodes) else ("cpu", "CPU")
     return Devices(kind, tuple(int(node.get(resource, 0)) for node in nodes))
-
-
-class _RayGroup(WorkerGroup):
-    def __init__(self, actors: dict[int, Any]) -> None:
-        self._actors, self.size = actors, len(actors)
-
-    def dispatch(self, calls: Sequence[Call]) -> "_RayFuture":
-        answers = [actor.run.remote(call) for actor, call in zip(self._actors.values(), calls, strict=True)]
-        return _RayFuture(answers, first_rank=min(self._actors))
-
-    def subset(self, ranks: range) -> WorkerGroup:
-        return _RayGroup({rank: self._actors[rank] for rank in ranks})
-
-
-@dataclass(frozen=True)
-class _RayFuture:
-    references: list[Any]
-    first_rank: int = 0
-
-    def result(self) -> list[Any]:
-        """Takes the answers as they come: a failed rank's peers may be stuck in a collective for good."""
-        import ray
-
-        results, pending = {}, self.references
-        consequence, give_up = None, float("inf")
-        while pending and time.monotonic() < give_up:
-            ready, pending = ray.wait(pending, timeout=1)
-            for reference in ready:
-                rank = self.references.index(reference)
-                try:
-                    results[rank] = ray.get(reference)
-                except ray.exceptions.RayTaskError as error:
-                    if not isinstance(error.cause, PeerLost):
-                        raise error.cause from None
-                    consequence, give_up = error.cause, min(give_up, time.monotonic() + _ROOT_CAUSE_SECONDS)
-                except ray.exceptions.RayError as error:
-                    death = f"rank {self.first_rank + rank} died; it may have run out of memory"
-                    raise RunError(f"{death}. {first_line(error)}") from None
-        if consequence:
-            raise consequence
-        return [results[rank] for rank in range(len(self.references))]

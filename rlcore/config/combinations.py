@@ -22,8 +22,20 @@ def check_combinations(recipe: Recipe) -> None:
         )
     if recipe.generates and not (recipe.reward.name or recipe.reward.model.path):
         raise UserError("reward.name=null leaves no reward; name one, or set reward.model.path")
+    if recipe.checkpoint.best:
+        _check_best(recipe.checkpoint.best, list(recipe.eval.sets))
     if not recipe.is_supervised:
         _check_reinforcement(recipe)
+
+
+def _check_best(metric: str, sets: list[str]) -> None:
+    if not sets:
+        raise UserError(f"checkpoint.best={metric} needs an evaluation, and eval.sets is empty")
+    if not metric.startswith(tuple(f"eval/{name}/" for name in sets)):
+        raise UserError(
+            f"checkpoint.best={metric} must be eval/SET/METRIC, such as eval/{sets[0]}/reward; "
+            f"the sets are {', '.join(sets)}"
+        )
 
 
 def _check_split(split: SplitConfig, key: str) -> None:

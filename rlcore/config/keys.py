@@ -1,7 +1,8 @@
 """Looking keys up in the schema."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import is_dataclass
+from functools import reduce
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -16,6 +17,19 @@ def all_keys(block: Any = Recipe, prefix: str = "") -> Iterator[str]:
             yield from all_keys(hint, f"{prefix}{name}.")
         else:
             yield prefix + name
+
+
+def value_of(recipe: Recipe, key: str) -> Any:
+    return reduce(getattr, key.split("."), recipe)
+
+
+def is_within(key: str, blocks: Iterable[str]) -> bool:
+    """`blocks` holds keys, or whole blocks of them."""
+    return any(f"{key}.".startswith(f"{block}.") for block in blocks)
+
+
+def as_typed(value: Any) -> str:
+    return {"None": "null", "True": "true", "False": "false"}.get(str(value), str(value))
 
 
 def type_of(path: Sequence[str]) -> Any:

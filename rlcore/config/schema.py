@@ -20,6 +20,7 @@ from rlcore.config.rules import (
 )
 from rlcore.core.roles import Role
 
+_DEADLINE = above(0), at_most(500_000)  # below the timeout of a collective
 _KL_IN_REWARD = {"kl_in": "reward"}
 _SUPERVISED = {"eval": {"metric": "loss"}}
 # Where an algorithm's defaults differ from those of the fields below.
@@ -231,8 +232,13 @@ class SftWarmupConfig:
 
 @dataclass
 class CheckpointConfig:
-    every: int = reserved(0)
-    keep: int = reserved(2)
+    enabled: bool = True
+    every: int = setting(50, at_least(0))
+    keep: int | None = setting(2, Rule(lambda count: count > 0, "must be at least 1, or null to keep all"))
+    best: str | None = setting(None, NOT_EMPTY)
+    best_mode: str = setting("auto", one_of("auto", "max", "min"))
+    overlap: bool = False
+    start_from: str | None = setting(None, NOT_EMPTY)
 
 
 @dataclass
@@ -243,8 +249,25 @@ class EvalConfig:
 
 
 @dataclass
+class DeadlineConfig:
+    """The seconds that the ranks have for one call of each phase."""
+
+    start: float = setting(3600.0, *_DEADLINE)
+    rollout: float = setting(1800.0, *_DEADLINE)
+    forward: float = setting(7200.0, *_DEADLINE)
+    update: float = setting(7200.0, *_DEADLINE)
+    weight_sync: float = setting(1800.0, *_DEADLINE)
+    save: float = setting(3600.0, *_DEADLINE)
+
+
+@dataclass
 class RunConfig:
     dir: str | None = setting(None, NOT_EMPTY)
+    allow_changes: bool = False
+    max_restarts: int = setting(3, at_least(0))
+    max_minutes: float | None = setting(None, above(0))
+    margin_minutes: float = setting(5.0, above(0))
+    deadline: DeadlineConfig = field(default_factory=DeadlineConfig)
 
 
 @dataclass

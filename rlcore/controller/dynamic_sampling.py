@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rlcore.config.schema import DynamicSamplingConfig
-from rlcore.controller.source import Source, Taken
+from rlcore.controller.source import Source, State, Taken
 from rlcore.core.errors import RunError, suggest
 from rlcore.core.trajectory import Group
 from rlcore.monitor.console import warn
@@ -35,6 +35,12 @@ class DynamicSampling:
         counts = {"rounds": rounds, "filtered_ratio": 1 - len(useful) / len(drawn), "groups": len(useful[:count])}
         metrics = rollout_metrics(drawn, useful[:count]) | {f"rollout/{name}": value for name, value in counts.items()}
         return Taken(useful[:count], drawn, metrics)
+
+    def state(self) -> State:
+        return self.source.state()
+
+    def restore(self, state: State) -> None:
+        self.source.restore(state)
 
     def _differs(self, group: Group) -> bool:
         return len({parts[self.config.part] for parts in _parts(group) if self.config.part in parts}) > 1

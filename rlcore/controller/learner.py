@@ -12,6 +12,7 @@ import numpy as np
 from rlcore.config.schema import TrainConfig
 from rlcore.controller.guard import LogprobGuard
 from rlcore.controller.remote_model import RemoteModel
+from rlcore.controller.source import State
 from rlcore.core.batch import Counts, LossReport, TrainGroup, annotated, mean_metrics, samples_of
 from rlcore.core.errors import RunError
 from rlcore.core.layout import Placement
@@ -82,6 +83,12 @@ class Learner:
 
     def save_policy(self, folder: Path) -> None:
         self.models["policy"].ranks.call_all(Worker.save_policy, folder).result()
+
+    def state(self) -> State:
+        return {"skips_in_a_row": dict(self._skips_in_a_row)}
+
+    def restore(self, state: State) -> None:
+        self._skips_in_a_row = Counter(state["skips_in_a_row"])
 
     def peak_memory_gib(self) -> float:
         return max(self.workers.call_all(Worker.peak_memory).result()) / 2**30

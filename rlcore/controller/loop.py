@@ -1,44 +1,119 @@
 """The one training loop."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
+from rlcore.controller.checkpoints import Checkpoints
 from rlcore.controller.evaluation import Evaluator
 from rlcore.controller.learner import Learner
 from rlcore.controller.phases import Phase
+from rlcore.controller.rollouts import RewardBroken
 from rlcore.controller.run_folder import RunFolder
-from rlcore.monitor.console import step_display
+from rlcore.controller.run_log import RunLog
+from rlcore.controller.source import State
+from rlcore.core.stop import Stopped, StopRequest
+from rlcore.monitor.console import StepDisplay, step_display
 from rlcore.monitor.metrics import Metrics, Stopwatch, token_count
 
+_STOPPING = "stopping after a save; Ctrl-C now exits without one"
 
-def run_loop(phases: Sequence[Phase], learner: Learner, evaluator: Evaluator, folder: RunFolder) -> None:
-    plan = [(phase, own_step) for phase in phases for own_step in range(1, phase.steps + 1)]
-    with step_display(len(plan)) as display:
 
-        def report(step: int, metrics: Metrics) -> None:
-            folder.write_metrics(step, metrics)
-            display.show(step, metrics)
+@dataclass
+class Loop:
+    """Work is abandoned only outside an update, so the ranks always hold the last finished step."""
 
-        learner.sync_weights(version=0)
-        if evaluator.sets:
-            report(0, evaluator.run(0))
+    phases: Sequence[Phase]
+    learner: Learner
+    evaluator: Evaluator
+    checkpoints: Checkpoints
+    folder: RunFolder
+    log: RunLog
+    stop: StopRequest
 
-        for step, (phase, own_step) in enumerate(plan, start=1):
-            clock, ends_phase = Stopwatch(), own_step == phase.steps
-            with clock("step"):
-                taken = phase.source.take(phase.train.prompts_per_step, clock)
-                folder.write_samples(step, taken.drawn)
-                with clock("update"):
-                    batch, metrics = phase.batch(taken.groups, own_step)
-                    metrics |= learner.update(batch, phase.update(own_step))
-            if step == len(plan):  # before anything else can fail
-                learner.save_policy(folder.final)
-            elif ends_phase:
-                learner.start_afresh()
-            with clock("step"), clock("weight_sync"):
-                learner.sync_weights(version=step)
-            metrics |= taken.metrics | clock.metrics
-            metrics["perf/tokens_per_second"] = token_count(taken.drawn) / metrics["time/step"]
-            metrics["perf/peak_memory_gib"] = learner.peak_memory_gib()
-            if ends_phase or evaluator.is_due(step):
-                metrics |= evaluator.run(step)
-            report(step, metrics)
+    def __post_init__(self) -> None:
+        self._ends = list(accumulate(phase.steps for phase in self.phases))
+        self._progress = self._progress_at(0)  # of the last finished step: a rollout moves its source on at once
+
+    def restore(self, progress: State) -> None:
+        self.learner.restore(progress["learner"])
+        for phase, state in zip(self.phases, progress["phases"], strict=True):
+            phase.restore(state)
+        self._progress = self._progress_at(progress["step"])
+
+    def run(self) -> None:
+        first, last = self._progress["step"], self._ends[-1]
+        with step_display(last) as display, self.stop.deferring_signals(_STOPPING):
+            try:
+                self._take_up(first, display)
+                for step in range(first + 1, last + 1):
+                    self._conclude(step, self._train(step), display)
+                    if self.checkpoints.is_due(step):
+                        self.checkpoints.begin(self._progress)
+            except RewardBroken:  # a judge that is down costs no training
+                self._save()
+                raise
+            except Stopped as stop:
+                self._save()
+                newest = self.checkpoints.newest()
+                outcome = f"a run with run.dir={self.folder.path} continues from step {self._progress['step']}"
+                is_saved = self.checkpoints.config.enabled and newest is not None
+                progressed = is_saved and self._progress["step"] > first
+                raise Stopped(stop.status, outcome if is_saved else "", made_progress=progressed) from None
+            self._save()
+            self.folder.mark(finished_at=last)
+
+    def _take_up(self, step: int, display: StepDisplay) -> None:
+        """Do what the step that the run starts from still owes. For step 0, that is the first evaluation."""
+        if step == self._ends[-1]:
+            self._save_final()
+        self.learner.sync_weights(version=step)
+        if step not in self.log.evaluations:
+            self._conclude(step, {}, display)
+        self.checkpoints.prune()
+
+    def _train(self, step: int) -> Metrics:
+        phase, end = next((phase, end) for phase, end in zip(self.phases, self._ends, strict=True) if step <= end)
+        own_step, clock = step - end + phase.steps, Stopwatch()
+        self.stop.check()
+        self.checkpoints.commit_if_written()
+        with clock("step"):
+            taken = phase.source.take(phase.train.prompts_per_step, clock)
+            self.stop.check()
+            self.log.write_samples(step, taken.drawn)
+            with clock("update"):
+                batch, metrics = phase.batch(taken.groups, own_step)
+                metrics |= self.learner.update(batch, phase.update(own_step))
+        if step == self._ends[-1]:  # before anything else can fail
+            self._save_final()
+        elif step == end:
+            self.learner.start_afresh()
+        self._progress = self._progress_at(step)
+        with clock("step"), clock("weight_sync"):
+            self.learner.sync_weights(version=step)
+        metrics |= taken.metrics | clock.metrics
+        metrics["perf/tokens_per_second"] = token_count(taken.drawn) / metrics["time/step"]
+        metrics["perf/peak_memory_gib"] = self.learner.peak_memory_gib()
+        return metrics
+
+    def _conclude(self, step: int, metrics: Metrics, display: StepDisplay) -> None:
+        """Evaluate if that is due, and report. An evaluation that is abandoned is made up for by the next start."""
+        try:
+            if step in (0, *self._ends) or self.evaluator.is_due(step):
+                metrics |= self.evaluator.run(step)
+        finally:
+            if metrics:
+                self.log.write_metrics(step, metrics)
+                display.show(step, metrics)
+        self.checkpoints.check_best_metric(step)
+
+    def _save(self) -> None:
+        self.checkpoints.begin(self._progress)
+        self.checkpoints.commit()
+
+    def _save_final(self) -> None:
+        with self.folder.replacing_final() as new:
+            self.learner.save_policy(new)
+
+    def _progress_at(self, step: int) -> State:
+        return {"step": step, "learner": self.learner.state(), "phases": [phase.state() for phase in self.phases]}

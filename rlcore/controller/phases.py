@@ -8,7 +8,7 @@ from rlcore.algorithms.schedules import learning_rate
 from rlcore.config.schema import OptimConfig, TrainConfig
 from rlcore.controller.batches import AdvantageEstimation, Models, supervised_batch
 from rlcore.controller.learner import Update
-from rlcore.controller.source import Source
+from rlcore.controller.source import Source, State
 from rlcore.core.batch import TrainGroup
 from rlcore.core.trajectory import Group
 from rlcore.monitor.metrics import Metrics
@@ -25,6 +25,10 @@ class Phase(Protocol):
 
     def update(self, step: int) -> Update: ...
 
+    def state(self) -> State: ...
+
+    def restore(self, state: State) -> None: ...
+
 
 @dataclass
 class Supervised:
@@ -40,6 +44,12 @@ class Supervised:
 
     def update(self, step: int) -> Update:
         return Update.of(self.train, step, self.objective, learning_rate(self.optim, step, self.steps))
+
+    def state(self) -> State:
+        return {"source": self.source.state()}
+
+    def restore(self, state: State) -> None:
+        self.source.restore(state["source"])
 
 
 @dataclass
@@ -59,3 +69,13 @@ class Reinforcement:
         lr = learning_rate(recipe.optim, step - frozen, self.steps - frozen) if step > frozen else None
         critic_lr = learning_rate(recipe.critic.optim, step, self.steps) if "critic" in self.estimate.models else None
         return Update.of(self.train, step, "reinforcement", lr, critic_lr)
+
+    def state(self) -> State:
+        kl = {"first": self.estimate.recipe.algorithm.kl_coef, "now": self.estimate.kl_coef}
+        return {"source": self.source.state(), "kl_coef": kl}
+
+    def restore(self, state: State) -> None:
+        self.source.restore(state["source"])
+        config, kl = self.estimate.recipe.algorithm, state.get("kl_coef")
+        if config.kl_target and kl and kl["now"] and kl["first"] == config.kl_coef:  # else the user has changed it
+            self.estimate.kl_coef = kl["now"]

@@ -1,7 +1,7 @@
 """From tasks to scored groups: generate, decode, reward."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rlcore.controller.reward import Reward
@@ -28,6 +28,7 @@ class Rollouts:
     chat: ChatFormat
     reward: Reward
     seed: int
+    meanwhile: Callable[[], None] = lambda: None  # called between polls; it may raise to abandon the rollout
     _request_ids: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def run(
@@ -44,7 +45,7 @@ class Rollouts:
                 for draw, task in tasks.items()
                 for sample in range(group_size)
             ]
-            trajectories = generate(self.engine, requests)
+            trajectories = generate(self.engine, requests, self.meanwhile)
         with clock("reward"):
             own_tasks = [tasks[request.stream.draw] for request in requests]
             samples = iter(self._score(own_tasks, trajectories, sampling, patience))

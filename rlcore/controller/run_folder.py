@@ -1,95 +1,147 @@
-"""A run's folder. docs/runs.md describes its format."""
+"""A run's folder, and the claim of one process to it. docs/runs.md describes its format."""
 
+import fcntl
 import json
-import math
 import os
 import secrets
 import shutil
+import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
+
+import psutil
 
 from rlcore import __version__
+from rlcore.core import scheduler, torchrun
 from rlcore.core.errors import UserError
-from rlcore.core.trajectory import Group
-from rlcore.monitor.metrics import Metrics
-from rlcore.monitor.tensorboard_log import tensorboard_log
+from rlcore.core.files import partial_name, remove_folder, remove_partials, replace_text, sync, writing
+from rlcore.formats import checkpoint
+from rlcore.formats.hf_folder import read_json
+from rlcore.monitor.console import warn
 
-FORMAT_VERSION = 1
-MAX_SAVED_SAMPLES = 256
+FORMAT_VERSION = 2
+MARKER_FILE = "run.json"
+_LOCK_FILE = ".lock"
+_RESULTS = ("metrics.jsonl", "samples", "final", checkpoint.FOLDER)
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    log_to_tensorboard: Callable[[int, Metrics], None]
 
     @property
     def final(self) -> Path:
         return self.path / "final"
 
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def has_results(self) -> bool:
+        return any((self.path / name).exists() for name in _RESULTS)
+
+    @property
+    def finished_at(self) -> int | None:
+        """The last step, if nothing is left to do for it."""
+        return read_json(self.path / MARKER_FILE).get("finished_at")
+
+    def mark(self, *, finished_at: int | None) -> None:
+        marker = {"format": FORMAT_VERSION, "rlcore": __version__, "finished_at": finished_at}
+        with writing(self.path / MARKER_FILE):
+            replace_text(self.path / MARKER_FILE, json.dumps(marker))
+
     @contextmanager
     def probe(self) -> Iterator[Path]:
         """A file with a new name. A node that sees it sees this folder, not another one at the same path."""
-        file = self.path / f".probe-{secrets.token_hex(8)}"
-        file.touch()
+        file = partial_name(self.path / ".probe")
+        with writing(file):
+            file.touch()
         try:
             yield file
         finally:
             file.unlink()
 
-    def write_metrics(self, step: int, metrics: Metrics) -> None:
-        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps({"step": step, **row}) + "\n")
-        self.log_to_tensorboard(step, metrics)
+    @contextmanager
+    def replacing_final(self) -> Iterator[Path]:
+        """Yields a name for the new one. Only the controller commits: a rank may outlive it by a moment."""
+        new = partial_name(self.final)
+        yield new
+        with writing(self.final):
+            remove_folder(self.final)
+            new.rename(self.final)
+            sync(self.path)
 
-    def write_samples(self, step: int, groups: Sequence[Group]) -> None:
-        """The first groups of a step are a fair selection, since the prompts come shuffled."""
-        rows = [
-            {
-                "group": group.draw,
-                "prompt": group.prompt,
-                "response": sample.response,
-                "prompt_ids": group.prompt_ids.tolist(),
-                "response_ids": sample.trajectory.ids.tolist(),
-                "finish_reason": sample.trajectory.finish_reason,
-                "reward": sample.score.reward if sample.score else None,
-            }
-            for group in groups[: max(1, MAX_SAVED_SAMPLES // len(groups[0].samples))]
-            for sample in group.samples[:MAX_SAVED_SAMPLES]
-        ]
-        (self.path / "samples").mkdir(exist_ok=True)
-        (self.path / "samples" / f"step_{step}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    def remove_leftovers(self) -> None:
+        remove_partials(self.path)
+        remove_partials(self.path / checkpoint.FOLDER)
 
 
 def default_path(recipe_name: str) -> Path:
-    job = os.environ.get("SLURM_JOB_ID") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    """The same after a requeue by Slurm, and after a restart by torchrun."""
+    moment, token = time.time(), secrets.token_hex(3)
+    if torchrun.max_restarts():
+        moment, token = psutil.Process(os.getppid()).create_time(), f"{os.getppid():06x}"
+    job = scheduler.job_id() or f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(moment))}-{token}"
     return Path("runs", f"{recipe_name}-{job}")
 
 
 @contextmanager
-def claim(path: Path, recipe_yaml: str) -> Iterator[RunFolder]:
-    """Take a new or empty folder. A run that ends before it has any result leaves it empty again."""
-    marker, recipe, events = path / "run.json", path / "recipe.yaml", path / "tensorboard"
+def claim(path: Path) -> Iterator[RunFolder]:
+    """Take a run's folder, or a new or empty one. A run that ends before it has any result leaves it empty again."""
+    folder = RunFolder(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()):
-            raise FileExistsError
-        with marker.open("x") as file:  # of two runs that got this far, one fails here
-            json.dump({"format": FORMAT_VERSION, "rlcore": __version__}, file)
-    except FileExistsError:
-        raise UserError(f"run.dir={path} is already in use; choose a new or empty folder") from None
+        _check_kind(path)
+        lock = (path / _LOCK_FILE).open("a+")
     except OSError as error:
         raise UserError(f"run.dir={path} cannot be written: {error.strerror}") from None
+    with lock:
+        _take(lock, path)
+        try:
+            folder.remove_leftovers()
+            if not (path / MARKER_FILE).exists():
+                folder.mark(finished_at=None)
+            yield folder
+        finally:
+            folder.remove_leftovers()
+            if not folder.has_results:
+                shutil.rmtree(path / "tensorboard", ignore_errors=True)
+                for file in (folder.recipe, path / MARKER_FILE, path / _LOCK_FILE):
+                    file.unlink(missing_ok=True)
+
+
+def _check_kind(path: Path) -> None:
+    if not (path / MARKER_FILE).exists():
+        # A run that was killed in its first moment has left no more than these.
+        if any(not file.name.startswith((_LOCK_FILE, f"{MARKER_FILE}.partial-")) for file in path.iterdir()):
+            raise UserError(f"run.dir={path} is already in use, and not by a run; choose a new or empty folder")
+        return
+    version = read_json(path / MARKER_FILE).get("format")
+    if version == 1:
+        raise UserError(f"run.dir={path} is already in use, by a run of format 1, which saved no checkpoints to resume")
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"run.dir={path} has format {version}, and this rlcore reads up to {FORMAT_VERSION}; upgrade it"
+        )
+
+
+def _take(lock: TextIO, path: Path) -> None:
+    """The kernel lets go of the lock however its process ends."""
     try:
-        recipe.write_text(recipe_yaml, encoding="utf-8")
-        with tensorboard_log(events) as log:
-            yield RunFolder(path, log)
-    finally:
-        if set(path.glob("*")) <= {marker, recipe, events}:
-            shutil.rmtree(events, ignore_errors=True)
-            recipe.unlink(missing_ok=True)
-            marker.unlink(missing_ok=True)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.seek(0)
+        owner = lock.read() or "another process"
+        raise UserError(
+            f"run.dir={path} is already in use by {owner}; stop that run, or choose another folder"
+        ) from None
+    except OSError as error:
+        warn(f"{path} cannot be locked ({error.strerror}), so see to it that no other run uses it")
+    with suppress(OSError):  # only for that message
+        os.ftruncate(lock.fileno(), 0)
+        os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -1,6 +1,6 @@
 """The protocol of a generation engine: token ids in; token ids, log-probs and finish reasons out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -57,9 +57,12 @@ class Engine(Protocol):
         """Go on generating, with the weights that the engine has now."""
 
 
-def generate(engine: Engine, requests: Sequence[Request]) -> list[Trajectory]:
+def generate(
+    engine: Engine, requests: Sequence[Request], meanwhile: Callable[[], None] = lambda: None
+) -> list[Trajectory]:
     engine.submit(requests)  # in one call, so that batching, and so rounding, is repeatable
     finished: dict[int, Trajectory] = {}
     while len(finished) < len(requests):
+        meanwhile()
         finished |= {completion.request_id: completion.trajectory for completion in engine.poll()}
     return [finished[request.id] for request in requests]

@@ -13,6 +13,10 @@ class RunError(Exception):
     """A run that cannot go on. If another process failed, the message holds its traceback."""
 
 
+class RankFailure(RunError):
+    """A rank died, hung or crashed, through no fault of the user's. Starting the ranks anew may help."""
+
+
 class Terminated(KeyboardInterrupt):
     """SIGTERM, raised so that it unwinds the way Ctrl-C does."""
 

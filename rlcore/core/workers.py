@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
@@ -9,6 +10,9 @@ from rlcore.core.batch import LossReport, Share
 from rlcore.core.engine import Engine
 from rlcore.core.roles import ObjectiveName, Role
 from rlcore.core.trajectory import TokenValues
+
+# Longer than any of `run.deadline`, which can name the rank that a collective waits for. A dead peer ends it at once.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 P = ParamSpec("P")
 Argument = TypeVar("Argument")
@@ -45,6 +49,18 @@ class Worker(Engine, Protocol):
 
     def save_policy(self, folder: Path) -> None:
         """Write the policy as a Hugging Face folder."""
+
+    def begin_saving(self, folder: Path, roles: Sequence[Role], in_background: bool) -> None:
+        """Write this rank's part of those roles, as they are now, into a checkpoint's folder."""
+
+    def is_saved(self) -> bool:
+        """`end_saving` would not wait."""
+
+    def end_saving(self) -> Any:
+        """Wait, and return each role's `DataFile`, or the `OSError` that prevented them."""
+
+    def load_state(self, folder: Path, roles: Sequence[Role]) -> None:
+        """Take those roles from a checkpoint of any layout."""
 
     def peak_memory(self) -> int:
         """In bytes: allocated memory on a GPU, resident memory on a CPU."""

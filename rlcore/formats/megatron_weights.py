@@ -1,8 +1,5 @@
 """Weights in a Megatron-Core distributed checkpoint, checked against the model's config. See docs/convert.md."""
 
-import functools
-import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,38 +9,27 @@ from torch import Tensor
 
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Region, Slice, SliceMap
-from rlcore.families.tensors import EMBEDDING, OUTPUT, Index, Shape
+from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.families.tensors import EMBEDDING, OUTPUT, Shape
 from rlcore.formats.hf_folder import read_json
 from rlcore.formats.hf_weights import read_headers
 from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, some_tensors
-from rlcore.formats.torch_dist import METADATA_FILE, Chunk, GlobalTensor, read_tensors
+from rlcore.formats.torch_dist import METADATA_FILE, GlobalTensor, StoredTensors
 
 FORMAT_VERSION = 1
-BACKEND_FILE = "metadata.json"  # Megatron's own
 ORIGIN_FILE = "rlcore.json"  # how the tensors were named and typed in the Hugging Face folder
 UNUSED_FILE = "unused.safetensors"
 
 
 @dataclass(frozen=True)
 class MegatronWeights(StoredWeights):
-    chunks: dict[tuple[str, Index], list[Chunk]]
+    stored: StoredTensors
 
     def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
-        load = functools.lru_cache(maxsize=1)(Chunk.load)  # neighbours often share a chunk
+        read = self.stored.reader()
         for piece in pieces:
-            values = torch.empty(piece.shape, dtype=self.tensors[piece.hf_name].dtype)
-            for chunk, common in self.overlaps(piece):
-                stored = load(chunk)[(0,) * len(piece.index)]
-                values[_within(common, piece.region)] = stored[_within(common, chunk.region[len(piece.index) :])]
-            yield piece, values
-
-    def overlaps(self, piece: Slice) -> Iterator[tuple[Chunk, Region]]:
-        for chunk in self.chunks.get((piece.key, piece.index), []):
-            axes = zip(piece.region, chunk.region[len(piece.index) :], strict=True)
-            common = tuple(range(max(ours.start, its.start), min(ours.stop, its.stop)) for ours, its in axes)
-            if all(common):
-                yield chunk, common
+            room = torch.empty(piece.shape, dtype=self.tensors[piece.hf_name].dtype)
+            yield piece, read(piece.key, piece.index, piece.region, room)
 
 
 def hidden_sizes(model: Architecture) -> dict[str, int]:
@@ -55,26 +41,19 @@ def is_megatron_checkpoint(folder: Path) -> bool:
     return (folder / METADATA_FILE).exists() or (folder / ORIGIN_FILE).exists() or any(folder.glob("*.distcp"))
 
 
-def open_megatron_weights(folder: Path, model: Architecture) -> MegatronWeights:
+def open_megatron_weights(folder: Path, slice_map: SliceMap) -> MegatronWeights:
     """It may have been saved at any layout, and by Megatron itself."""
+    model = slice_map.model
     names, tied_copy, has_unused = _read_origin(folder, model)
-    slice_map, stored = SliceMap.of(model), read_tensors(folder)
-    expected = slice_map.stored_shapes()
-    _check_keys(folder, stored, expected, model)
-    chunks: dict[tuple[str, Index], list[Chunk]] = defaultdict(list)
-    pieces = slice_map.whole()
-    for key, axes in {piece.key: len(piece.index) for piece in pieces}.items():
-        for chunk in stored[key].chunks:
-            chunks[key, tuple(axis.start for axis in chunk.region[:axes])].append(chunk)
-    tensors = {
-        each.hf_name: names.get(each.hf_name) or StoredTensor(each.hf_name, stored[each.key].dtype) for each in pieces
-    }
-    unused = {header.name: header.file for header in read_headers(folder / UNUSED_FILE)} if has_unused else {}
-    weights = MegatronWeights(tensors, tied_copy, unused, chunks)
+    stored, pieces = StoredTensors(folder), slice_map.whole()
+    _check_keys(folder, stored.tensors, slice_map.stored_shapes(), model)
     for piece in pieces:
-        if sum(math.prod(map(len, common)) for _, common in weights.overlaps(piece)) != piece.numel:
+        if not stored.holds(piece):
             raise UserError(f"{folder} lacks the part of {piece.key} that is {piece.hf_name}")
-    return weights
+    dtypes = {piece.hf_name: stored.tensors[piece.key].dtype for piece in pieces}
+    tensors = {name: names.get(name) or StoredTensor(name, dtype) for name, dtype in dtypes.items()}
+    unused = {header.name: header.file for header in read_headers(folder / UNUSED_FILE)} if has_unused else {}
+    return MegatronWeights(tensors, tied_copy, unused, stored)
 
 
 def _read_origin(folder: Path, model: Architecture) -> tuple[dict[str, StoredTensor], str | None, bool]:
@@ -107,7 +86,3 @@ def _check_keys(folder: Path, stored: dict[str, GlobalTensor], expected: dict[st
             raise UserError(f"{folder}: {key} has shape {list(actual)}, but config.json implies {list(shape)}")
         if stored[key].dtype not in FLOAT_TYPES.values():
             raise UserError(f"{folder}: {key} is stored as {stored[key].dtype}; quantized weights are not supported")
-
-
-def _within(part: Region, whole: Region) -> tuple[slice, ...]:
-    return tuple(slice(own.start - base.start, own.stop - base.start) for own, base in zip(part, whole, strict=True))

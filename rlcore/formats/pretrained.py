@@ -6,6 +6,8 @@ from typing import Any
 
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
+from rlcore.families.slice_map import SliceMap
+from rlcore.formats.adapted_weights import holds_adapter, open_adapted_weights
 from rlcore.formats.hf_weights import open_hf_weights
 from rlcore.formats.megatron_weights import is_megatron_checkpoint, open_megatron_weights
 from rlcore.formats.stored_weights import StoredWeights
@@ -25,5 +27,10 @@ class Pretrained:
     lora: Lora | None = None
 
 
-def open_weights(folder: Path, model: Architecture) -> StoredWeights:
-    return (open_megatron_weights if is_megatron_checkpoint(folder) else open_hf_weights)(folder, model)
+def open_weights(folder: Path, model: Architecture, base: str | None = None) -> StoredWeights:
+    """`base` is for a LoRA run's checkpoint whose base model has moved."""
+    if not is_megatron_checkpoint(folder):
+        return open_hf_weights(folder, model)
+    if holds_adapter(folder):
+        return open_adapted_weights(folder, model, open_weights, base)
+    return open_megatron_weights(folder, SliceMap.of(model))

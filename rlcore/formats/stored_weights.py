@@ -1,7 +1,8 @@
 """A model's weights on disk, in whichever format. Nothing is held in memory."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +11,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from rlcore.families.slice_map import Slice
+from rlcore.families.architecture import Architecture
+from rlcore.families.slice_map import Slice, SliceMap
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SAMPLED_SLICES = 32
+
+Read = Callable[[Slice], Tensor]  # a part of a model's weights
 
 
 class StoredTensor(NamedTuple):
@@ -33,10 +38,21 @@ class StoredWeights(ABC):
     def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
         """In the order given. Do not write to the tensors."""
 
+    def fingerprint(self, slice_map: SliceMap) -> str:
+        """Of the first row of some tensors, which is enough to tell two trainings apart. Checkpoints store it."""
+        first = {piece.hf_name: piece for piece in slice_map.whole() if not any(a.start for a in piece.hf_region)}
+        names = sorted(first)
+        sample = [names[turn * len(names) // _SAMPLED_SLICES] for turn in range(_SAMPLED_SLICES)]
+        rows = [next(first[name].split(1)) for name in sample]
+        return hashlib.sha256(b"".join(values.float().numpy().tobytes() for _, values in self.read(rows))).hexdigest()
+
     def read_unused(self) -> Iterator[tuple[str, Tensor]]:
         for name, file in self.unused.items():
             with safe_open(file, framework="pt") as stored:
                 yield name, stored.get_tensor(name)
+
+
+OpenWeights = Callable[[Path, Architecture], StoredWeights]
 
 
 def some_tensors(names: list[str]) -> str:

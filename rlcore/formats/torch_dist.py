@@ -1,7 +1,11 @@
 """Reading tensors from PyTorch's distributed checkpoint files, in which Megatron-Core stores its own."""
 
+import functools
 import io
+import math
 import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile
@@ -10,12 +14,25 @@ import torch
 from torch import Tensor
 
 from rlcore.core.errors import UserError, first_line
-from rlcore.families.slice_map import Region
-from rlcore.families.tensors import Shape
+from rlcore.families.slice_map import Region, Slice
+from rlcore.families.tensors import Index, Shape
 
 METADATA_FILE = ".metadata"
 _RECORDS = ("torch.distributed.checkpoint.", "megatron.core.dist_checkpointing.")
 _HARMLESS = {"torch.serialization._get_layout", "pathlib.PosixPath", "collections.OrderedDict", "torch.Size"}
+
+
+class Place(NamedTuple):
+    """A block of a global tensor."""
+
+    key: str
+    at: Index  # on the first axes, which count the layers and the experts
+    region: Region  # on the remaining axes
+    whole: Shape
+
+    @property
+    def global_region(self) -> Region:
+        return (*(range(start, start + 1) for start in self.at), *self.region)
 
 
 class Chunk(NamedTuple):
@@ -45,6 +62,47 @@ class GlobalTensor(NamedTuple):
     chunks: list[Chunk]
 
 
+class StoredTensors:
+    """Any block of a checkpoint's tensors, however the layout that saved them has cut them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.tensors = folder, _read_index(folder)
+        self._by_index: dict[str, dict[Index, list[Chunk]]] = {}
+
+    def holds(self, piece: Slice) -> bool:
+        overlaps = self._overlaps(piece.key, piece.index, piece.region)
+        return sum(math.prod(map(len, common)) for _, common in overlaps) == piece.numel
+
+    def reader(self) -> "Reader":
+        load = functools.lru_cache(maxsize=1)(Chunk.load)  # neighbours often share a chunk
+
+        def read(key: str, index: Index, region: Region, into: Tensor) -> Tensor:
+            for chunk, common in self._overlaps(key, index, region):
+                stored = load(chunk)[(0,) * len(index)]
+                into[_within(common, region)] = stored[_within(common, chunk.region[len(index) :])]
+            return into
+
+        return read
+
+    def _overlaps(self, key: str, index: Index, region: Region) -> Iterator[tuple[Chunk, Region]]:
+        if key not in self._by_index:
+            self._by_index[key] = defaultdict(list)
+            for chunk in self.tensors[key].chunks:
+                self._by_index[key][tuple(axis.start for axis in chunk.region[: len(index)])].append(chunk)
+        for chunk in self._by_index[key][index]:
+            axes = zip(region, chunk.region[len(index) :], strict=True)
+            common = tuple(range(max(ours.start, its.start), min(ours.stop, its.stop)) for ours, its in axes)
+            if all(common):
+                yield chunk, common
+
+
+Reader = Callable[[str, Index, Region, Tensor], Tensor]
+
+
+def _within(part: Region, whole: Region) -> tuple[slice, ...]:
+    return tuple(slice(own.start - base.start, own.stop - base.start) for own, base in zip(part, whole, strict=True))
+
+
 class _Record:
     """Stands in for every class of the metadata, and only keeps what it is given."""
 
@@ -68,7 +126,7 @@ class _DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is code and not a checkpoint's data")
 
 
-def read_tensors(folder: Path) -> dict[str, GlobalTensor]:
+def _read_index(folder: Path) -> dict[str, GlobalTensor]:
     """Where each tensor's chunks lie. Their files are all there, and long enough."""
     try:
         with (folder / METADATA_FILE).open("rb") as stream:

@@ -11,7 +11,7 @@ from rlcore.families.lora import Lora, Target
 from rlcore.families.tensors import LAYERS
 from rlcore.models.linear import Adapter
 
-Factors = list[tuple[Tensor, ...]]  # for each adapter of a model: its A and B, or () for none
+Factors = dict[Tensor, Tensor]  # what stands in for each adapter's A and B; empty for no adapters at all
 
 
 def add_adapters(gpt: Any, lora: Lora) -> None:
@@ -38,20 +38,16 @@ def _adapt(layer: Any, target: Target, lora: Lora) -> None:
         linear.adapt(target.part, lora.rank, lora.scale, [shape[0] // divisor for shape in rule.sources.values()])
 
 
-def no_factors(model: torch.nn.Module) -> Factors:
-    return [() for _ in _adapters(model)]
-
-
 def frozen_factors(model: torch.nn.Module) -> Factors:
-    return [tuple(factor.detach().clone() for factor in adapter.factors) for adapter in _adapters(model)]
+    return {factor: factor.detach().clone() for adapter in _adapters(model) for factor in adapter.factors}
 
 
 @contextmanager
 def factors_replaced(model: torch.nn.Module, factors: Factors) -> Iterator[None]:
     adapters = _adapters(model)
     try:
-        for adapter, own in zip(adapters, factors, strict=True):
-            adapter.replacement = own
+        for adapter in adapters:
+            adapter.replacement = (factors[adapter.a], factors[adapter.b]) if factors else ()
         yield
     finally:
         for adapter in adapters:

@@ -6,6 +6,7 @@ from megatron.core import parallel_state, tensor_parallel
 from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu
 from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.core.layout import Coordinates, Layout
+from rlcore.core.workers import COLLECTIVE_TIMEOUT
 
 
 def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
@@ -19,6 +20,7 @@ def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
         virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.expert_tp,
+        distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds()) // 60,
     )
     # Nothing in training is random, but sequence parallelism and recompute fork Megatron's generators anyway.
     tensor_parallel.model_parallel_cuda_manual_seed(0)

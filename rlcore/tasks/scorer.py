@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -31,8 +33,9 @@ class Scorer:
 
     answer_need: AnswerNeed
 
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
+    def __init__(self, config: RewardConfig, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """`meanwhile` is called during every wait, and may raise to abandon it."""
+        self._config, self._meanwhile = config, meanwhile
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -68,13 +71,22 @@ class Scorer:
     def _ask(self, message: object, seconds: float, too_late: str) -> tuple[Any, str | None]:
         try:
             self._connection.send(message)
-            if self._connection.poll(seconds):
+            if self._is_answered_within(seconds):
                 result, error = self._connection.recv()
                 return result, error
         except (EOFError, ConnectionError):
+            self._meanwhile()  # a scheduler's SIGTERM reaches every process, and is not the reward's failure
             return None, f"it ended its process, with status {self._stop(grace=1)}"
         self._stop()
         return None, too_late
+
+    def _is_answered_within(self, seconds: float) -> bool:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            self._meanwhile()
+            if self._connection.poll(min(left, 0.2)):
+                return True
+        return False
 
     def _stop(self, grace: float = 0) -> int | None:
         process, self._process = self._process, None

@@ -1,7 +1,8 @@
 """Megatron's DDP and distributed optimizer around one model."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
@@ -10,6 +11,17 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from rlcore.compat.megatron_cpu import tensors_pass_for_cuda
 from rlcore.compat.megatron_optimizer import replace_fallbacks
 from rlcore.config.schema import OptimConfig
+
+MOMENTS, MASTER = ("exp_avg", "exp_avg_sq"), "param"  # Megatron's names
+
+
+class Stretch(NamedTuple):
+    """The part of a flattened parameter that this rank updates."""
+
+    parameter: torch.Tensor
+    start: int
+    stop: int
+    state: dict[str, torch.Tensor]  # the moments, once there are any, and in bf16 the master weights
 
 
 class Optimizer:
@@ -40,15 +52,28 @@ class Optimizer:
 
     def state(self) -> list[torch.Tensor]:
         """Adam's moments, and the master weights where they are not the model's own."""
-        masters = [weight for group in self._megatron.param_groups for weight in group["params"]]
-        return self._moments() + (masters if self.ddps[0].config.bf16 else [])
+        return [tensor for stretch in self.stretches() for tensor in stretch.state.values()]
 
-    def forget(self) -> None:
-        """Adam starts anew. The master weights stay."""
-        for moment in self._moments():
-            moment.zero_()
-        for group in self._megatron.param_groups:
-            group["step"] = 0
+    def stretches(self) -> Iterator[Stretch]:
+        for part in self._parts():
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                master = part.optimizer.param_groups[group]["params"][place]
+                owned = part._get_model_param_range_map(parameter)["param"]
+                state = part.optimizer.state.get(master, {}) | ({MASTER: master} if self.ddps[0].config.bf16 else {})
+                yield Stretch(parameter, owned.start, owned.end, state)
+
+    @property
+    def step_count(self) -> int:
+        return int(self._megatron.param_groups[0].get("step", 0))
+
+    def begin_at(self, step_count: int) -> None:
+        """Adam starts anew, with moments of 0. The master weights stay."""
+        for adam in (part.optimizer for part in self._parts()):
+            adam.state.clear()
+            for group in adam.param_groups:
+                group["step"] = step_count
+                for weight in group["params"]:
+                    adam.state[weight] = {name: torch.zeros_like(weight) for name in MOMENTS}
 
     def zero_gradients(self) -> None:
         for ddp in self.ddps:
@@ -71,9 +96,9 @@ class Optimizer:
         self._megatron.step_with_ready_grads()
         return norm
 
-    def _moments(self) -> list[torch.Tensor]:
-        adams = [part.optimizer for part in self._megatron.chained_optimizers if part.optimizer]
-        return [tensor for adam in adams for state in adam.state.values() for tensor in state.values()]
+    def _parts(self) -> list[Any]:
+        """Experts have an optimizer of their own."""
+        return [part for part in self._megatron.chained_optimizers if part.optimizer]
 
 
 def _reduce_gradients(models: list[DistributedDataParallel], token_count: Any, **options: Any) -> None:

@@ -1,5 +1,7 @@
 """This rank's shard of one role's model, with its optimizer if it is trained."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from rlcore.trainer.offload import Offload
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.trainer.packing import Pack, by_sample
 from rlcore.trainer.pipeline import Pipeline
+from rlcore.trainer.state import Blocks, StateLoader, Weights, frozen_blocks, trained_blocks
+from rlcore.weights.blocks import find_shards
 from rlcore.weights.loader import load_pretrained
 
 _PackReport = tuple[list[TrainSample], Tensor, list[tuple[str, Tensor, int]]]
@@ -29,6 +33,7 @@ class RoleModel:
         config = transformer_config(source.architecture, layout, pipeline.dtype, device, training)
         self.chunks = build_chunks(source.architecture, source.lora, config, layout, at.pp, device)
         load_pretrained(self.chunks, source, layout, at, seed)
+        self._shards = find_shards(self.chunks, source.architecture.vocab)
         if optim:
             self.optimizer = Optimizer(list(self.chunks), optim, device)
 
@@ -71,6 +76,23 @@ class RoleModel:
     def copy_weights_of(self, other: "RoleModel") -> None:
         for ours, theirs in zip(self.chunks.parameters(), other.chunks.parameters(), strict=True):
             ours.copy_(theirs)
+
+    def blocks(self, weights: Weights | None = None) -> Blocks:
+        """What this rank saves of the model, or of other `weights` in place of its own. Nothing is moved."""
+        if weights is None and self._is_trained:
+            return trained_blocks(self._shards, self.optimizer, self._offload.readable)
+        return frozen_blocks(self._shards, self._own_weights() if weights is None else weights, self._offload.readable)
+
+    def load(self, folder: Path, weights: Weights | None = None) -> None:
+        """The counterpart of `blocks`, whatever layout saved them."""
+        loader = StateLoader(folder, self._shards)
+        loader.load_weights(self._own_weights() if weights is None else weights)
+        if weights is None and self._is_trained:
+            loader.load_optimizer(self.optimizer)
+
+    def _own_weights(self) -> Weights:
+        """Without an adapter's base."""
+        return {each: each for each in self.chunks.parameters() if each.requires_grad or not self._is_trained}
 
     def offload_optimizer(self) -> None:
         if self._is_trained:

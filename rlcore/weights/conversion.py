@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 
 from rlcore.core.errors import UserError
+from rlcore.core.files import new_folder
 from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.formats.adapted_weights import AdaptedWeights
 from rlcore.formats.pretrained import Pretrained
+from rlcore.formats.torch_dist_writer import CHUNK_NUMEL
 from rlcore.weights.megatron_saver import write_megatron_weights
-from rlcore.weights.new_folder import new_folder
-from rlcore.weights.saver import SHARD_BYTES, write_hf_weights
+from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter
 from rlcore.weights.small_files import write_small_files
 from rlcore.weights.streams import WeightStream, whole_tensors
-
-CHUNK_NUMEL = 2**24  # a rank that wants a part of a chunk reads all of it
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Conversion:
         with new_folder(folder) as partial:
             tensors = whole_tensors(self._read(self._pieces()), slice_map)
             write_hf_weights(tensors, self.source, self.dtype, partial, self.shard_bytes)
+            if isinstance(weights := self.source.weights, AdaptedWeights):
+                factors = weights.lora.slice_map
+                adapter = whole_tensors(weights.adapter.read(factors.whole()), factors)
+                write_peft_adapter(adapter, weights.lora, weights.base_path, partial / "adapter")
             write_small_files(self.source, self.dtype, partial)
 
     def to_megatron(self, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Finding the slice map's regions in a rank's parameters, through Megatron's sharded state dict."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,22 +16,25 @@ from rlcore.families.tensors import Index
 Select = Callable[[torch.nn.Parameter], Tensor]
 
 
-class LocalShards:
-    """Views into the parameters as they are placed now. `select` can pick a same-shaped tensor, such as a gradient."""
-
-    def __init__(self, chunks: torch.nn.ModuleList, select: Select = Tensor.detach) -> None:
-        self._shards: dict[tuple[str, Index], list[ShardedTensor]] = defaultdict(list)
-        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        for chunk in chunks:
-            self._add(chunk, {"dp_cp_group": replicas}, select)
-
-    def _add(self, chunk: Any, metadata: dict[str, Any], select: Select) -> None:
+def shards_of(chunks: Any, select: Select) -> Iterator[tuple[Tensor, ShardedTensor]]:
+    """Each parameter with each of its shards, whose data is a view of what `select` picks."""
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    for chunk in chunks:
         entries = chunk.sharded_state_dict(metadata=metadata)
         for name, parameter in chunk.named_parameters():
             entry = replace(entries[name], data=select(parameter))
             # A factory stands for gate and up: two distant regions of the global tensor.
             for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
-                self._shards[shard.key, shard.global_offset[: shard.prepend_axis_num]].append(shard)
+                yield parameter, shard
+
+
+class LocalShards:
+    """Views into the parameters as they are placed now. `select` can pick a same-shaped tensor, such as a gradient."""
+
+    def __init__(self, chunks: torch.nn.ModuleList, select: Select = Tensor.detach) -> None:
+        self._shards: dict[tuple[str, Index], list[ShardedTensor]] = defaultdict(list)
+        for _, shard in shards_of(chunks, select):
+            self._shards[shard.key, shard.global_offset[: shard.prepend_axis_num]].append(shard)
 
     def view(self, piece: Slice) -> Tensor:
         for shard in self._shards[piece.key, piece.index]:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rlcore.core.errors import first_line
 from rlcore.families.lora import Lora
 from rlcore.families.multimodal import name_in_memory
 from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE, write_json
@@ -53,7 +55,10 @@ def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, folder: Pat
 
 
 def write_safetensors(tensors: dict[str, Tensor], file: Path) -> None:
-    save_file(tensors, file, metadata={"format": "pt"})
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:  # its word for a full disk
+        raise OSError(first_line(error)) from None
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner reads
 
 

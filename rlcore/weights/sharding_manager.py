@@ -1,7 +1,7 @@
 """Streaming the policy's weights out of any layout, in Hugging Face's names, from rank to rank."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor
 
 from rlcore.core.layout import Layout
 from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.formats.stored_weights import Read
 from rlcore.weights.streams import WeightStream
 from rlcore.weights.sync_plan import Bucket, plan_sync
-
-Read = Callable[[Slice], Tensor]  # a part of the trainer's weights
 
 
 class ShardingManager:

@@ -1,19 +1,28 @@
 """A rank that hosts a shard of some Megatron models."""
 
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
 from rlcore.algorithms.objectives import objectives_for
 from rlcore.core.batch import LossReport, Share
 from rlcore.core.roles import ObjectiveName, Role, role_trained_by
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
+from rlcore.formats.checkpoint import folder_of
 from rlcore.models.megatron_config import Training
 from rlcore.models.parallel import initialize_megatron
 from rlcore.trainer.pipeline import Pipeline
 from rlcore.trainer.role_model import RoleModel
+from rlcore.trainer.state import Blocks
 from rlcore.workers.base import Rank
 from rlcore.workers.setup import WorkerSetup
+from rlcore.workers.state_writer import Written, write_state
 
 
 class ModelRank(Rank):
+    _writing: Future[Written]
+
     def __init__(self, setup: WorkerSetup, seat: Seat) -> None:
         super().__init__(setup, seat)
         recipe = setup.recipe
@@ -22,6 +31,7 @@ class ModelRank(Rank):
         self._at = initialize_megatron(next(iter(layouts.values())), seat.device)
         self._objectives = objectives_for(recipe, setup.working_folder)
         self.models: dict[Role, RoleModel] = {}
+        self._roles = list(layouts)
         if setup.source.lora:
             layouts.pop("reference", None)  # the policy stands in for it
         for role, layout in layouts.items():
@@ -43,6 +53,26 @@ class ModelRank(Rank):
 
     def apply_gradients(self, lr: float, role: Role = "policy") -> float:
         return self.models[role].optimizer.step(lr)
+
+    def begin_saving(self, folder: Path, roles: Sequence[Role], in_background: bool) -> None:
+        state = {role: self._blocks(role) for role in roles if role in self._roles}
+        self._writing = write_state(folder, state, in_background=in_background)
+
+    def is_saved(self) -> bool:
+        return self._writing.done()
+
+    def end_saving(self) -> Written:
+        return self._writing.result()
+
+    def load_state(self, folder: Path, roles: Sequence[Role]) -> None:
+        for role in (role for role in roles if role in self._roles):
+            self._load_role(role, folder_of(role, folder))
+
+    def _blocks(self, role: Role) -> Blocks:
+        return self.models[role].blocks()
+
+    def _load_role(self, role: Role, folder: Path) -> None:
+        self._use(role).load(folder)
 
     def _use(self, role: Role) -> RoleModel:
         """The role's model, on the device."""

@@ -7,16 +7,17 @@ from pathlib import Path
 import torch
 
 from rlcore.core.batch import Share
+from rlcore.core.files import new_folder, writing
 from rlcore.core.roles import Role
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
-from rlcore.models.adapters import factors_replaced, frozen_factors, no_factors
+from rlcore.formats.merged import MergedWeights
+from rlcore.formats.stored_weights import Read
+from rlcore.models.adapters import Factors, factors_replaced, frozen_factors
 from rlcore.models.layer_outputs import layer_outputs
+from rlcore.trainer.state import Blocks
 from rlcore.weights.local_shards import LocalShards
-from rlcore.weights.merged import MergedWeights
-from rlcore.weights.new_folder import new_folder
 from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter
-from rlcore.weights.sharding_manager import Read
 from rlcore.weights.small_files import write_small_files
 from rlcore.weights.streams import whole_tensors
 from rlcore.workers.model_rank import ModelRank
@@ -29,14 +30,14 @@ class TrainerRank(ModelRank):
         chunks, lora = self._use("policy").chunks, setup.source.lora
         self._shards = LocalShards(chunks)  # only now: DDP has moved the parameters into its buffer
         self._read: Read = MergedWeights(self._shards.view, lora) if lora else self._shards.view
-        self._reference_factors = no_factors(chunks)
+        self._reference_factors: Factors = {}
 
     def sync_weights(self, version: int) -> None:
         self._use("policy")
         self._manager.send(self._read, self._bridge)
 
     def forward(self, share: Share, role: Role) -> dict[int, TokenValues]:
-        if role == "reference" and self._setup.source.lora:
+        if self._is_adapter(role):
             with factors_replaced(self.models["policy"].chunks, self._reference_factors):
                 return super().forward(share, "policy")
         return super().forward(share, role)
@@ -48,7 +49,7 @@ class TrainerRank(ModelRank):
 
     def start_afresh(self) -> None:
         policy = self._use("policy")
-        policy.optimizer.forget()
+        policy.optimizer.begin_at(0)
         if reference := self.models.get("reference"):
             if self._setup.recipe.train.offload:
                 policy.offload_optimizer()
@@ -65,9 +66,25 @@ class TrainerRank(ModelRank):
         if torch.distributed.get_rank() > 0:
             deque(chain(weights, adapter), maxlen=0)
             return
-        with new_folder(folder) as partial:
+        with writing(folder), new_folder(folder) as partial:
             write_hf_weights(whole_tensors(weights, self._slice_map), source, dtype, partial, SHARD_BYTES)
             if lora:
                 base = self._setup.recipe.model.path
                 write_peft_adapter(whole_tensors(adapter, lora.slice_map), lora, base, partial / "adapter")
             write_small_files(source, dtype, partial)
+
+    def _is_adapter(self, role: Role) -> bool:
+        """With LoRA, the reference is the policy with other factors."""
+        return role == "reference" and self._setup.source.lora is not None
+
+    def _blocks(self, role: Role) -> Blocks:
+        return (
+            self.models["policy"].blocks(self._reference_factors) if self._is_adapter(role) else super()._blocks(role)
+        )
+
+    def _load_role(self, role: Role, folder: Path) -> None:
+        if self._is_adapter(role):
+            self._reference_factors = frozen_factors(self._use("policy").chunks)
+            self.models["policy"].load(folder, self._reference_factors)
+        else:
+            super()._load_role(role, folder)

@@ -12,10 +12,10 @@ from rlcore.compat.vllm_models import config_for_vllm
 from rlcore.compat.vllm_setup import CPU_ARGUMENTS, CUDA_ARGUMENTS
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
+from rlcore.core.files import new_folder
 from rlcore.formats.hf_folder import code_files
 from rlcore.formats.pretrained import Pretrained
 from rlcore.rollout.choice import can_pass_on
-from rlcore.weights.new_folder import new_folder
 
 
 def config_folder(source: Pretrained) -> Path:

@@ -6,7 +6,7 @@ from torch import Tensor
 from rlcore.families.lora import Lora
 from rlcore.families.slice_map import Region, Slice
 from rlcore.families.tensors import Index, TensorRule, hf_name
-from rlcore.weights.sharding_manager import Read
+from rlcore.formats.stored_weights import Read
 
 _DROPPED_BITS = 0xFFFF  # bf16 is the upper half of fp32
 _STRIDES = (49_471, 37_345)  # 2**16 over the plastic number and its square, which spread a grid's points evenly

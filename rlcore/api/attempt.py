@@ -1,0 +1,64 @@
+"""One life of a run's workers: from their start to the run's end, or to their failure."""
+
+from dataclasses import dataclass, replace
+
+from rlcore.algorithms.registry import Algorithm
+from rlcore.api.checkpoint_contents import CheckpointContents
+from rlcore.api.preflight import PlacedModels
+from rlcore.api.resume import Start, record_start
+from rlcore.api.run_data import RunData
+from rlcore.api.wiring import Wiring
+from rlcore.cluster.launcher import Launcher
+from rlcore.controller.checkpoints import Checkpoints
+from rlcore.controller.loop import Loop
+from rlcore.controller.run_folder import RunFolder
+from rlcore.controller.run_log import run_log
+from rlcore.core.stop import StopRequest
+from rlcore.core.workers import Worker, WorkerGroup
+from rlcore.formats.checkpoint import MANIFEST_FILE
+from rlcore.tasks.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Attempt:
+    launcher: Launcher
+    placed: PlacedModels
+    algorithm: Algorithm
+    data: RunData
+    scorer: Scorer | None
+    contents: CheckpointContents
+    folder: RunFolder
+    stop: StopRequest
+
+    def run(self, start: Start) -> None:
+        recipe, workers = self.placed.recipe, self._start_workers(start)
+        self.folder.remove_leftovers()  # of the last attempt's ranks, which are gone only now
+        sites = self.placed.placement.sites
+        trained = [workers.subset(ranks) for ranks in {sites[role].ranks for role in self.contents.roles_at(0)}]
+        if start.checkpoint:
+            arguments = start.checkpoint.folder, self.contents.roles_at(start.step)
+            for call in [ranks.call_all(Worker.load_state, *arguments) for ranks in trained]:
+                call.result()
+        record_start(self.folder, start, self.contents.recipe_yaml)
+        with run_log(self.folder.path, start.step) as log:
+            checkpoints = Checkpoints(recipe.checkpoint, self.folder.path, trained, self.contents, log)
+
+            def between_polls() -> None:
+                self.stop.check()
+                checkpoints.commit_if_written()
+
+            parts = Wiring(self.placed, self.data, workers, self.scorer, between_polls)
+            phases = parts.phases(self.algorithm)
+            loop = Loop(phases, parts.learner, parts.evaluator(), checkpoints, self.folder, log, self.stop)
+            if start.checkpoint:
+                loop.restore(start.checkpoint.progress)
+            loop.run()
+
+    def _start_workers(self, start: Start) -> WorkerGroup:
+        setup = self.contents.setup
+        with self.folder.probe() as probe:
+            shared = setup.shared_files | {"run.dir": probe}
+            if start.checkpoint and not start.checkpoint.folder.is_relative_to(self.folder.path):
+                shared["checkpoint.start_from"] = start.checkpoint.folder / MANIFEST_FILE
+            setup = replace(setup, shared_files=shared)
+            return self.launcher.start(setup, setup.placement, setup.recipe.parallel.threads)

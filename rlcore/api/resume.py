@@ -1,0 +1,122 @@
+"""Choosing the checkpoint that a run starts from, and refusing one that belongs to another experiment."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlcore.api.checkpoint_contents import CheckpointContents
+from rlcore.config.changes import FIXED, guarded_changes
+from rlcore.config.load import load_recipe
+from rlcore.config.schema import Recipe
+from rlcore.controller.run_folder import MARKER_FILE, RunFolder
+from rlcore.core.errors import UserError, blamed_on
+from rlcore.core.files import replace_text, writing
+from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
+from rlcore.monitor.console import warn
+
+
+def is_of_a_run(path: str) -> bool:
+    """It is a run's folder, or one of its checkpoints."""
+    return any(Path(path, name).expanduser().is_file() for name in (MARKER_FILE, MANIFEST_FILE))
+
+
+def chosen_checkpoint(folder: Path) -> Checkpoint:
+    """That checkpoint, or a run folder's newest. Nothing is changed there: the run may be live."""
+    if not (folder / MARKER_FILE).is_file():
+        if not (folder / MANIFEST_FILE).is_file():
+            raise UserError(f"{folder} is neither a run's folder nor one of its checkpoints")
+        return open_checkpoint(folder)
+    checkpoint = newest_intact(folder, lambda damaged, fault: warn(f"{damaged} is damaged and passed over: {fault}"))
+    if checkpoint is None:
+        raise UserError(f"{folder} has no checkpoint")
+    return checkpoint
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None  # None starts from the models
+    changes: list[str]  # that the user has allowed
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+
+def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
+    """None if the run is finished."""
+    recipe = contents.setup.recipe
+    checkpoint, chosen = newest_intact(folder.path, _set_aside), recipe.checkpoint.start_from
+    last, finished_at = recipe.sft.steps + (recipe.train.steps or 0), folder.finished_at
+    changes = []
+    if checkpoint or (folder.has_results and folder.recipe.exists()):
+        before = _saved_recipe(checkpoint.folder / RECIPE_FILE if checkpoint else folder.recipe)
+        if chosen and chosen != before.checkpoint.start_from:
+            raise UserError(f"checkpoint.start_from begins a new run, and {folder.path} holds one; set another run.dir")
+        changes = _checked_changes(before, contents, checkpoint, folder.path)
+    if finished_at == last and folder.final.exists() and (not checkpoint or checkpoint.step == last):
+        if changes:
+            raise UserError(f"{folder.path} is finished, so the changes would have no effect; raise train.steps")
+        return None
+    if finished_at and not checkpoint:
+        raise UserError(f"{folder.path} has finished at step {finished_at}, and has no checkpoint to go on from")
+    if chosen and not checkpoint:
+        with blamed_on("checkpoint.start_from"):
+            checkpoint = chosen_checkpoint(Path(chosen))
+        _checked_changes(_saved_recipe(checkpoint.folder / RECIPE_FILE), contents, checkpoint, checkpoint.folder)
+    if checkpoint and checkpoint.step > last:
+        steps = checkpoint.step - recipe.sft.steps
+        raise UserError(f"{checkpoint.folder} is past train.steps={recipe.train.steps}; set it to {steps} or more")
+    return Start(checkpoint, changes)
+
+
+def record_start(folder: RunFolder, start: Start, recipe_yaml: str) -> None:
+    """The first change to a run's folder, once nothing can refuse the start any more."""
+    folder.mark(finished_at=None)
+    with writing(folder.recipe):
+        earlier = folder.path / f"recipe_until_step_{start.step}.yaml"
+        if start.changes and start.checkpoint:
+            replace_text(earlier, (start.checkpoint.folder / RECIPE_FILE).read_text(encoding="utf-8"))
+        replace_text(folder.recipe, recipe_yaml)
+
+
+def _set_aside(damaged: Path, fault: str) -> None:
+    aside = damaged.with_name(f"damaged-{damaged.name}-{secrets.token_hex(3)}")
+    with writing(aside):
+        damaged.rename(aside)
+    warn(f"{damaged} is damaged: {fault}. It is set aside as {aside}, and an earlier checkpoint is used")
+
+
+def _saved_recipe(file: Path) -> Recipe:
+    with blamed_on(str(file)):
+        return load_recipe(str(file))
+
+
+def _checked_changes(
+    before: Recipe, contents: CheckpointContents, checkpoint: Checkpoint | None, where: Path
+) -> list[str]:
+    recipe = contents.setup.recipe
+    changes = guarded_changes(before, recipe)
+    if checkpoint:
+        changed_keys = {line.partition(":")[0] for line in changes}
+        for key, fingerprint in contents.fingerprints.items():
+            if key not in changed_keys and checkpoint.fingerprints.get(key, fingerprint) != fingerprint:
+                changes.append(f"{key}: the same path, but the run would get other {_WHAT.get(key, 'weights')} from it")
+        lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
+        if misfits := guarded_changes(before, recipe, FIXED) + lacking:
+            remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."
+            raise UserError(_listed(f"{checkpoint.folder} does not fit this recipe:", misfits, remedy))
+    if changes and not recipe.run.allow_changes:
+        remedy = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
+        raise UserError(
+            _listed(f"this recipe changes the model, the algorithm or the data of {where}:", changes, remedy)
+        )
+    if changes:
+        warn(_listed(f"{where} goes on with these changes:", changes))
+    return changes
+
+
+_WHAT = {"data.path": "rows or tokens", "sft.path": "rows or tokens"}
+
+
+def _listed(heading: str, lines: list[str], *ending: str) -> str:
+    return "\n".join([heading, *(f"  {line}" for line in lines), *ending])

@@ -1,0 +1,133 @@
+"""When a run saves, how a checkpoint is committed, and which ones stay."""
+
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from rlcore.config.schema import CheckpointConfig
+from rlcore.controller.run_log import RunLog
+from rlcore.controller.source import State
+from rlcore.core.errors import RunError, UserError, suggest
+from rlcore.core.files import commit_folder, partial_name, remove_folder, writing
+from rlcore.core.roles import Role
+from rlcore.core.workers import Worker, WorkerGroup
+from rlcore.formats import checkpoint
+from rlcore.formats.torch_dist_writer import DataFile
+from rlcore.monitor.console import say, warn
+
+
+class Contents(Protocol):
+    def roles_at(self, step: int) -> list[Role]:
+        """Those that the starting models cannot give."""
+
+    def complete(self, folder: Path, progress: State, files: Mapping[Role, list[DataFile]]) -> None:
+        """Add all that the ranks do not write."""
+
+
+@dataclass(frozen=True)
+class _Pending:
+    folder: Path
+    progress: State
+    began: float
+
+
+@dataclass
+class Checkpoints:
+    config: CheckpointConfig
+    run: Path
+    ranks: Sequence[WorkerGroup]  # of the trained models
+    contents: Contents
+    log: RunLog
+    _pending: _Pending | None = None
+
+    def is_due(self, step: int) -> bool:
+        is_best = step in self.log.evaluations and self._best_of([*self._steps(), step]) == step
+        return is_best or (self.config.every > 0 and step % self.config.every == 0)
+
+    def begin(self, progress: State) -> None:
+        """With `checkpoint.overlap`, the ranks go on writing until `commit`."""
+        self.commit()
+        step = progress["step"]
+        if not self.config.enabled or not step or step in checkpoint.by_step(self.run):
+            return
+        self._pending = _Pending(partial_name(self.run / checkpoint.FOLDER / "saving"), progress, time.monotonic())
+        with writing(self._pending.folder.with_name(f"step_{step}")):
+            self._pending.folder.mkdir(parents=True)
+        arguments = self._pending.folder, self.contents.roles_at(step), self.config.overlap
+        for call in [ranks.call_all(Worker.begin_saving, *arguments) for ranks in self.ranks]:
+            call.result()
+        if not self.config.overlap:
+            self.commit()
+
+    def commit_if_written(self) -> None:
+        if self._pending and all(all(ranks.call_all(Worker.is_saved).result()) for ranks in self.ranks):
+            self.commit()
+
+    def commit(self) -> None:
+        """Waits for every rank. Old checkpoints go only when the new one stands."""
+        pending, self._pending = self._pending, None
+        if not pending:
+            return
+        step = pending.progress["step"]
+        folder = pending.folder.with_name(f"step_{step}")
+        try:
+            self.contents.complete(pending.folder, pending.progress, self._written())
+            self.log.make_durable()
+            commit_folder(pending.folder, folder)
+        except OSError as error:
+            shutil.rmtree(pending.folder, ignore_errors=True)
+            newest = self.newest()
+            remedy = f"{newest} is intact: free some space or mend the disk, and the same command continues from it"
+            raise RunError(
+                f"{folder} was not written: {error.strerror or error}" + f"\n{remedy}" * bool(newest)
+            ) from None
+        say(f"saved   {folder} in {time.monotonic() - pending.began:.1f} s")
+        self.prune()
+
+    def prune(self) -> None:
+        folders = checkpoint.by_step(self.run)
+        best, link = self._best_of(list(folders)), self.run / "best"
+        with writing(link):
+            if best:
+                (new := partial_name(link)).symlink_to(folders[best].relative_to(self.run))
+                new.replace(link)
+            elif link.is_symlink():
+                link.unlink()
+        for step in list(folders)[: -self.config.keep] if self.config.keep else ():
+            if step != best:
+                remove_folder(folders[step])
+
+    def newest(self) -> Path | None:
+        return next(reversed(checkpoint.by_step(self.run).values()), None)
+
+    def check_best_metric(self, step: int) -> None:
+        """Its name can only be checked against an evaluation. A run that has trained is not ended for it."""
+        metric, known = self.config.best, self.log.evaluations.get(step)
+        if metric and known and metric not in known:
+            message = f"checkpoint.best={metric} is not among the evaluation's metrics; {suggest(metric, known)}"
+            if not step:
+                raise UserError(message)
+            warn(message)
+
+    def _written(self) -> dict[Role, list[DataFile]]:
+        files: dict[Role, list[DataFile]] = {}
+        for answer in [answer for ranks in self.ranks for answer in ranks.call_all(Worker.end_saving).result()]:
+            if isinstance(answer, OSError):
+                raise answer
+            for role, file in answer.items():
+                files.setdefault(role, []).append(file)
+        return files
+
+    def _steps(self) -> list[int]:
+        return [*checkpoint.by_step(self.run), *([self._pending.progress["step"]] if self._pending else [])]
+
+    def _best_of(self, steps: list[int]) -> int | None:
+        """Of equals, the first."""
+        metric, mode = self.config.best or "", self.config.best_mode
+        sign = -1 if mode == "min" or (mode == "auto" and metric.endswith("/loss")) else 1
+        values = {step: self.log.evaluations.get(step, {}).get(metric) for step in steps}
+        scores = {step: sign * value for step, value in values.items() if value is not None}
+        return max(scores, key=scores.__getitem__, default=None)

@@ -1,0 +1,93 @@
+"""A run's metrics and samples, in which every step appears once however often the run is resumed."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rlcore.core.files import replace_text, sync, writing
+from rlcore.core.trajectory import Group
+from rlcore.monitor.metrics import Metrics
+from rlcore.monitor.tensorboard_log import tensorboard_log
+
+MAX_SAVED_SAMPLES = 256
+
+
+class RunLog:
+    def __init__(self, run: Path, last_kept: int, log_to_tensorboard: Callable[[int, Metrics], None]) -> None:
+        self._file, self._samples, self._log_to_tensorboard = run / "metrics.jsonl", run / "samples", log_to_tensorboard
+        self.evaluations: dict[int, dict[str, float | None]] = {}  # by step
+        self._last_step = -1
+        if self._file.exists():
+            self._rewrite([row for row in self._rows() if row["step"] <= last_kept])
+        for file in self._samples.glob("step_*.jsonl"):
+            if (step := file.stem.removeprefix("step_")).isdecimal() and int(step) > last_kept:
+                file.unlink()
+
+    def write_metrics(self, step: int, metrics: Metrics) -> None:
+        """A second call for the last step adds to its row."""
+        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        if step == self._last_step:
+            *earlier, last = self._rows()
+            self._rewrite([*earlier, last | row])
+        else:
+            with writing(self._file), self._file.open("a") as file:
+                file.write(json.dumps({"step": step, **row}) + "\n")
+            self._note({"step": step, **row})
+        self._log_to_tensorboard(step, metrics)
+
+    def write_samples(self, step: int, groups: Sequence[Group]) -> None:
+        """The first groups of a step are a fair selection, since the prompts come shuffled."""
+        rows = [
+            {
+                "group": group.draw,
+                "prompt": group.prompt,
+                "response": sample.response,
+                "prompt_ids": group.prompt_ids.tolist(),
+                "response_ids": sample.trajectory.ids.tolist(),
+                "finish_reason": sample.trajectory.finish_reason,
+                "reward": sample.score.reward if sample.score else None,
+            }
+            for group in groups[: max(1, MAX_SAVED_SAMPLES // len(groups[0].samples))]
+            for sample in group.samples[:MAX_SAVED_SAMPLES]
+        ]
+        with writing(file := self._samples / f"step_{step}.jsonl"):
+            self._samples.mkdir(exist_ok=True)
+            file.write_text(_lines(rows))
+
+    def make_durable(self) -> None:
+        """A checkpoint must not outlive the metrics of its steps."""
+        if self._file.exists():
+            sync(self._file)
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for line in self._file.read_bytes().splitlines():
+            with suppress(ValueError):  # a kill or a full disk has torn it
+                rows.append(json.loads(line))
+        return rows
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        with writing(self._file):
+            replace_text(self._file, _lines(rows))
+        for row in rows:
+            self._note(row)
+
+    def _note(self, row: dict[str, Any]) -> None:
+        self._last_step = row["step"]
+        if evaluation := {name: value for name, value in row.items() if name.startswith("eval/")}:
+            self.evaluations[row["step"]] = evaluation
+
+
+@contextmanager
+def run_log(run: Path, resumed_at: int) -> Iterator[RunLog]:
+    """Removes what follows that step. At step 0, a run has nothing to keep."""
+    last_kept = resumed_at or -1
+    with tensorboard_log(run / "tensorboard", last_kept) as log:
+        yield RunLog(run, last_kept, log)
+
+
+def _lines(rows: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)

@@ -1,0 +1,81 @@
+"""What a checkpoint holds of one model on one rank, as views into the model and its optimizer."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rlcore.core.errors import UserError
+from rlcore.formats.torch_dist import Place, StoredTensors
+from rlcore.trainer.optimizer import MASTER, MOMENTS, Optimizer
+from rlcore.weights.blocks import Shard
+
+Blocks = Iterator[tuple[Place, Tensor]]
+Shards = Mapping[Tensor, list[Shard]]  # by parameter
+Weights = Mapping[Tensor, Tensor]  # by parameter: its own values, or others in their place
+Readable = Callable[[Tensor], Tensor]  # finds the values of an offloaded tensor
+
+_STEP = Place("optimizer.step", (), (range(1),), (1,))
+
+
+def frozen_blocks(shards: Shards, weights: Weights, readable: Readable) -> Blocks:
+    """This rank's part of weights that have no optimizer."""
+    for parameter, values in weights.items():
+        for shard in shards[parameter]:
+            if not any(shard.replica):
+                yield from shard.blocks(readable(values))
+
+
+def trained_blocks(shards: Shards, optimizer: Optimizer, readable: Readable) -> Blocks:
+    """This rank's part of the trained weights and their state. The DP ranks share the work as they share the state."""
+    for parameter, start, stop, state in optimizer.stretches():
+        for shard in (shard for shard in shards[parameter] if not any(shard.replica[:2])):
+            yield from shard.blocks(readable(parameter).view(-1)[start:stop], start)
+            for name in (*MOMENTS, *[MASTER] * (MASTER in state)):
+                values = readable(state[name]) if name in state else torch.zeros(stop - start)  # before the first step
+                yield from ((_of_state(name, place), block) for place, block in shard.blocks(values, start))
+    if torch.distributed.get_rank() == 0:
+        yield _STEP, torch.tensor([optimizer.step_count])
+
+
+class StateLoader:
+    def __init__(self, folder: Path, shards: Shards) -> None:
+        self._stored, self._shards = StoredTensors(folder), shards
+        self._read = self._stored.reader()
+
+    @torch.no_grad()
+    def load_weights(self, weights: Weights) -> None:
+        for parameter, values in weights.items():
+            self._fill(parameter, values, 0, self._most_exact if values.dtype == torch.float32 else lambda same: same)
+
+    @torch.no_grad()
+    def load_optimizer(self, optimizer: Optimizer) -> None:
+        optimizer.begin_at(int(self._load(_STEP, torch.zeros(1, dtype=torch.int64))))
+        for parameter, start, _, state in optimizer.stretches():
+            for name, values in state.items():
+                source = self._most_exact if name == MASTER else partial(_of_state, name)
+                self._fill(parameter, values, start, source)
+
+    def _most_exact(self, weight: Place) -> Place:
+        """An fp32 run has no master weights apart from the model's, and the next run may have another dtype."""
+        master = _of_state(MASTER, weight)
+        return master if master.key in self._stored.tensors else weight
+
+    def _fill(self, parameter: Tensor, values: Tensor, start: int, source: Callable[[Place], Place]) -> None:
+        for shard in self._shards[parameter]:
+            for place, block in shard.blocks(values, start):
+                self._load(source(place), block)
+
+    def _load(self, place: Place, into: Tensor) -> Tensor:
+        stored, folder = self._stored.tensors.get(place.key), self._stored.folder
+        if stored is None or stored.shape != place.whole:
+            found = f"has it with shape {list(stored.shape)}" if stored else "lacks it"
+            raise UserError(f"this model has {place.key} with shape {list(place.whole)}, and {folder} {found}")
+        return self._read(place.key, place.at, place.region, into)
+
+
+def _of_state(name: str, weight: Place) -> Place:
+    """The key is that of Megatron's `fully_reshardable` optimizer format."""
+    return weight._replace(key=f"optimizer.state.{name}.{weight.key}")
