@@ -5,6 +5,7 @@
 #   NODES=2 NODE_RANK=0 HEAD=10.0.0.1:6379 launch/ray.sh RECIPE [...]      on each node, with its own NODE_RANK
 #
 # HEAD is node 0's address and a free port. Only node 0's exit status tells how the run went.
+# After SIGTERM, the other nodes stay until node 0 has saved, for at most WAIT_SECONDS (default 300).
 # RANKS_PER_NODE limits the ranks of a node without GPUs.
 # Every node needs the same token: a shared ~/.ray/auth_token, which node 0 makes if need be, or RAY_AUTH_TOKEN.
 set -euo pipefail
@@ -34,8 +35,11 @@ start_ray() {
     if [[ -z ${RAY_AUTH_TOKEN:-} ]]; then
         export RAY_AUTH_TOKEN_PATH=${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}
     fi
+    # A scheduler sends SIGTERM to every process, and the run still needs Ray to save.
+    local deaf='import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])'
     set -m # for a process group of its own
-    HOME=$ray_home ray start --block --disable-usage-stats ${RANKS_PER_NODE:+"--num-cpus=$RANKS_PER_NODE"} \
+    HOME=$ray_home python -c "$deaf; os.execvp('ray', ['ray', *sys.argv[1:]])" \
+        start --block --disable-usage-stats ${RANKS_PER_NODE:+"--num-cpus=$RANKS_PER_NODE"} \
         --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "$@" </dev/null >/dev/null &
     node=$!
     set +m
@@ -70,8 +74,10 @@ if [[ $NODE_RANK == 0 ]]; then
 else
     wait_for_head
     start_ray --address="$host:$port"
-    while head_answers || { sleep 2 && head_answers; }; do
+    trap 'leave_at=${leave_at:-$((SECONDS + wait_seconds))}' TERM # node 0 may be saving, with this node's ranks
+    while head_answers || { sleep 2 || true; head_answers; }; do
         kill -0 "$node" 2>/dev/null || exit 1
-        sleep 2
+        ((SECONDS < ${leave_at:-SECONDS + 1})) || exit 143
+        sleep 2 || true
     done
 fi

@@ -12,7 +12,7 @@ from rlcore.cluster.launcher import Launcher
 from rlcore.controller.checkpoints import Checkpoints
 from rlcore.controller.loop import Loop
 from rlcore.controller.run_folder import RunFolder
-from rlcore.controller.run_log import run_log
+from rlcore.controller.run_log import RunLog
 from rlcore.core.stop import StopRequest
 from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats.checkpoint import MANIFEST_FILE
@@ -40,19 +40,19 @@ class Attempt:
             for call in [ranks.call_all(Worker.load_state, *arguments) for ranks in trained]:
                 call.result()
         record_start(self.folder, start, self.contents.recipe_yaml)
-        with run_log(self.folder.path, start.step) as log:
-            checkpoints = Checkpoints(recipe.checkpoint, self.folder.path, trained, self.contents, log)
+        log = RunLog(self.folder.path, start.step)
+        checkpoints = Checkpoints(recipe.checkpoint, self.folder.path, trained, self.contents, log)
 
-            def between_polls() -> None:
-                self.stop.check()
-                checkpoints.commit_if_written()
+        def between_polls() -> None:
+            self.stop.check()
+            checkpoints.commit_if_written()
 
-            parts = Wiring(self.placed, self.data, workers, self.scorer, between_polls)
-            phases = parts.phases(self.algorithm)
-            loop = Loop(phases, parts.learner, parts.evaluator(), checkpoints, self.folder, log, self.stop)
-            if start.checkpoint:
-                loop.restore(start.checkpoint.progress)
-            loop.run()
+        parts = Wiring(self.placed, self.data, workers, self.scorer, between_polls)
+        phases = parts.phases(self.algorithm)
+        loop = Loop(phases, parts.learner, parts.evaluator(), checkpoints, self.folder, log, self.stop)
+        if start.checkpoint:
+            loop.restore(start.checkpoint.progress)
+        loop.run()
 
     def _start_workers(self, start: Start) -> WorkerGroup:
         setup = self.contents.setup

@@ -47,7 +47,7 @@ def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
     recipe = contents.setup.recipe
     checkpoint, chosen = newest_intact(folder.path, _set_aside), recipe.checkpoint.start_from
     last, finished_at = recipe.sft.steps + (recipe.train.steps or 0), folder.finished_at
-    changes = []
+    before, changes = None, list[str]()
     if checkpoint or (folder.has_results and folder.recipe.exists()):
         before = _saved_recipe(checkpoint.folder / RECIPE_FILE if checkpoint else folder.recipe)
         if chosen and chosen != before.checkpoint.start_from:
@@ -66,6 +66,8 @@ def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
     if checkpoint and checkpoint.step > last:
         steps = checkpoint.step - recipe.sft.steps
         raise UserError(f"{checkpoint.folder} is past train.steps={recipe.train.steps}; set it to {steps} or more")
+    if before and before.train.steps != recipe.train.steps and _decays(recipe):
+        warn(f"the learning rate now decays over train.steps={recipe.train.steps}, so it jumps to that curve")
     return Start(checkpoint, changes)
 
 
@@ -77,6 +79,10 @@ def record_start(folder: RunFolder, start: Start, recipe_yaml: str) -> None:
         if start.changes and start.checkpoint:
             replace_text(earlier, (start.checkpoint.folder / RECIPE_FILE).read_text(encoding="utf-8"))
         replace_text(folder.recipe, recipe_yaml)
+
+
+def _decays(recipe: Recipe) -> bool:
+    return {recipe.optim.schedule, recipe.critic.optim.schedule} != {"constant"}
 
 
 def _set_aside(damaged: Path, fault: str) -> None:

@@ -19,10 +19,12 @@ from rlcore.config.load import to_yaml
 from rlcore.config.schema import RayConfig, Recipe, RunConfig
 from rlcore.controller import run_folder
 from rlcore.core import scheduler
-from rlcore.core.errors import RankFailure, UserError
+from rlcore.core.errors import RankFailure, RunError, UserError
+from rlcore.core.files import NotWritten
 from rlcore.core.stop import StopRequest
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import SliceMap
+from rlcore.formats.checkpoint import by_step
 from rlcore.monitor.console import say, warn
 from rlcore.tasks.scorer import Scorer
 
@@ -61,6 +63,11 @@ def _run_with_restarts(attempt: Attempt, summary: list[str]) -> None:
             warn("this run has no checkpoint yet, so it starts again from the beginning")
         try:
             return attempt.run(start)
+        except NotWritten as error:
+            if saved := by_step(attempt.folder.path):
+                remedy = "free some space or mend the disk, and the run continues from it"
+                raise RunError(f"{error}\n{saved[max(saved)]} is intact: {remedy}") from None
+            raise
         except RankFailure as failure:
             if restarts == limit or attempt.stop.status:
                 raise

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -36,18 +36,42 @@ def local_ray(cpus: int, gpus: int) -> Iterator[None]:
         token.touch(mode=0o600)
         token.write_text(secrets.token_hex(32))
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        not_rays = set(psutil.Process().children(recursive=True))
+        not_rays, rays = set(psutil.Process().children(recursive=True)), set[psutil.Process]()
         try:
-            with patch.dict(os.environ, HOME=home):
+            with patch.dict(os.environ, HOME=home), _children_deaf_to_sigterm():
                 forget_token()
                 ray.init(
                     address="local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
                 )
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler with a bare exit
-            with _ended_if_we_are_killed(set(psutil.Process().children(recursive=True)) - not_rays):
+            rays = set(psutil.Process().children(recursive=True)) - not_rays
+            with _ended_if_we_are_killed(rays):
                 yield
         finally:
-            ray.shutdown()
+            started = _with_descendants(rays)
+            with patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):  # it would wait a second for each
+                ray.shutdown()
+            for process in started:  # a stopped rank would never notice that Ray is gone
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found.update(process.children(recursive=True))
+    return found
+
+
+@contextmanager
+def _children_deaf_to_sigterm() -> Iterator[None]:
+    """A scheduler sends it to every process, and the run still needs Ray to save. They inherit the mask."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

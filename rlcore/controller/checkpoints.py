@@ -1,6 +1,5 @@
 """When a run saves, how a checkpoint is committed, and which ones stay."""
 
-import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Protocol
 from rlcore.config.schema import CheckpointConfig
 from rlcore.controller.run_log import RunLog
 from rlcore.controller.source import State
-from rlcore.core.errors import RunError, UserError, suggest
+from rlcore.core.errors import UserError, suggest
 from rlcore.core.files import commit_folder, partial_name, remove_folder, writing
 from rlcore.core.roles import Role
 from rlcore.core.workers import Worker, WorkerGroup
@@ -73,17 +72,10 @@ class Checkpoints:
             return
         step = pending.progress["step"]
         folder = pending.folder.with_name(f"step_{step}")
-        try:
+        with writing(folder):
             self.contents.complete(pending.folder, pending.progress, self._written())
             self.log.make_durable()
             commit_folder(pending.folder, folder)
-        except OSError as error:
-            shutil.rmtree(pending.folder, ignore_errors=True)
-            newest = self.newest()
-            remedy = f"{newest} is intact: free some space or mend the disk, and the same command continues from it"
-            raise RunError(
-                f"{folder} was not written: {error.strerror or error}" + f"\n{remedy}" * bool(newest)
-            ) from None
         say(f"saved   {folder} in {time.monotonic() - pending.began:.1f} s")
         self.prune()
 

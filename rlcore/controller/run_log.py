@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ MAX_SAVED_SAMPLES = 256
 
 
 class RunLog:
-    def __init__(self, run: Path, last_kept: int, log_to_tensorboard: Callable[[int, Metrics], None]) -> None:
-        self._file, self._samples, self._log_to_tensorboard = run / "metrics.jsonl", run / "samples", log_to_tensorboard
+    def __init__(self, run: Path, resumed_at: int) -> None:
+        """Removes what follows that step. At step 0, a run has nothing to keep."""
+        self._file, self._samples, last_kept = run / "metrics.jsonl", run / "samples", resumed_at or -1
+        self._log_to_tensorboard = tensorboard_log(run / "tensorboard", last_kept)
         self.evaluations: dict[int, dict[str, float | None]] = {}  # by step
         self._last_step = -1
         if self._file.exists():
@@ -79,14 +81,6 @@ class RunLog:
         self._last_step = row["step"]
         if evaluation := {name: value for name, value in row.items() if name.startswith("eval/")}:
             self.evaluations[row["step"]] = evaluation
-
-
-@contextmanager
-def run_log(run: Path, resumed_at: int) -> Iterator[RunLog]:
-    """Removes what follows that step. At step 0, a run has nothing to keep."""
-    last_kept = resumed_at or -1
-    with tensorboard_log(run / "tensorboard", last_kept) as log:
-        yield RunLog(run, last_kept, log)
 
 
 def _lines(rows: list[dict[str, Any]]) -> str:

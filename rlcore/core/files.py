@@ -10,6 +10,10 @@ from pathlib import Path
 from rlcore.core.errors import RunError
 
 
+class NotWritten(RunError):
+    """The disk has refused it."""
+
+
 def partial_name(path: Path) -> Path:
     """A new name beside `path`, for what is not complete yet, or no longer."""
     return path.with_name(f"{path.name}.partial-{secrets.token_hex(4)}")
@@ -73,4 +77,5 @@ def writing(what: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"{what} was not written: {error.strerror or error}") from None
+        name = what.with_name(what.name.partition(".partial-")[0])
+        raise NotWritten(f"{name} was not written: {error.strerror or error}") from None

@@ -99,7 +99,7 @@ def test_final_is_what_transformers_and_adamw_make_of_the_samples(ranks, tiny_re
 
 
 def test_run_folder(one_rank, tiny_model):
-    names = {"run.json", "recipe.yaml", "metrics.jsonl", "samples", "tensorboard", "final"}
+    names = {"run.json", "recipe.yaml", "metrics.jsonl", "samples", "tensorboard", "final", "checkpoints", ".lock"}
     assert {file.name for file in one_rank.iterdir()} == names
     rows = read_jsonl(one_rank / "metrics.jsonl")
     assert [row["step"] for row in rows] == [0, 1, 2, 3]

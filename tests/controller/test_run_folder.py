@@ -1,24 +1,23 @@
 import pytest
 
 from rlcore.controller.run_folder import claim, default_path
+from rlcore.controller.run_log import RunLog
 from rlcore.core.errors import UserError
 from tests.support.records import scored_group
 from tests.support.runs import read_jsonl
 
 
-def test_a_running_or_finished_run_keeps_its_folder(tmp_path):
-    with claim(tmp_path, "first") as folder:
-        with pytest.raises(UserError, match="already in use"), claim(tmp_path, "second"):
+def test_a_folder_is_claimed_by_one_at_a_time(tmp_path):
+    with claim(tmp_path):
+        with pytest.raises(UserError, match="already in use"), claim(tmp_path):
             pass
-        folder.write_metrics(1, {"a": float("nan")})
-    with pytest.raises(UserError, match="already in use"), claim(tmp_path, "third"):
-        pass
-    assert (tmp_path / "recipe.yaml").read_text() == "first"
-    assert read_jsonl(tmp_path / "metrics.jsonl") == [{"step": 1, "a": None}]
+        RunLog(tmp_path, 0).write_metrics(1, {"a": float("nan")})
+    with claim(tmp_path):
+        assert read_jsonl(tmp_path / "metrics.jsonl") == [{"step": 1, "a": None}]
 
 
 def test_a_run_without_results_frees_its_folder(tmp_path):
-    with claim(tmp_path, "recipe"):
+    with claim(tmp_path):
         pass
     assert list(tmp_path.iterdir()) == []
 
@@ -32,6 +31,5 @@ def test_default_folders(monkeypatch):
 
 @pytest.mark.parametrize(("groups", "saved"), [(32, 256), (33, 256), (3, 24)])
 def test_samples_are_capped(tmp_path, groups, saved):
-    with claim(tmp_path, "recipe") as folder:
-        folder.write_samples(1, [scored_group(draw, [0] * 8) for draw in range(groups)])
+    RunLog(tmp_path, 0).write_samples(1, [scored_group(draw, [0] * 8) for draw in range(groups)])
     assert len(read_jsonl(tmp_path / "samples/step_1.jsonl")) == saved

@@ -23,6 +23,12 @@ class BackgroundRun:
             time.sleep(0.1)
         self.descendants = psutil.Process(self.process.pid).children(recursive=True)
 
+    def rank(self, number):
+        """Ray's ranks are numbered here by their process ids, which need not be the job's order."""
+        actors = sorted((each for each in self.descendants if "RankActor" in each.name()), key=lambda each: each.pid)
+        children = psutil.Process(self.process.pid).children()
+        return actors[number] if actors else next(each for each in children if each.environ()["RANK"] == str(number))
+
     def survivors(self, seconds=40):
         deadline = time.monotonic() + seconds
         while (alive := [each for each in self.descendants if _is_alive(each)]) and time.monotonic() < deadline:

@@ -1,17 +1,23 @@
 """Whole runs of the tiny model: in a pool, or through the real command."""
 
+import hashlib
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from rlcore.api.launch import serve
 from rlcore.api.train import train
 from rlcore.config.load import load_recipe
+from rlcore.controller.checkpoints import Checkpoints
+from rlcore.core.stop import Stopped
 from rlcore.core.torchrun import hosts_controller
 from tests.support.oracle import TOLERANCE, assert_close, load, token_logprobs
 
@@ -136,3 +142,35 @@ def assert_same_run(actual, expected):
             assert samples[0] == samples[1]
             assert_close(*rewards, "the rewards")
             assert "rollout/reward" not in row or row["actor/logprob_error"] < 1.001
+
+
+def results_of(run):
+    """All that two runs share if they are the same bit for bit."""
+    rows = read_jsonl(run / "metrics.jsonl")
+    metrics = [{name: row[name] for name in row if not name.startswith(("time/", "perf/"))} for row in rows]
+    files = [file for folder in ("final", "samples") for file in (run / folder).rglob("*") if file.is_file()]
+    assert run / "final/model.safetensors" in files
+    return metrics, {file.relative_to(run): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+
+
+def stop_in_pool(pool, recipe, run_dir, overrides, after):
+    """The controller gets SIGTERM when it has begun the step that follows step `after`."""
+    loaded = load_recipe(str(recipe), [*overrides.split(), f"run.dir={run_dir}"])
+    pool.run(as_under_torchrun, _train_until, loaded, after)
+    return run_dir
+
+
+def _train_until(recipe, after):
+    real, file = Checkpoints.commit_if_written, Path(recipe.run.dir, "metrics.jsonl")
+
+    def commit_if_written(self):
+        if any(row["step"] == after for row in (read_jsonl(file) if file.exists() else [])):
+            signal.raise_signal(signal.SIGTERM)
+        real(self)
+
+    with patch.object(Checkpoints, "commit_if_written", commit_if_written), pytest.raises(Stopped, match=f"{after}$"):
+        train(recipe, "tiny")
+
+
+def saved_steps(run):
+    return sorted(int(folder.name.removeprefix("step_")) for folder in run.glob("checkpoints/step_*"))

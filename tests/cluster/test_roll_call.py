@@ -1,0 +1,24 @@
+import threading
+from contextlib import closing
+
+from rlcore.cluster.call_phases import Deadline
+from rlcore.cluster.network import LOOPBACK
+from rlcore.cluster.roll_call import Presence, describe_hang
+
+
+def test_a_hang_names_the_ranks_at_work_with_their_stacks():
+    stuck, ready, released = [], threading.Event(), threading.Event()
+
+    def stuck_in_a_collective():
+        stuck.append(Presence(LOOPBACK))
+        with closing(stuck[0]), stuck[0].busy():
+            ready.set()
+            released.wait()
+
+    threading.Thread(target=stuck_in_a_collective, daemon=True).start()
+    ready.wait()
+    with closing(Presence(LOOPBACK)) as idle:
+        message = describe_hang(Deadline("update", 5), {0: idle.contact, 1: stuck[0].contact})
+    released.set()
+    assert message.startswith("rank 1 did not answer in the update phase within run.deadline.update=5 seconds")
+    assert "the stack of rank 1:" in message and "in stuck_in_a_collective" in message and "rank 0" not in message
