@@ -82,8 +82,7 @@ def test_torchrun_does_not_retry_a_mistake(tiny_recipe, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("ranks", "stopped"), [(None, 1), (2, 1), (2, 0)], ids=["ray", "torchrun", "torchrun-rank-0"])
-def test_a_stopped_rank_is_named(tiny_recipe, tmp_path, monkeypatch, ranks, stopped):
-    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")
+def test_a_stopped_rank_is_named(tiny_recipe, tmp_path, ranks, stopped):
     deadlines = [f"run.deadline.{phase}=8" for phase in ("rollout", "forward", "update", "weight_sync")]
     with endless_run(tiny_recipe, tmp_path, "parallel.pp=2", "run.max_restarts=0", *deadlines, ranks=ranks) as run:
         (victim := run.rank(stopped)).suspend()

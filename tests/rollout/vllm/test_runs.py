@@ -11,7 +11,15 @@ from rlcore.core.errors import RunError, UserError
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.weights.sharding_manager import ShardingManager
 from tests.support import tiny
-from tests.support.runs import as_under_torchrun, assert_in_sync, contacted_addresses, read_jsonl, rlcore, traced
+from tests.support.runs import (
+    as_under_torchrun,
+    assert_in_sync,
+    contacted_addresses,
+    read_jsonl,
+    rlcore,
+    stop_in_pool,
+    traced,
+)
 
 pytestmark = pytest.mark.vllm
 LAYOUTS = [  # overrides, trainer ranks, engine ranks
@@ -109,3 +117,10 @@ def test_the_guard_stops_a_faulty_sync(new_ranks, recipe, tmp_path, fault, messa
 def test_bad_engine_arguments(new_ranks, recipe, tmp_path, override, message):
     ((error, _),) = new_ranks(1, _train_with, None, load_recipe(str(recipe), [override, f"run.dir={tmp_path / 'run'}"]))
     assert message in error
+
+
+def test_a_run_resumes_on_another_engine(cpu_ranks, new_ranks, recipe, model, tmp_path):
+    """The first sync after the resume must bring the checkpoint's weights."""
+    stop_in_pool(cpu_ranks(1), recipe, tmp_path / "run", "rollout.engine=builtin", after=2)
+    new_ranks(1, as_under_torchrun, train, load_recipe(str(recipe), [f"run.dir={tmp_path / 'run'}"]), "tiny")
+    assert_in_sync(tmp_path / "run", model)
