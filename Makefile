@@ -12,7 +12,7 @@ VLLM_VENV ?= .venv-vllm
 PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python))
 
-.PHONY: quickstart install install-vllm test test-gpu test-vllm test-newest lint accept bench
+.PHONY: quickstart install install-vllm test test-faults test-gpu test-vllm test-newest lint accept drill bench
 
 quickstart: install
 	$(BIN)/rlcore train quickstart $(ARGS)
@@ -21,6 +21,10 @@ install: $(VENV)/.rlcore
 
 test: $(VENV)/.dev
 	$(BIN)/$(PYTEST) $(ARGS)
+
+# These tests share nothing, and mostly wait.
+test-faults: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 -m faults $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -35,7 +39,7 @@ test-vllm: install-vllm
 # Only Python 3.12 gets the newest megatron-core.
 test-newest:
 	@test -n "$(PYTHON312)" || { echo "this needs Python 3.12; name it with PYTHON312=<path>" >&2; exit 1; }
-	$(MAKE) test VENV=.venv-312 PYTHON=$(PYTHON312) ARGS="tests/trainer tests/weights tests/compat tests/api/test_train.py tests/api/test_convert.py $(ARGS)"
+	$(MAKE) test VENV=.venv-312 PYTHON=$(PYTHON312) ARGS="tests/trainer tests/weights tests/compat tests/api/test_train.py tests/api/test_convert.py tests/api/test_stored_formats.py $(ARGS)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -48,7 +52,11 @@ lint: $(VENV)/.dev
 accept: $(VENV)/.dev $(VENV)/.bench install-vllm
 	GSM8K="$(GSM8K)" $(BIN)/pytest -m 'accept and not vllm' -s -rs $(ARGS)
 	$(VLLM_VENV)/bin/pytest -m 'accept and vllm' -s -rs $(ARGS)
-	$(MAKE) bench
+	$(MAKE) drill bench
+
+drill: install
+	$(BIN)/python -m tools.kill_drill
+	$(BIN)/python -m tools.soak
 
 bench: $(VENV)/.bench install-vllm
 	$(BIN)/python -m tools.activation_memory

@@ -5,6 +5,7 @@
 #   sbatch --nodes=2 --gpus-per-node=8 launch/slurm.sh launch/ray.sh RECIPE rollout.placement=separate
 #
 # Shortly before the job's time is up, the run saves, and the job is requeued to continue in the same run folder.
+# Tried under Slurm 22.05, on one node without GPUs.
 #
 #SBATCH --job-name=rlcore
 #SBATCH --ntasks-per-node=1

@@ -40,10 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UserError) else 1
     except Stopped as stop:
         print(stop, file=sys.stderr, flush=True)
-        if stop.status == OUT_OF_TIME:
-            if stop.made_progress:  # else every later allocation would end the same way
-                ask_for_requeue()
-            prevent_restart()
+        if stop.status == OUT_OF_TIME and stop.made_progress:  # else every later allocation would end the same way
+            ask_for_requeue()
+        prevent_restart()
         return stop.status
     except KeyboardInterrupt as stop:
         if _speaks_for_the_job():

@@ -9,9 +9,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from ipaddress import ip_address
 from typing import NoReturn
 
 from rlcore.cluster.call_phases import Deadline
+from rlcore.cluster.giving_up import give_up_with_other_nodes
 from rlcore.cluster.roll_call import REPLY_SECONDS, Contact, Reply, ask, describe_hang
 
 _TICK_SECONDS = 0.5  # ticks are counted, not the clock, so a job that is suspended as a whole misses no deadline
@@ -28,7 +30,8 @@ class HangWatch:
         self._contacts, self._closed = dict(enumerate(contacts)), threading.Event()
         self._call: _Wait | None = None
         self._last = first
-        if rank < 2:
+        # Node 0 may know itself only by a loopback address, which on another node would lead elsewhere.
+        if rank < 2 and len({ip_address(contacts[each].address).is_loopback for each in (0, rank)}) == 1:
             threading.Thread(target=self._watch_rank_0 if rank else self._watch_calls, daemon=True).start()
 
     @contextmanager
@@ -60,4 +63,5 @@ class HangWatch:
 
 def exit_from_thread(message: str) -> NoReturn:
     print(f"error: {message}", file=sys.stderr, flush=True)
+    give_up_with_other_nodes()
     os._exit(1)

@@ -77,7 +77,9 @@ class RayLauncher:
                 f"the run needs {placement.size} {resource}(s), and only {free:g} "
                 f"came free within ray.wait_seconds={self._wait_seconds:g}; end other jobs, or wait longer"
             )
-        actor_class: Any = ray.remote(num_cpus=int(resource == "CPU"), num_gpus=int(resource == "GPU"))(RankActor)
+        options: dict[str, Any] = {"num_cpus": int(resource == "CPU"), "num_gpus": int(resource == "GPU")}
+        options["enable_task_events"] = False  # Ray's head would remember every call, and grow with each step
+        actor_class: Any = ray.remote(**options)(RankActor)
         bundles = [bundle for bundle, block in enumerate(placement.blocks) for _ in range(block)]
         strategies = [PlacementGroupSchedulingStrategy(group, bundle) for bundle in bundles]
         return [

@@ -13,13 +13,14 @@ import torch.distributed as dist
 
 from rlcore.cluster import hardware, network
 from rlcore.cluster.call_phases import Deadline, advising_on_memory
+from rlcore.cluster.giving_up import announce_giving_up, give_up_with_other_nodes
 from rlcore.cluster.hang_watch import HangWatch
 from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after
 from rlcore.cluster.node_watch import watching_other_nodes
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.roll_call import Presence
 from rlcore.config.schema import DeadlineConfig
-from rlcore.core.errors import UserError
+from rlcore.core.errors import RankFailure, RunError, UserError
 from rlcore.core.layout import Placement
 from rlcore.core.seat import Seat
 from rlcore.core.stop import Stopped, StopRequest
@@ -140,9 +141,13 @@ def torchrun_launcher(
                     stopped = error
                 if rank == 0:
                     launcher.dismiss()
-    except PeerLost:
-        if local_rank > 0:
+    except RankFailure as failure:
+        give_up_with_other_nodes()
+        if isinstance(failure, PeerLost) and local_rank > 0:
             raise SystemExit(1) from None  # one such line per machine, so that the real error stays in sight
+        raise
+    except (UserError, RunError):
+        announce_giving_up()
         raise
     dist.destroy_process_group(None if owns_world else launcher.control)
     if stopped:

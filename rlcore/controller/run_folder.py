@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-import psutil
-
 from rlcore import __version__
 from rlcore.core import scheduler, torchrun
 from rlcore.core.errors import UserError
@@ -84,8 +82,8 @@ class RunFolder:
 def default_path(recipe_name: str) -> Path:
     """The same after a requeue by Slurm, and after a restart by torchrun."""
     moment, token = time.time(), secrets.token_hex(3)
-    if torchrun.max_restarts():
-        moment, token = psutil.Process(os.getppid()).create_time(), f"{os.getppid():06x}"
+    if agent := torchrun.restarting_agent():
+        moment, token = agent.create_time(), f"{agent.pid:06x}"
     job = scheduler.job_id() or f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(moment))}-{token}"
     return Path("runs", f"{recipe_name}-{job}")
 

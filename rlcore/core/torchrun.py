@@ -2,6 +2,10 @@
 
 import os
 import signal
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 
 def started_by_torchrun() -> bool:
@@ -20,8 +24,18 @@ def max_restarts() -> int:
     return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) if started_by_torchrun() else 0
 
 
+def restarting_agent() -> psutil.Process | None:
+    """torchrun's own process, if it restarts failed ranks. A wrapper script may stand in between."""
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents() if max_restarts() else ():
+            if {"torchrun", "torch.distributed.run"} & {Path(word).name for word in parent.cmdline()[:4]}:
+                return parent
+    return None
+
+
 def prevent_restart() -> None:
     """torchrun retries every exit status but 0, and only a signal makes it give up."""
-    if restart_count() < max_restarts():
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it passes the signal back
-        os.kill(os.getppid(), signal.SIGTERM)
+    if restart_count() < max_restarts() and (agent := restarting_agent()):
+        with suppress(ValueError):  # off the main thread
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it passes the signal back
+        agent.terminate()

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from rlcore.compat.glibc import keep_freed_memory
+from rlcore.compat.onednn import keep_fewer_kernels
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement
@@ -55,6 +56,7 @@ class WorkerSetup:
             from rlcore.workers.engine_rank import EngineRank as kind
         else:
             from rlcore.workers.model_rank import ModelRank as kind
+        keep_fewer_kernels()
         worker: Worker = kind(self, seat)
         if seat.device.type == "cpu":
             keep_freed_memory()

@@ -11,6 +11,7 @@ import pytest
 from tests.support.processes import endless_run
 from tests.support.runs import read_jsonl, rlcore, saved_steps
 
+pytestmark = pytest.mark.faults
 LAUNCHERS = pytest.mark.parametrize("ranks", [None, 2], ids=["ray", "torchrun"])
 
 # Python runs this file in every process of the job, so one rank fails while its peer waits in a collective.

@@ -9,9 +9,10 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support.runs import assert_same_run, environment, train_in_pool
+from tests.support.runs import assert_same_run, environment, read_jsonl, saved_steps, train_in_pool
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
@@ -47,7 +48,7 @@ def processes_on(host):
     return listed()
 
 
-def launch(hosts, script, folder, *arguments, hidden=None):
+def launch(hosts, script, folder, *arguments, hidden=None, meanwhile=lambda processes: None):
     """One rank on each host. The second does not see the folder `hidden`. Returns each one's status and output."""
     settings = {"NODES": "2", "HEAD": f"{ADDRESSES[0]}:6400", "RANKS_PER_NODE": "1", "HOME": str(folder)}
     settings["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -59,6 +60,7 @@ def launch(hosts, script, folder, *arguments, hidden=None):
                 words = ["ip", "netns", "exec", host, *hide, LAUNCH / script, *arguments]
                 variables = environment() | settings | {"NODE_RANK": str(rank)}
                 processes.append(subprocess.Popen(words, env=variables, stdout=output, stderr=output))
+        meanwhile(processes)
         statuses = [process.wait(150) for process in processes]
     finally:
         for process in processes:
@@ -79,6 +81,47 @@ def test_two_hosts_match_one(hosts, cpu_ranks, tiny_recipe, tmp_path, script, ov
     assert statuses == [0, 0], output
     assert [processes_on(host) for host in hosts] == [[], []]
     assert_same_run(tmp_path / "run", train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "one_host"))
+
+
+def once_it_has_saved(run, action):
+    def meanwhile(processes):
+        while not saved_steps(run):
+            assert processes[0].poll() is None
+            time.sleep(0.05)
+        action(processes)
+
+    return meanwhile
+
+
+def ranks_on(host):
+    pids = subprocess.check_output(["ip", "netns", "pids", host]).split()
+    return [
+        each for each in map(psutil.Process, map(int, pids)) if "RankActor" in each.name() or "RANK" in each.environ()
+    ]
+
+
+@pytest.mark.accept
+@pytest.mark.parametrize("script", ["torchrun.sh", "ray.sh"])
+def test_a_rank_dies_on_the_other_host(hosts, cpu_ranks, tiny_recipe, tmp_path, script):
+    run, settings = tmp_path / "run", ["train.steps=8", "checkpoint.every=2"]
+    kill = once_it_has_saved(run, lambda _: ranks_on(hosts[1])[0].kill())
+    statuses, output = launch(
+        hosts, script, tmp_path, tiny_recipe, *settings, "parallel.dp=2", f"run.dir={run}", meanwhile=kill
+    )
+    assert statuses == [0, 0] and "resume  after step" in output, output
+    assert [processes_on(host) for host in hosts] == [[], []]
+    assert_same_run(run, train_in_pool(cpu_ranks(2), tiny_recipe, tmp_path / "one_host", " ".join(settings)))
+
+
+@pytest.mark.accept
+@pytest.mark.parametrize(("script", "signalled"), [("torchrun.sh", [1]), ("torchrun.sh", [0, 1]), ("ray.sh", [1, 0])])
+def test_sigterm_saves(hosts, tiny_recipe, tmp_path, script, signalled):
+    run, settings = tmp_path / "run", ["train.steps=1000", "checkpoint.every=2", "parallel.dp=2"]
+    stop = once_it_has_saved(run, lambda processes: [processes[node].terminate() for node in signalled])
+    _, output = launch(hosts, script, tmp_path, tiny_recipe, *settings, f"run.dir={run}", meanwhile=stop)
+    last = read_jsonl(run / "metrics.jsonl")[-1]["step"]
+    assert saved_steps(run)[-1] == last and f"continues from step {last}" in output, output
+    assert [processes_on(host) for host in hosts] == [[], []]
 
 
 def test_a_node_that_does_not_see_the_run_folder(hosts, tiny_recipe, tmp_path):

@@ -1,6 +1,7 @@
 """Each test shows the fault that a workaround cures. One that fails means that the workaround may go.
 
 tests/cluster/test_ray.py covers Ray's, whose fault cannot be shown without contacting outside addresses.
+tools/soak.py covers that of oneDNN, which takes hundreds of steps to show.
 """
 
 import gc
