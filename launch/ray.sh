@@ -52,6 +52,7 @@ head_answers() {
 
 wait_for_head() {
     until head_answers; do
+        [[ -z ${node:-} ]] || kill -0 "$node" 2>/dev/null || exit 1 # Ray has said why
         if ((SECONDS > wait_seconds)); then
             echo "error: no Ray head at $HEAD after $wait_seconds seconds; check HEAD, or raise WAIT_SECONDS" >&2
             exit 1
@@ -74,6 +75,7 @@ if [[ $NODE_RANK == 0 ]]; then
 else
     wait_for_head
     start_ray --address="$host:$port"
+    leave_at=''
     trap 'leave_at=${leave_at:-$((SECONDS + wait_seconds))}' TERM # node 0 may be saving, with this node's ranks
     while head_answers || { sleep 2 || true; head_answers; }; do
         kill -0 "$node" 2>/dev/null || exit 1
