@@ -55,6 +55,7 @@ def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]
         "train.steps": steps,
         "optim.lr": LR,
         "optim.warmup_steps": 0,
+        "checkpoint.enabled": "false",
         "run.dir": scratch / "run",
     }
     overrides = [f"{key}={value}" for key, value in (settings | changes).items()]

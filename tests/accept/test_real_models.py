@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rlcore.tasks import ages
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
-from tests.support.runs import command, read_jsonl
+from tests.support.runs import command, read_jsonl, results_of
 from tests.support.workers import random_groups, setup_for
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
@@ -91,6 +91,16 @@ def assert_the_adapter_is_the_merged_model(base, final):
     gaps = {name: (logits(model) - adapted).abs().mean().item() for name, model in models.items()}
     print(f"the mean distance of the logits from PEFT's: {gaps}")
     assert gaps["final/"] < min(0.05 * gaps["the base"], gaps["a merge rounded to the nearest"])
+
+
+def test_resume(smollm2, tmp_path):
+    """In bf16 and on every core, where the tiny model's tests have one thread."""
+    for folder, steps in [("whole", 4), ("resumed", 2), ("resumed", 4)]:
+        settings = ["eval.sets={}", f"train.steps={steps}", f"run.dir={tmp_path / folder}"]
+        subprocess.run(command("train", "quickstart", "optim.schedule=constant", *settings), check=True)
+    assert results_of(tmp_path / "resumed") == results_of(tmp_path / "whole")
+    size = sum(file.stat().st_size for file in (tmp_path / "whole/checkpoints/step_4").iterdir())
+    print(f"a checkpoint has {size / 2**30:.2f} GiB")
 
 
 def test_conversion(smollm2, tmp_path):
