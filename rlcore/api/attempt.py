@@ -40,7 +40,7 @@ class Attempt:
             for call in [ranks.call_all(Worker.load_state, *arguments) for ranks in trained]:
                 call.result()
         record_start(self.folder, start, self.contents.recipe_yaml)
-        log = RunLog(self.folder.path, start.step)
+        log = RunLog(self.folder.path, start.step if start.is_own else 0)
         checkpoints = Checkpoints(recipe.checkpoint, self.folder.path, trained, self.contents, log)
 
         def between_polls() -> None:
@@ -58,7 +58,7 @@ class Attempt:
         setup = self.contents.setup
         with self.folder.probe() as probe:
             shared = setup.shared_files | {"run.dir": probe}
-            if start.checkpoint and not start.checkpoint.folder.is_relative_to(self.folder.path):
+            if start.checkpoint and not start.is_own:
                 shared["checkpoint.start_from"] = start.checkpoint.folder / MANIFEST_FILE
             setup = replace(setup, shared_files=shared)
             return self.launcher.start(setup, setup.placement, setup.recipe.parallel.threads)

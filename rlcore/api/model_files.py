@@ -13,8 +13,9 @@ from rlcore.families.lora import Lora, lora_for
 from rlcore.families.overrides import overridden
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import is_classifier, read_scalar_architecture
-from rlcore.formats import hf_folder
+from rlcore.formats import checkpoint, hf_folder
 from rlcore.formats.pretrained import Pretrained, open_weights
+from rlcore.monitor.console import warn
 from rlcore.tasks.chat import ChatFormat
 
 
@@ -45,6 +46,8 @@ def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]
     models: dict[Role, ModelFiles] = {role: _read(recipe, role) for role in roles if role != "reference"}
     if "critic" in models:
         _check_same_tokens(models["critic"], models["policy"])
+    for key, path in {model.key: model.path for model in models.values()}.items():
+        _check_if_a_checkpoint(key, Path(path))
     return {role: models.get(role, models["policy"]) for role in roles}
 
 
@@ -65,6 +68,14 @@ def _read(recipe: Recipe, role: Role) -> ModelFiles:
         architecture = (read_scalar_architecture if side else read_architecture)(config, where, model)
         chat = ChatFormat(folder, config, None if role == "reward" else model.chat_template, model.trust_remote_code)
     return ModelFiles(key, path, config, architecture, chat, None if side else lora_for(model.lora, architecture))
+
+
+def _check_if_a_checkpoint(key: str, folder: Path) -> None:
+    if (folder / checkpoint.MANIFEST_FILE).is_file():
+        with blamed_on(key):
+            checkpoint.open_checkpoint(folder)
+        if folder.resolve().parent.name == checkpoint.FOLDER:
+            warn(f"if its run goes on, it may delete {key}={folder}, which a resume needs; a copy would be safe")
 
 
 def _check_same_tokens(critic: ModelFiles, policy: ModelFiles) -> None:

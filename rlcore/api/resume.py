@@ -1,18 +1,23 @@
 """Choosing the checkpoint that a run starts from, and refusing one that belongs to another experiment."""
 
+import math
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.api.checkpoint_contents import CheckpointContents
 from rlcore.config.changes import FIXED, guarded_changes
+from rlcore.config.keys import as_typed
 from rlcore.config.load import load_recipe
-from rlcore.config.schema import Recipe
+from rlcore.config.schema import CheckpointConfig, Recipe
 from rlcore.controller.run_folder import MARKER_FILE, RunFolder
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import replace_text, writing
 from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
 from rlcore.monitor.console import warn
+
+_WHAT = {"data.path": "rows or tokens", "sft.path": "rows or tokens"}
+_IF_MEANT = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
 
 
 def is_of_a_run(path: str) -> bool:
@@ -35,6 +40,7 @@ def chosen_checkpoint(folder: Path) -> Checkpoint:
 @dataclass(frozen=True)
 class Start:
     checkpoint: Checkpoint | None  # None starts from the models
+    is_own: bool  # the checkpoint is of this run, whose metrics lead up to it
     changes: list[str]  # that the user has allowed
 
     @property
@@ -53,22 +59,28 @@ def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
         if chosen and chosen != before.checkpoint.start_from:
             raise UserError(f"checkpoint.start_from begins a new run, and {folder.path} holds one; set another run.dir")
         changes = _checked_changes(before, contents, checkpoint, folder.path)
-    if finished_at == last and folder.final.exists() and (not checkpoint or checkpoint.step == last):
+    lacks_its_last_checkpoint = checkpoint and checkpoint.step < last and recipe.checkpoint.enabled
+    if finished_at == last and folder.final.exists() and not lacks_its_last_checkpoint:
         if changes:
             raise UserError(f"{folder.path} is finished, so the changes would have no effect; raise train.steps")
         return None
     if finished_at and not checkpoint:
         raise UserError(f"{folder.path} has finished at step {finished_at}, and has no checkpoint to go on from")
+    if before and checkpoint:
+        _check_what_stays(before.checkpoint, recipe, folder.path)
+    is_own = checkpoint is not None
     if chosen and not checkpoint:
         with blamed_on("checkpoint.start_from"):
             checkpoint = chosen_checkpoint(Path(chosen))
         _checked_changes(_saved_recipe(checkpoint.folder / RECIPE_FILE), contents, checkpoint, checkpoint.folder)
-    if checkpoint and checkpoint.step > last:
-        steps = checkpoint.step - recipe.sft.steps
-        raise UserError(f"{checkpoint.folder} is past train.steps={recipe.train.steps}; set it to {steps} or more")
+    if checkpoint and (reached := max(checkpoint.step, finished_at or 0)) > last:
+        where, steps = folder.path if is_own else checkpoint.folder, reached - recipe.sft.steps
+        raise UserError(f"{where} is past train.steps={recipe.train.steps}; set it to {steps} or more")
+    if checkpoint and checkpoint.step < (finished_at or 0):
+        warn(f"no checkpoint has step {finished_at}, so the steps after {checkpoint.step} and final/ are made anew")
     if before and before.train.steps != recipe.train.steps and _decays(recipe):
         warn(f"the learning rate now decays over train.steps={recipe.train.steps}, so it jumps to that curve")
-    return Start(checkpoint, changes)
+    return Start(checkpoint, is_own, changes)
 
 
 def record_start(folder: RunFolder, start: Start, recipe_yaml: str) -> None:
@@ -79,6 +91,17 @@ def record_start(folder: RunFolder, start: Start, recipe_yaml: str) -> None:
         if start.changes and start.checkpoint:
             replace_text(earlier, (start.checkpoint.folder / RECIPE_FILE).read_text(encoding="utf-8"))
         replace_text(folder.recipe, recipe_yaml)
+
+
+def _check_what_stays(before: CheckpointConfig, recipe: Recipe, run: Path) -> None:
+    """One forgotten override must not cost the checkpoints that the run has kept."""
+    now, lines = recipe.checkpoint, []
+    if (now.keep or math.inf) < (before.keep or math.inf):
+        lines.append(f"checkpoint.keep: {as_typed(before.keep)} -> {now.keep}")
+    if before.best and (before.best, before.best_mode) != (now.best, now.best_mode):
+        lines.append(f"checkpoint.best: {before.best} ({before.best_mode}) -> {as_typed(now.best)} ({now.best_mode})")
+    if lines and not recipe.run.allow_changes:
+        raise UserError(_listed(f"this recipe would delete checkpoints that {run} has kept:", lines, _IF_MEANT))
 
 
 def _decays(recipe: Recipe) -> bool:
@@ -103,25 +126,22 @@ def _checked_changes(
     recipe = contents.setup.recipe
     changes = guarded_changes(before, recipe)
     if checkpoint:
-        changed_keys = {line.partition(":")[0] for line in changes}
-        for key, fingerprint in contents.fingerprints.items():
-            if key not in changed_keys and checkpoint.fingerprints.get(key, fingerprint) != fingerprint:
-                changes.append(f"{key}: the same path, but the run would get other {_WHAT.get(key, 'weights')} from it")
+        for key in sorted(contents.fingerprints.keys() & checkpoint.fingerprints.keys()):  # a mere move is no change
+            moved = next((line for line in changes if line.startswith(f"{key}:")), None)
+            changes = [line for line in changes if line != moved]
+            if checkpoint.fingerprints[key] != contents.fingerprints[key]:
+                changes.append(f"{moved or f'{key}: the same path'}, which gives other {_WHAT.get(key, 'weights')}")
         lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
         if misfits := guarded_changes(before, recipe, FIXED) + lacking:
             remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."
             raise UserError(_listed(f"{checkpoint.folder} does not fit this recipe:", misfits, remedy))
     if changes and not recipe.run.allow_changes:
-        remedy = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
         raise UserError(
-            _listed(f"this recipe changes the model, the algorithm or the data of {where}:", changes, remedy)
+            _listed(f"this recipe changes the model, the algorithm or the data of {where}:", changes, _IF_MEANT)
         )
     if changes:
         warn(_listed(f"{where} goes on with these changes:", changes))
     return changes
-
-
-_WHAT = {"data.path": "rows or tokens", "sft.path": "rows or tokens"}
 
 
 def _listed(heading: str, lines: list[str], *ending: str) -> str:

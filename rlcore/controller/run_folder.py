@@ -115,6 +115,9 @@ def claim(path: Path) -> Iterator[RunFolder]:
 
 def _check_kind(path: Path) -> None:
     if not (path / MARKER_FILE).exists():
+        if saved := checkpoint.by_step(path):
+            remedy = f"set checkpoint.start_from={saved[max(saved)]} and a new run.dir"
+            raise UserError(f"run.dir={path} has checkpoints, but no {MARKER_FILE}; copy that too, or {remedy}")
         # A run that was killed in its first moment has left no more than these.
         if any(not file.name.startswith((_LOCK_FILE, f"{MARKER_FILE}.partial-")) for file in path.iterdir()):
             raise UserError(f"run.dir={path} is already in use, and not by a run; choose a new or empty folder")

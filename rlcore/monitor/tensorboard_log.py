@@ -40,12 +40,17 @@ def _append(file: Path, step: int, metrics: Metrics) -> None:
 
 
 def _length_up_to(step: int, file: Path) -> int:
-    """A record is 8 bytes of length, a checksum of 4, an event and its checksum. A kill may have torn the last."""
+    """A record is 8 bytes of length, a checksum of 4, an event and its checksum. The last may be torn."""
+    from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
     data, end = file.read_bytes(), 0
     while (size := int.from_bytes(data[end : end + 8], "little")) and end + size + 16 <= len(data):
-        if Event.FromString(data[end + 12 : end + 12 + size]).step > step:
+        try:
+            if Event.FromString(data[end + 12 : end + 12 + size]).step > step:
+                break
+        except DecodeError:
+            warn(f"{file} is damaged, so TensorBoard lacks its later steps; metrics.jsonl has them")
             break
         end += size + 16
     return end

@@ -122,6 +122,7 @@ def test_a_finished_run_is_left_alone(run, capsys):
         ("train.steps=2", "is past train.steps=2"),
         ("train.steps=3 optim.lr=0.5 run.allow_changes=true", "the changes would have no effect"),
         ("checkpoint.start_from=elsewhere", "begins a new run"),
+        ("checkpoint.keep=1", "would delete checkpoints"),
         ("checkpoint.best=reward", "needs an evaluation"),
     ],
 )
@@ -136,6 +137,36 @@ def test_other_content_at_the_same_paths(cpu_ranks, tiny_recipe, tmp_path):
     (tmp_path / "train.jsonl").write_text(tiny_recipe.with_name("train.jsonl").read_text().replace("train 3", "t"))
     with pytest.raises(UserError, match=r"data.path: the same path.*\n  model.path: the same path"):
         train(load_recipe(str(run / "recipe.yaml"), [f"run.dir={run}", "train.steps=4"]), "tiny")
+
+
+def test_a_model_and_data_that_have_only_moved(run, tiny_recipe, tiny_model, tmp_path, capsys):
+    rows, model = (
+        shutil.copy(tiny_recipe.with_name("train.jsonl"), tmp_path),
+        shutil.copytree(tiny_model, tmp_path / "m"),
+    )
+    train(load_recipe(str(run / "recipe.yaml"), [f"run.dir={run}", f"data.path={rows}", f"model.path={model}"]), "tiny")
+    assert "This run is finished" in capsys.readouterr().out
+
+
+def test_an_older_checkpoint_does_not_replace_a_later_final(refusal, run):
+    shutil.rmtree(run / "checkpoints/step_3")
+    assert "is past train.steps=2; set it to 3 or more" in refusal("train.steps=2")
+
+
+def test_a_checkpoint_as_the_model_of_a_new_run(cpu_ranks, run, tiny_recipe, tmp_path):
+    settings = f"{QUICK} train.steps=1 model.path="
+    ours = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "ours", f"{settings}{run / 'checkpoints/step_3'}")
+    assert results_of(ours) == results_of(
+        train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "hf", f"{settings}{run / 'final'}")
+    )
+    flip_a_bit(run / "checkpoints/step_3/__1_0.distcp")
+    with pytest.raises(UserError, match=r"model\.path: .* does not match its checksum"):
+        train(load_recipe(str(ours / "recipe.yaml"), [f"run.dir={tmp_path / 'no'}"]), "tiny")
+
+
+def test_checkpoints_without_their_run(refusal, run):
+    (run / "run.json").unlink()
+    assert "set checkpoint.start_from=" in refusal()
 
 
 def test_changes_that_are_meant(cpu_ranks, run):
@@ -156,7 +187,7 @@ def test_a_damaged_checkpoint_is_set_aside(cpu_ranks, finished, run):
     flip_a_bit(run / "checkpoints/step_3/__1_0.distcp")
     damaged = (run / "checkpoints/step_3/__1_0.distcp").read_bytes()
     warnings = cpu_ranks(2).run(as_under_torchrun, _warnings_of, run)[0]
-    assert len(warnings) == 1 and "step_3/__1_0.distcp does not match its checksum" in warnings[0]
+    assert "step_3/__1_0.distcp does not match its checksum" in warnings[0] and "made anew" in warnings[1]
     assert next(run.glob("checkpoints/damaged-step_3-*/__1_0.distcp")).read_bytes() == damaged
     assert results_of(run) == results_of(finished) and open_checkpoint(run / "checkpoints/step_3").step == 3
 

@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from rlcore.controller.run_folder import RunFolder
 from tests.support.oracle import assert_close
 from tests.support.runs import assert_same_run, read_jsonl, results_of, saved_steps, stop_in_pool, train_in_pool
 
@@ -105,6 +106,7 @@ def test_raising_the_steps_extends_a_finished_run(cpu_ranks, six_steps, tmp_path
 def test_what_follows_the_checkpoint_is_replaced(cpu_ranks, six_steps, tmp_path):
     run = shutil.copytree(six_steps, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/step_6")
+    RunFolder(run).mark(finished_at=None)
     for file in (run / "metrics.jsonl", *run.glob("tensorboard/*")):
         with file.open("ab") as torn:
             torn.write(b'{"step": 7, "act')

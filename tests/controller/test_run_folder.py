@@ -22,6 +22,14 @@ def test_a_run_without_results_frees_its_folder(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_damaged_tensorboard_events_do_not_block_a_resume(tmp_path, capsys):
+    RunLog(tmp_path, 0).write_metrics(1, {"a": 1})
+    (file,) = tmp_path.glob("tensorboard/*")
+    file.write_bytes(file.read_bytes()[:12] + b"\xff" * 8 + file.read_bytes()[20:])
+    RunLog(tmp_path, 1).write_metrics(2, {"a": 2})
+    assert "is damaged" in capsys.readouterr().err and len(read_jsonl(tmp_path / "metrics.jsonl")) == 2
+
+
 def test_default_folders(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     assert default_path("a") != default_path("a")
