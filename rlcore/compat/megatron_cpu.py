@@ -80,7 +80,7 @@ def redirect_cuda_to_cpu() -> None:
     factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
     distributed = _Overlay(torch.distributed, all_gather=_all_gather, all_to_all_single=_all_to_all_single)
     stand_in = _Overlay(torch, cuda=cuda, distributed=distributed, **factories)
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # another thread may import meanwhile
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
     vars(sys.modules["megatron.core.tensor_parallel.random"]).update(

@@ -41,7 +41,7 @@ def _append(file: Path, step: int, metrics: Metrics) -> None:
 
 def _length_up_to(step: int, file: Path) -> int:
     """A record is 8 bytes of length, a checksum of 4, an event and its checksum. The last may be torn."""
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboard.compat.proto.event_pb2 import Event
 
     data, end = file.read_bytes(), 0
