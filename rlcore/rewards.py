@@ -1,5 +1,5 @@
 """The built-in rewards, to call from your own: `rewards.accuracy(response=..., answer=...)`."""
 
-from rlcore.tasks.builtin_rewards import accuracy, exact, math
+from rlcore.tasks.scoring.builtin import accuracy, exact, format, gsm8k_strict, length_penalty, math, partial_accuracy
 
-__all__ = ["accuracy", "exact", "math"]
+__all__ = ["accuracy", "exact", "format", "gsm8k_strict", "length_penalty", "math", "partial_accuracy"]

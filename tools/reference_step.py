@@ -17,8 +17,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from rlcore.tasks.jsonl import read_jsonl
-from rlcore.tasks.order import task_index
+from rlcore.config.task_schema import DataConfig
+from rlcore.tasks.data.order import Order
+from rlcore.tasks.data.sources import read_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 64, 1e-6
@@ -60,7 +61,7 @@ def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]
     }
     overrides = [f"{key}={value}" for key, value in (settings | changes).items()]
     subprocess.run([sys.executable, "-m", "rlcore", "train", "gsm8k", *overrides], check=True)
-    rows = [row for _, row in read_jsonl(scratch / "run" / "metrics.jsonl")]
+    rows = list(map(json.loads, (scratch / "run" / "metrics.jsonl").read_text().splitlines()))
     assert all(row["rollout/response_len"] == NEW_TOKENS and row["rollout/zero_advantage_ratio"] == 0 for row in rows)
     return rows
 
@@ -74,8 +75,9 @@ def time_rlcore(data: Path, steps: int, scratch: Path) -> Timing:
 
 
 def time_trl(data: Path, steps: int, scratch: Path, attention: str, microbatch: int) -> Timing:
-    questions = [row["question"] for _, row in read_jsonl(data)]
-    in_rlcores_order = [questions[task_index(draw, len(questions), seed=0)] for draw in range(steps * PROMPTS)]
+    questions = [row["question"] for _, row in read_rows(DataConfig(path=str(data)), "data")]
+    order = Order(len(questions), seed=0)
+    in_rlcores_order = [questions[order.row_at(draw)] for draw in range(steps * PROMPTS)]
     job = scratch / "trl.json"
     job.write_text(json.dumps({"questions": in_rlcores_order, "attention": attention, "microbatch": microbatch}))
     # rlcore makes glibc keep freed memory, so TRL gets the same.

@@ -9,6 +9,8 @@ from rlcore.algorithms.registry import Algorithm, algorithm_for
 from rlcore.config.defaults import defaults_of
 from rlcore.config.keys import all_keys, as_typed, is_within, value_of
 from rlcore.config.schema import Recipe
+from rlcore.config.sets import training_sets
+from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError
 
 Idle = Iterator[tuple[list[str], str]]  # keys or blocks that have no effect, and why
@@ -38,8 +40,6 @@ def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
         yield ["critic"], "this algorithm has no critic; ppo has one"
     if "reward" not in algorithm.roles:
         yield ["reward.model"], "reward.model.path is not set"
-    if recipe.reward.name is None:
-        yield ["reward.args", "reward.timeout"], "it is for the reward function, and reward.name is not set"
     if not recipe.model.lora.rank:
         yield ["model.lora"], "model.lora.rank is 0"
     if not recipe.sft.steps:
@@ -63,13 +63,14 @@ def _idle_when_supervised(recipe: Recipe) -> Idle:
     name = recipe.algorithm.name
     own = ("algorithm.name", "algorithm.dpo_beta")
     yield [key for key in all_keys() if key.startswith("algorithm.") and key not in own], f"{name} does not use it"
-    yield ["rollout.temperature", "rollout.max_logprob_gap"], f"{name} samples nothing, and evaluation is greedy"
+    yield ["rollout.temperature", "rollout.max_logprob_gap"], f"{name} trains on no samples; see eval.preset"
     if name == "sft":
         yield ["sft"], "it is for a warm-up before another algorithm; algorithm.name=sft takes data, train and optim"
     if not recipe.eval.sets:
         yield ["eval.metric"], "eval.sets is empty"
     if not recipe.generates:
-        yield ["rollout", "reward"], f"{name} generates replies only for eval.sets, and with eval.metric=reward"
+        reason = f"{name} generates replies only for eval.sets, and with eval.metric=reward"
+        yield ["rollout", "reward", "workflow"], reason
 
 
 def _idle_in_reinforcement(recipe: Recipe, algorithm: Algorithm) -> Idle:
@@ -101,17 +102,20 @@ def _idle_in_reinforcement(recipe: Recipe, algorithm: Algorithm) -> Idle:
     if normalises and not config.reward_clip and not kl_in_reward:
         reason = "dividing the advantages by their standard deviation cancels it"
         yield ["algorithm.reward_scale"], reason
-        if recipe.reward.name is None and recipe.reward.model.weight > 0 and not config.overlong_penalty:
+        has_rule = any(spec.reward or spec.is_multi_turn for spec in training_sets(recipe))
+        if not has_rule and recipe.reward.model.weight > 0 and not config.overlong_penalty:
             yield ["reward.model.weight"], reason
 
 
 def _check_columns(recipe: Recipe) -> None:
-    """An evaluation set inherits the columns of `data`, so only its own changes count."""
+    """A set inherits the columns of `data`, so only its own changes count."""
     name, default = recipe.algorithm.name, defaults_of(None).data
     trained_on = {"sft": {"response_key"}, "dpo": {"chosen_key", "rejected_key"}}.get(name, {"answer_key"})
     evaluated = {"answer_key"} if recipe.eval.metric == "reward" else trained_on
     warm_up = {"response_key"} if recipe.sft.steps and not recipe.sft.response_key else set()
+    blocks: list[tuple[str, DataConfig, DataConfig, set[str]]]
     blocks = [("data", recipe.data, default, trained_on | warm_up | (evaluated if recipe.eval.sets else set()))]
+    blocks += [(f"data.sets.{label}", data, recipe.data, trained_on) for label, data in recipe.data.sets.items()]
     blocks += [(f"eval.sets.{label}", data, recipe.data, evaluated) for label, data in recipe.eval.sets.items()]
     for key, block, inherited, read in blocks:
         for column in _COLUMNS:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlcore.config.schema import AlgorithmConfig
 from rlcore.core.batch import TrainGroup, TrainSample
@@ -18,12 +19,18 @@ def shaped_batch(
     for group in groups:
         samples = []
         for sample in group.samples:
-            if sample.score and (length := int(sample.trajectory.mask.sum())):
+            if sample.score and sample.trajectory.mask.any():
+                length = min(_longest_turn(sample.trajectory.mask), max_new_tokens)
                 samples.append(TrainSample(len(rewards), sample.trajectory))
                 rewards.append(shaped_reward(sample.score.reward, length, config, max_new_tokens))
         if samples:
             batch.append(TrainGroup(group.prompt_ids, tuple(samples)))
     return batch, rewards
+
+
+def _longest_turn(mask: NDArray[np.bool_]) -> int:
+    """`rollout.max_new_tokens` limits each turn, not their sum."""
+    return int(np.diff(np.flatnonzero(~np.concatenate([[False], mask, [False]]))).max()) - 1
 
 
 def shaped_reward(score: float, length: int, config: AlgorithmConfig, max_new_tokens: int) -> float:

@@ -16,7 +16,6 @@ from rlcore.controller.run_log import RunLog
 from rlcore.core.stop import StopRequest
 from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats.checkpoint import MANIFEST_FILE
-from rlcore.tasks.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,6 @@ class Attempt:
     placed: PlacedModels
     algorithm: Algorithm
     data: RunData
-    scorer: Scorer | None
     contents: CheckpointContents
     folder: RunFolder
     stop: StopRequest
@@ -47,7 +45,7 @@ class Attempt:
             self.stop.check()
             checkpoints.commit_if_written()
 
-        parts = Wiring(self.placed, self.data, workers, self.scorer, between_polls)
+        parts = Wiring(self.placed, self.data, workers, between_polls)
         phases = parts.phases(self.algorithm)
         loop = Loop(phases, parts.learner, parts.evaluator(), checkpoints, self.folder, log, self.stop)
         if start.checkpoint:

@@ -23,7 +23,7 @@ from rlcore.formats.chat_template import read_chat_template
 from rlcore.monitor.console import warn
 from rlcore.rollout.builtin.kv_cache import Shape, token_bytes
 from rlcore.rollout.choice import choose_engine
-from rlcore.tasks.rows import resolve_path
+from rlcore.tasks.data.sources import resolve_path
 from rlcore.workers.setup import WorkerSetup
 
 _KV_CACHE_GIB = 2.0  # except for vLLM on a GPU, which takes a share of the memory
@@ -46,11 +46,22 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     model.families = {name: resolve_reference(reference) for name, reference in model.families.items()}
     for _, side, _ in recipe.side_models.values():
         side.path = side.path and hf_folder.resolve_path(side.path)
-    for block, name in [(recipe.reward, "name"), (recipe.algorithm, "advantage"), (recipe.algorithm, "loss")]:
+    sets = [*recipe.data.sets.values(), *recipe.eval.sets.values()]
+    rules = [recipe.reward, *(own.reward for own in sets)]
+    named = [
+        *rules,
+        *(part for rule in rules for part in rule.parts.values()),
+        recipe.workflow,
+        *(own.workflow for own in sets),
+    ]
+    references: list[tuple[object, str]] = [(recipe.algorithm, "advantage"), (recipe.algorithm, "loss")]
+    for block, name in (
+        references + [(each, "name") for each in named] + [(each, "loader") for each in [recipe.data, *sets]]
+    ):
         if reference := getattr(block, name):
             setattr(block, name, resolve_reference(reference))
-    for data in [recipe.data, *recipe.eval.sets.values()]:
-        data.path = resolve_path(data.path)
+    for data in [recipe.data, *sets]:
+        data.path = data.path and resolve_path(data.path, has_loader=bool(data.loader))
     recipe.sft.path = recipe.sft.path and resolve_path(recipe.sft.path)
     if start := recipe.checkpoint.start_from:
         recipe.checkpoint.start_from = str(Path(start).expanduser().absolute())
@@ -60,8 +71,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
 def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launcher_name: str) -> PlacedModels:
     models = read_models(recipe, roles)
     policy = models["policy"].architecture
-    check_split(recipe.parallel, policy)
-    _check_experts(recipe, policy)
+    check_policy_layout(recipe, policy)
 
     recipe = copy.deepcopy(recipe)
     rollout = recipe.rollout
@@ -91,16 +101,18 @@ def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launch
     return PlacedModels(recipe, models, placement, summary)
 
 
-def worker_setup(placed: PlacedModels, longest_prompt: int) -> WorkerSetup:
+def check_critic_context(placed: PlacedModels, longest_sequence: int) -> None:
+    if (critic := placed.models.get("critic")) and longest_sequence > (context := critic.architecture.context):
+        raise UserError(
+            f"critic.path={critic.path} has a context of {context} tokens, and the longest prompt with its reply can "
+            f"have {longest_sequence}; lower rollout.max_new_tokens, or for several turns workflow.max_tokens"
+        )
+
+
+def worker_setup(placed: PlacedModels, longest_sequence: int) -> WorkerSetup:
     """The last step, because it downloads the weights."""
     recipe, models = placed.recipe, placed.models
-    _check_kv_cache(recipe, models["policy"].architecture, longest_prompt)
-    longest_sequence = longest_prompt + recipe.rollout.max_new_tokens
-    if "critic" in models and longest_sequence > (context := models["critic"].architecture.context):
-        raise UserError(
-            f"critic.path={models['critic'].path} has a context of {context} tokens, and the longest prompt plus "
-            f"rollout.max_new_tokens is {longest_sequence}; shorten one of them"
-        )
+    _check_kv_cache(recipe, models["policy"].architecture, longest_sequence)
     sources = {role: model.with_weights() for role, model in models.items()}
     shared_files = {models[role].key: source.folder / "config.json" for role, source in sources.items()}
     if (loss_file := (recipe.algorithm.loss or "").rpartition(":")[0]).endswith(".py"):
@@ -116,15 +128,17 @@ def _described(layout: Layout) -> str:
     return f"TP {layout.tp} x PP {layout.pp}{interleaved}{stages} x DP {layout.dp}{experts}{sequences}"
 
 
-def _check_experts(recipe: Recipe, policy: Architecture) -> None:
+def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
+    check_split(recipe.parallel, policy)
     check_has_experts(recipe.parallel, policy)
     if (coefficient := recipe.train.load_balancing_coef) and not policy.experts:
         raise UserError(f"train.load_balancing_coef={coefficient} has no effect: this model has no experts")
 
 
-def _check_kv_cache(recipe: Recipe, model: Architecture, longest_prompt: int) -> None:
+def _check_kv_cache(recipe: Recipe, model: Architecture, longest_sequence: int) -> None:
     rollout = recipe.rollout
-    tokens = Shape(1, longest_prompt).tokens + Shape(1, rollout.max_new_tokens).tokens
+    reply = min(rollout.max_new_tokens, longest_sequence)
+    tokens = Shape(1, longest_sequence - reply).tokens + Shape(1, reply).tokens
     needed = tokens * token_bytes(model, getattr(torch, recipe.model.dtype)) / min(rollout.tp, model.kv_heads) / 2**30
     if rollout.kv_cache_gib and needed > rollout.kv_cache_gib:
         raise UserError(

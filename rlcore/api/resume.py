@@ -16,7 +16,6 @@ from rlcore.core.files import replace_text, writing
 from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
 from rlcore.monitor.console import warn
 
-_WHAT = {"data.path": "rows or tokens", "sft.path": "rows or tokens"}
 _IF_MEANT = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
 
 
@@ -130,7 +129,8 @@ def _checked_changes(
             moved = next((line for line in changes if line.startswith(f"{key}:")), None)
             changes = [line for line in changes if line != moved]
             if checkpoint.fingerprints[key] != contents.fingerprints[key]:
-                changes.append(f"{moved or f'{key}: the same path'}, which gives other {_WHAT.get(key, 'weights')}")
+                what = "rows or tokens" if key.startswith(("data.", "sft.")) else "weights"
+                changes.append(f"{moved or f'{key}: the same path'}, which gives other {what}")
         lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
         if misfits := guarded_changes(before, recipe, FIXED) + lacking:
             remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."

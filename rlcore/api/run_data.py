@@ -1,83 +1,139 @@
 """Reading every data block of a recipe in the way that its algorithm needs."""
 
 import hashlib
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from types import ModuleType
+from typing import Any, Literal
 
 from rlcore.api.model_files import ModelFiles
-from rlcore.config.schema import DataConfig, Recipe
-from rlcore.tasks.examples import Example, ExampleReader
-from rlcore.tasks.reward_function import AnswerNeed
-from rlcore.tasks.task_set import Task, TaskReader
+from rlcore.config.schema import Recipe
+from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
+from rlcore.config.task_schema import DataConfig, Location
+from rlcore.core.engine import Sampling
+from rlcore.monitor.console import say, warn
+from rlcore.tasks.data.examples import Example, ExampleParser
+from rlcore.tasks.data.row_set import Item, Reading, RowSet
+from rlcore.tasks.data.tasks import TaskParser
+from rlcore.tasks.episodes.registry import workflow_of
+from rlcore.tasks.episodes.tool_format import ToolFormat
+from rlcore.tasks.episodes.workflow import Workflow
+from rlcore.tasks.scoring.pool import RewardPool
+from rlcore.tasks.scoring.rule import Rule, parts_to_call
+from rlcore.tasks.task_set import TaskSet
 
 
 @dataclass
 class RunData:
-    """Tasks are prompts to answer; examples come with their replies. Each block is read as one or the other."""
+    """Tasks are prompts to answer; examples come with their replies. Each set is read as one or the other."""
 
-    tasks: list[Task] = field(default_factory=list)
-    examples: list[Example] = field(default_factory=list)
-    warm_up: list[Example] = field(default_factory=list)
-    eval_tasks: dict[str, list[Task]] = field(default_factory=dict)
-    eval_examples: dict[str, list[Example]] = field(default_factory=dict)
+    tasks: dict[str, TaskSet] = field(default_factory=dict)
+    examples: dict[str, RowSet[Example]] = field(default_factory=dict)
+    warm_up: RowSet[Example] | None = None
+    eval_tasks: dict[str, TaskSet] = field(default_factory=dict)
+    eval_examples: dict[str, RowSet[Example]] = field(default_factory=dict)
+
+    @property
+    def training(self) -> dict[str, RowSet[Any]]:
+        return {name: own.rows for name, own in self.tasks.items()} | self.examples
+
+    @property
+    def trained_on(self) -> list[RowSet[Any]]:
+        return [*self.training.values(), *([] if self.warm_up is None else [self.warm_up])]
+
+    @property
+    def held_out(self) -> dict[str, RowSet[Any]]:
+        return {name: own.rows for name, own in self.eval_tasks.items()} | self.eval_examples
 
     @property
     def rows(self) -> int:
-        return len(self.tasks or self.examples)
+        return sum(map(len, self.training.values()))
 
     @property
-    def longest_prompt(self) -> int:
-        """Of those that an engine gets."""
-        return max((len(task.prompt_ids) for own in [self.tasks, *self.eval_tasks.values()] for task in own), default=0)
+    def task_sets(self) -> list[TaskSet]:
+        return [*self.tasks.values(), *self.eval_tasks.values()]
+
+    @property
+    def longest_sequence(self) -> int:
+        """That an engine may come to hold."""
+        return max((own.max_length(own.rows.longest) for own in self.task_sets), default=0)
+
+    @property
+    def longest_trained(self) -> int:
+        return max((own.max_length(own.rows.longest) for own in self.tasks.values()), default=0)
+
+    def weights(self, recipe: Recipe) -> dict[str, float]:
+        """Without any, each row has the same."""
+        return {spec.name: spec.weight or len(self.training[spec.name]) for spec in training_sets(recipe)}
 
     def fingerprints(self) -> dict[str, str]:
         """Of what is trained on, by the recipe's key. Checkpoints store them."""
-        rows = (json.dumps(task.row, sort_keys=True).encode() + task.prompt_ids.tobytes() for task in self.tasks)
-        return {"data.path": _sha256(chain(rows, _tokens(self.examples))), "sft.path": _sha256(_tokens(self.warm_up))}
-
-
-def _tokens(examples: list[Example]) -> Iterator[bytes]:
-    for group in chain.from_iterable(examples):
-        yield group.prompt_ids.tobytes() + b"".join(sample.trajectory.ids.tobytes() for sample in group.samples)
-
-
-def _sha256(parts: Iterator[bytes]) -> str:
-    checksum = hashlib.sha256()
-    for part in parts:
-        checksum.update(part)
-    return checksum.hexdigest()
+        warm_up = self.warm_up.fingerprint if self.warm_up else hashlib.sha256().hexdigest()
+        return {f"{rows.reading.key}.path": rows.fingerprint for rows in self.training.values()} | {"sft.path": warm_up}
 
 
 def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:
     return "dpo" if recipe.algorithm.name == "dpo" else "sft"
 
 
-def read_data(recipe: Recipe, policy: ModelFiles, answer_need: AnswerNeed) -> RunData:
-    model, sft, data = policy.architecture, recipe.sft, RunData()
-    tasks = TaskReader(policy.chat, answer_need, model.vocab, model.context, recipe.rollout.max_new_tokens)
+def reward_pool(recipe: Recipe, meanwhile: Callable[[], None] = lambda: None) -> RewardPool:
+    return RewardPool(
+        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, meanwhile
+    )
 
-    def examples(config: DataConfig, key: str, objective: Literal["sft", "dpo"]) -> list[Example]:
-        return ExampleReader(policy.chat, policy.usable_vocab, model.context, config, key).read(objective)
 
-    if recipe.is_supervised:
-        data.examples = examples(recipe.data, "data", supervised_objective(recipe))
-    else:
-        data.tasks = tasks.read(recipe.data, "data")
-    if sft.steps:
-        config = replace(
-            recipe.data,
-            path=sft.path or recipe.data.path,
-            prompt_key=sft.prompt_key or recipe.data.prompt_key,
-            response_key=sft.response_key or recipe.data.response_key,
-            max_prompt_tokens=None,
+@dataclass
+class DataReader:
+    recipe: Recipe
+    policy: ModelFiles
+    pool: RewardPool
+    goes_on: bool = False  # past bad rows
+
+    def read(self) -> RunData:
+        recipe, data, modules = self.recipe, RunData(), dict[str, ModuleType]()
+        # Every workflow first, so that a mistake in one does not wait for a million rows.
+        workflows = {spec.key: workflow_of(spec, modules) for spec in generated_sets(recipe)}
+        for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
+            tasks, examples = (data.eval_tasks, data.eval_examples) if spec.is_held_out else (data.tasks, data.examples)
+            reading = Reading(spec.data, spec.key, None if spec.is_held_out else recipe.data.curriculum, self.goes_on)
+            if spec.key in workflows:
+                tasks[spec.name] = self._tasks(spec, workflows[spec.key], reading)
+            else:
+                examples[spec.name] = self._examples(supervised_objective(recipe), reading)
+        if recipe.sft.steps and data.training:
+            data.warm_up = self._examples("sft", Reading(self._warm_up_block(), "sft", None, self.goes_on))
+        return data
+
+    def _tasks(self, spec: SetSpec, workflow: Workflow, reading: Reading) -> TaskSet:
+        model, rollout, own = self.policy.architecture, self.recipe.rollout, spec.sampling
+        chat, rule = self.policy.chat.for_set(spec.data, spec.key), Rule(spec, self.pool)
+        parser = TaskParser(spec, chat, ToolFormat.of(chat), workflow, rule.needs, model.vocab, model.context)
+        stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
+        sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)
+        return TaskSet(_counted(RowSet(parser, reading)), parser, rule, sampling)
+
+    def _examples(self, objective: Literal["sft", "dpo"], reading: Reading) -> RowSet[Example]:
+        policy, config, key = self.policy, reading.config, reading.key
+        chat = policy.chat.for_set(config, key)
+        parser = ExampleParser(objective, chat, policy.usable_vocab, policy.architecture.context, config, key)
+        return _counted(RowSet(parser, reading))
+
+    def _warm_up_block(self) -> DataConfig:
+        sft, data = self.recipe.sft, self.recipe.data
+        elsewhere = {field.name: None for field in fields(Location)} | {"path": sft.path}
+        changes: dict[str, Any] = elsewhere if sft.path not in (None, data.path) else {}
+        changes |= {
+            "prompt_key": sft.prompt_key or data.prompt_key,
+            "response_key": sft.response_key or data.response_key,
+        }
+        return replace(data, max_prompt_tokens=None, **changes)
+
+
+def _counted(rows: RowSet[Item]) -> RowSet[Item]:
+    if rows.overlong.count and rows.reading.config.drop_overlong:
+        warn(
+            f"{rows.reading.key}: {rows.overlong.count:,} over-long row(s) are left out; first {rows.overlong.first[0]}"
         )
-        data.warm_up = examples(config, "sft", "sft")
-    for name, config in recipe.eval.sets.items():
-        if recipe.eval.metric == "reward":
-            data.eval_tasks[name] = tasks.read(config, f"eval.sets.{name}")
-        else:
-            data.eval_examples[name] = examples(config, f"eval.sets.{name}", supervised_objective(recipe))
-    return data
+    if rows.dropped_duplicates:
+        say(f"{rows.reading.key}: {rows.dropped_duplicates:,} duplicate row(s) are left out")
+    return rows

@@ -48,7 +48,7 @@ def verify(recipe: Recipe) -> None:
             raise UserError(f"rollout.max_new_tokens must be below the model's context of {context}")
         texts = [chat.render([{"role": "user", "content": question}]) for question in _QUESTIONS]
         prompts = [ids[:room] for ids in chat.encode(texts)]
-        setup = worker_setup(placed, max(map(len, prompts)))
+        setup = worker_setup(placed, max(map(len, prompts)) + recipe.rollout.max_new_tokens)
         say("\n".join(placed.summary))
         workers = launcher.start(setup, setup.placement, recipe.parallel.threads)
         groups = _draw(setup, workers, prompts)

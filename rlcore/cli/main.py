@@ -25,8 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, _terminate)
     try:
         options.overrides += rest
-        if options.command == "convert" and started_by_torchrun():
-            raise UserError("convert runs in one process; start it without torchrun")
+        if options.command in ("convert", "check") and started_by_torchrun():
+            raise UserError(f"{options.command} runs in one process; start it without torchrun")
         if hosts_controller():
             options.run(options)
         elif not options.print_config:  # only rank 0 reads the recipe, the data and the reward
@@ -60,6 +60,29 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="for example train.steps=10")
     train.set_defaults(run=_train)
     train.add_argument("--print-config", action="store_true", help="print every setting, and do not train")
+    check = commands.add_parser("check", help="check a recipe's data and rewards, without weights", allow_abbrev=False)
+    check.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe")
+    check.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="for example data.path=mine.csv")
+    check.add_argument("--show", type=_count, default=1, metavar="N", help="prompts to print of each set (default: 1)")
+    check.add_argument(
+        "--try",
+        type=_count,
+        default=200,
+        dest="tried",
+        metavar="N",
+        help="answers of each set to try the reward on (default: 200)",
+    )
+    check.set_defaults(run=_check, print_config=False)
+    evaluate = commands.add_parser("eval", help="evaluate a model, a run or checkpoints", allow_abbrev=False)
+    evaluate.add_argument("target", metavar="RECIPE|RUN_DIR", help="or a checkpoint, or a model")
+    evaluate.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="for example eval.sets.test.path=test.jsonl"
+    )
+    evaluate.add_argument(
+        "--checkpoint", action="append", default=[], metavar="A,B", help="steps, start, best, final, all, or paths"
+    )
+    evaluate.add_argument("--output", metavar="DIR", help="a new or empty folder (default: under evals/)")
+    evaluate.set_defaults(run=_evaluate, print_config=False)
     verify = commands.add_parser("verify", help="compare Megatron and the engine with transformers", allow_abbrev=False)
     verify.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder")
     verify.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="for example parallel.tp=2")
@@ -84,6 +107,12 @@ def _size(text: str) -> float:
     return float(text)
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} must be a whole number from 0")
+    return int(text)
+
+
 def _train(options: argparse.Namespace) -> None:
     from rlcore.config.load import load_recipe, to_yaml
 
@@ -97,6 +126,22 @@ def _train(options: argparse.Namespace) -> None:
     from rlcore.api.train import train
 
     train(recipe, Path(options.recipe).stem)
+
+
+def _check(options: argparse.Namespace) -> None:
+    from rlcore.config.load import load_recipe
+
+    recipe = load_recipe(options.recipe, options.overrides)
+    from rlcore.api.check import check
+
+    check(recipe, options.show, options.tried)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    from rlcore.api.candidates import Target
+    from rlcore.api.evaluate import evaluate
+
+    evaluate(Target.of(options.target, options.overrides), options.checkpoint, options.output)
 
 
 def _verify(options: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """Settings that are each valid, but contradict one another."""
 
 from rlcore.config.schema import Recipe, SplitConfig
+from rlcore.config.set_checks import check_sets
 from rlcore.core.errors import UserError
 
 
@@ -20,8 +21,9 @@ def check_combinations(recipe: Recipe) -> None:
             f"train.minibatches={train.minibatches} exceeds train.prompts_per_step={train.prompts_per_step}; "
             "it is a count, and each mini-batch needs at least one prompt"
         )
-    if recipe.generates and not (recipe.reward.name or recipe.reward.model.path):
-        raise UserError("reward.name=null leaves no reward; name one, or set reward.model.path")
+    if train.steps and train.epochs:
+        raise UserError(f"train.steps={train.steps} and train.epochs={train.epochs:g} are both set; make one null")
+    check_sets(recipe)
     if recipe.checkpoint.best:
         _check_best(recipe.checkpoint.best, list(recipe.eval.sets))
     if not recipe.is_supervised:

@@ -22,6 +22,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 MAX_RECIPE_BYTES = 2**20
+_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}  # an override of one replaces the other
 _PLAINLY_YAML = re.compile(r"""[-+]?(0|[1-9]\d*|\d*\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null|[\[{"'].*""")
 
 
@@ -29,11 +30,11 @@ def shipped_recipes() -> list[str]:
     return sorted(file.stem for file in SHIPPED.glob("*.yaml"))
 
 
-def compose_values(recipe: str, overrides: Sequence[str]) -> dict[str, Any]:
-    """The recipe's values after its `defaults`, the overrides and interpolation; not yet checked."""
-    file = _find(recipe)
+def compose_values(name: str | None, overrides: Sequence[str]) -> dict[str, Any]:
+    """The recipe's values after its `defaults`, the overrides and interpolation; not yet checked. None is no file."""
+    file, recipe = _find(name) if name else SHIPPED / "none", name or "the overrides"
     try:
-        own = _read(file)
+        own = _read(file) if name else OmegaConf.create()
         # A user's quickstart.yaml that builds on `quickstart` means the shipped one, not itself.
         folders = [SHIPPED, file.parent] if file.stem in (own.get("defaults") or []) else [file.parent, SHIPPED]
         values = _compose(own, folders)
@@ -103,6 +104,8 @@ def _apply(values: DictConfig, override: str, folders: list[Path]) -> None:
     else:
         value = _parse(key, text, hint)
         OmegaConf.update(values, key, value, merge=isinstance(value, DictConfig) and len(value) > 0)
+        if key in _RIVALS and value is not None:
+            OmegaConf.update(values, _RIVALS[key], None)
 
 
 def _parse(key: str, text: str, hint: Any) -> Any:

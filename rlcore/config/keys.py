@@ -19,6 +19,17 @@ def all_keys(block: Any = Recipe, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
+def settings_of(block: Any, prefix: str = "") -> dict[str, Any]:
+    """Every value by its dotted key, also those of named sets and reward parts."""
+    settings: dict[str, Any] = {}
+    for name, value in (block if isinstance(block, dict) else vars(block)).items():
+        if is_dataclass(value) or (isinstance(value, dict) and any(map(is_dataclass, value.values()))):
+            settings |= settings_of(value, f"{prefix}{name}.")
+        elif value != {}:
+            settings[prefix + name] = value
+    return settings
+
+
 def value_of(recipe: Recipe, key: str) -> Any:
     return reduce(getattr, key.split("."), recipe)
 

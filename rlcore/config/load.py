@@ -14,6 +14,7 @@ from rlcore.config.compose import compose_values
 from rlcore.config.defaults import defaults_of
 from rlcore.config.keys import allows_null, type_of, without_null
 from rlcore.config.schema import ModelConfig, Recipe
+from rlcore.config.task_schema import DataConfig, Filters, Location
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError
 
@@ -30,10 +31,33 @@ _KINDS = {
 def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a YAML file or a shipped name, and each override is `key=value`."""
     values = _typed(compose_values(recipe, overrides), [], Recipe)
+    if not (values.get("data", {}).get("path") or values.get("data", {}).get("sets")):
+        raise _required("data.path" if values.get("model", {}).get("path") else "model.path")
+    return _checked(values)
+
+
+def recipe_to_evaluate(recipe: str | None, overrides: Sequence[str]) -> Recipe:
+    """For `rlcore eval`. Its training data is left out; only where it has no `eval.sets`, that is what is evaluated."""
+    values = _typed(compose_values(recipe, overrides), [], Recipe)
+    data, evaluation = values.setdefault("data", {}), values.setdefault("eval", {})
+    location = {field.name: data.pop(field.name) for field in fields(Location) if field.name in data}
+    training = {"data": location} if location.get("path") else data.get("sets", {})
+    if not evaluation.get("sets"):
+        if not training:
+            raise UserError("there is nothing to evaluate on; add eval.sets.NAME.path=FILE")
+        filters = {field.name: data[field.name] for field in fields(Filters) if field.name in data}
+        evaluation["sets"] = {name: filters | _without(own, "weight") for name, own in training.items()}
+    elif changed := [key for key in (each.partition("=")[0] for each in overrides) if key[5:] in location]:
+        raise UserError(f"{changed[0]} has no effect: eval reads eval.sets; add eval.sets.NAME.path=FILE")
+    values["data"], values["checkpoint"] = _without(data, "sets"), {}
+    return _checked(values)
+
+
+def _checked(values: dict[str, Any]) -> Recipe:
     _inherit_data_settings(values)
-    defaults = defaults_of(values.get("algorithm", {}).get("name"))
-    if values.get("reward", {}).get("model", {}).get("path"):
-        defaults.reward.name = None  # a rule is added to a learned reward only when it is named
+    defaults, reward = defaults_of(values.get("algorithm", {}).get("name")), values.get("reward", {})
+    if reward.get("parts") or reward.get("model", {}).get("path"):
+        defaults.reward.name = None  # it is added to these only when it is named
     try:
         loaded = cast(Recipe, OmegaConf.to_object(OmegaConf.merge(defaults, escape(values))))
     except MissingMandatoryValue as error:
@@ -72,6 +96,8 @@ def _required(key: str) -> UserError:
 def _typed(value: Any, path: list[str], hint: Any) -> Any:
     """Refuse what OmegaConf would convert silently, such as `no` into the text "False"."""
     if value == "???":
+        if path == ["data", "path"]:  # `data.sets` and `rlcore eval` do without it
+            return None
         raise _required(".".join(path))
     if hint is Any or (value is None and allows_null(hint)):
         return value
@@ -79,8 +105,10 @@ def _typed(value: Any, path: list[str], hint: Any) -> Any:
     kind = dict if is_dataclass(hint) else get_origin(hint) or hint
     if kind is dict and isinstance(value, dict | None):  # an empty section reads as null
         keys = {str(name): item for name, item in (value or {}).items()}
-        if path == ["eval", "sets"]:
-            keys = {name: item for name, item in keys.items() if item is not None}  # null removes an inherited set
+        if not is_dataclass(hint) and is_dataclass(get_args(hint)[1]):  # named sets, or a reward's parts
+            keys = {name: item for name, item in keys.items() if item is not None}  # null removes an inherited one
+            for name in (name for name in keys if not re.fullmatch(r"[\w-]+", name)):
+                raise UserError(f"{'.'.join(path)}: the name {name!r} may hold only letters, digits, _ and -")
         return {name: _typed(item, [*path, name], type_of([*path, name])) for name, item in keys.items()}
     if kind is list and isinstance(value, list):
         return [_typed(item, path, get_args(hint)[0]) for item in value]
@@ -105,13 +133,16 @@ def _number(text: str) -> float | str:
 
 
 def _inherit_data_settings(values: dict[str, Any]) -> None:
-    """An evaluation set is read and rendered like the training set, unless it says otherwise."""
-    inherited = {key: value for key, value in values.get("data", {}).items() if key != "path"}
-    sets = values.get("eval", {}).get("sets", {})
-    for name, own in sets.items():
-        if not re.fullmatch(r"[\w-]+", name):
-            raise UserError(f"eval.sets: the name {name!r} may hold only letters, digits, _ and -")
-        sets[name] = inherited | own
+    """A set's rows are read and rendered as the `data` block says, unless it says otherwise."""
+    for block, not_inherited in [("data", fields(Location)), ("eval", fields(Location) + fields(Filters))]:
+        names = {field.name for field in fields(DataConfig)} - {field.name for field in not_inherited}
+        inherited = {name: value for name, value in values.get("data", {}).items() if name in names}
+        sets = values.get(block, {}).get("sets", {})
+        sets |= {name: inherited | own for name, own in sets.items()}
+
+
+def _without(block: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in block.items() if key != name}
 
 
 def _check_rules(block: Any, prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, default and range. docs/recipes.md and docs/algorithms.md explain them."""
+"""Every recipe key, with its type, default and range; those about tasks are in task_schema.py."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from rlcore.config.rules import (
     reserved,
     setting,
 )
+from rlcore.config.task_schema import EvalConfig, RuleConfig, TrainingDataConfig, WorkflowConfig
 from rlcore.core.roles import Role
 
 _DEADLINE = above(0), at_most(500_000)  # below the timeout of a collective
@@ -101,28 +102,19 @@ class RayConfig:
 
 
 @dataclass
-class DataConfig:
-    path: str = setting(MISSING, NOT_EMPTY)
-    prompt_key: str = setting("prompt", NOT_EMPTY)
-    answer_key: str = setting("answer", NOT_EMPTY)
-    response_key: str = setting("response", NOT_EMPTY)
-    chosen_key: str = setting("chosen", NOT_EMPTY)
-    rejected_key: str = setting("rejected", NOT_EMPTY)
-    system_prompt: str | None = setting(None, NO_CONTROL_CHARACTERS)
-    reply_prefix: str | None = setting(None, NO_CONTROL_CHARACTERS)
-    max_prompt_tokens: int | None = setting(None, at_least(1))
-
-
-@dataclass
 class RewardModelConfig(SideModelConfig):
     weight: float = setting(1.0, Rule(lambda weight: weight != 0, "must not be 0"))
 
 
 @dataclass
-class RewardConfig:
+class RewardConfig(RuleConfig):
     name: str | None = setting("math", NOT_EMPTY)
-    args: dict[str, Any] = field(default_factory=dict)
+    pass_score: float = 1.0
     timeout: float = setting(30.0, above(0), below(1_000_000))
+    concurrency: int = setting(4, at_least(1), at_most(512))
+    retries: int = setting(0, at_least(0), at_most(10))
+    retry_seconds: float = setting(1.0, at_least(0), at_most(3600))
+    max_failure_ratio: float = setting(0.5, above(0), at_most(1))
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
 
 
@@ -186,6 +178,7 @@ class RolloutConfig:
 @dataclass
 class TrainConfig:
     steps: int | None = setting(None, at_least(1))
+    epochs: float | None = setting(None, above(0))
     prompts_per_step: int = setting(32, at_least(1))
     minibatches: int = setting(1, at_least(1))
     update_epochs: int = setting(1, at_least(1))
@@ -242,13 +235,6 @@ class CheckpointConfig:
 
 
 @dataclass
-class EvalConfig:
-    every: int = setting(50, at_least(0))
-    metric: str = setting("reward", one_of("reward", "loss"))
-    sets: dict[str, DataConfig] = field(default_factory=dict)
-
-
-@dataclass
 class DeadlineConfig:
     """The seconds that the ranks have for one call of each phase."""
 
@@ -276,7 +262,8 @@ class Recipe:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     launcher: str = setting("auto", one_of("auto", "ray", "torchrun"))
     ray: RayConfig = field(default_factory=RayConfig)
-    data: DataConfig = field(default_factory=DataConfig)
+    data: TrainingDataConfig = field(default_factory=TrainingDataConfig)
+    workflow: WorkflowConfig = field(default_factory=WorkflowConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)

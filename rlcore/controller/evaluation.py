@@ -1,22 +1,50 @@
-"""Evaluation on held-out sets. Every row is scored exactly once."""
+"""Evaluation on held-out sets, in a run and by `rlcore eval`. Every row is played exactly once per pass."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal, NamedTuple
 
 from rlcore.controller.batches import Models, supervised_batch
-from rlcore.controller.rollouts import RewardBroken, Rollouts
+from rlcore.controller.episodes import Assignment
+from rlcore.controller.failure_watch import RewardBroken
+from rlcore.controller.rollouts import Rollouts
 from rlcore.core.batch import mean_metrics
-from rlcore.core.engine import Sampling
+from rlcore.core.trajectory import Group, Score
 from rlcore.monitor.console import warn
+from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
 from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
-from rlcore.tasks.examples import Example
-from rlcore.tasks.task_set import Task
+from rlcore.tasks.data.examples import Example
+from rlcore.tasks.data.row_set import RowSet
+from rlcore.tasks.data.tasks import Task
+from rlcore.tasks.scoring.forms import FORMS
+from rlcore.tasks.task_set import TaskSet
+
+
+class Row(NamedTuple):
+    task: Task
+    problem: int  # the same for rows that repeat one
+    group: Group
+
+
+@dataclass(frozen=True)
+class SetResult:
+    metrics: Metrics
+    by_source: dict[str, Metrics] = field(default_factory=dict)  # empty if there is only one
+    rows: Sequence[Row] = ()
+
+    @property
+    def flat(self) -> Metrics:
+        sources = {
+            f"source/{source}/{name}": value for source, own in self.by_source.items() for name, value in own.items()
+        }
+        return self.metrics | sources
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    sets: dict[str, Callable[[int], Metrics]]  # each takes the step
+    sets: dict[str, Callable[[], SetResult]]
     every: int
 
     def is_due(self, step: int) -> bool:
@@ -27,20 +55,59 @@ class Evaluator:
         clock = Stopwatch()
         for name, evaluate in self.sets.items():
             with clock("eval"):
-                metrics |= {f"eval/{name}/{metric}": value for metric, value in evaluate(step).items()}
+                try:
+                    own = evaluate().flat
+                except RewardBroken as error:
+                    if step == 0:  # no training is lost yet
+                        raise
+                    warn(f"the evaluation of {name} is skipped: {error}")
+                    own = {"reward_failures": error.failures}
+            metrics |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
         return metrics | clock.metrics
 
 
-def greedy_reward(rollouts: Rollouts, sampling: Sampling, name: str, tasks: list[Task], step: int) -> Metrics:
-    try:
-        return sample_metrics(rollouts.run(dict(enumerate(tasks)), 1, replace(sampling, temperature=0.0), Stopwatch()))
-    except RewardBroken as error:
-        if step == 0:  # no training is lost yet
-            raise
-        warn(f"the evaluation of {name} is skipped: {error}")
-        return {"reward_failures": len(tasks)}
+def sampled_reward(rollouts: Rollouts, own: TaskSet) -> SetResult:
+    tasks = list(own.rows.items)
+    groups = rollouts.run(
+        [Assignment(draw, own, task) for draw, task in enumerate(tasks)], rollouts.new_watch(), Stopwatch()
+    )
+    rows, by_source = list(map(Row, tasks, own.rows.identities, groups)), defaultdict(list)
+    for row in rows:
+        by_source[row.task.source].append(row)
+    settings = own.reply_format, rollouts.recipe.reward.pass_score
+    sources = {source: summary(part, *settings) for source, part in sorted(by_source.items()) if len(by_source) > 1}
+    return SetResult(summary(rows, *settings), sources, rows)
 
 
-def held_out_loss(models: Models, objective: Literal["sft", "dpo"], examples: list[Example], step: int) -> Metrics:
-    batch = supervised_batch([group for example in examples for group in example], models, pairs=objective == "dpo")
-    return mean_metrics(models["policy"].compute_loss(batch, objective))
+def held_out_loss(models: Models, objective: Literal["sft", "dpo"], examples: RowSet[Example]) -> SetResult:
+    groups = [group for example in examples.items for group in example]
+    batch = supervised_batch(groups, models, pairs=objective == "dpo")
+    return SetResult(mean_metrics(models["policy"].compute_loss(batch, objective)))
+
+
+def summary(rows: Sequence[Row], reply_format: str | None, pass_score: float) -> Metrics:
+    """A sample that has failed is counted as such, and is in no other figure of the reward."""
+    samples = [sample for row in rows for sample in row.group.samples]
+    metrics = sample_metrics([row.group for row in rows]) | {
+        "rows": len(rows),
+        "problems": len({row.problem for row in rows}),
+    }
+    if reply_format and "format_accuracy" not in metrics:
+        metrics["format_accuracy"] = fmean(FORMS[reply_format].holds(sample.last_turn) for sample in samples)
+    scores: dict[int, list[Score]] = defaultdict(list)
+    for row in rows:
+        for score in filter(None, (sample.score for sample in row.group.samples)):
+            scores[row.problem].append(score)
+    if not scores:
+        return metrics
+    metrics["reward_low"], metrics["reward_high"] = mean_interval(
+        [[each.reward for each in own] for own in scores.values()]
+    )
+    accuracies = [[each.parts["accuracy"] for each in own if "accuracy" in each.parts] for own in scores.values()]
+    if any(accuracies):
+        metrics["accuracy_low"], metrics["accuracy_high"] = share_interval(list(filter(None, accuracies)))
+    passed = [[float(each.passes(pass_score)) for each in own] for own in scores.values()]
+    fewest = min(Counter(row.problem for row in rows for _ in row.group.samples).values())
+    return metrics | {
+        f"pass@{k}": pass_at(k, passed) for k in sorted({fewest, *(2**power for power in range(fewest.bit_length()))})
+    }

@@ -6,9 +6,9 @@ from itertools import accumulate
 
 from rlcore.controller.checkpoints import Checkpoints
 from rlcore.controller.evaluation import Evaluator
+from rlcore.controller.failure_watch import RewardBroken
 from rlcore.controller.learner import Learner
 from rlcore.controller.phases import Phase
-from rlcore.controller.rollouts import RewardBroken
 from rlcore.controller.run_folder import RunFolder
 from rlcore.controller.run_log import RunLog
 from rlcore.controller.source import State

@@ -13,7 +13,7 @@ from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.errors import first_line
 from rlcore.core.trajectory import TokenIds, Trajectory
 from rlcore.tasks.chat import ChatFormat, Message
-from rlcore.tasks.scorer import RewardFailure
+from rlcore.tasks.scoring.function import Failure
 
 
 @dataclass(frozen=True)
@@ -22,31 +22,28 @@ class RewardModel:
     chat: ChatFormat  # its own: it need not share the policy's tokenizer
     weight: float
 
-    def score(self, chats: Sequence[list[Message]]) -> list[float | RewardFailure]:
+    def score(self, chats: Sequence[list[Message]]) -> list[float | Failure]:
         """Neighbours with the same prompt share its computation."""
         encoded = [self._encode(messages) for messages in chats]
-        readable = {key: ids for key, ids in enumerate(encoded) if not isinstance(ids, RewardFailure)}
+        readable = {key: ids for key, ids in enumerate(encoded) if not isinstance(ids, Failure)}
         siblings = groupby(readable, key=lambda key: chats[key][:-1])
         groups = [group for _, keys in siblings for group in _sharing({key: readable[key] for key in keys})]
         values = self.model.forward(groups).result()
-        return [
-            ids if isinstance(ids, RewardFailure) else _finite(float(values[key][-1]))
-            for key, ids in enumerate(encoded)
-        ]
+        return [ids if isinstance(ids, Failure) else _finite(float(values[key][-1])) for key, ids in enumerate(encoded)]
 
-    def _encode(self, messages: list[Message]) -> TokenIds | RewardFailure:
+    def _encode(self, messages: list[Message]) -> TokenIds | Failure:
         architecture = self.model.balancer.model
         try:
             ids = self.chat.encode_finished(messages)
         except Exception as error:  # a template can raise anything
-            return RewardFailure(f"the reward model's chat template failed: {first_line(error)}")
+            return Failure(f"the reward model's chat template failed: {first_line(error)}")
         if len(ids) > architecture.context:
-            return RewardFailure(f"the chat has {len(ids)} tokens, over the reward model's {architecture.context}")
+            return Failure(f"the chat has {len(ids)} tokens, over the reward model's {architecture.context}")
         if ids.max(initial=0) >= architecture.vocab:
-            return RewardFailure(f"the chat has token {ids.max()}, which the reward model lacks")
+            return Failure(f"the chat has token {ids.max()}, which the reward model lacks")
         # transformers reads the score at the last token that is not padding, even where the template wrote that.
         (real,) = np.nonzero(ids != architecture.padding_id)
-        return ids[: real[-1] + 1] if len(real) else RewardFailure("the chat has no tokens for the reward model")
+        return ids[: real[-1] + 1] if len(real) else Failure("the chat has no tokens for the reward model")
 
 
 def _sharing(sequences: dict[int, TokenIds]) -> list[TrainGroup]:
@@ -60,5 +57,5 @@ def _sharing(sequences: dict[int, TokenIds]) -> list[TrainGroup]:
     return [TrainGroup(next(iter(sequences.values()))[:shared], tuple(samples))]
 
 
-def _finite(score: float) -> float | RewardFailure:
-    return score if math.isfinite(score) else RewardFailure(f"the reward model's score is {score}")
+def _finite(score: float) -> float | Failure:
+    return score if math.isfinite(score) else Failure(f"the reward model's score is {score}")

@@ -1,15 +1,14 @@
 """A run's metrics and samples, in which every step appears once however often the run is resumed."""
 
 import json
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rlcore.core.files import replace_text, sync, writing
-from rlcore.core.trajectory import Group
-from rlcore.monitor.metrics import Metrics
+from rlcore.core.trajectory import Group, Sample
+from rlcore.monitor.metrics import Metrics, for_json
 from rlcore.monitor.tensorboard_log import tensorboard_log
 
 MAX_SAVED_SAMPLES = 256
@@ -30,7 +29,7 @@ class RunLog:
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         """A second call for the last step adds to its row."""
-        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        row = for_json(metrics)
         if step == self._last_step:
             *earlier, last = self._rows()
             self._rewrite([*earlier, last | row])
@@ -43,15 +42,7 @@ class RunLog:
     def write_samples(self, step: int, groups: Sequence[Group]) -> None:
         """The first groups of a step are a fair selection, since the prompts come shuffled."""
         rows = [
-            {
-                "group": group.draw,
-                "prompt": group.prompt,
-                "response": sample.response,
-                "prompt_ids": group.prompt_ids.tolist(),
-                "response_ids": sample.trajectory.ids.tolist(),
-                "finish_reason": sample.trajectory.finish_reason,
-                "reward": sample.score.reward if sample.score else None,
-            }
+            sample_record(group, sample)
             for group in groups[: max(1, MAX_SAVED_SAMPLES // len(groups[0].samples))]
             for sample in group.samples[:MAX_SAVED_SAMPLES]
         ]
@@ -81,6 +72,21 @@ class RunLog:
         self._last_step = row["step"]
         if evaluation := {name: value for name, value in row.items() if name.startswith("eval/")}:
             self.evaluations[row["step"]] = evaluation
+
+
+def sample_record(group: Group, sample: Sample) -> dict[str, Any]:
+    mask = sample.trajectory.mask
+    return {
+        "group": group.draw,
+        "prompt": group.prompt,
+        "response": sample.response,
+        "prompt_ids": group.prompt_ids.tolist(),
+        "response_ids": sample.trajectory.ids.tolist(),
+        "finish_reason": sample.trajectory.finish_reason,
+        "reward": sample.score.reward if sample.score else None,
+        **({} if group.task_set == "data" else {"set": group.task_set}),
+        **({} if mask.all() else {"response_mask": mask.astype(int).tolist()}),
+    }
 
 
 def _lines(rows: list[dict[str, Any]]) -> str:

@@ -1,18 +1,17 @@
 """Where the loop gets its finished groups."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
+from rlcore.controller.episodes import Assignment
 from rlcore.controller.rollouts import Rollouts
-from rlcore.core.engine import Sampling
 from rlcore.core.trajectory import Group
 from rlcore.monitor.metrics import Metrics, Stopwatch, rollout_metrics
-from rlcore.tasks.examples import Example
-from rlcore.tasks.order import task_index
-from rlcore.tasks.task_set import Task
+from rlcore.tasks.data.examples import Example
+from rlcore.tasks.data.order import Mix
+from rlcore.tasks.data.row_set import RowSet
+from rlcore.tasks.task_set import TaskSet
 
-Item = TypeVar("Item")
 State = dict[str, Any]  # what a checkpoint keeps of a part of the controller, as JSON
 
 
@@ -31,46 +30,53 @@ class Source(Protocol):
     def restore(self, state: State) -> None: ...
 
 
-class _Draws:
-    """The count of draws is all of the state: the order of the rows and each sample's random stream follow from it."""
+@dataclass
+class _Drawing:
+    """The mix has all of the state: each sample's random stream follows from its draw's number."""
 
-    drawn = 0
+    mix: Mix
 
     def state(self) -> State:
-        return {"drawn": self.drawn}
+        return self.mix.state()
 
     def restore(self, state: State) -> None:
-        self.drawn = state["drawn"]
-
-    def _draw(self, items: Sequence[Item], count: int, seed: int) -> dict[int, Item]:
-        self.drawn += count
-        return {draw: items[task_index(draw, len(items), seed)] for draw in range(self.drawn - count, self.drawn)}
+        self.mix.restore(state)
 
 
 @dataclass
-class RolloutSource(_Draws):
+class RolloutSource(_Drawing):
     """Samples the next prompts with the current weights."""
 
+    sets: dict[str, TaskSet]
     rollouts: Rollouts
-    tasks: list[Task]
-    prompts_per_step: int
-    group_size: int
-    sampling: Sampling
+
+    def __post_init__(self) -> None:
+        self._watch = self.rollouts.new_watch()
 
     def take(self, count: int, clock: Stopwatch) -> Taken:
-        tasks = self._draw(self.tasks, count, self.rollouts.seed)
-        groups = self.rollouts.run(tasks, self.group_size, self.sampling, clock, self.prompts_per_step)
+        recipe, draws = self.rollouts.recipe, self.mix.draw(count)
+        assignments = [
+            Assignment(number, self.sets[name], self.sets[name].rows.items[row]) for number, name, row in draws
+        ]
+        groups = self.rollouts.run(assignments, self._watch, clock, recipe.train.prompts_per_step)
+        for draw, group in zip(draws, groups, strict=True):
+            if rates := self.mix.orders[draw.set].pass_rates:
+                rates.note(
+                    draw.row, [each.score.passes(recipe.reward.pass_score) for each in group.samples if each.score]
+                )
         return Taken(groups, groups, rollout_metrics(groups, groups))
 
 
 @dataclass
-class DataSource(_Draws):
+class DataSource(_Drawing):
     """The next rows of a data set, with their own replies."""
 
-    examples: list[Example]
-    seed: int
+    sets: dict[str, RowSet[Example]]
 
     def take(self, count: int, clock: Stopwatch) -> Taken:
-        examples = self._draw(self.examples, count, self.seed)
-        groups = [replace(group, draw=draw) for draw, example in examples.items() for group in example]
+        groups = [
+            replace(group, draw=number, task_set=name)
+            for number, name, row in self.mix.draw(count)
+            for group in self.sets[name].items[row]
+        ]
         return Taken(groups, groups, {})

@@ -33,12 +33,17 @@ class Score:
     reward: float
     parts: dict[str, float] = field(default_factory=dict)  # further numbers, which are only logged
 
+    def passes(self, pass_score: float) -> bool:
+        return self.parts["accuracy"] >= 1 if "accuracy" in self.parts else self.reward >= pass_score
+
 
 @dataclass(frozen=True)
 class Sample:
     trajectory: Trajectory
-    response: str
-    score: Score | None  # None when the reward call failed, and for a reply from the data
+    response: str  # the trajectory's text, with what a workflow has added
+    score: Score | None  # None when the reward or the workflow failed, and for a reply from the data
+    turns: int = 1
+    last_turn: str = ""  # what the model wrote after the last observation
 
 
 @dataclass(frozen=True)
@@ -49,3 +54,4 @@ class Group:
     prompt: str
     prompt_ids: TokenIds
     samples: tuple[Sample, ...]
+    task_set: str = "data"

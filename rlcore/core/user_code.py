@@ -12,6 +12,8 @@ from typing import Any
 
 from rlcore.core.errors import UserError, suggest
 
+_LIBRARY = sysconfig.get_path("stdlib")
+
 
 def resolve_reference(reference: str) -> str:
     """The form that means the same from any working folder."""
@@ -19,13 +21,20 @@ def resolve_reference(reference: str) -> str:
     return f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else reference
 
 
-def load_function(reference: str, key: str, folder: Path | None = None) -> Callable[..., Any]:
-    """A package is also looked for in `folder`, or else in the working folder."""
+def load_function(
+    reference: str, key: str, folder: Path | None = None, loaded: dict[str, ModuleType] | None = None
+) -> Callable[..., Any]:
+    """A package is also looked for in `folder`, or else in the working folder. A file in `loaded` is not rerun."""
     source, _, name = reference.rpartition(":")
+    if not source:
+        raise UserError(f"{key}={reference} must be file.py:function or package.module:function")
+    loaded = {} if loaded is None else loaded
     if source.endswith(".py") and not Path(source).is_file():
         raise UserError(f"{key}: there is no file {source}")
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source, folder)
+        if source not in loaded:
+            loaded[source] = _import_file(Path(source)) if source.endswith(".py") else _import_module(source, folder)
+        module = loaded[source]
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {source} failed:\n{users_traceback(error)}") from None
     function: Callable[..., Any] | None = getattr(module, name, None)
@@ -36,9 +45,9 @@ def load_function(reference: str, key: str, folder: Path | None = None) -> Calla
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback without the frames of rlcore and of the import system."""
+    """The traceback without the frames of rlcore, the import system and the event loop."""
     summary = traceback.TracebackException.from_exception(error)
-    hidden = (f"{Path(__file__).parents[1]}/", str(Path(importlib.__file__).parent), "<frozen")
+    hidden = (f"{Path(__file__).parents[1]}/", "<frozen", *(f"{_LIBRARY}/{name}/" for name in ("importlib", "asyncio")))
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(hidden)]
     return "".join(summary.format()).rstrip()
 

@@ -47,6 +47,9 @@ class Worker(Engine, Protocol):
     def start_afresh(self) -> None:
         """Go on as if the run began with today's policy: it becomes the reference, and its optimizer forgets."""
 
+    def load_policy(self, source: Any) -> None:
+        """Replace the weights of a policy that is not trained by those of a `Pretrained` of the same architecture."""
+
     def save_policy(self, folder: Path) -> None:
         """Write the policy as a Hugging Face folder."""
 

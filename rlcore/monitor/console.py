@@ -1,5 +1,6 @@
 """What the user sees: a progress bar on a terminal, and plain lines elsewhere."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,11 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """A row's control characters are shown, and not obeyed by the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 @contextmanager

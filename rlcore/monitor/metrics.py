@@ -10,6 +10,7 @@ from statistics import fmean
 from rlcore.core.trajectory import Group, Score
 
 Metrics = dict[str, float]
+_ACCURACIES = ("accuracy", "partial_accuracy", "format_accuracy")
 
 
 class Stopwatch:
@@ -26,28 +27,35 @@ class Stopwatch:
 def sample_metrics(groups: Sequence[Group]) -> Metrics:
     samples = [sample for group in groups for sample in group.samples]
     scores = [sample.score for sample in samples if sample.score]
-    response_length = fmean(len(sample.trajectory.ids) for sample in samples)
     metrics = {
         "reward": fmean(score.reward for score in scores) if scores else math.nan,
         "reward_failures": len(samples) - len(scores),
         "no_eos_ratio": fmean(sample.trajectory.finish_reason == "length" for sample in samples),
-        "response_len": response_length,
-        "seq_len": response_length + fmean(len(group.prompt_ids) for group in groups for _ in group.samples),
+        "response_len": fmean(sample.trajectory.mask.sum() for sample in samples),
+        "seq_len": token_count(groups) / len(samples),
+        "turns": fmean(sample.turns for sample in samples),
     }
-    parts = _part_means(scores)
-    if "accuracy" in parts:
-        metrics["accuracy"] = parts.pop("accuracy")
-    return metrics | {f"reward/{name}": mean for name, mean in parts.items()}
+    return metrics | {
+        name if name in _ACCURACIES else f"reward/{name}": mean for name, mean in _part_means(scores).items()
+    }
 
 
 def rollout_metrics(drawn: Sequence[Group], trained_on: Sequence[Group]) -> Metrics:
     metrics = {f"rollout/{name}": value for name, value in sample_metrics(drawn).items()}
+    for name in sorted({group.task_set for group in drawn} - {"data"}):  # those of a mix
+        own = sample_metrics([group for group in drawn if group.task_set == name])
+        metrics |= {f"rollout/set/{name}/{metric}": value for metric, value in own.items()}
     if len(drawn[0].samples) > 1:
         distinct_rewards = [{sample.score.reward for sample in group.samples if sample.score} for group in drawn]
         metrics["rollout/zero_advantage_ratio"] = fmean(len(rewards) <= 1 for rewards in distinct_rewards)
     if trained_on:
         metrics["actor/task_reward"] = sample_metrics(trained_on)["reward"]
     return metrics
+
+
+def for_json(metrics: Metrics) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def token_count(groups: Sequence[Group]) -> int:

@@ -1,5 +1,6 @@
 """Text to token ids and back, by the model's own tokenizer and chat template."""
 
+import copy
 import re
 from collections.abc import Sequence
 from os.path import commonprefix
@@ -8,11 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError, first_line
 from rlcore.core.trajectory import TokenIds
 from rlcore.formats.hf_folder import read_json
 
 Message = dict[str, Any]
+
+
+def opened_thought(prompt: str) -> str:
+    """The think tag with which a template has begun the reply, if it has."""
+    return found[0] if (found := re.search(r"<think>\s*\Z", prompt[-32:])) else ""
 
 
 class ChatFormat:
@@ -41,24 +48,49 @@ class ChatFormat:
             raise UserError(f"{folder} has no tokenizer files")
         self.vocab_size: int = max(ids) + 1
         self.has_template = self._tokenizer.chat_template is not None
+        self._args: dict[str, Any] = {}
         turn_end_ids = self._turn_end_ids()
         self.stop_ids = frozenset(self._declared_stop_ids(folder, config or {}) | turn_end_ids)
         stops = {token: number for token, number in self.vocabulary.items() if number in self.stop_ids}
-        self._any_stop = "|".join(map(re.escape, stops)) or "(?!)"
+        self.any_stop = "|".join(map(re.escape, stops)) or "(?!)"
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self.special_token = re.compile("|".join(map(re.escape, special)) or "(?!)")
         closers = [token for token, number in stops.items() if number in turn_end_ids]
         self._turn_end: str | None = next(iter(closers), self._tokenizer.eos_token or next(iter(stops), None))
 
-    def render(self, messages: list[Message]) -> str:
+    def for_set(self, config: DataConfig, key: str) -> "ChatFormat":
+        """As a data block wants its prompts rendered."""
+        own = copy.copy(self)
+        own.has_template, own._args = self.has_template and config.use_chat_template, config.chat_template_args
+        for name in own._args:
+            if not own.has_template or not re.search(rf"\b{re.escape(name)}\b", self.template_text):
+                reason = "the chat template does not use it" if own.has_template else "no chat template applies"
+                raise UserError(f"{key}.chat_template_args.{name} has no effect: {reason}")
+        return own
+
+    @property
+    def template_text(self) -> str:
+        return str(self._tokenizer.chat_template)
+
+    def render(self, messages: list[Message], /, **args: Any) -> str:
         """The text up to where the model's reply begins. Without a template, the messages are just joined."""
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        args = self._args | args
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **args))
 
-    def render_finished(self, messages: list[Message]) -> str:
+    def render_finished(self, messages: list[Message], /, **args: Any) -> str:
         """A chat that ends with a reply."""
         if not self.has_template:
             return self.render(messages[:-1]) + str(messages[-1]["content"])
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._args | args))
+
+    def encode_part(self, text: str, **options: bool) -> TokenIds:
+        """Text in the middle of a sequence. Alone, some tokenizers would put a space before it."""
+        line, joined, alone = self._tokenizer(
+            ["\n", f"\n{text}", text], add_special_tokens=False, verbose=False, **options
+        )["input_ids"]
+        return np.array(joined[len(line) :] if joined[: len(line)] == line else alone, np.int32)
 
     def reply_text(self, messages: list[Message], prompt: str) -> str:
         """What the model must write after `prompt` to give the last message, up to and with the token that ends it."""
@@ -69,9 +101,9 @@ class ChatFormat:
             opening = prompt[len(commonprefix([prompt, finished])) :]  # noqa: RUF071 (these are no paths)
             text = messages[-1]["content"].removeprefix(opening)
         # A reply may quote stop tokens. The first one after those ends it, whatever the template writes next.
-        content = re.sub(rf"(?:{self._any_stop})(?:\s|{self._any_stop})*\Z", "", messages[-1]["content"])
-        quoted = len(re.findall(self._any_stop, content))
-        if stops := list(re.finditer(self._any_stop, text))[quoted:]:
+        content = re.sub(rf"(?:{self.any_stop})(?:\s|{self.any_stop})*\Z", "", messages[-1]["content"])
+        quoted = len(re.findall(self.any_stop, content))
+        if stops := list(re.finditer(self.any_stop, text))[quoted:]:
             return text[: stops[0].end()]
         if self._turn_end is None:
             raise UserError("the model has no EOS token with which a reply could end")
@@ -93,6 +125,8 @@ class ChatFormat:
 
     def encode(self, prompts: Sequence[str]) -> list[TokenIds]:
         """A template writes its own special tokens. Plain text gets the tokenizer's BOS, once, and never an EOS."""
+        if not prompts:
+            return []
         encoded = self._tokenizer(list(prompts), add_special_tokens=False, verbose=False)["input_ids"]
         bos = [self._tokenizer.bos_token_id]
         if not self.has_template and self._tokenizer("a")["input_ids"][:1] == bos:

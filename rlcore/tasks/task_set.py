@@ -1,72 +1,66 @@
-"""From a data block of the recipe to checked, tokenised tasks."""
+"""A set of tasks, with all that it takes to play and score them."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from rlcore.config.schema import DataConfig
-from rlcore.core.errors import UserError
-from rlcore.core.trajectory import TokenIds
-from rlcore.tasks.chat import ChatFormat, Message
-from rlcore.tasks.reward_function import AnswerNeed
-from rlcore.tasks.rows import Row, as_messages, check_prompt_length, checked_prompt, column, read_rows, rendering
-
-
-@dataclass(frozen=True)
-class Task:
-    where: str  # the file and line, for messages
-    row: Row
-    answer: Any
-    messages: list[Message]
-    reply_prefix: str
-    prompt: str  # exactly as the model gets it
-    prompt_ids: TokenIds
+from rlcore.config.sets import SetSpec
+from rlcore.core.engine import Sampling, Stream
+from rlcore.tasks.chat import ChatFormat
+from rlcore.tasks.data.row_set import RowSet
+from rlcore.tasks.data.rows import question_of
+from rlcore.tasks.data.tasks import Task, TaskParser
+from rlcore.tasks.episodes.conversation import Conversation
+from rlcore.tasks.episodes.episode import EpisodeState, Generate
+from rlcore.tasks.scoring.conventions import RewardInputs
+from rlcore.tasks.scoring.rule import Rule
 
 
 @dataclass(frozen=True)
-class TaskReader:
-    chat: ChatFormat
-    answer_need: AnswerNeed
-    vocab: int  # the model's
-    context: int
-    max_new_tokens: int
+class TaskSet:
+    rows: RowSet[Task]
+    parser: TaskParser
+    rule: Rule
+    sampling: Sampling
 
-    def read(self, config: DataConfig, key: str) -> list[Task]:
-        """`key` is the block's name in the recipe, such as `data`."""
-        prefix, drafts = config.reply_prefix or "", []
-        for where, row in read_rows(config.path, key):
-            prompt = column(row, config.prompt_key, f"{key}.prompt_key", where)
-            messages = checked_prompt(as_messages(prompt, "user", config.prompt_key, where, self.chat), config, where)
-            answer = self._answer(row, config.answer_key, f"{key}.answer_key", where)
-            with rendering(where):
-                text = self.chat.render(messages) + prefix
-                text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
-            drafts.append((where, row, answer, messages, prefix, text))
-        if config.answer_key != DataConfig.answer_key and not any(config.answer_key in row for _, row, *_ in drafts):
-            column(drafts[0][1], config.answer_key, f"{key}.answer_key", drafts[0][0])  # it was set, so it is wanted
-        tasks = []
-        for start in range(0, len(drafts), 256):
-            chunk = drafts[start : start + 256]
-            for draft, ids in zip(chunk, self.chat.encode([draft[-1] for draft in chunk]), strict=True):
-                tasks.append(Task(*draft, ids))
-                self._check_tokens(tasks[-1], config, key)
-        return tasks
+    @property
+    def spec(self) -> SetSpec:
+        return self.parser.spec
 
-    def _answer(self, row: Row, name: str, key: str, where: str) -> Any:
-        if self.answer_need == "nothing":
-            return row.get(name)
-        answer = column(row, name, key, where)
-        options = answer if isinstance(answer, list) and answer else [answer]
-        if self.answer_need == "comparable" and not all(isinstance(option, str | int | float) for option in options):
-            raise UserError(f"{where}: the reward needs {name} to be text, a number or a list of those")
-        return answer
+    @property
+    def chat(self) -> ChatFormat:
+        return self.parser.chat
 
-    def _check_tokens(self, task: Task, config: DataConfig, key: str) -> None:
-        length = len(task.prompt_ids)
-        check_prompt_length(length, config, key, task.where)
-        if length + self.max_new_tokens > self.context:
-            raise UserError(
-                f"{task.where}: the prompt's {length} tokens plus rollout.max_new_tokens={self.max_new_tokens} "
-                f"exceed the model's context of {self.context}; shorten one of them"
-            )
-        if task.prompt_ids.max() >= self.vocab:
-            raise UserError(f"{task.where}: the prompt has token {task.prompt_ids.max()}, which the model lacks")
+    @property
+    def reply_format(self) -> str | None:
+        """The form that the prompts ask for: as stated, or as the workflow or the reward implies."""
+        names = {
+            "tags" if part.args.get("tags") is True else part.name for part in self.spec.reward if ":" not in part.name
+        }
+        implied = "tags" if self.spec.workflow.name == "math" or names & {"tags", "format"} else None
+        return self.spec.data.reply_format or implied or ("hashes" if "gsm8k_strict" in names else None)
+
+    def max_length(self, prompt_tokens: int) -> int:
+        return min(prompt_tokens + self.spec.max_tokens, self.parser.context)
+
+    def episode(self, task: Task, stream: Stream, generate: Generate) -> EpisodeState:
+        conversation = Conversation(task, self.chat, self.sampling.stop_ids, self.spec.data.reply_prefix or "")
+        limits = self.spec.workflow.max_turns, self.max_length(len(task.prompt_ids))
+        return EpisodeState(task, conversation, self.parser.tool_format, self.sampling, stream, *limits, generate)
+
+
+def reward_inputs(episode: EpisodeState, steps: int) -> RewardInputs:
+    """For an episode in which the model has had a turn. `steps` are all of the run's."""
+    task, conversation = episode.task, episode.conversation
+    turns = [turn for _, turn in conversation.tokens.turns]
+    return RewardInputs(
+        prompt=question_of(task.messages),
+        response=conversation.response,
+        answer=task.answer,
+        row=task.row,
+        messages=conversation.finished_messages,
+        finish_reason=episode.finish_reason,
+        response_ids=[token for turn in turns for token in turn.ids.tolist()],
+        transcript=conversation.transcript,
+        data_source=task.source,
+        prompt_messages=len(task.messages) if task.is_chat else None,
+        step=(int(turns[-1].versions[-1]), steps),
+    )

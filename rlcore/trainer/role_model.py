@@ -9,6 +9,7 @@ from rlcore.algorithms.objectives import LossInputs, Objective
 from rlcore.config.schema import OptimConfig
 from rlcore.core.batch import LossReport, Share, TrainSample
 from rlcore.core.trajectory import TokenValues
+from rlcore.formats.pretrained import Pretrained
 from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, transformer_config
 from rlcore.models.pack_structure import Routing
@@ -29,10 +30,10 @@ class RoleModel:
     def __init__(self, pipeline: Pipeline, optim: OptimConfig | None, training: Training, seed: int) -> None:
         source, layout, at, device = pipeline.source, pipeline.layout, pipeline.at, pipeline.device
         self._pipeline, self._offload, self._is_trained = pipeline, Offload(), optim is not None
-        self._balances_load = training.load_balancing_coef > 0
+        self._balances_load, self._seed = training.load_balancing_coef > 0, seed
         config = transformer_config(source.architecture, layout, pipeline.dtype, device, training)
         self.chunks = build_chunks(source.architecture, source.lora, config, layout, at.pp, device)
-        load_pretrained(self.chunks, source, layout, at, seed)
+        self.load_pretrained(source)
         self._shards = find_shards(self.chunks, source.architecture.vocab)
         if optim:
             self.optimizer = Optimizer(list(self.chunks), optim, device)
@@ -76,6 +77,9 @@ class RoleModel:
     def copy_weights_of(self, other: "RoleModel") -> None:
         for ours, theirs in zip(self.chunks.parameters(), other.chunks.parameters(), strict=True):
             ours.copy_(theirs)
+
+    def load_pretrained(self, source: Pretrained) -> None:
+        load_pretrained(self.chunks, source, self._pipeline.layout, self._pipeline.at, self._seed)
 
     def blocks(self, weights: Weights | None = None) -> Blocks:
         """What this rank saves of the model, or of other `weights` in place of its own. Nothing is moved."""

@@ -37,7 +37,7 @@ class ModelRank(Rank):
         for role, layout in layouts.items():
             self._offload_all_but(role)
             pipeline = Pipeline(setup.sources[role], layout, self._at, setup.dtype, seat.device)
-            optim = {"policy": recipe.optim, "critic": recipe.critic.optim}.get(role)
+            optim = {"policy": recipe.optim, "critic": recipe.critic.optim}.get(role) if setup.trains else None
             balancing = recipe.train.load_balancing_coef if role == "policy" else 0.0
             training = Training(recipe.train.recompute, balancing) if optim else Training()
             self.models[role] = RoleModel(pipeline, optim, training, recipe.train.seed)

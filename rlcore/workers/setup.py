@@ -29,6 +29,7 @@ class WorkerSetup:
     placement: Placement
     longest_sequence: int  # of a prompt and its reply
     shared_files: dict[str, Path] = field(default_factory=dict)  # by the key of its folder: what every node must see
+    trains: bool = True  # else no model has an optimizer
     working_folder: Path = field(default_factory=Path.cwd)  # the controller's
 
     @property

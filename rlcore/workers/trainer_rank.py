@@ -12,6 +12,7 @@ from rlcore.core.roles import Role
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
 from rlcore.formats.merged import MergedWeights
+from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import Read
 from rlcore.models.adapters import Factors, factors_replaced, frozen_factors
 from rlcore.models.layer_outputs import layer_outputs
@@ -57,6 +58,9 @@ class TrainerRank(ModelRank):
             reference.copy_weights_of(policy)
         elif "reference" in self._setup.sources:
             self._reference_factors = frozen_factors(policy.chunks)
+
+    def load_policy(self, source: Pretrained) -> None:
+        self._use("policy").load_pretrained(source)
 
     def save_policy(self, folder: Path) -> None:
         self._use("policy")

@@ -10,7 +10,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlcore.tasks import ages
+from rlcore.tasks.data import ages
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
 from tests.support.runs import command, read_jsonl, results_of

@@ -63,7 +63,7 @@ def test_greedy_is_that_of_transformers(engine_for, tiny_model):
 def test_tokens_follow_the_distribution():
     logits, draws = torch.linspace(-2, 1, 11), 40_000
     generator = np.random.default_rng(0)
-    tokens, _ = sample_tokens(logits.expand(draws, -1), [0.7] * draws, [generator] * draws)
+    tokens, _ = sample_tokens(logits.expand(draws, -1), [Sampling(1, 0.7)] * draws, [generator] * draws)
     expected = (logits / 0.7).softmax(0).numpy() * draws
     assert ((np.bincount(tokens, minlength=11) - expected) ** 2 / expected).sum() < 29.6  # chi-squared at 0.999
 

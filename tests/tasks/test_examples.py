@@ -2,10 +2,11 @@ import re
 
 import pytest
 
-from rlcore.config.schema import DataConfig
+from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.tasks.chat import ChatFormat
-from rlcore.tasks.examples import ExampleReader
+from rlcore.tasks.data.examples import ExampleParser
+from rlcore.tasks.data.row_set import Reading, RowSet
 from tests.support import tiny
 from tests.support.runs import write_jsonl
 
@@ -24,8 +25,8 @@ def read(tmp_path):
 
     def sequences(row, objective="sft", template=tiny.TEMPLATE, **settings):
         chat = ChatFormat(tiny.save_tokenizer(tmp_path / "model", template))
-        config = DataConfig(str(write_jsonl(tmp_path / "rows.jsonl", [row])), **settings)
-        (example,) = ExampleReader(chat, 101, 60, config, "data").read(objective)
+        config = DataConfig(path=str(write_jsonl(tmp_path / "rows.jsonl", [row])), **settings)
+        (example,) = RowSet(ExampleParser(objective, chat, 101, 60, config, "data"), Reading(config, "data")).items
         texts = []
         for group in example:
             for trajectory in (sample.trajectory for sample in group.samples):
@@ -42,7 +43,9 @@ def read(tmp_path):
     [
         ({"prompt": "hi", "response": "42"}, {}),
         ({"prompt": "hi", "response": 42}, {}),
-        ({"prompt": chat_of("u:hi"), "completion": chat_of("a:42")}, {"response_key": "completion"}),
+        ({"prompt": chat_of("u:hi"), "completion": chat_of("a:42")}, {}),
+        ({"prompt": "hi", "reply": {"text": "42"}}, {"response_key": "reply.text"}),
+        ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "42"}]}, {}),
         ({"messages": chat_of("u:hi", "a:42")}, {}),
         ({"prompt": "hi", "messages": chat_of("u:hi", "a:42", "u:thanks")}, {}),
         ({"chat": chat_of("u:hi", "a:42")}, {"prompt_key": "chat"}),
@@ -118,11 +121,11 @@ def test_forms_of_one_pair(read, row):
         ("sft", {"prompt": "q", "response": " "}, "line 1 has no reply of the assistant"),
         ("sft", {"messages": chat_of("u:q")}, "line 1 has no reply of the assistant"),
         ("sft", {"messages": chat_of("a:q")}, "is empty"),
-        ("sft", {"prompt": "q", "response": None}, "response must be text"),
+        ("sft", {"prompt": "q", "response": None}, "response is empty"),
         ("sft", {"prompt": "q", "response": "\ud800"}, "cannot be rendered"),
         ("sft", {"prompt": "q", "response": "x" * 53}, "has 61 tokens, over the model's context of 60"),
-        ("sft", {"prompt": FEW_SHOT, "completion": "d"}, "set data.response_key to one of"),
-        ("sft", {"prompt": FEW_SHOT, "response": None}, "response must be text"),
+        ("sft", {"prompt": FEW_SHOT, "reply": "d"}, "set data.response_key to one of"),
+        ("sft", {"prompt": FEW_SHOT, "response": None}, "response is empty"),
         ("sft", {"messages": FEW_SHOT, "completion": "d"}, "set data.prompt_key to one of"),
         ("sft", {"prompt": chat_of("s:be"), "response": chat_of("u:q", "a:y")}, "does not begin with the messages of"),
         ("dpo", {"prompt": FEW_SHOT, "chosen": chat_of("u:c", "a:y"), "rejected": chat_of("u:c", "a:n")}, "not begin"),

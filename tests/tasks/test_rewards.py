@@ -2,13 +2,13 @@ import re
 from contextlib import ExitStack
 
 import pytest
+from rlcore.tasks.reward_function import RewardInputs
+from rlcore.tasks.scorer import Scorer
 
 from rlcore import rewards
 from rlcore.config.schema import RewardConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Score
-from rlcore.tasks.reward_function import RewardInputs
-from rlcore.tasks.scorer import Scorer
 
 SOLUTION = "She has 2 * 617 = <<2*617=1234>>1,234 eggs.\n#### 1,234"
 

@@ -2,12 +2,12 @@ import json
 import re
 
 import pytest
+from rlcore.tasks.order import task_index
 
 from rlcore.config.schema import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.tasks import ages
 from rlcore.tasks.chat import ChatFormat
-from rlcore.tasks.order import task_index
 from rlcore.tasks.task_set import TaskReader
 from tests.support import tiny
 

@@ -81,7 +81,7 @@ class BuiltinEngine:
         running = self._batch.running
         tokens, logprobs = sample_tokens(
             self._decoder.logits(hidden),
-            [sequence.request.sampling.temperature for sequence in running],
+            [sequence.request.sampling for sequence in running],
             [sequence.generator for sequence in running],
         )
         if not all(map(math.isfinite, logprobs)):

@@ -12,21 +12,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlcore.core.engine import Sampling
+
 
 def sample_tokens(
-    logits: Tensor, temperatures: Sequence[float], generators: Sequence[np.random.Generator]
+    logits: Tensor, samplings: Sequence[Sampling], generators: Sequence[np.random.Generator]
 ) -> tuple[list[int], list[float]]:
     """A token and its log-prob for each row of logits [sequences, vocabulary].
 
     A temperature of 0 takes the likeliest token, and reports its log-prob at temperature 1.
     """
-    sequences, vocab = logits.shape
+    (sequences, vocab), temperatures = logits.shape, [sampling.temperature for sampling in samplings]
     side = math.isqrt(vocab - 1) + 1
     scaled = logits.new_empty((sequences, side * side), dtype=torch.float32)
     scaled[:, :vocab], scaled[:, vocab:] = logits, -torch.inf
     if any(temperature not in (0, 1) for temperature in temperatures):
         scaled /= scaled.new_tensor([temperature or 1.0 for temperature in temperatures]).unsqueeze(1)
     likeliest = scaled.argmax(1) if 0 in temperatures else None
+    for top_k, top_p in {(sampling.top_k, sampling.top_p) for sampling in samplings} - {(0, 1.0)}:
+        own = [row for row, sampling in enumerate(samplings) if (sampling.top_k, sampling.top_p) == (top_k, top_p)]
+        scaled[own] = _truncated(scaled[own], min(top_k or vocab, vocab), top_p)
     weights = scaled.sub_(scaled.amax(1, keepdim=True)).exp_()
     blocks = weights.view(sequences, side, side)
     masses = blocks.sum(2)
@@ -40,3 +45,12 @@ def sample_tokens(
         greedy = torch.tensor([temperature == 0 for temperature in temperatures], device=logits.device)
         tokens = torch.where(greedy, likeliest, tokens)
     return tokens.tolist(), (weights[rows, tokens] / masses.sum(1)).log().tolist()
+
+
+def _truncated(logits: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Keeps the `top_k` likeliest tokens, and of those the fewest that have `top_p` of their mass."""
+    best, tokens = logits.topk(top_k)
+    if top_p < 1:
+        chances = best.softmax(1)
+        best = best.masked_fill(chances.cumsum(1) - chances >= top_p, -torch.inf)
+    return torch.full_like(logits, -torch.inf).scatter_(1, tokens, best)

@@ -110,6 +110,8 @@ class VllmEngine:
         sampling, key = sequence.request.sampling, str(sequence.request.id)
         settings = SamplingParams(
             temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
             max_tokens=sampling.max_new_tokens - len(sequence.ids),
             seed=int(sequence.generator.integers(2**63)),
             stop_token_ids=sorted(sampling.stop_ids),

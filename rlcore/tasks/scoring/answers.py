@@ -3,6 +3,7 @@
 import logging
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 _NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d{1,3})?")
@@ -16,14 +17,28 @@ _NOT_MATHS = re.compile(
 def same_result(response: str, answer: str) -> bool:
     from math_verify import verify
 
-    # math-verify's own time limits use signals, and count a slow check as a wrong answer. The caller has a deadline.
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
     result, truth = _marked_result(response), _marked_result(answer)
     if _NOT_MATHS.fullmatch(truth):
         truth = _stated(truth)
     if _NOT_MATHS.fullmatch(truth):
         return _stated(result).casefold() == truth.casefold()
     return result == truth or bool(verify(_parse_truth(truth), _parse(result), timeout_seconds=None))
+
+
+def is_near(response: str, answer: str) -> bool:
+    """Both results are numbers, and the response's lies within a tenth of the answer."""
+    truth = _marked_result(answer)
+    if _NOT_MATHS.fullmatch(_stated(truth)):
+        return False
+    wanted, given = _number(_parse_truth(truth)), _number(_parse(_marked_result(response)))
+    return wanted is not None and given is not None and abs(given - wanted) <= abs(wanted) / 10
+
+
+def _number(parsed: list[Any]) -> Fraction | None:
+    try:
+        return Fraction(f"{float(parsed[0]):.15g}")  # in decimals, so that 1.1 is exactly a tenth from 1
+    except (IndexError, TypeError, ValueError, OverflowError):
+        return None
 
 
 def _marked_result(text: str) -> str:
@@ -48,6 +63,8 @@ def _stated(text: str) -> str:
 def _parse(text: str) -> list[Any]:
     from math_verify import parse
 
+    # math-verify's own time limits use signals, and count a slow check as a wrong answer. The caller has a deadline.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
     return list(parse(text, parsing_timeout=None))
 
 

@@ -1,32 +1,30 @@
-"""The process in which a reward runs: on a main thread of its own, where it can be killed."""
+"""The process in which rewards run: on a main thread of their own, where they can be killed."""
 
 import os
 import signal
 import threading
 import time
 from multiprocessing.connection import Connection
+from types import ModuleType
 
 from rlcore.core.errors import UserError
-from rlcore.core.user_code import users_traceback
-from rlcore.tasks.reward_function import RewardFunction
+from rlcore.tasks.scoring.function import RewardFunction
 
 
 def serve(descriptor: int) -> None:
-    """Each answer is a pair: a result, and the text of an error."""
+    """It answers with what each function needs, or with the text of an error; and then each call with its results."""
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     try:
-        reward = RewardFunction(*connection.recv())
-        connection.send((reward.answer_need, None))
+        modules: dict[str, ModuleType] = {}
+        functions = [RewardFunction(key, name, args, modules) for key, name, args in connection.recv()]
+        connection.send([function.needs for function in functions])
         while True:
-            inputs = connection.recv()
-            try:
-                connection.send((reward(inputs), None))
-            except Exception as error:
-                connection.send((None, users_traceback(error)))
+            number, batch = connection.recv()
+            connection.send(functions[number](batch))
     except UserError as error:
-        connection.send((None, str(error)))
+        connection.send(str(error))
     except (EOFError, ConnectionError):
         os.killpg(0, signal.SIGKILL)
 

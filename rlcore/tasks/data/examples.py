@@ -1,50 +1,67 @@
-"""From a data block to the replies that SFT imitates and DPO compares."""
+"""From rows to the replies that SFT imitates and DPO compares."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal
 
 import numpy as np
 
-from rlcore.config.schema import DataConfig
+from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Group, Sample, Trajectory
 from rlcore.monitor.console import warn
 from rlcore.tasks.chat import ChatFormat, Message
-from rlcore.tasks.rows import Row, as_messages, check_prompt_length, checked_prompt, column, read_rows, rendering
+from rlcore.tasks.data.row_set import Entry, Overlong, check_prompt_length
+from rlcore.tasks.data.rows import ABSENT, Row, as_messages, checked_prompt, column, lookup, question_of, rendering
 
 Example = list[Group]  # one row: several groups only where a template rewrites the earlier turns of a chat
-_CHAT_COLUMN = "messages"
+_CHAT_COLUMNS = ("messages", "conversations")
 _CONTEXT_COLUMNS = ("system", "input", "tools")  # part of the prompt for other trainers
 
 
-@dataclass(frozen=True)
-class ExampleReader:
+@dataclass
+class ExampleParser:
+    """Implements `rlcore.tasks.data.row_set.Parser`."""
+
+    objective: Literal["sft", "dpo"]
     chat: ChatFormat
     vocab: int  # ids from here on cannot be scored
     context: int
     config: DataConfig
     key: str  # the block's name in the recipe
+    _has_a_preference: bool = False
+    _unread: dict[str, str] = field(default_factory=dict)  # a column, and the first row that fills it
 
-    def read(self, objective: Literal["sft", "dpo"]) -> list[Example]:
-        parse: Callable[[Row, str], Example] = self._demonstration if objective == "sft" else self._pair
-        rows = list(read_rows(self.config.path, self.key))
-        examples = [parse(row, where) for where, row in rows]
-        if objective == "dpo" and all(len({each.response for each in pair.samples}) == 1 for (pair,) in examples):
+    def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Example] | UserError]:
+        return [self._entry(where, row) for where, row in rows]
+
+    def finish(self) -> None:
+        if self.objective == "dpo" and not self._has_a_preference:
             raise UserError(
                 f"{self.key}.path={self.config.path}: chosen equals rejected in every row, so dpo cannot learn"
             )
-        self._warn_of_unread_context(rows)
-        return examples
-
-    def _warn_of_unread_context(self, rows: list[tuple[str, Row]]) -> None:
-        read = asdict(self.config).values()
-        for name in (name for name in _CONTEXT_COLUMNS if name not in read):
-            if where := next((where for where, row in rows if row.get(name)), None):
+        for name, where in self._unread.items():
+            if name not in asdict(self.config).values():
                 warn(f"{where}: the model does not see the column {name!r}; if it should, put that text in the prompt")
 
-    def _demonstration(self, row: Row, where: str) -> Example:
+    def _entry(self, where: str, row: Row) -> Entry[Example] | UserError:
+        self._unread = {name: where for name in _CONTEXT_COLUMNS if row.get(name)} | self._unread
+        try:
+            prompt, example = self._demonstration(row, where) if self.objective == "sft" else self._pair(row, where)
+        except UserError as error:
+            return error
+        self._has_a_preference |= len({sample.response for sample in example[0].samples}) > 1
+        arrays = [
+            ids for group in example for ids in [group.prompt_ids, *(each.trajectory.ids for each in group.samples)]
+        ]
+        length = max(len(group.prompt_ids) + len(each.trajectory.ids) for group in example for each in group.samples)
+        tokens = b"".join(ids.tobytes() for ids in arrays)
+        return Entry(example, length, question_of(prompt), tokens, tokens)
+
+    def _demonstration(self, row: Row, where: str) -> tuple[list[Message], Example]:
+        if self.config.response_key == DataConfig.response_key and "completion" in row:  # as TRL names it
+            row = {DataConfig.response_key: row["completion"]} | row
         if (messages := self._whole_chat(row, where)) is not None:
             prompt = list(takewhile(lambda message: message["role"] != "assistant", messages))
             rest = messages[len(prompt) :]
@@ -52,27 +69,26 @@ class ExampleReader:
             prompt, rest = self._prompt(row, where), self._reply(row, "response_key", where)
         if not any(message["role"] == "assistant" and message["content"].strip() for message in rest):
             raise UserError(f"{where} has no reply of the assistant to learn from")
-        return self._scored_turns(prompt, rest, where)
+        return prompt, self._scored_turns(prompt, rest, where)
 
     def _whole_chat(self, row: Row, where: str) -> list[Message] | None:
         """None where the row has a prompt and a reply, whose few-shot turns must not be taken for replies."""
         config = self.config
-        if row.get(config.response_key) is not None:
+        if lookup(row, config.response_key) not in (ABSENT, None):
             reply = self._reply(row, "response_key", where)
             return self._after_prompt(reply, row, where) if reply and reply[0]["role"] != "assistant" else None
-        is_default = config.prompt_key == DataConfig.prompt_key
-        name = _CHAT_COLUMN if is_default and _CHAT_COLUMN in row else config.prompt_key
-        expects_reply = config.response_key != DataConfig.response_key or "completion" in row  # as TRL names it
-        if expects_reply or not isinstance(row.get(name), list):
+        usual = _CHAT_COLUMNS if config.prompt_key == DataConfig.prompt_key else ()
+        name = next((name for name in usual if name in row), config.prompt_key)
+        if config.response_key != DataConfig.response_key or not isinstance(value := lookup(row, name), list):
             return None
-        messages = as_messages(row[name], "user", name, where, self.chat)
+        messages = as_messages(value, "user", name, where, self.chat)
         ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
-        return messages if ends_with_reply or (name == _CHAT_COLUMN and config.response_key not in row) else None
+        return messages if ends_with_reply or (name in _CHAT_COLUMNS and config.response_key not in row) else None
 
     def _after_prompt(self, chat: list[Message], row: Row, where: str) -> list[Message]:
         """A whole chat leaves the prompt's column unread, so that may hold nothing else."""
         name = self.config.prompt_key
-        if isinstance(row.get(name), list):
+        if isinstance(lookup(row, name), list):
             prompt, turns = (
                 [(each["role"], each["content"]) for each in own] for own in (self._prompt(row, where), chat)
             )
@@ -80,15 +96,16 @@ class ExampleReader:
                 raise UserError(f"{where}: the reply is a whole chat that does not begin with the messages of {name}")
         return chat
 
-    def _pair(self, row: Row, where: str) -> Example:
-        if missing := [name for name in (self.config.chosen_key, self.config.rejected_key) if name not in row]:
+    def _pair(self, row: Row, where: str) -> tuple[list[Message], Example]:
+        names = self.config.chosen_key, self.config.rejected_key
+        if missing := [name for name in names if lookup(row, name) is ABSENT]:
             raise UserError(
                 f"{where} has no column {missing[0]!r}, and dpo needs a chosen and a rejected reply; set "
                 f"{self.key}.chosen_key and {self.key}.rejected_key to two of: {', '.join(map(repr, row)) or '(none)'}"
             )
         replies = [self._reply(row, name, where) for name in ("chosen_key", "rejected_key")]
         if all(reply and reply[0]["role"] == "assistant" for reply in replies):
-            if set(row) == {self.config.chosen_key, self.config.rejected_key}:
+            if set(row) == set(names):
                 raise UserError(f"{where} has no prompt; give it a column, or write both replies as lists of messages")
             prompt = self._prompt(row, where)
         else:  # each is the whole chat
@@ -102,7 +119,7 @@ class ExampleReader:
         if any(len(side) != 1 for side in sides):
             raise UserError(f"{where}: chosen and rejected must each be one reply of the assistant")
         (chosen,), (rejected,) = sides
-        return [replace(chosen, samples=chosen.samples + rejected.samples)]
+        return prompt, [replace(chosen, samples=chosen.samples + rejected.samples)]
 
     def _prompt(self, row: Row, where: str) -> list[Message]:
         name = self.config.prompt_key
@@ -137,7 +154,7 @@ class ExampleReader:
             (prompt + reply).encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
         prompt_ids, ids = self.chat.encode_reply(prompt, reply)
         if (length := len(prompt_ids) + len(ids)) > self.context:
-            raise UserError(f"{where} has {length} tokens, over the model's context of {self.context}; shorten it")
+            raise Overlong(f"{where} has {length} tokens, over the model's context of {self.context}", length)
         if (largest := np.concatenate([prompt_ids, ids]).max()) >= self.vocab:
             raise UserError(f"{where} has token {largest}, which the model lacks")
         trajectory = Trajectory.given(ids, np.ones(len(ids), bool))

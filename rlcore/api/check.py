@@ -1,0 +1,97 @@
+"""`rlcore check`: everything about a recipe's data and rewards that can be known without weights."""
+
+from typing import Any
+
+import numpy as np
+
+from rlcore.algorithms.checks import checked_algorithm
+from rlcore.api.model_files import read_models
+from rlcore.api.preflight import check_policy_layout, with_absolute_paths
+from rlcore.api.reward_trial import try_reward
+from rlcore.api.run_data import DataReader, RunData, reward_pool
+from rlcore.api.summary import method, settle_length, sizes
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError
+from rlcore.monitor.console import printable, say, warn
+from rlcore.tasks.chat import ChatFormat
+from rlcore.tasks.data.row_set import Faults, RowSet
+from rlcore.tasks.data.tasks import Task
+
+
+def check(recipe: Recipe, shown: int, tried: int) -> None:
+    """Of each set, `shown` rows are printed, and the reward is tried on `tried`."""
+    recipe = with_absolute_paths(recipe)
+    algorithm, errors = checked_algorithm(recipe), list[str]()
+    policy = read_models(recipe, algorithm.roles)["policy"]
+    check_policy_layout(recipe, policy.architecture)
+    with reward_pool(recipe) as pool:
+        data = DataReader(recipe, policy, pool, goes_on=True).read()
+        task_sets = {own.spec.key: own for own in data.task_sets}
+        for rows in [*data.trained_on, *data.held_out.values()]:
+            errors += _report(rows, data)
+            for index in range(min(shown, len(rows))):
+                _show(rows.items[index], policy.chat)
+            if (own := task_sets.get(rows.reading.key)) and rows:
+                errors += try_reward(own, tried, recipe.reward.pass_score)
+    if errors:
+        raise UserError("\n".join(errors))
+    settle_length(recipe, data.rows)
+    say("\n".join(["", method(recipe, algorithm), *sizes(recipe, data), "The recipe and every row are valid."]))
+
+
+def _report(rows: RowSet[Any], data: RunData) -> list[str]:
+    """Returns what would stop a run."""
+    config, key = rows.reading.config, rows.reading.key
+    say(f"\n{key}: {len(rows):,} usable row(s) in {config.path}")
+    if rows.lengths:
+        cuts = np.percentile(rows.lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+        labels = ["shortest", "median", "90%", "99%", "longest"]
+        say(f"  tokens  {', '.join(f'{label} {cut:,.0f}' for label, cut in zip(labels, cuts, strict=True))}")
+    _list(rows.overlong, "too long")
+    _list(rows.bad, "not valid")
+    if repeats := len(rows) - len(np.unique(rows.identities)):
+        advice = (
+            "intervals and pass@k count them as one problem"
+            if key.startswith("eval.")
+            else f"{key}.deduplicate=true drops them"
+        )
+        warn(f"{key}: {repeats:,} row(s) repeat an earlier row's prompt and answer; {advice}")
+    if key.startswith("eval."):
+        for trained in data.trained_on:
+            _warn_of_overlap(rows, trained)
+    errors = (
+        [f"{key} has {rows.bad.count:,} row(s) that are not valid; first {rows.bad.first[0]}"] if rows.bad.count else []
+    )
+    if rows.overlong.count and not (config.drop_overlong and rows):
+        remedy = "none is left" if config.drop_overlong else f"{key}.drop_overlong=true leaves them out"
+        errors.append(f"{key} has {rows.overlong.count:,} row(s) that are too long; {remedy}")
+    return errors
+
+
+def _list(faults: Faults, what: str) -> None:
+    if faults.count:
+        say(f"  {faults.count:,} row(s) are {what}:")
+        say("\n".join(f"    {line}" for line in [*faults.first, *["..."] * (faults.count > len(faults.first))]))
+
+
+def _warn_of_overlap(held_out: RowSet[Any], trained: RowSet[Any]) -> None:
+    (shared,) = np.nonzero(np.isin(np.array(held_out.questions), np.array(trained.questions)))
+    if len(shared):
+        first = held_out.items[int(shared[0])]
+        where = first.where if isinstance(first, Task) else f"its usable row {shared[0] + 1}"
+        warn(f"{held_out.reading.key}: {len(shared):,} prompt(s) are also in {trained.reading.key}, first {where}")
+
+
+def _show(item: Any, chat: ChatFormat) -> None:
+    """Decoded from the ids, so that it is what the model gets."""
+    if isinstance(item, Task):
+        say(f"--- {item.where}: {len(item.prompt_ids)} tokens, with the answer {item.answer!r:.200}")
+        say(printable(chat.decode(item.prompt_ids)) + "▌")
+        return
+    for group in item:
+        for trajectory in (sample.trajectory for sample in group.samples):
+            say("--- an example, with what is trained on between ⟦ and ⟧")
+            cuts = np.flatnonzero(np.diff(trajectory.mask)) + 1
+            parts = zip(np.split(trajectory.ids, cuts), np.split(trajectory.mask, cuts), strict=True)
+            reply = "".join(f"⟦{chat.decode(ids)}⟧" if mask[0] else chat.decode(ids) for ids, mask in parts)
+            say(printable(chat.decode(group.prompt_ids) + reply))

@@ -1,0 +1,53 @@
+"""The sizes that a recipe and its data imply, and the lines that tell the user."""
+
+import math
+
+from rlcore.algorithms.registry import Algorithm
+from rlcore.api.run_data import RunData
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError
+
+
+def settle_length(recipe: Recipe, rows: int) -> None:
+    """From here on, `train.steps` alone says how long the run is."""
+    train = recipe.train
+    steps = train.steps or max(1, math.ceil(round((train.epochs or 1) * rows / train.prompts_per_step, 9)))
+    train.steps, train.epochs = steps, None
+    if recipe.critic.warmup_steps >= steps:
+        raise UserError(
+            f"critic.warmup_steps={recipe.critic.warmup_steps} would freeze the policy for all of train.steps={steps}"
+        )
+
+
+def method(recipe: Recipe, algorithm: Algorithm) -> str:
+    config, loss = recipe.algorithm, algorithm.policy_loss
+    if recipe.is_supervised:
+        return f"method  {config.name}"
+    clips = f" at -{config.clip_low:g}/+{config.clip_high:g}" if loss.takes("clip_high") else ""
+    details = {
+        f"advantage {algorithm.estimator.name}" + ", whitened" * config.whiten: True,
+        f"loss {loss.name}{clips}, by {config.aggregation}": True,
+        f"KL {config.kl_coef:g} in the {config.kl_in}": config.kl_coef,
+        f"overlong penalty {config.overlong_penalty:g}": config.overlong_penalty,
+        "dynamic sampling": config.dynamic_sampling.enabled,
+    }
+    return f"method  {config.name}: {'; '.join(text for text, applies in details.items() if applies)}"
+
+
+def sizes(recipe: Recipe, data: RunData) -> list[str]:
+    train, size, rows = recipe.train, recipe.algorithm.group_size, data.rows
+    prompts, steps = train.prompts_per_step, train.steps or 0
+    weights = data.weights(recipe)
+    mix = [
+        f"{weight / sum(weights.values()):.0%} {name} ({len(data.training[name]):,} rows)"
+        for name, weight in weights.items()
+    ]
+    batch = f"{prompts} rows" if recipe.is_supervised else f"{prompts} prompts x {size} samples = {prompts * size}"
+    epochs = f" x {train.update_epochs} epochs" if train.update_epochs > 1 else ""
+    warm_up = f"{recipe.sft.steps} steps of SFT, then " if recipe.sft.steps else ""
+    at_least = "at least " * (recipe.algorithm.dynamic_sampling.enabled or recipe.data.curriculum.name == "pass_rate")
+    return [
+        *[f"mix     {', '.join(mix)}"] * (len(mix) > 1),
+        f"batch   {batch} per step, in {train.minibatches} mini-batch(es){epochs}",
+        f"length  {warm_up}{steps} steps = {at_least}{steps * prompts / rows:.3g} epochs of {rows} tasks",
+    ]

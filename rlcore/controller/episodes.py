@@ -1,0 +1,85 @@
+"""One rollout's side on the event loop: each episode is played, and scored as soon as it ends."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rlcore.config.schema import Recipe
+from rlcore.controller.engine_relay import EngineRelay
+from rlcore.controller.failure_watch import FailureWatch
+from rlcore.core.engine import Stream
+from rlcore.core.trajectory import Score
+from rlcore.tasks.data.tasks import Task
+from rlcore.tasks.episodes.episode import EpisodeState
+from rlcore.tasks.episodes.play import play
+from rlcore.tasks.scoring.function import Failure, Value
+from rlcore.tasks.task_set import TaskSet, reward_inputs
+
+
+class Assignment(NamedTuple):
+    draw: int
+    set: TaskSet
+    task: Task
+
+
+@dataclass
+class Played:
+    episode: EpisodeState
+    outcome: Score | Failure | None = None  # None in the end: only a reward model scores it
+
+
+class Episodes:
+    def __init__(
+        self, assignments: Sequence[Assignment], recipe: Recipe, relay: EngineRelay, watch: FailureWatch
+    ) -> None:
+        self._assignments, self._recipe, self._relay, self._watch = assignments, recipe, relay, watch
+        self.count, self.ended = sum(each.set.spec.sampling.samples for each in assignments), 0
+        self._room = asyncio.Semaphore(recipe.workflow.concurrency or self.count)
+        self.has_users_code = any(each.set.spec.is_multi_turn for each in assignments)
+        self.groups: list[list[Played]] = [[] for _ in assignments]
+
+    async def run(self) -> None:
+        work = []
+        for group, (draw, own, task) in zip(self.groups, self._assignments, strict=True):
+            streams = [Stream(self._recipe.train.seed, draw, sample) for sample in range(own.spec.sampling.samples)]
+            group += [Played(own.episode(task, stream, self._relay.generate)) for stream in streams]
+            work += [
+                self._finish(own, part)
+                for part in ([group] if own.rule.needs.whole_group else [[each] for each in group])
+            ]
+        await _together(work)
+
+    async def _finish(self, own: TaskSet, batch: list[Played]) -> None:
+        await _together(self._play(own, played) for played in batch)
+        unscored = [played for played in batch if played.outcome is None]
+        if unscored and own.spec.reward:
+            inputs = [reward_inputs(played.episode, self._recipe.train.steps or 0) for played in unscored]
+            for played, outcome in zip(unscored, await own.rule.score(inputs), strict=True):
+                played.outcome = outcome
+        elif not self._recipe.reward.model.path:
+            for played in unscored:
+                played.outcome = Failure("it returned no reward, and reward.name is not set", "the workflow")
+        for played in batch:
+            self._watch.note(own.spec.key, played.outcome, played.episode.task.where)
+
+    async def _play(self, own: TaskSet, played: Played) -> None:
+        async with self._room if own.spec.is_multi_turn else nullcontext():
+            result = await play(own.parser.workflow, played.episode, own.spec.workflow)
+        played.outcome = Score(*result) if isinstance(result, Value) else result
+        self.ended += 1
+        self._relay.news.set()
+
+
+async def _together(work: Iterable[Awaitable[None]]) -> None:
+    """If one fails or this is cancelled, the others are cancelled, and have ended on return."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    finally:
+        for task in tasks:
+            task.cancel()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+    for error in (result for result in results if isinstance(result, Exception)):
+        raise error

@@ -1,0 +1,58 @@
+"""The table that `rlcore eval` prints: each set's models side by side."""
+
+from typing import Any
+
+import rich.box
+import rich.console
+from rich.table import Table
+from rich.text import Text
+
+from rlcore.monitor.console import printable
+
+Results = dict[str, dict[str, Any]]  # the `models` of results.json
+_Metrics = dict[str, float | None]
+_COLUMNS = {
+    "problems": ("problems", ",.0f"),
+    "accuracy": ("accuracy (95%)", ".1%"),
+    "partial_accuracy": ("partial", ".1%"),
+    "format_accuracy": ("format", ".1%"),
+    "pass": ("pass@k", ".1%"),
+    "reward": ("reward (95%)", ".3f"),
+    "no_eos_ratio": ("cut off", ".0%"),
+    "reward_failures": ("failed", ",.0f"),
+    "loss": ("loss", ".4f"),
+    "preference_accuracy": ("preference", ".1%"),
+}
+
+
+def print_table(results: Results) -> None:
+    lines: dict[str, list[tuple[str, _Metrics]]] = {}
+    for model, own in results.items():
+        for name, result in own["sets"].items():
+            lines.setdefault(name, []).append((model, result["metrics"]))
+            for source, metrics in result["sources"].items():
+                lines.setdefault(f"{name}: {source}", []).append((model, metrics))
+    rows = [
+        [name, model, *(_cell(metrics, key) for key in _COLUMNS)]
+        for name, own in lines.items()
+        for model, metrics in own
+    ]
+    headers = ["set", "model", *(header for header, _ in _COLUMNS.values())]
+    filled = [at for at in range(len(headers)) if any(row[at] for row in rows)]
+    table = Table(*(headers[at] for at in filled), box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(row[at])) for at in filled))
+    console = rich.console.Console()
+    console.width = console.width if console.is_terminal else 400  # in a log, a wrapped row is of no use
+    console.print(table)
+
+
+def _cell(metrics: _Metrics, key: str) -> str:
+    form = _COLUMNS[key][1]
+    if key == "pass":  # the largest k; pass@1 is the accuracy, if there is one
+        k = max((int(name[5:]) for name in metrics if name.startswith("pass@")), default=0)
+        return f"{metrics[f'pass@{k}']:{form}} @{k}" if k > ("accuracy" in metrics) else ""
+    value, low, high = (metrics.get(name) for name in (key, f"{key}_low", f"{key}_high"))
+    if value is None or (key == "reward_failures" and not value):
+        return ""
+    return f"{value:{form}}" + ("" if low is None or high is None else f" ({low:{form}} to {high:{form}})")

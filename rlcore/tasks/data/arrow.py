@@ -1,0 +1,59 @@
+"""Rows that Arrow stores: Parquet files, `save_to_disk` folders and the hub's data sets. They keep their types."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rlcore.config.task_schema import Location
+from rlcore.core.errors import UserError, first_line, suggest
+
+Rows = Iterator[tuple[str, dict[str, Any]]]
+
+
+def read_parquet(path: Path) -> Rows:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            batches = file.iter_batches(batch_size=256, use_threads=False)
+            yield from _numbered(
+                (row for each in batches for row in each.to_pylist(maps_as_pydicts="lossy")), str(path)
+            )
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {first_line(error)}") from None
+
+
+def is_saved_data_set(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("state.json", "dataset_dict.json"))
+
+
+def read_data_set(config: Location, key: str, usual_split: str | None) -> Rows:
+    """A `save_to_disk` folder, a name on the hub, or a clone of one."""
+    import datasets
+
+    path, is_saved = str(config.path), is_saved_data_set(Path(str(config.path)))
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a call to a server that holds no data
+    if is_saved and config.subset:
+        raise UserError(f"{key}.subset={config.subset} has no effect: {path} has no subsets")
+    try:
+        found = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, config.subset)
+    except Exception as error:  # it passes on the errors of Arrow, the hub client and its HTTP library
+        if "Config name is missing" in str(error):
+            choices = str(error).partition("configs:")[2].partition("\n")[0]
+            raise UserError(f"{key}.path={path} has several subsets; set {key}.subset to one of{choices}") from None
+        what = "cannot be read" if Path(path).is_dir() else "is no file, and could not be fetched from Hugging Face"
+        raise UserError(f"{key}.path={path} {what}: {first_line(error)}") from None
+    if not isinstance(found, dict):
+        if config.split:
+            raise UserError(f"{key}.split={config.split} has no effect: {path} has no splits")
+        return _numbered(found, path)
+    split = config.split or (next(iter(found)) if len(found) == 1 else usual_split)
+    if split not in found:
+        advice = suggest(config.split, found) if config.split else f"set {key}.split to one of: {', '.join(found)}"
+        raise UserError(f"{key}.path={path} has {f'no split {split}' if config.split else 'several splits'}; {advice}")
+    return _numbered(found[split], f"{path}, split {split}")
+
+
+def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))

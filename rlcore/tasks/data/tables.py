@@ -1,0 +1,82 @@
+"""Reading CSV and TSV. Every cell stays the text that it is, so `007` and `1.50` do too."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from rlcore.core.errors import UserError
+from rlcore.tasks.data.lines import SizeLimit, read_lines
+
+_SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}  # each as an override spells it
+_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_TITLE = "if that is a title above the header, remove it"
+
+
+def read_table(path: Path, limit: SizeLimit, separator: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    with closing(_records(path, limit, separator, spaced=False)) as records:
+        first, header = next(records, (0, []))
+    # Where the header is typed as `prompt, answer`, the space belongs to the separator.
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)
+    names: list[str] = []
+    for line, cells in _records(path, limit, separator, spaced=spaced):
+        where = f"{path}, line {line}"
+        if not names:
+            names = _column_names(cells, where, limit.key, separator)
+        elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            remedy = _TITLE if len(names) == 1 else f"put a cell that holds {separator!r} or a line break in quotes"
+            raise UserError(
+                f"{where} has {len(cells)} cell(s), and line {first} names {len(names)} column(s); {remedy}"
+            )
+        elif len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names:
+            raise UserError(f"{where} repeats the header; remove it, or name the files by a pattern such as *.csv")
+        else:
+            yield where, {name: _value(cell, name, where) for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _records(
+    path: Path, limit: SizeLimit, separator: str, *, spaced: bool
+) -> Generator[tuple[int, list[str]], None, None]:
+    """Those that are not empty, each with the line on which it begins."""
+    csv.field_size_limit(limit.bytes)
+    reader, line = csv.reader(read_lines(path, limit), delimiter=separator, strict=True, skipinitialspace=spaced), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise UserError(f"{path}, line {line} has a cell longer than {limit}, or a quote that never ends") from None
+        raise UserError(
+            f'{path}, line {line} is not valid ({error}); a cell that begins with " must end with it, and double any '
+            f"inside. For another separator than {_SEPARATORS.get(separator, separator)}, set {limit.key}.separator"
+        ) from None
+
+
+def _column_names(cells: list[str], where: str, key: str, separator: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    if len(names) == 1:
+        for other, spelled in _SEPARATORS.items():
+            if other != separator and other in names[0]:
+                remedy = "remove this line, and " * names[0].startswith("sep=") + f"set {key}.separator={spelled}"
+                raise UserError(f"{where} names one column, {names[0]!r:.80}; if {other!r} separates cells, {remedy}")
+    for name in (name for name, count in Counter(filter(None, names)).items() if count > 1):
+        raise UserError(f"{where} names the column {name!r} twice; rename one")
+    return names
+
+
+def _value(cell: str, name: str, where: str) -> Any:
+    """A cell that spells a chat is never meant as a question about JSON."""
+    if not _CHAT.match(cell):
+        return cell
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        raise UserError(f"{where}: {name} looks like a chat, but is not JSON; save the rows as JSON Lines") from None

@@ -1,0 +1,176 @@
+"""From rows to checked, tokenised tasks."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from rlcore.config.sets import SetSpec
+from rlcore.config.task_schema import DataConfig
+from rlcore.core.errors import UserError
+from rlcore.core.trajectory import TokenIds
+from rlcore.tasks.chat import ChatFormat, Message, opened_thought
+from rlcore.tasks.data.row_set import Entry, Overlong, check_prompt_length
+from rlcore.tasks.data.rows import (
+    ABSENT,
+    Row,
+    as_messages,
+    checked_prompt,
+    column,
+    column_names,
+    lookup,
+    missing_column,
+    question_of,
+    rendering,
+    spelled_otherwise,
+)
+from rlcore.tasks.episodes.tool_format import ToolFormat
+from rlcore.tasks.episodes.workflow import Workflow
+from rlcore.tasks.scoring.function import Needs
+
+_ANSWER_COLUMNS = ("answer", "reward_model.ground_truth", "ground_truth", "solution")  # verl's and TRL's names too
+_NO_IDS = np.zeros(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Task:
+    where: str  # the file and line, for messages
+    row: Row
+    answer: Any
+    source: str
+    is_chat: bool  # in the row
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    template_args: dict[str, Any]  # the row's own, and the tools if the template shows them
+    reply_prefix: str  # with a think tag that the template has opened
+    prompt: str  # exactly as the model gets it
+    prompt_ids: TokenIds
+
+
+@dataclass
+class TaskParser:
+    """Implements `rlcore.tasks.data.row_set.Parser`."""
+
+    spec: SetSpec
+    chat: ChatFormat
+    tool_format: ToolFormat
+    workflow: Workflow
+    needs: Needs
+    vocab: int  # the model's
+    context: int
+    answer_key: str | None = None  # the first row that has an answer decides it
+    _first: tuple[str, Row] | None = None
+    _unseen: set[str] = field(init=False)  # columns that some row must have
+
+    def __post_init__(self) -> None:
+        named = {self.spec.data.answer_key, self.spec.data.source_key} - {DataConfig.answer_key, DataConfig.source_key}
+        self._unseen = named | set(self.needs.columns)
+
+    def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Task] | UserError]:
+        self._first = self._first or rows[0]
+        drafts = [self._draft(where, row) for where, row in rows]
+        ids = iter(self.chat.encode([draft.prompt for draft in drafts if isinstance(draft, Task)]))
+        return [self._entry(replace(each, prompt_ids=next(ids))) if isinstance(each, Task) else each for each in drafts]
+
+    def finish(self) -> None:
+        assert self._first
+        (where, row), data = self._first, self.spec.data
+        for name in sorted(self._unseen):
+            for setting in (setting for setting in ("answer_key", "source_key") if getattr(data, setting) == name):
+                raise missing_column(row, name, f"{self.spec.key}.{setting}", where)
+            columns = ", ".join(map(repr, column_names(row)))
+            raise UserError(f"the reward needs the column {name!r}, and no row has it; {where} has {columns}")
+
+    def _draft(self, where: str, row: Row) -> Task | UserError:
+        config, key = self.spec.data, self.spec.key
+        self._unseen -= {name for name in self._unseen if lookup(row, name) is not ABSENT}
+        try:
+            prompt = column(row, config.prompt_key, f"{key}.prompt_key", where)
+            messages = checked_prompt(as_messages(prompt, "user", config.prompt_key, where, self.chat), config, where)
+            answer, tools = self._answer(row, where), _json_column(row, "tools", list, where) or self.workflow.tools
+            args = _json_column(row, "chat_template_kwargs", dict, where)
+            with rendering(where):
+                args |= {"tools": tools} if tools and self.tool_format.is_native else {}
+                messages = _instructed(messages, [self.workflow.instructions, self.tool_format.instructions(tools)])
+                text = self.chat.render(messages, **args)
+                text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        except UserError as error:
+            return error
+        source, prefix = lookup(row, config.source_key), config.reply_prefix or ""
+        source = self.spec.name if source in (ABSENT, None, "") else str(source)
+        opening = opened_thought(text) * self.chat.has_template + prefix
+        return Task(
+            where, row, answer, source, isinstance(prompt, list), messages, tools, args, opening, text + prefix, _NO_IDS
+        )
+
+    def _answer(self, row: Row, where: str) -> Any:
+        key, named = f"{self.spec.key}.answer_key", self.spec.data.answer_key
+        if self.answer_key is None:
+            if lookup(row, named) is ABSENT and spelled_otherwise(row, named):
+                raise missing_column(row, named, key, where)
+            names = _ANSWER_COLUMNS if named == DataConfig.answer_key else [named]
+            self.answer_key = next((name for name in names if lookup(row, name) is not ABSENT), None)
+        name = self.answer_key or named
+        if self.needs.answer == "nothing":
+            return None if (answer := lookup(row, name)) is ABSENT else answer
+        answer = column(row, name, key, where)
+        if self.needs.answer == "comparable":
+            options = answer if isinstance(answer, list) else [answer]
+            if not options or any(map(is_blank, options)):
+                raise UserError(f"{where}: {name} is empty, and the reward needs it")
+            if any(isinstance(option, dict | list | bytes) for option in options):
+                raise UserError(f"{where}: the reward needs {name} to be text, a number or a list of those")
+        return answer
+
+    def _entry(self, task: Task) -> Entry[Task] | UserError:
+        length, room, ids = len(task.prompt_ids), self.spec.sampling.max_new_tokens, task.prompt_ids.tobytes()
+        try:
+            check_prompt_length(length, self.spec.data, self.spec.key, task.where)
+        except UserError as error:
+            return error
+        if length + room > self.context:
+            limit = f"max_new_tokens={room}" if self.spec.is_held_out else f"rollout.max_new_tokens={room}"
+            sizes = f"the prompt's {length} tokens plus {limit} exceed the model's context of {self.context}"
+            return Overlong(f"{task.where}: {sizes}", length)
+        if task.prompt_ids.max() >= self.vocab:
+            return UserError(f"{task.where}: the prompt has token {task.prompt_ids.max()}, which the model lacks")
+        identity = ids + str(task.answer).encode(errors="replace")
+        return Entry(task, length, question_of(task.messages), identity, _canonical(task.row) + ids)
+
+
+def is_blank(answer: Any) -> bool:
+    return answer is None or (isinstance(answer, float) and math.isnan(answer)) or not str(answer).strip()
+
+
+def _canonical(row: Row) -> bytes:
+    try:
+        return json.dumps(row, sort_keys=True, default=str).encode()
+    except (TypeError, ValueError):  # a loader's keys need be neither text nor comparable
+        return ascii(row).encode()
+
+
+def _json_column(row: Row, name: str, kind: type, where: str) -> Any:
+    """Tables often hold these as JSON text, because the rows' own differ in shape."""
+    value = row.get(name) or kind()
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(each, dict) for each in value)):
+        wanted = "a list of JSON schemas" if kind is list else "a dict"
+        raise UserError(f"{where}: {name} goes to the chat template, and must be {wanted}; else rename the column")
+    return kind(value)
+
+
+def _instructed(messages: list[Message], instructions: list[str]) -> list[Message]:
+    """They join the system message."""
+    if not any(instructions):
+        return messages
+    system, rest = (messages[0], messages[1:]) if messages[0]["role"] == "system" else ({"content": ""}, messages)
+    return [
+        system | {"role": "system", "content": "\n\n".join(filter(None, [system["content"], *instructions]))},
+        *rest,
+    ]

@@ -1,0 +1,1 @@
+"""Workflows, and the episodes in which they talk to the model."""

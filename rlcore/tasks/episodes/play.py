@@ -1,0 +1,47 @@
+"""Running a workflow to its end, its failure or its deadline."""
+
+import asyncio
+from typing import Any
+
+from rlcore.config.task_schema import WorkflowConfig
+from rlcore.core.user_code import users_traceback
+from rlcore.tasks.episodes.episode import Episode, EpisodeState, LimitReached
+from rlcore.tasks.episodes.workflow import Workflow
+from rlcore.tasks.scoring.function import Failure, Result, checked_value
+
+CLEANUP_SECONDS = 10.0  # for the `finally` blocks of a workflow that is cancelled
+_WORKFLOW = "the workflow"
+
+
+async def play(workflow: Workflow, state: EpisodeState, config: WorkflowConfig) -> Result:
+    """The workflow's own reward, if it returns one. It is a task of its own, so it cannot ignore the deadline."""
+    state.begin()
+    running = asyncio.create_task(_outcome(workflow, state, config.args))
+    try:
+        while not running.done() and (left := config.timeout - state.own_seconds) > 0:
+            await asyncio.wait([running], timeout=max(left, 0.1))
+        if not running.done():
+            return Failure(f"it did not end within workflow.timeout={config.timeout:g} seconds of its own", _WORKFLOW)
+        return running.result()
+    finally:
+        state.is_over = True
+        if running.cancel():
+            await asyncio.wait([running], timeout=CLEANUP_SECONDS)
+
+
+async def _outcome(workflow: Workflow, state: EpisodeState, args: dict[str, Any]) -> Result:
+    returned = None
+    try:
+        returned = await workflow(Episode(state), **args)
+    except LimitReached:
+        pass
+    except BaseException as error:  # even SystemExit, which would end the event loop
+        if not (isinstance(error, BaseExceptionGroup) and error.split(LimitReached)[1] is None):
+            return Failure(users_traceback(error), _WORKFLOW)
+    if not state.conversation.tokens.turns:
+        cause = (
+            "its first observation left no room for a reply" if state.has_hit_a_limit else "it never awaited generate()"
+        )
+        return Failure(f"the model had no turn: {cause}", _WORKFLOW)
+    value = None if returned is None else checked_value(returned)
+    return Failure(value.reason, _WORKFLOW) if isinstance(value, Failure) else value
