@@ -5,6 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
+# Tests start many processes, and each would compile the same files again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Much of a test's time goes to starting processes, which keeps only one core busy.
 PYTEST := pytest --numprocesses 2 --dist loadfile
 
@@ -61,6 +64,7 @@ drill: install
 bench: $(VENV)/.bench install-vllm
 	$(BIN)/python -m tools.activation_memory
 	$(BIN)/python -m tools.conversion_memory
+	$(BIN)/python -m tools.million_rows
 	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
 ifdef GSM8K
 	$(BIN)/python -m tools.reference_step "$(GSM8K)/train.jsonl"

@@ -10,6 +10,7 @@ defaults:
 data:
   path: ???
   prompt_key: question
+  reply_format: hashes
   system_prompt: 'Solve the problem step by step. End with a line of the form: #### <number>'
 reward:
   name: math

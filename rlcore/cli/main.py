@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from rlcore import __version__
 from rlcore.core.errors import RankFailure, RunError, Terminated, UserError
+from rlcore.core.imports import heavy_imports
 from rlcore.core.scheduler import ask_for_requeue
 from rlcore.core.stop import OUT_OF_TIME, Stopped
 from rlcore.core.torchrun import hosts_controller, prevent_restart, started_by_torchrun
@@ -30,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hosts_controller():
             options.run(options)
         elif not options.print_config:  # only rank 0 reads the recipe, the data and the reward
-            from rlcore.api.launch import serve
+            with heavy_imports():
+                from rlcore.api.launch import serve
 
             serve()
     except (UserError, RunError) as error:
@@ -123,7 +125,8 @@ def _train(options: argparse.Namespace) -> None:
         checked_algorithm(recipe)
         sys.stdout.buffer.write(to_yaml(recipe).encode())  # a recipe is UTF-8 in any locale
         return
-    from rlcore.api.train import train
+    with heavy_imports():
+        from rlcore.api.train import train
 
     train(recipe, Path(options.recipe).stem)
 
@@ -132,14 +135,16 @@ def _check(options: argparse.Namespace) -> None:
     from rlcore.config.load import load_recipe
 
     recipe = load_recipe(options.recipe, options.overrides)
-    from rlcore.api.check import check
+    with heavy_imports():
+        from rlcore.api.check import check
 
     check(recipe, options.show, options.tried)
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    from rlcore.api.candidates import Target
-    from rlcore.api.evaluate import evaluate
+    with heavy_imports():
+        from rlcore.api.candidates import Target
+        from rlcore.api.evaluate import evaluate
 
     evaluate(Target.of(options.target, options.overrides), options.checkpoint, options.output)
 
@@ -148,7 +153,8 @@ def _verify(options: argparse.Namespace) -> None:
     from rlcore.config.load import recipe_for_model
 
     recipe = recipe_for_model(options.model, options.overrides)
-    from rlcore.api.verify import verify
+    with heavy_imports():
+        from rlcore.api.verify import verify
 
     verify(recipe)
 
@@ -157,7 +163,8 @@ def _convert(options: argparse.Namespace) -> None:
     from rlcore.config.load import model_to_convert
 
     model = model_to_convert(options.source, options.overrides)
-    from rlcore.api.convert import convert
+    with heavy_imports():
+        from rlcore.api.convert import convert
 
     convert(options.direction, model, options.destination, options.dtype, options.shard_gib, options.base)
 

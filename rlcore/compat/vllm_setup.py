@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlcore.core.imports import heavy_imports
+
 # A seeded request whose prompt is prefilled in parts makes vLLM rewind its generator, which only CUDA's can do.
 CPU_ARGUMENTS = {"enable_chunked_prefill": False}
 # These all-reduces reach into their peers' GPUs, which Ray hides. NCCL needs no such thing.
@@ -39,7 +41,8 @@ def starting_vllm(device: torch.device) -> Iterator[None]:
     logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR"))  # it logs while importing
     if device.type == "cpu":
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
-        _repair_cpu_fallbacks()
+        with heavy_imports():
+            _repair_cpu_fallbacks()
     else:
         os.environ.update(_CUDA_DEFAULTS | os.environ)
     set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()

@@ -11,6 +11,7 @@ import numpy as np
 
 from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError, first_line
+from rlcore.core.imports import heavy_imports
 from rlcore.core.trajectory import TokenIds
 from rlcore.formats.hf_folder import read_json
 
@@ -31,7 +32,8 @@ class ChatFormat:
         trust_remote_code: bool = False,
     ) -> None:
         """`config` is the model's, and `template` replaces the tokenizer's own."""
-        from transformers import AutoTokenizer
+        with heavy_imports():
+            from transformers import AutoTokenizer
 
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

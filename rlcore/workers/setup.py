@@ -13,6 +13,7 @@ from rlcore.compat.glibc import keep_freed_memory
 from rlcore.compat.onednn import keep_fewer_kernels
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
+from rlcore.core.imports import heavy_imports
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import Role
 from rlcore.core.seat import Seat
@@ -49,14 +50,15 @@ class WorkerSetup:
         _set_deterministic(self.recipe.train.deterministic)
         trains, generates = seat.rank in self.placement.trainer_ranks, seat.rank in self.placement.engine_ranks
         kind: Any
-        if trains and generates:
-            from rlcore.workers.colocated_rank import ColocatedRank as kind
-        elif trains:
-            from rlcore.workers.trainer_rank import TrainerRank as kind
-        elif generates:
-            from rlcore.workers.engine_rank import EngineRank as kind
-        else:
-            from rlcore.workers.model_rank import ModelRank as kind
+        with heavy_imports():
+            if trains and generates:
+                from rlcore.workers.colocated_rank import ColocatedRank as kind
+            elif trains:
+                from rlcore.workers.trainer_rank import TrainerRank as kind
+            elif generates:
+                from rlcore.workers.engine_rank import EngineRank as kind
+            else:
+                from rlcore.workers.model_rank import ModelRank as kind
         keep_fewer_kernels()
         worker: Worker = kind(self, seat)
         if seat.device.type == "cpu":

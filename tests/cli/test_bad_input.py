@@ -48,7 +48,7 @@ def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
         ("model.path=./nowhere", "is not a folder"),
         ("model.path=.", "cannot read"),
         ("data.path=nowhere.jsonl", "nowhere.jsonl cannot be read: No such file"),
-        ("data.path=.", "Is a directory"),
+        ("data.path=.", "is a folder; name a file, or a pattern"),
         ("data.path=builtin:ages", "did you mean builtin:ages-train?"),
         ("eval.sets.heldout.prompt_key=question", "heldout.jsonl, line 1 has no column 'question'"),
         ("data.max_prompt_tokens=20", "train.jsonl, line 2: the prompt has 29 tokens"),

@@ -3,6 +3,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlcore.core.engine import Sampling, generate
 from rlcore.core.errors import RunError
@@ -122,3 +123,13 @@ def test_an_engine_does_not_serve_after_an_incomplete_sync(engine_for, tiny_mode
         )
     with pytest.raises(RunError, match="before a complete weight sync"):
         generate(engine, requests())
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.6), (12, 0.8), (2000, 1.0)])
+def test_top_k_and_top_p_draw_from_what_transformers_keeps(top_k, top_p):
+    logits, draws = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)), 20_000
+    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 23)(None, logits / 0.7))[0].softmax(0)
+    samplings = [Sampling(1, 0.7, top_k=top_k, top_p=top_p)] * draws + [Sampling(1, 0.0)]
+    tokens, _ = sample_tokens(logits.expand(draws + 1, -1), samplings, [np.random.default_rng(0)] * (draws + 1))
+    shares = torch.bincount(torch.tensor(tokens[:-1]), minlength=23) / draws
+    assert torch.equal(shares > 0, kept > 0) and (shares - kept).abs().max() < 0.01 and tokens[-1] == logits.argmax()

@@ -13,6 +13,7 @@ from rlcore.compat.vllm_setup import leave_process_groups_to_us, starting_vllm
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import RunError, UserError
+from rlcore.core.imports import heavy_imports
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
 from rlcore.rollout.generation import Detokenize, Generation
@@ -31,8 +32,9 @@ class VllmEngine:
         self._slice_map, self._device, self._detokenize = SliceMap.of(source.architecture), device, detokenize
         self._dtype = getattr(torch, recipe.model.dtype)
         with starting_vllm(device), attention_as_declared(source.architecture):
-            from vllm import LLMEngine
-            from vllm.model_executor.layers.logits_processor import LogitsProcessor
+            with heavy_imports():
+                from vllm import LLMEngine
+                from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
             try:
                 arguments = engine_arguments(recipe, config_folder(source), longest_sequence, device)

@@ -36,6 +36,10 @@ def _exercise(setup, newer):
     assert {each.finish_reason for each in trajectories} == {"stop", "length"}
     assert ids_of(generate(engine, batch)) == ids_of(trajectories)
 
+    greedy = ids_of(generate(engine, requests(Sampling(9, 0.0))))
+    for narrow in ({"top_k": 1}, {"top_p": 1e-3}):
+        assert ids_of(generate(engine, requests(Sampling(9, 1.0, **narrow)))) == greedy
+
     (free,) = generate(engine, requests(Sampling(30, 1.0), [5], 1))
     (stopped,) = generate(engine, requests(Sampling(30, 1.0, stop_strings=(text_of(free.ids[10:13]),)), [5], 1))
     assert (stopped.ids.tolist(), stopped.finish_reason) == (free.ids[:13].tolist(), "stop")

@@ -1,10 +1,13 @@
 """Whole runs with the real vLLM."""
 
+import json
 import shutil
 from unittest.mock import patch
 
 import pytest
 
+from rlcore.api.candidates import Target
+from rlcore.api.evaluate import evaluate
 from rlcore.api.train import train
 from rlcore.config.load import load_recipe
 from rlcore.core.errors import RunError, UserError
@@ -20,6 +23,7 @@ from tests.support.runs import (
     stop_in_pool,
     traced,
 )
+from tests.support.tool_task import tool_task
 
 pytestmark = pytest.mark.vllm
 LAYOUTS = [  # overrides, trainer ranks, engine ranks
@@ -124,3 +128,17 @@ def test_a_run_resumes_on_another_engine(cpu_ranks, new_ranks, recipe, model, tm
     stop_in_pool(cpu_ranks(1), recipe, tmp_path / "run", "rollout.engine=builtin", after=2)
     new_ranks(1, as_under_torchrun, train, load_recipe(str(recipe), [f"run.dir={tmp_path / 'run'}"]), "tiny")
     assert_in_sync(tmp_path / "run", model)
+
+
+def test_ppo_on_a_workflow_of_two_turns_and_its_checkpoints_side_by_side(new_ranks, recipe, tmp_path):
+    settings = f"{tool_task(tmp_path)} algorithm.name=ppo eval.preset=standard eval.passes=2 run.dir={tmp_path / 'run'}"
+    new_ranks(1, as_under_torchrun, train, load_recipe(str(recipe), settings.split()), "tiny")
+    first, *steps = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert all(1 < row["actor/logprob_error"] < 1.001 and row["rollout/turns"] == 2 for row in steps)
+    (tmp_path / "store").unlink(missing_ok=True)
+    new_ranks(
+        1, as_under_torchrun, evaluate, Target.of(str(tmp_path / "run"), []), ["final,start"], str(tmp_path / "out")
+    )
+    models = json.loads((tmp_path / "out/results.json").read_text())["models"]
+    rewards = [own["sets"]["heldout"]["metrics"]["reward"] for own in models.values()]
+    assert rewards == [steps[-1]["eval/heldout/reward"], first["eval/heldout/reward"]] and len(set(rewards)) == 2

@@ -1,0 +1,68 @@
+import json
+import re
+import shutil
+
+import pytest
+
+from rlcore.cli.main import main
+from tests.support.runs import write_jsonl
+from tests.support.tasks import user_file
+
+ROWS = [{"prompt": "x" * size, "answer": size} for size in range(1, 101)]
+
+
+@pytest.fixture
+def check(tiny_model, tmp_path, capsys, monkeypatch):
+    """The model has no weights."""
+    shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    recipe = {"model": {"path": "model"}, "data": {"path": "rows.jsonl"}, "reward": {"name": "exact"}}
+    (tmp_path / "mine.yaml").write_text(json.dumps(recipe))
+
+    def run(rows, *words, status=0):
+        write_jsonl(tmp_path / "rows.jsonl", rows)
+        assert main(["check", "mine.yaml", *words]) == status
+        return [text.replace(f"{tmp_path}/", "") for text in capsys.readouterr()]
+
+    return run
+
+
+def test_a_healthy_recipe(check, tmp_path):
+    out, err = check(ROWS, "data.system_prompt=be", "train.epochs=2", "--show=2")
+    assert "shortest 12, median 61, 90% 101, 99% 110, longest 111" in out
+    assert "line 2: 13 tokens, with the answer 2\n<s>s:be<|end|>u:xx<|end|>a:▌" in out and "line 3" not in out
+    assert "100 reference answer(s) from answer get 1 on average; a wrong reply gets 0" in out
+    assert "7 steps = 2.24 epochs" in out and err == "" and not (tmp_path / "runs").exists()
+
+
+def test_it_goes_on_past_bad_rows_to_list_them(check):
+    out, err = check([{"prompt": " "}, *ROWS, {"prompt": "a", "answer": ""}], "data.max_prompt_tokens=104", status=2)
+    assert re.findall(r"^    rows.jsonl, line (\d+)", out, re.MULTILINE) == ["100", "101", "1", "102"]
+    assert "2 row(s) that are not valid" in err and "2 row(s) that are too long" in err
+    assert "2 over-long row(s) are left out" in check(ROWS, "data.max_prompt_tokens=104", "data.drop_overlong=true")[1]
+
+
+def test_duplicates_and_held_out_prompts_that_are_trained_on(check, tmp_path):
+    write_jsonl(tmp_path / "test.jsonl", [{"prompt": prompt, "answer": 0} for prompt in ("new", " XX")])
+    _, err = check(ROWS + ROWS[:3], "eval.sets.test.path=test.jsonl", "eval.sets.test.system_prompt=other")
+    assert "data: 3 row(s) repeat" in err and "1 prompt(s) are also in data, first test.jsonl, line 2" in err
+
+
+@pytest.mark.parametrize(
+    ("result", "status", "message"),
+    [
+        ("solution_str == f'#### {ground_truth}'", 0, "written as '#### ANSWER', get 1 on average"),
+        ("solution_str == ground_truth", 0, "does not prefer the reference answers"),
+        ("solution_str == str(ground_truth) != '7'", 0, "1 reference answer(s) do not pass, first rows.jsonl, line 7"),
+        ("extra_info['index']", 2, "KeyError: 'index'"),
+    ],
+)
+def test_the_reward_is_tried(check, tmp_path, result, status, message):
+    named = user_file(tmp_path, f"def score(solution_str, ground_truth, extra_info): return {result}")
+    assert message in "".join(check(ROWS, f"reward.name={named('score')}", status=status))
+
+
+def test_examples_show_what_is_trained_on(check):
+    out, _ = check([{"prompt": "a", "completion": "b"}], "algorithm.name=sft", "reward.name=null")
+    assert "<s>u:a<|end|>a:⟦b<|end|>⟧" in out

@@ -1,0 +1,69 @@
+"""Task sets and rollouts of a recipe, on a real engine in this process, without a trainer."""
+
+import functools
+import json
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from rlcore.api.model_files import read_models
+from rlcore.api.preflight import with_absolute_paths
+from rlcore.api.run_data import DataReader, reward_pool
+from rlcore.config.load import load_recipe
+from rlcore.controller.engine_relay import EngineRelay
+from rlcore.controller.episodes import Assignment
+from rlcore.controller.rollouts import Rollouts
+from rlcore.monitor.metrics import Stopwatch
+from rlcore.rollout.builtin.decoder import Decoder
+from rlcore.rollout.builtin.engine import BuiltinEngine
+from tests.support.engines import stream, text_of
+from tests.support.workers import pretrained
+
+
+def recipe_of(folder, model, /, **blocks):
+    values = {"model": {"path": str(model)}, "rollout": {"max_new_tokens": 6}, "algorithm": {"group_size": 2}}
+    values |= {name: values.get(name, {}) | block for name, block in blocks.items()}
+    (folder / "recipe.yaml").write_text(json.dumps(values))
+    return with_absolute_paths(load_recipe(str(folder / "recipe.yaml")))
+
+
+@contextmanager
+def data_of(recipe):
+    with reward_pool(recipe) as pool:
+        yield DataReader(recipe, read_models(recipe, ["policy"])["policy"], pool).read()
+
+
+class RecordingEngine(BuiltinEngine):
+    def __init__(self, folder):
+        super().__init__(
+            Decoder(pretrained(folder).architecture, 101, torch.float32, torch.device("cpu")), text_of, 256, 2**28
+        )
+        self.load_weights(iter(stream(folder)), 0)
+        self.submitted = []
+
+    def submit(self, requests):
+        self.submitted.append(list(requests))
+        super().submit(requests)
+
+
+def roll_out(recipe, engine, meanwhile=lambda: None):
+    """One group of each row."""
+    with data_of(recipe) as data:
+        rollouts = Rollouts(recipe, EngineRelay(engine), None, meanwhile)
+        tasks = [(own, task) for own in data.tasks.values() for task in own.rows.items]
+        return rollouts.run(
+            [Assignment(draw, *pair) for draw, pair in enumerate(tasks)], rollouts.new_watch(), Stopwatch()
+        )
+
+
+def marked(trajectory):
+    """Its text, with the model's own tokens in brackets."""
+    cuts = np.flatnonzero(np.diff(trajectory.mask)) + 1
+    parts = zip(np.split(trajectory.ids, cuts), np.split(trajectory.mask, cuts), strict=True)
+    return "".join(f"[{text_of(ids)}]" if mask[0] else text_of(ids) for ids, mask in parts)
+
+
+def user_file(folder, source, name="user.py"):
+    (folder / name).write_text(source)
+    return functools.partial("{}:{}".format, folder / name)
