@@ -13,7 +13,7 @@ from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
 from tests.support.runs import assert_same_run, read_jsonl, results_of, stop_in_pool, train_in_pool, write_jsonl
 from tests.support.tasks import user_file
-from tests.support.tool_task import tool_task
+from tests.support.tool_task import tool_task, warm_up_to_guess
 from tests.support.workers import setup_for
 
 VERL_REWARD = """
@@ -107,23 +107,22 @@ def replayed(rows):
         yield TrainGroup(np.array(row["prompt_ids"], np.int32), tuple(samples))
 
 
-def test_a_tool_task_of_two_turns_is_learned_with_the_oracles_gradients(ranks, tiny_recipe, tiny_model, tmp_path):
-    settings = f"{tool_task(tmp_path)} train.steps=40 train.prompts_per_step=8 algorithm.group_size=16 optim.lr=2e-3"
-    run = train_in_pool(ranks(1), tiny_recipe, tmp_path / "run", f"{settings} algorithm.entropy_coef=0")
-    before, *steps = read_jsonl(run / "metrics.jsonl")
-    print([round(row["rollout/accuracy"], 2) for row in steps])
-    assert before["eval/heldout/accuracy"] < 0.1 and steps[-1]["eval/heldout/accuracy"] == 1
+def test_a_tool_task_of_two_turns_is_learned(ranks, tiny_recipe, tmp_path):
+    settings = f"{tool_task(tmp_path)} {warm_up_to_guess(tmp_path)} train.steps=20 train.prompts_per_step=16"
+    run = train_in_pool(ranks(1), tiny_recipe, tmp_path / "run", f"{settings} algorithm.group_size=8")
+    steps = [row for row in read_jsonl(run / "metrics.jsonl") if "rollout/reward" in row]
+    assert steps[0]["rollout/accuracy"] < 0.25 and steps[-1]["eval/heldout/accuracy"] == 1
     assert all(row["actor/logprob_error"] < 1.001 and row["rollout/turns"] == 2 for row in steps)
 
-    batch, setup, model = (
-        list(replayed(read_jsonl(run / "samples/step_1.jsonl"))),
-        setup_for(tiny_model),
-        oracle.load(tiny_model),
-    )
+
+def test_its_gradients_are_the_oracles(ranks, tiny_recipe, tiny_model, tmp_path):
+    run = train_in_pool(ranks(1), tiny_recipe, tmp_path / "run", f"{tool_task(tmp_path)} train.steps=1")
+    batch = list(replayed(read_jsonl(run / "samples/step_1.jsonl")))
+    setup, model = setup_for(tiny_model), oracle.load(tiny_model)
     assert_matches_transformers(ranks, setup, batch)
     oracle.backward(model, batch, setup.recipe)
     norm = np.linalg.norm([gradient.double().norm() for gradient in oracle.gradients(model).values()])
-    assert steps[0]["actor/grad_norm"] == pytest.approx(norm, rel=oracle.TOLERANCE)
+    assert 0 < read_jsonl(run / "metrics.jsonl")[1]["actor/grad_norm"] == pytest.approx(norm, rel=oracle.TOLERANCE)
 
 
 def test_ppo_on_several_turns_is_the_same_at_another_layout(ranks, tiny_recipe, tmp_path):

@@ -1,16 +1,16 @@
 """A task of two turns. Only the tool knows the digit, and it tells it only when it is asked with a small letter."""
 
+from itertools import product
+
 from tests.support.runs import write_jsonl
 
 WORKFLOW = """
 async def ask(episode):
     call, secret = await episode.generate(max_new_tokens=1), "37"[episode.seed % 2]
     has_asked = call.text.islower() and len(call.text) == 1
-    episode.add_message("tool", secret if has_asked else "?")
-    said = (await episode.generate(max_new_tokens=1)).text
-    is_right = has_asked and said == secret
-    hints = 0.2 * has_asked + 0.2 * said.isdigit() + 0.3 * (said in ("3", "7"))
-    return {"score": hints + is_right, "accuracy": is_right}
+    episode.add_text("=" + (secret if has_asked else "?"))
+    is_right = (await episode.generate(max_new_tokens=1)).text == secret and has_asked
+    return {"score": 0.2 * has_asked + is_right, "accuracy": is_right}
 """
 
 
@@ -20,3 +20,9 @@ def tool_task(folder):
     rows = write_jsonl(folder / "tool.jsonl", [{"prompt": "?"}] * 32)
     workflow = f"workflow.name={folder}/tool.py:ask workflow.max_tokens=32 reward.name=null"
     return f"{workflow} data.path={rows} eval.sets.heldout.path={rows}"
+
+
+def warm_up_to_guess(folder):
+    """A random model would never find the reward. These rows teach the form, and nothing of the task."""
+    rows = [{"prompt": "?", "response": f"{call}={told}{said}"} for call, told, said in product("aXYZ", "37?", "37")]
+    return f"sft.path={write_jsonl(folder / 'guesses.jsonl', rows)} sft.steps=15 sft.lr=3e-3 sft.prompts_per_step=24"
