@@ -18,6 +18,15 @@ class Candidate(NamedTuple):
     label: str
     path: str
 
+    @property
+    def step(self) -> int:
+        """How far it has been trained, as a reward may ask."""
+        folder = Path(self.path)
+        if (folder / checkpoint.MANIFEST_FILE).is_file():
+            return checkpoint.step_of(folder)
+        run = RunFolder(folder.parent)
+        return (run.finished_at or 0) if folder == run.final and (run.path / MARKER_FILE).is_file() else 0
+
 
 @dataclass(frozen=True)
 class Target:

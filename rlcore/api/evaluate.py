@@ -38,11 +38,11 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> None:
         folder.begin(to_yaml(replace(placed.recipe, ray=RayConfig())))
         workers = launcher.start(replace(setup, shared_files=shared), setup.placement, recipe.parallel.threads)
         parts, loaded = Wiring(placed, data, workers), first
-        for version, candidate in enumerate(candidates):
+        for candidate in candidates:
             if candidate.path != loaded:
                 trainers, loaded = workers.subset(placed.placement.trainer_ranks), candidate.path
                 trainers.call_all(Worker.load_policy, sources[loaded]).result()
-            parts.learner.sync_weights(version)
+            parts.learner.sync_weights(candidate.step)
             for name, run in parts.evaluator().sets.items():
                 sampling = data.eval_tasks[name].spec.sampling if name in data.eval_tasks else None
                 total = len(data.held_out[name]) * (sampling.samples if sampling else 1)

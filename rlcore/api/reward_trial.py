@@ -1,6 +1,7 @@
 """For `rlcore check`: does a set's reward tell its reference answers from a wrong reply?"""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -11,6 +12,7 @@ from rlcore.core.trajectory import Score
 from rlcore.monitor.console import say, warn
 from rlcore.tasks.data.rows import question_of
 from rlcore.tasks.data.tasks import Task, is_blank
+from rlcore.tasks.scoring.answers import is_text
 from rlcore.tasks.scoring.conventions import RewardInputs
 from rlcore.tasks.scoring.forms import FORMS
 from rlcore.tasks.scoring.function import Failure
@@ -50,7 +52,17 @@ def try_reward(own: TaskSet, count: int, pass_score: float) -> list[str]:
         warn(f"{key}: the reward does not prefer the reference answers to a wrong reply")
     elif low:
         warn(f"{key}: {len(low)} reference answer(s) do not pass, first {low[0].where}: {low[0].answer!r:.200}")
+    _warn_of_text(own, answered)
     return _report_failures(key, answered, right)
+
+
+def _warn_of_text(own: TaskSet, tasks: list[Task]) -> None:
+    """Such an answer passes when it is replayed word for word, but a reply with only its number does not."""
+    if any(part.name in ("math", "accuracy") for part in own.spec.reward):
+        texts = [task for task in tasks if is_text(text := _reference(task)) and re.search(r"[^\W\d] \d", text)]
+        if texts:
+            first = f"{texts[0].where}: {texts[0].answer!r:.200}"
+            warn(f"{own.spec.key}: {len(texts)} answer(s) with a number in them are compared as text, first {first}")
 
 
 def _report_failures(key: str, tasks: list[Task], outcomes: Outcomes) -> list[str]:

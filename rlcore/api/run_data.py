@@ -110,7 +110,12 @@ class DataReader:
         parser = TaskParser(spec, chat, ToolFormat.of(chat), workflow, rule.needs, model.vocab, model.context)
         stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
         sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)
-        return TaskSet(_counted(RowSet(parser, reading)), parser, rule, sampling)
+        rows = _counted(RowSet(parser, reading))
+        if (blank := parser.blank_answers).count:
+            warn(
+                f"{spec.key}: the reward takes the answer, and {blank.count:,} row(s) have none; first {blank.first[0]}"
+            )
+        return TaskSet(rows, parser, rule, sampling)
 
     def _examples(self, objective: Literal["sft", "dpo"], reading: Reading) -> RowSet[Example]:
         policy, config, key = self.policy, reading.config, reading.key

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any, cast, get_args, get_origin
 
@@ -42,11 +42,14 @@ def recipe_to_evaluate(recipe: str | None, overrides: Sequence[str]) -> Recipe:
     data, evaluation = values.setdefault("data", {}), values.setdefault("eval", {})
     location = {field.name: data.pop(field.name) for field in fields(Location) if field.name in data}
     training = {"data": location} if location.get("path") else data.get("sets", {})
-    if not evaluation.get("sets"):
+    stated = evaluation.get("sets", {})
+    if not any(own.get("path") for own in stated.values()):  # they can only be settings for the training sets
         if not training:
             raise UserError("there is nothing to evaluate on; add eval.sets.NAME.path=FILE")
         filters = {field.name: data[field.name] for field in fields(Filters) if field.name in data}
-        evaluation["sets"] = {name: filters | _without(own, "weight") for name, own in training.items()}
+        evaluation["sets"] = stated | {
+            name: filters | _without(own, "weight") | stated.get(name, {}) for name, own in training.items()
+        }
     elif changed := [key for key in (each.partition("=")[0] for each in overrides) if key[5:] in location]:
         raise UserError(f"{changed[0]} has no effect: eval reads eval.sets; add eval.sets.NAME.path=FILE")
     values["data"], values["checkpoint"] = _without(data, "sets"), {}
@@ -54,7 +57,8 @@ def recipe_to_evaluate(recipe: str | None, overrides: Sequence[str]) -> Recipe:
 
 
 def _checked(values: dict[str, Any]) -> Recipe:
-    _inherit_data_settings(values)
+    for sets, inherited in _inheritance(values):
+        sets |= {name: inherited | own for name, own in sets.items()}
     defaults, reward = defaults_of(values.get("algorithm", {}).get("name")), values.get("reward", {})
     if reward.get("parts") or reward.get("model", {}).get("path"):
         defaults.reward.name = None  # it is added to these only when it is named
@@ -86,6 +90,9 @@ def to_yaml(recipe: Recipe) -> str:
     """Every setting but `run.dir`: running the result repeats the run in a new folder."""
     values = asdict(recipe)
     del values["run"]["dir"]
+    for sets, inherited in _inheritance(values):  # spelled out, these would hide a later override of `data`
+        for name, own in sets.items():
+            sets[name] = {key: value for key, value in own.items() if (key, value) not in inherited.items()}
     return OmegaConf.to_yaml(escape({key: value for key, value in values.items() if value != {}}))
 
 
@@ -132,13 +139,12 @@ def _number(text: str) -> float | str:
         return text
 
 
-def _inherit_data_settings(values: dict[str, Any]) -> None:
-    """A set's rows are read and rendered as the `data` block says, unless it says otherwise."""
+def _inheritance(values: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each block of sets, with what they take from `data` unless they say otherwise: how rows are read and rendered."""
     for block, not_inherited in [("data", fields(Location)), ("eval", fields(Location) + fields(Filters))]:
         names = {field.name for field in fields(DataConfig)} - {field.name for field in not_inherited}
         inherited = {name: value for name, value in values.get("data", {}).items() if name in names}
-        sets = values.get(block, {}).get("sets", {})
-        sets |= {name: inherited | own for name, own in sets.items()}
+        yield values.get(block, {}).get("sets", {}), inherited
 
 
 def _without(block: dict[str, Any], name: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from rlcore.config.schema import Recipe
 from rlcore.config.task_schema import PRESETS, DataConfig, EvalSampling, SetConfig, WorkflowConfig
 
 SINGLE_TURN = ("simple", "math")
+OBSERVATION_TOKENS = 512  # for each turn, where workflow.max_tokens is not set
 
 
 class RewardPart(NamedTuple):
@@ -46,7 +47,9 @@ class SetSpec:
     def max_tokens(self) -> int:
         """The most that can follow a prompt."""
         turn, workflow = self.sampling.max_new_tokens, self.workflow
-        return (workflow.max_tokens or workflow.max_turns * turn) if self.is_multi_turn else turn
+        if not self.is_multi_turn:
+            return turn
+        return workflow.max_tokens or workflow.max_turns * (turn + OBSERVATION_TOKENS)
 
 
 def training_sets(recipe: Recipe) -> list[SetSpec]:

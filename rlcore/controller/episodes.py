@@ -55,12 +55,12 @@ class Episodes:
         await _together(self._play(own, played) for played in batch)
         unscored = [played for played in batch if played.outcome is None]
         if unscored and own.spec.reward:
-            inputs = [reward_inputs(played.episode, self._recipe.train.steps or 0) for played in unscored]
+            inputs = [reward_inputs(played.episode, self._recipe.train.steps or 1) for played in unscored]
             for played, outcome in zip(unscored, await own.rule.score(inputs), strict=True):
                 played.outcome = outcome
         elif not self._recipe.reward.model.path:
             for played in unscored:
-                played.outcome = Failure("it returned no reward, and reward.name is not set", "the workflow")
+                played.outcome = _without_reward(played.episode)
         for played in batch:
             self._watch.note(own.spec.key, played.outcome, played.episode.task.where)
 
@@ -70,6 +70,16 @@ class Episodes:
         played.outcome = Score(*result) if isinstance(result, Value) else result
         self.ended += 1
         self._relay.news.set()
+
+
+def _without_reward(episode: EpisodeState) -> Failure:
+    if not episode.limit_hit:
+        return Failure("it returned no reward, and reward.name is not set", "the workflow")
+    return Failure(
+        f"{episode.limit_hit} ended it before it returned a reward. Leaving such episodes out flatters the model: "
+        "catch workflows.LimitReached, and return what they are worth",
+        "the workflow",
+    )
 
 
 async def _together(work: Iterable[Awaitable[None]]) -> None:

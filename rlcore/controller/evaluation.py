@@ -1,7 +1,7 @@
 """Evaluation on held-out sets, in a run and by `rlcore eval`. Every row is played exactly once per pass."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -24,7 +24,7 @@ from rlcore.tasks.task_set import TaskSet
 
 class Row(NamedTuple):
     task: Task
-    problem: int  # the same for rows that repeat one
+    problem: Hashable  # the same for rows that repeat one
     group: Group
 
 
@@ -71,7 +71,8 @@ def sampled_reward(rollouts: Rollouts, own: TaskSet) -> SetResult:
     groups = rollouts.run(
         [Assignment(draw, own, task) for draw, task in enumerate(tasks)], rollouts.new_watch(), Stopwatch()
     )
-    rows, by_source = list(map(Row, tasks, own.rows.identities, groups)), defaultdict(list)
+    problems = zip(own.rows.identities, (group.variant for group in groups), strict=True)
+    rows, by_source = list(map(Row, tasks, problems, groups)), defaultdict(list)
     for row in rows:
         by_source[row.task.source].append(row)
     settings = own.reply_format, rollouts.recipe.reward.pass_score
@@ -94,7 +95,7 @@ def summary(rows: Sequence[Row], reply_format: str | None, pass_score: float) ->
     }
     if reply_format and "format_accuracy" not in metrics:
         metrics["format_accuracy"] = fmean(FORMS[reply_format].holds(sample.last_turn) for sample in samples)
-    scores: dict[int, list[Score]] = defaultdict(list)
+    scores: dict[Hashable, list[Score]] = defaultdict(list)
     for row in rows:
         for score in filter(None, (sample.score for sample in row.group.samples)):
             scores[row.problem].append(score)

@@ -98,4 +98,6 @@ def _group(assignment: Assignment, group: list[Played]) -> Group:
         turns = len(conversation.tokens.turns), conversation.response
         samples.append(Sample(trajectory, conversation.transcript, score if isinstance(score, Score) else None, *turns))
     prompt = task.prompt if len(prompt_ids) == len(task.prompt_ids) else own.chat.decode(prompt_ids)
-    return Group(draw, prompt, prompt_ids, tuple(samples), own.spec.name)
+    read = {name for played in group for name in played.episode.has_read}
+    variant = str(draw) if "seed" in read else repr(task.row) if "row" in read else ""
+    return Group(draw, prompt, prompt_ids, tuple(samples), own.spec.name, variant)

@@ -55,3 +55,4 @@ class Group:
     prompt_ids: TokenIds
     samples: tuple[Sample, ...]
     task_set: str = "data"
+    variant: str = ""  # tells apart the problems that a workflow has made of one prompt and answer

@@ -79,6 +79,11 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, content["progress"], content["fingerprints"], content["roles"])
 
 
+def step_of(folder: Path) -> int:
+    """Reads only the manifest."""
+    return int(_read_manifest(folder / MANIFEST_FILE)["progress"]["step"])
+
+
 def newest_intact(run: Path, passed_over: Callable[[Path, str], None]) -> Checkpoint | None:
     """None if the run has no checkpoint. `passed_over` gets each newer one and its fault, if one is intact."""
     faults: dict[Path, str] = {}

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from rlcore.config.sets import SetSpec
 from rlcore.core.engine import Sampling, Stream
 from rlcore.tasks.chat import ChatFormat
@@ -44,7 +46,9 @@ class TaskSet:
     def episode(self, task: Task, stream: Stream, generate: Generate) -> EpisodeState:
         conversation = Conversation(task, self.chat, self.sampling.stop_ids, self.spec.data.reply_prefix or "")
         limits = self.spec.workflow.max_turns, self.max_length(len(task.prompt_ids))
-        return EpisodeState(task, conversation, self.parser.tool_format, self.sampling, stream, *limits, generate)
+        # Held-out rows and training's draws both count from 0, and must not get the same environments.
+        seed = int(np.random.SeedSequence([stream.seed, stream.draw, self.spec.is_held_out]).generate_state(1)[0])
+        return EpisodeState(task, conversation, self.parser.tool_format, self.sampling, stream, seed, *limits, generate)
 
 
 def reward_inputs(episode: EpisodeState, steps: int) -> RewardInputs:

@@ -105,6 +105,28 @@ def test_sets_with_their_own_workflow_and_sampling_by_source_and_problem(cpu_ran
     }
 
 
+def test_each_held_out_row_is_an_environment_that_training_never_saw(cpu_ranks, tiny_recipe, tmp_path):
+    file = write_jsonl(tmp_path / "rows.jsonl", 4 * [{"prompt": "play"}])
+    (tmp_path / "mine.py").write_text("async def flow(e):\n  await e.generate(); return e.seed % 10007")
+    sets = f"data.path={file} eval.sets.heldout.path={file} train.steps=1"
+    settings = f"{sets} reward.name=null workflow.name={tmp_path}/mine.py:flow"
+    run = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "run", settings)
+    (result,) = evaluated(cpu_ranks(1), run, tmp_path / "out").values()
+    trained, held_out = (
+        {sample["reward"] for sample in read_jsonl(next(folder.rglob("samples/**/*.jsonl")))}
+        for folder in (run, tmp_path / "out")
+    )
+    assert len(held_out) == result["sets"]["heldout"]["metrics"]["problems"] == 4 and trained.isdisjoint(held_out)
+
+
+def test_a_reward_sees_the_step_of_each_checkpoint(cpu_ranks, run, tmp_path):
+    source = "def score(completions, trainer_state): return [trainer_state.global_step] * len(completions)"
+    (tmp_path / "mine.py").write_text(source)
+    reward = f"reward.name={tmp_path}/mine.py:score"
+    results = evaluated(cpu_ranks(1), run, tmp_path / "out", reward, ["final,start,2"])
+    assert [own["sets"]["heldout"]["metrics"]["reward"] for own in results.values()] == [3, 0, 2]
+
+
 def test_bad_input(run, tiny_model, tmp_path):
     other = tiny.save_model(tmp_path / "other", num_hidden_layers=2)
     for checkpoints, output, message in [

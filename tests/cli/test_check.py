@@ -63,6 +63,14 @@ def test_the_reward_is_tried(check, tmp_path, result, status, message):
     assert message in "".join(check(ROWS, f"reward.name={named('score')}", status=status))
 
 
+def test_answers_that_the_reward_may_misread(check, tmp_path):
+    rows = [{"prompt": "a", "answer": answer} for answer in ("Paris", "about 18", "So it is 18.")]
+    assert "1 answer(s) with a number in them are compared as text" in check(rows, "reward.name=math")[1]
+    named = user_file(tmp_path, "def score(response, answer): return response == answer")
+    _, err = check([*rows, {"prompt": "b", "answer": " "}], f"reward.name={named('score')}")
+    assert "1 row(s) have none; first rows.jsonl, line 4" in err
+
+
 def test_examples_show_what_is_trained_on(check):
     out, _ = check([{"prompt": "a", "completion": "b"}], "algorithm.name=sft", "reward.name=null")
     assert "<s>u:a<|end|>a:⟦b<|end|>⟧" in out

@@ -26,6 +26,8 @@ def test_what_a_set_inherits_and_that_it_survives_saving(tmp_path):
     assert [part[2:] for part in a.reward + b.reward] == [("exact", {}, 1), ("math", {"tags": True}, 2)]
     (tmp_path / "saved.yaml").write_text(to_yaml(recipe))
     assert load_recipe(str(tmp_path / "saved.yaml")) == recipe
+    changed = load_recipe(str(tmp_path / "saved.yaml"), ["data.prompt_key=new"])
+    assert [each.data.prompt_key for each in training_sets(changed) + evaluation_sets(changed)] == ["new", "p", "new"]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,8 @@ def test_eval_needs_no_training_data_and_takes_it_only_where_it_has_no_other():
     assert list(recipe_to_evaluate("gsm8k", ["eval.sets.test.path=t"]).eval.sets) == ["test"]
     (only,) = evaluation_sets(recipe_to_evaluate("gsm8k", ["data.path=t", "data.max_rows=5"]))
     assert (only.data.path, only.data.max_rows, only.data.prompt_key) == ("t", 5, "question")
+    (only,) = evaluation_sets(recipe_to_evaluate("gsm8k", ["data.path=t", f"{only.key}.prompt_key=p"]))
+    assert (only.data.path, only.data.prompt_key) == ("t", "p"), "errors name that key"
     for recipe, overrides, message in [
         ("gsm8k", [], "nothing to evaluate"),
         ("quickstart", ["data.path=t"], "no effect"),

@@ -114,6 +114,19 @@ def reward(response, solution_str, messages, response_ids, finish_reason):
         assert [message["content"] for message in messages] == ["q", first, "1", second, "0"]
 
 
+def test_observations_have_room_and_a_limit_that_prevents_a_reward_is_named(play, capsys):
+    source = """
+async def flow(episode):
+    for _ in range(3 + episode.answer):
+        await episode.generate()
+        episode.add_message("user", "a longer text than all turns")
+    return 1
+"""
+    groups = play(source, rows=2, workflow={"max_turns": 3}, rollout={"max_new_tokens": 2})
+    assert [sample.score and sample.score.reward for group in groups for sample in group.samples] == [1, 1, None, None]
+    assert "workflow.max_turns ended it before it returned a reward" in capsys.readouterr().err
+
+
 def test_stop_strings_and_the_limit_on_tokens(play):
     source = """
 async def flow(episode, stop):

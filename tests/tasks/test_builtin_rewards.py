@@ -41,6 +41,34 @@ SOLUTION = "She has 2 * 617 = <<2*617=1234>>1,234 eggs.\n#### 1,234"
         ("#### 12 eggs\nNext, 5 more", 12, 1),
         ("#### 2. Add\nThe sum is 12", 12, 1),
         ("#### Step 1\nAdd them.\nThe sum is 12", 12, 1),
+        ("<think>Lyon?</think>\n\nParis", "Paris", 1),
+        ("<think>\\boxed{3}?</think>\n\nIt is 4", 4, 1),
+        ("<think>It is 4</think>", 4, 1),
+        (r"\boxed{\textbf{B}}", "B", 1),
+        ("The answer is B) 12", "B", 1),
+        ("The answer is A) B", "B", 0),
+        ("It is 18", "18 dollars", 1),
+        ("5 June", "5 March", 0),
+        ("1e3", 1000, 1),
+        ("It is 3", "3 million", 0),
+        ("18", "The total is 18.", 1),
+        ("19", "The total is 18.", 0),
+        ("It is 1200", "She has 3 bags, so 1,200 eggs in all.", 1),
+        ("It is \N{MINUS SIGN}3", -3, 1),
+        ("It is \N{MINUS SIGN}3", 3, 0),
+        ("答案是18。", 18, 1),
+        ("2pi", r"2\pi", 1),
+        ("2pi", 2, 0),
+        (r"\boxed{\pi}", "pi", 1),
+        ("<answer>2x+1</answer>", "1+2x", 1),
+        ("<answer>2x+1</answer>", 1, 0),
+        ("<answer>18 m</answer>", 18, 1),
+        ("x = 18", 18, 1),
+        ("0.0000001", "0.0000002", 0),
+        ("0.0000001", 0, 0),
+        ("0.0000002", 2e-7, 1),
+        ("0.333333", r"\frac{1}{3}", 1),
+        ("0.033333", r"\frac{1}{30}", 1),
     ],
 )
 def test_math(response, answer, score):
@@ -85,6 +113,7 @@ def test_partial_accuracy(response, answer, score):
 )
 def test_gsm8k_strict(response, score):
     assert rewards.gsm8k_strict(response, SOLUTION) == rewards.gsm8k_strict(response, 1234) == score
+    assert rewards.gsm8k_strict(response, 1234.0) == score
 
 
 @pytest.mark.parametrize(

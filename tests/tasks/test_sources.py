@@ -88,6 +88,7 @@ def test_a_chat_in_a_cell(read):
         ("a.csv", "prompt,answer\nq,1,234\n", "line 2 has 3 cell(s), and line 1 names 2"),
         ("a.csv", 'prompt,answer\n"a\nb",1\nq\n', "line 4 has 1 cell(s)"),
         ("a.csv", 'prompt,answer\n"q,1\nr,2\n', "line 2 is not valid (unexpected end of data)"),
+        ("a.tsv", 'prompt\tanswer\n"Hi\t1\nq\t2\n5 ft 3"\t3\n', "line 2: a cell begins with"),
         ("a.csv", "prompt,prompt\nq,1\n", "names the column 'prompt' twice"),
         ("a.csv", CSV + CSV, "line 7 repeats the header"),
         ("a.csv", "prompt\n\"[{'role': 'user'}]\"", "looks like a chat, but is not JSON"),
@@ -167,6 +168,12 @@ def test_a_loader_gets_what_it_names(tmp_path):
         rows_of("a", loader=loader)
     with pytest.raises(UserError, match="the loader does not name it"):
         rows_of("a", loader=loader, subset="b")
+
+
+def test_a_loaders_arrays_become_lists(tmp_path):
+    source = "import numpy as np\ndef load(): yield {'a': np.array([{'b': np.array([1, 2])}]), 'c': np.int64(3)}"
+    (tmp_path / "mine.py").write_text(source)
+    assert json.dumps(rows_of("a", loader=f"{tmp_path}/mine.py:load")) == '[{"a": [{"b": [1, 2]}], "c": 3}]'
 
 
 def test_the_ages_task():

@@ -8,6 +8,9 @@ import zlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError, suggest
@@ -99,11 +102,20 @@ def _from_loader(config: DataConfig, key: str) -> Rows:
         for number, row in enumerate(rows, start=1):
             if not isinstance(row, Mapping):
                 raise UserError(f"{key}.loader={config.loader} must give a dict for each row, and gave {row!r:.80}")
-            yield f"{config.path}, row {number}", dict(row)
+            yield f"{config.path}, row {number}", _without_arrays(row)
     except UserError:
         raise
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}.loader={config.loader} failed:\n{users_traceback(error)}") from None
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas gives a Parquet file's lists as NumPy arrays."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _without_arrays(item) for name, item in value.items()}
+    return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
 def _format(file: Path) -> str:

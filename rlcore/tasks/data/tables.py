@@ -32,6 +32,11 @@ def read_table(path: Path, limit: SizeLimit, separator: str) -> Iterator[tuple[s
             raise UserError(
                 f"{where} has {len(cells)} cell(s), and line {first} names {len(names)} column(s); {remedy}"
             )
+        elif separator == "\t" and _are_several_rows(cells):
+            raise UserError(
+                f'{where}: a cell begins with ", which joins the next lines to it, but each looks like a row; put that '
+                f"cell in quotes and double those inside, or save the rows as JSON Lines"
+            )
         elif len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names:
             raise UserError(f"{where} repeats the header; remove it, or name the files by a pattern such as *.csv")
         else:
@@ -56,6 +61,12 @@ def _records(
             f'{path}, line {line} is not valid ({error}); a cell that begins with " must end with it, and double any '
             f"inside. For another separator than {_SEPARATORS.get(separator, separator)}, set {limit.key}.separator"
         ) from None
+
+
+def _are_several_rows(cells: list[str]) -> bool:
+    """Many programs write TSV without quoting. Then two rows' stray quotes can look like a pair."""
+    lines = [line for line in "\t".join(cells).split("\n") if line.strip()]
+    return len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _column_names(cells: list[str], where: str, key: str, separator: str) -> list[str]:

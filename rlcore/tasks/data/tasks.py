@@ -13,7 +13,7 @@ from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import TokenIds
 from rlcore.tasks.chat import ChatFormat, Message, opened_thought
-from rlcore.tasks.data.row_set import Entry, Overlong, check_prompt_length
+from rlcore.tasks.data.row_set import Entry, Faults, Overlong, check_prompt_length
 from rlcore.tasks.data.rows import (
     ABSENT,
     Row,
@@ -62,6 +62,7 @@ class TaskParser:
     vocab: int  # the model's
     context: int
     answer_key: str | None = None  # the first row that has an answer decides it
+    blank_answers: Faults = field(default_factory=Faults)  # a user's reward may expect them
     _first: tuple[str, Row] | None = None
     _unseen: set[str] = field(init=False)  # columns that some row must have
 
@@ -123,6 +124,8 @@ class TaskParser:
                 raise UserError(f"{where}: {name} is empty, and the reward needs it")
             if any(isinstance(option, dict | list | bytes) for option in options):
                 raise UserError(f"{where}: the reward needs {name} to be text, a number or a list of those")
+        elif is_blank(answer):
+            self.blank_answers.add(where)
         return answer
 
     def _entry(self, task: Task) -> Entry[Task] | UserError:

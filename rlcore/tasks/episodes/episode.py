@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from rlcore.core.engine import Sampling, Stream
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 from rlcore.tasks.data.rows import question_of
@@ -47,10 +45,12 @@ class EpisodeState:
     tool_format: ToolFormat
     sampling: Sampling
     stream: Stream
+    seed: int  # for the workflow's environment
     max_turns: int
     max_length: int  # in tokens, with the prompt
     generate: Generate
-    has_hit_a_limit: bool = False
+    limit_hit: str | None = None
+    has_read: set[str] = field(default_factory=set)  # of "seed" and "row", which can make one prompt many problems
     is_over: bool = False
     _own_seconds: float = 0.0
     _own_since: float | None = None  # None while the model writes
@@ -66,7 +66,7 @@ class EpisodeState:
     @property
     def finish_reason(self) -> FinishReason:
         turns = self.conversation.tokens.turns
-        return "length" if self.has_hit_a_limit else turns[-1][1].finish_reason if turns else "abort"
+        return "length" if self.limit_hit else turns[-1][1].finish_reason if turns else "abort"
 
     def check_is_free(self) -> None:
         if self.is_over or self._own_since is None:
@@ -80,8 +80,8 @@ class EpisodeState:
         tokens = self.conversation.tokens
         room = self.max_length - len(tokens.ids)
         if len(tokens.turns) == self.max_turns or room < 1:
-            self.has_hit_a_limit = True
-            raise LimitReached("no token is left" if room < 1 else f"all {self.max_turns} turn(s) are taken")
+            self.limit_hit = "workflow.max_tokens or the model's context" if room < 1 else "workflow.max_turns"
+            raise LimitReached(f"{self.limit_hit} allows no further turn")
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
         self._own_seconds, self._own_since = self.own_seconds, None
         try:
@@ -100,6 +100,7 @@ class Episode:
     @cached_property
     def row(self) -> dict[str, Any]:
         """The episode's own copy."""
+        self._state.has_read.add("row")
         return copy.deepcopy(self._state.task.row)
 
     @cached_property
@@ -124,7 +125,8 @@ class Episode:
     @property
     def seed(self) -> int:
         """For an environment. The samples of a group share it, and a resumed run gives the same."""
-        return int(np.random.SeedSequence(self._state.stream[:2]).generate_state(1)[0])
+        self._state.has_read.add("seed")
+        return self._state.seed
 
     @property
     def turns_left(self) -> int:

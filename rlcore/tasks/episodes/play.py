@@ -39,9 +39,7 @@ async def _outcome(workflow: Workflow, state: EpisodeState, args: dict[str, Any]
         if not (isinstance(error, BaseExceptionGroup) and error.split(LimitReached)[1] is None):
             return Failure(users_traceback(error), _WORKFLOW)
     if not state.conversation.tokens.turns:
-        cause = (
-            "its first observation left no room for a reply" if state.has_hit_a_limit else "it never awaited generate()"
-        )
+        cause = f"its first observation filled {state.limit_hit}" if state.limit_hit else "it never awaited generate()"
         return Failure(f"the model had no turn: {cause}", _WORKFLOW)
     value = None if returned is None else checked_value(returned)
     return Failure(value.reason, _WORKFLOW) if isinstance(value, Failure) else value

@@ -24,9 +24,9 @@ def partial_accuracy(response: str, answer: Any) -> float:
 
 def gsm8k_strict(response: str, answer: Any) -> float:
     """1 if the response has a `#### 1,234` near its end whose digits are the answer's; else 0."""
-    return float(
-        hashed_number(response) in [hashed_number(truth) or truth.replace(",", "") for truth in _answers(answer)]
-    )
+    # A column of floats holds 18 as 18.0.
+    wanted = [hashed_number(truth) or truth.replace(",", "").removesuffix(".0") for truth in _answers(answer)]
+    return float(hashed_number(response) in wanted)
 
 
 def format(response: str) -> float:
