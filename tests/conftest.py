@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 import torch
@@ -8,6 +9,14 @@ torch.set_num_threads(1)  # on tiny models, further threads only wait for each o
 
 from tests.support import families, runs, tiny  # noqa: E402
 from tests.support.pool import RankPool  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported would take most of each collection's time
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

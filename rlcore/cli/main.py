@@ -5,9 +5,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 from rlcore import __version__
 from rlcore.core.errors import RankFailure, RunError, Terminated, UserError
@@ -23,18 +23,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options, rest = parser.parse_known_args(arguments)
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]}; settings are written key=value")
-    signal.signal(signal.SIGTERM, _terminate)
+    options.overrides += rest
     try:
-        options.overrides += rest
-        if options.command in ("convert", "check") and started_by_torchrun():
-            raise UserError(f"{options.command} runs in one process; start it without torchrun")
-        if hosts_controller():
-            options.run(options)
-        elif not options.print_config:  # only rank 0 reads the recipe, the data and the reward
-            with heavy_imports():
-                from rlcore.api.launch import serve
-
-            serve()
+        with _unwinding_on_sigterm():
+            _run(options)
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         if not isinstance(error, RankFailure):
@@ -51,6 +43,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("interrupted", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     return 0
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.command in ("convert", "check") and started_by_torchrun():
+        raise UserError(f"{options.command} runs in one process; start it without torchrun")
+    if hosts_controller():
+        options.run(options)
+    elif not options.print_config:  # only rank 0 reads the recipe, the data and the reward
+        with heavy_imports():
+            from rlcore.api.launch import serve
+
+        serve()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -173,5 +177,17 @@ def _speaks_for_the_job() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-def _terminate(*_: object) -> NoReturn:
-    raise Terminated
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Afterwards the process is ending anyway, and torchrun's signal would only bury its message under a traceback."""
+    is_running = True
+
+    def terminate(*_: object) -> None:
+        if is_running:
+            raise Terminated
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        is_running = False

@@ -38,7 +38,12 @@ def test_bit_for_bit(cpu_ranks, tiny_recipe, tmp_path, method, dtype):
     ("size", "family", "settings"),
     [
         (4, "llama", f"{PPO} {BF16} parallel.pp=2 checkpoint.overlap=true checkpoint.every=1 train.offload=true"),
-        (4, "qwen3_moe", f"{BF16} parallel.tp=2 parallel.ep=2 parallel.sequence_parallel=true"),
+        pytest.param(
+            4,
+            "qwen3_moe",
+            f"{BF16} parallel.tp=2 parallel.ep=2 parallel.sequence_parallel=true",
+            marks=pytest.mark.accept,
+        ),
         (2, "gemma3", f"{LORA} parallel.pp=2 parallel.vpp=2"),
     ],
     ids=["pp2-dp2", "experts", "vpp"],
@@ -48,7 +53,9 @@ def test_bit_for_bit_on_several_ranks(cpu_ranks, tiny_recipe, family_model, tmp_
     assert_exact_resume(cpu_ranks(size), tiny_recipe, tmp_path, f"{short} {settings}", stops=[2])
 
 
-@pytest.mark.parametrize("method", [f"{PPO} {BF16} critic.warmup_steps=2", LORA], ids=["ppo", "lora"])
+@pytest.mark.parametrize(
+    "method", [f"{PPO} {BF16} critic.warmup_steps=2", pytest.param(LORA, marks=pytest.mark.accept)], ids=["ppo", "lora"]
+)
 def test_in_at_and_after_an_sft_warm_up(cpu_ranks, tiny_recipe, supervised_recipe, tmp_path, method):
     """Its end makes a reference that is not the starting model."""
     warm_up = f"sft.steps=2 sft.lr=1e-3 sft.path={supervised_recipe.with_name('train.jsonl')} train.steps=4"

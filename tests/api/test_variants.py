@@ -65,7 +65,7 @@ def own(tmp_path):
         "algorithm.name=gspo",
         "algorithm.name=rloo algorithm.kl_coef=0.001",
         "algorithm.name=reinforce_pp algorithm.group_size=1 train.prompts_per_step=32",
-        "algorithm.behave_imp_weight_cap=5 model.dtype=bfloat16",
+        pytest.param("algorithm.behave_imp_weight_cap=5 model.dtype=bfloat16", marks=pytest.mark.accept),
     ],
     ids=lambda settings: settings.split()[0].removeprefix("algorithm."),
 )

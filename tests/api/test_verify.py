@@ -11,8 +11,9 @@ from rlcore.weights.loader import load_pretrained
 from tests.support.runs import as_under_torchrun, rlcore
 
 
-def test_a_sound_model_passes(tiny_model):
-    printed = rlcore("verify", tiny_model, "parallel.tp=2", "rollout.temperature=0.7").stdout
+@pytest.mark.parametrize("layout", ["launcher=torchrun", pytest.param("parallel.tp=2", marks=pytest.mark.accept)])
+def test_a_sound_model_passes(tiny_model, layout):
+    printed = rlcore("verify", tiny_model, layout, "rollout.temperature=0.7").stdout
     rows = [line.split() for line in printed.splitlines()[-3:]]
     assert [row[:3] for row in rows] == [
         ["Megatron", "-", "transformers"],

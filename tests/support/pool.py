@@ -1,5 +1,6 @@
 """Ranks that outlive a test, because importing Megatron costs more than most tests do."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -67,6 +68,7 @@ def _serve(pipe, rank, size, device_type, folder):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.set_num_threads(1)
+    gc.freeze()  # as the command does after its imports
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
     use_network_of(LOOPBACK)
     join_world(device, init_method=f"file://{folder}/store", rank=rank, world_size=size)

@@ -40,7 +40,10 @@ def test_colocated(new_ranks, recipe, model, tmp_path, overrides, trainers, engi
     assert_in_sync(tmp_path / "run", model, loaded.rollout.temperature)
 
 
-@pytest.mark.parametrize(("overrides", "trainers", "engines"), LAYOUTS)
+@pytest.mark.parametrize(
+    ("overrides", "trainers", "engines"),
+    [pytest.param(*layout, marks=[pytest.mark.accept] * (layout is not LAYOUTS[1])) for layout in LAYOUTS],
+)
 def test_separate(needs, recipe, model, tmp_path, overrides, trainers, engines):
     needs(trainers + engines)
     sizes = ["parallel.dp=1", "rollout.replicas=1", *overrides.split()]
@@ -61,7 +64,7 @@ def test_beside_a_critic_a_reference_and_a_reward_model(new_ranks, recipe, model
     assert max(row.get("rollout/rounds", 0) for row in read_jsonl(tmp_path / "run/metrics.jsonl")) > 1
 
 
-@pytest.mark.parametrize("ranks", [None, 2], ids=["ray", "torchrun"])
+@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.accept)], ids=["ray", "torchrun"])
 def test_auto_picks_it_and_it_contacts_only_loopback(needs, recipe, model, tmp_path, ranks):
     needs(2)
     overrides = ["rollout.engine=auto", "parallel.dp=2", "rollout.tp=2", "run.dir=run"]
