@@ -1,6 +1,7 @@
 """The `rlcore` command. Heavy imports wait until a command needs them."""
 
 import argparse
+import io
 import os
 import re
 import signal
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]}; settings are written key=value")
     options.overrides += rest
+    if isinstance(sys.stdout, io.TextIOWrapper):  # prompts and replies are printed in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _unwinding_on_sigterm():
             _run(options)

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import shutil
@@ -69,6 +70,12 @@ def test_answers_that_the_reward_may_misread(check, tmp_path):
     named = user_file(tmp_path, "def score(response, answer): return response == answer")
     _, err = check([*rows, {"prompt": "b", "answer": " "}], f"reward.name={named('score')}")
     assert "1 row(s) have none; first rows.jsonl, line 4" in err
+
+
+def test_a_terminal_that_shows_only_ascii(check, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    check([{"prompt": "a", "answer": "café"}])
+    assert rb"with the answer 'caf\xe9'" in terminal.buffer.getvalue()
 
 
 def test_examples_show_what_is_trained_on(check):

@@ -39,7 +39,8 @@ def missing_column(row: Row, name: str, key: str, where: str) -> UserError:
     if alike := spelled_otherwise(row, name):
         return UserError(f"{where} has no column {name!r}, but has {alike!r}; rename it, or set {key} to that")
     listed = ", ".join(f"{each!r:.60}" for each in names[:30]) + ", ..." * (len(names) > 30)
-    return UserError(f"{where} has no column {name!r}; set {key} to one of: {listed or '(none)'}")
+    title = "; if that is a title above the header, remove it" * (len(names) == 1 and " " in listed)
+    return UserError(f"{where} has no column {name!r}; set {key} to one of: {listed or '(none)'}{title}")
 
 
 def spelled_otherwise(row: Row, name: str) -> str | None:
