@@ -85,12 +85,11 @@ def test_dapo_filters_before_its_length_penalty(cpu_ranks, tiny_recipe, tmp_path
 
 
 def test_a_few_failures_in_a_later_round_do_not_stop_the_run(cpu_ranks, tiny_recipe, tmp_path):
-    source = "calls = iter([1] * 4 + [0, 1] * 8)\ndef reward(): return next(calls)"
+    source = "groups = iter([[1, 1, 1, 1]] + [[0, 1, 0, 1]] * 4)\ndef reward(completions): return next(groups)"
     (tmp_path / "tiring.py").write_text(source)
     settings = f"algorithm.name=dapo reward.name={tmp_path / 'tiring.py'}:reward train.steps=1 eval.sets={{}}"
-    run = train_in_pool(
-        cpu_ranks(1), tiny_recipe, tmp_path / "run", f"{settings} algorithm.dynamic_sampling.oversample=1"
-    )
+    settings += " algorithm.dynamic_sampling.oversample=1 reward.concurrency=1"  # the reward keeps state
+    run = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "run", settings)
     (row,) = read_jsonl(run / "metrics.jsonl")
     assert (row["rollout/groups"], row["rollout/reward_failures"]) == (4, 3 * 4)
 
