@@ -53,6 +53,8 @@ def test_failed_rewards_are_counted_and_are_not_zeros(cpu_ranks, tiny_recipe, tm
 def test_a_failed_evaluation_costs_no_training(cpu_ranks, tiny_recipe, tmp_path):
     source = "trained = []\ndef reward(prompt):\n  trained.extend(prompt.startswith('train') * [1])\n"
     source += "  return 1 / (prompt.startswith('train') or not trained)"
-    run = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "run", reward_in(tmp_path, source))
+    run = train_in_pool(
+        cpu_ranks(1), tiny_recipe, tmp_path / "run", f"{reward_in(tmp_path, source)} reward.concurrency=1"
+    )
     assert read_jsonl(run / "metrics.jsonl")[-1]["eval/heldout/reward_failures"] == 13
     assert (run / "final").is_dir()
