@@ -3,7 +3,10 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["rlcore", "rlcore.*"]), "rlcore.configs", "rlcore.configs.model"],
+    packages=[
+        *find_packages(include=["rlcore", "rlcore.*"]),
+        *("rlcore.configs", "rlcore.configs.experiment", "rlcore.configs.model"),
+    ],
     package_dir={"rlcore.configs": "configs"},
     package_data={"": ["*.yaml", "py.typed"]},
 )

@@ -17,7 +17,7 @@ import torch
 
 from rlcore.cluster import hardware
 from rlcore.cluster.kernels import choose_kernels
-from rlcore.config.schema import ModelConfig
+from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.workers import Worker
 from tools.random_model import random_groups, random_setup

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.cluster.ray_launcher import ray_launcher
-from rlcore.config.schema import RayConfig
+from rlcore.config.schema.running import RayConfig
 from rlcore.controller.balance import Balancer
 from rlcore.core.engine import Request, Sampling, Stream, generate
 from rlcore.core.layout import Layout

@@ -18,7 +18,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from rlcore.cluster import hardware
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.tasks.data.order import Order
 from rlcore.tasks.data.sources import read_rows
 from tools import command_runs

@@ -18,7 +18,7 @@ from statistics import median
 import torch
 
 from rlcore.cluster.ray_launcher import ray_launcher
-from rlcore.config.schema import RayConfig
+from rlcore.config.schema.running import RayConfig
 from rlcore.core.seat import Seat
 from rlcore.core.workers import Call, Worker
 from rlcore.families.slice_map import SliceMap

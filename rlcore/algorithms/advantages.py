@@ -10,7 +10,7 @@ import torch
 from rlcore.algorithms.estimators import Floats, gae, standardized
 from rlcore.algorithms.formula import Formula
 from rlcore.algorithms.kl import token_kl
-from rlcore.config.schema import AlgorithmConfig
+from rlcore.config.schema.learning import AlgorithmConfig
 from rlcore.core.batch import TrainGroup, TrainSample, annotated, samples_of
 from rlcore.core.errors import RunError
 from rlcore.core.trajectory import TokenValues

@@ -1,20 +1,16 @@
 """Refusing recipes that cannot learn, and settings that would silently do nothing."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-
-from omegaconf import OmegaConf
 
 from rlcore.algorithms import estimators, policy_losses
 from rlcore.algorithms.registry import Algorithm, algorithm_for
 from rlcore.config.defaults import defaults_of
-from rlcore.config.keys import all_keys, as_typed, is_within, value_of
+from rlcore.config.idle import Idle
+from rlcore.config.keys import all_keys, as_typed, is_within, keys_in, value_of
 from rlcore.config.schema import Recipe
 from rlcore.config.sets import training_sets
-from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError
 
-Idle = Iterator[tuple[list[str], str]]  # keys or blocks that have no effect, and why
 _COLUMNS = ("answer_key", "response_key", "chosen_key", "rejected_key")
 
 
@@ -26,16 +22,20 @@ def checked_algorithm(recipe: Recipe) -> Algorithm:
     if not recipe.is_supervised:
         _check_that_it_can_learn(recipe, algorithm)
     defaults = defaults_of(recipe.algorithm.name)
-    for idle, reason in _idle_settings(recipe, algorithm):
+    for idle, reason in idle_for_algorithm(recipe, algorithm):
         for key in (key for key in all_keys() if is_within(key, idle)):
             value = value_of(recipe, key)
-            if value != OmegaConf.select(defaults, key) and (key, value) != ("reward.name", None):
+            if value != value_of(defaults, key) and (key, value) != ("reward.name", None):
                 raise UserError(f"{key}={as_typed(value)} has no effect: {reason}")
-    _check_columns(recipe)
+    for keys, reason in idle_columns(recipe):
+        for key in keys:  # a set inherits the columns of `data`, so only its own changes count
+            inherited = recipe.data if ".sets." in key else defaults.data
+            if (value := value_of(recipe, key)) != getattr(inherited, key.rpartition(".")[2]):
+                raise UserError(f"{key}={value} has no effect: {reason}")
     return replace(algorithm, roles=tuple(role for role in algorithm.roles if role not in absent))
 
 
-def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
+def idle_for_algorithm(recipe: Recipe, algorithm: Algorithm) -> Idle:
     name = recipe.algorithm.name
     yield from _idle_when_supervised(recipe) if recipe.is_supervised else _idle_in_reinforcement(recipe, algorithm)
     if name != "dpo":
@@ -43,11 +43,11 @@ def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
     if "critic" not in algorithm.roles:
         yield ["critic"], "this algorithm has no critic; ppo has one"
     if "reward" not in algorithm.roles:
-        yield ["reward.model"], "reward.model.path is not set"
+        yield keys_in("reward.model", "path"), "reward.model.path is not set"
     if not recipe.model.lora.rank:
-        yield ["model.lora"], "model.lora.rank is 0"
+        yield keys_in("model.lora", "rank"), "model.lora.rank is 0"
     if not recipe.sft.steps:
-        yield ["sft"], "it is for the SFT warm-up, and sft.steps is 0"
+        yield keys_in("sft", "steps"), "it is for the SFT warm-up, and sft.steps is 0"
     if not recipe.checkpoint.enabled:
         keys = ["keep", "best", "overlap", *["every"] * bool(recipe.checkpoint.every)]
         yield [f"checkpoint.{key}" for key in keys], "checkpoint.enabled is false"
@@ -65,8 +65,7 @@ def _idle_settings(recipe: Recipe, algorithm: Algorithm) -> Idle:
 
 def _idle_when_supervised(recipe: Recipe) -> Idle:
     name = recipe.algorithm.name
-    own = ("algorithm.name", "algorithm.dpo_beta")
-    yield [key for key in all_keys() if key.startswith("algorithm.") and key not in own], f"{name} does not use it"
+    yield keys_in("algorithm", "name", "dpo_beta"), f"{name} does not use it"
     yield ["rollout.temperature", "rollout.max_logprob_gap"], f"{name} trains on no samples; see eval.preset"
     if name == "sft":
         yield ["sft"], "it is for a warm-up before another algorithm; algorithm.name=sft takes data, train and optim"
@@ -102,8 +101,7 @@ def _idle_in_reinforcement(recipe: Recipe, algorithm: Algorithm) -> Idle:
     elif not config.overlong_tokens and recipe.rollout.max_new_tokens < 5:
         yield ["algorithm.overlong_penalty"], "replies this short need algorithm.overlong_tokens to be set"
     if not config.dynamic_sampling.enabled:
-        details = [key for key in all_keys() if ".dynamic_sampling." in key and not key.endswith(".enabled")]
-        yield details, "algorithm.dynamic_sampling.enabled is false"
+        yield keys_in("algorithm.dynamic_sampling", "enabled"), "algorithm.dynamic_sampling.enabled is false"
     normalises = estimator.is_builtin and not has_critic and (estimator.name == "grpo" or config.whiten)
     if normalises and not config.reward_clip and not kl_in_reward:
         reason = "dividing the advantages by their standard deviation cancels it"
@@ -113,21 +111,17 @@ def _idle_in_reinforcement(recipe: Recipe, algorithm: Algorithm) -> Idle:
             yield ["reward.model.weight"], reason
 
 
-def _check_columns(recipe: Recipe) -> None:
-    """A set inherits the columns of `data`, so only its own changes count."""
-    name, default = recipe.algorithm.name, defaults_of(None).data
+def idle_columns(recipe: Recipe) -> Idle:
+    name = recipe.algorithm.name
     trained_on = {"sft": {"response_key"}, "dpo": {"chosen_key", "rejected_key"}}.get(name, {"answer_key"})
     evaluated = {"answer_key"} if recipe.eval.metric == "reward" else trained_on
     warm_up = {"response_key"} if recipe.sft.steps and not recipe.sft.response_key else set()
-    blocks: list[tuple[str, DataConfig, DataConfig, set[str]]]
-    blocks = [("data", recipe.data, default, trained_on | warm_up | (evaluated if recipe.eval.sets else set()))]
-    blocks += [(f"data.sets.{label}", data, recipe.data, trained_on) for label, data in recipe.data.sets.items()]
-    blocks += [(f"eval.sets.{label}", data, recipe.data, evaluated) for label, data in recipe.eval.sets.items()]
-    for key, block, inherited, read in blocks:
-        for column in _COLUMNS:
-            if column not in read and getattr(block, column) != getattr(inherited, column):
-                keys = " and ".join(f"{key}.{own}" for own in sorted(read))
-                raise UserError(f"{key}.{column}={getattr(block, column)} has no effect: here {name} reads {keys}")
+    blocks = {"data": trained_on | warm_up | (evaluated if recipe.eval.sets else set())}
+    blocks |= {f"data.sets.{label}": trained_on for label in recipe.data.sets}
+    blocks |= {f"eval.sets.{label}": evaluated for label in recipe.eval.sets}
+    for key, read in blocks.items():
+        keys = " and ".join(f"{key}.{own}" for own in sorted(read))
+        yield [f"{key}.{column}" for column in _COLUMNS if column not in read], f"here {name} reads {keys}"
 
 
 def _check_that_it_can_learn(recipe: Recipe, algorithm: Algorithm) -> None:

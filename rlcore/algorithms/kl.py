@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlcore.config.schema import AlgorithmConfig
+from rlcore.config.schema.learning import AlgorithmConfig
 
 
 def token_kl(logprobs: Tensor, reference_logprobs: Tensor, config: AlgorithmConfig) -> Tensor:

@@ -15,7 +15,8 @@ from rlcore.algorithms import policy_losses
 from rlcore.algorithms.formula import Formula
 from rlcore.algorithms.kl import token_kl
 from rlcore.algorithms.registry import policy_loss_for
-from rlcore.config.schema import STALE_WEIGHT_CAP, AlgorithmConfig, Recipe
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.learning import STALE_WEIGHT_CAP, AlgorithmConfig
 from rlcore.core.batch import Counts, TrainSample
 from rlcore.core.devices import on_device
 from rlcore.core.errors import RunError

@@ -6,7 +6,8 @@ from typing import Any
 
 from rlcore.algorithms import estimators, policy_losses
 from rlcore.algorithms.formula import Formula
-from rlcore.config.schema import AlgorithmConfig, Recipe
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.learning import AlgorithmConfig
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 

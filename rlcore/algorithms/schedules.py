@@ -2,7 +2,7 @@
 
 import math
 
-from rlcore.config.schema import OptimConfig
+from rlcore.config.schema.learning import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:

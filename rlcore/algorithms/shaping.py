@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rlcore.config.schema import AlgorithmConfig
+from rlcore.config.schema.learning import AlgorithmConfig
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.trajectory import Group
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlcore.api.resume import chosen_checkpoint
-from rlcore.config.compose import shipped_recipes
+from rlcore.config.compose import Override, Source, key_of, shipped_recipes
 from rlcore.config.load import recipe_to_evaluate
 from rlcore.config.schema import Recipe
 from rlcore.controller.run_folder import MARKER_FILE, RunFolder
@@ -36,18 +36,20 @@ class Target:
     own: Path | None = None  # the checkpoint that was named
 
     @classmethod
-    def of(cls, text: str, overrides: Sequence[str]) -> "Target":
+    def of(cls, text: Source, overrides: Sequence[Override]) -> "Target":
         """A run's folder, one of its checkpoints, a recipe, or a model."""
+        if not isinstance(text, str):
+            return cls("recipe", recipe_to_evaluate(text, overrides))
         path = Path(text).expanduser().absolute()
         is_run, is_checkpoint = ((path / name).is_file() for name in (MARKER_FILE, checkpoint.MANIFEST_FILE))
         if is_run or is_checkpoint:
-            if any(override.lstrip("+").startswith(("model.path=", "model=")) for override in overrides):
+            if {"model", "model.path"} & set(map(key_of, overrides)):
                 raise UserError(f"model.path has no effect on the evaluation of {text}; name a model by --checkpoint")
             recipe = recipe_to_evaluate(str(path / checkpoint.RECIPE_FILE), overrides)
             return cls(path.name, recipe, path if is_run else None, path if is_checkpoint else None)
         is_recipe = path.is_file() or text in shipped_recipes() or path.suffix in (".yaml", ".yml")
         if not is_recipe and (path.is_dir() or "/" in text):
-            return cls(path.name, recipe_to_evaluate(None, [f"model.path={text}", *overrides]))
+            return cls(path.name, recipe_to_evaluate({}, [f"model.path={text}", *overrides]))
         return cls(path.stem, recipe_to_evaluate(text, overrides))
 
     def candidates(self, wanted: Sequence[str]) -> list[Candidate]:

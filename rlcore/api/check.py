@@ -14,6 +14,7 @@ from rlcore.api.summary import method, settle_length, sizes
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable, say, warn
+from rlcore.monitor.loggers.fan_out import logger_makers
 from rlcore.tasks.chat import ChatFormat
 from rlcore.tasks.data.row_set import Faults, RowSet
 from rlcore.tasks.data.tasks import Task
@@ -29,6 +30,7 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
     policy = models["policy"]
     check_policy_layout(recipe, policy.architecture)
     replay_queue(recipe)
+    logger_makers(recipe.log)
     store = open_store(recipe, models)
     with reward_pool(recipe) as pool:
         data = DataReader(recipe, policy, pool, goes_on=True).read()

@@ -10,7 +10,7 @@ import torch
 
 from rlcore.api.model_files import read_config
 from rlcore.api.resume import chosen_checkpoint, is_of_a_run
-from rlcore.config.schema import ModelConfig
+from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import RunError, UserError, first_line
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import is_classifier, read_scalar_architecture

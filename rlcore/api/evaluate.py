@@ -10,7 +10,9 @@ from rlcore.api.preflight import place_models, with_absolute_paths, worker_setup
 from rlcore.api.run_data import DataReader, reward_pool
 from rlcore.api.wiring import Wiring
 from rlcore.config.load import to_yaml
-from rlcore.config.schema import LoraConfig, RayConfig, Recipe
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.models import LoraConfig
+from rlcore.config.schema.running import RayConfig
 from rlcore.controller.eval_folder import EvalFolder
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
@@ -19,7 +21,7 @@ from rlcore.monitor.console import progress, say
 from rlcore.monitor.eval_table import print_table
 
 
-def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> None:
+def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalFolder:
     """The workers start once, and take each model's weights in turn."""
     recipe, candidates = with_absolute_paths(target.recipe), target.candidates(wanted)
     roles = _roles(recipe)
@@ -52,6 +54,7 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> None:
                     folder.add(candidate.label, candidate.path, name, run(), sampling)
     print_table(folder.results)
     say(f"The results and the samples are in {folder.path}")
+    return folder
 
 
 def _roles(recipe: Recipe) -> list[Role]:

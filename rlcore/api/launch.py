@@ -1,14 +1,20 @@
 """Choosing the launcher. Under torchrun, the ranks other than 0 only serve."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch.distributed as dist
 
 from rlcore.cluster.launcher import Launcher
 from rlcore.cluster.ray_launcher import ray_launcher
-from rlcore.cluster.torchrun_launcher import torchrun_launcher
+from rlcore.cluster.torchrun_launcher import joined_world, torchrun_launcher
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.stop import StopRequest
-from rlcore.core.torchrun import started_by_torchrun
+from rlcore.core.torchrun import hosts_controller, started_by_torchrun
+
+Result = TypeVar("Result")
 
 
 def launcher_for(recipe: Recipe, stop: StopRequest | None = None) -> AbstractContextManager[Launcher]:
@@ -23,3 +29,17 @@ def launcher_for(recipe: Recipe, stop: StopRequest | None = None) -> AbstractCon
 def serve() -> None:
     with torchrun_launcher() as rank:
         rank.serve()
+
+
+def on_the_controller(work: Callable[[], Result]) -> Result:
+    """Under torchrun, every rank calls this, and gets rank 0's result."""
+    if not started_by_torchrun():
+        return work()
+    with joined_world():
+        results: list[Any] = [None]
+        if hosts_controller():
+            results[0] = work()
+        else:
+            serve()
+        dist.broadcast_object_list(results)
+    return cast(Result, results[0])

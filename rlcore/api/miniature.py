@@ -10,8 +10,10 @@ from pathlib import Path
 import torch
 
 from rlcore.api.model_files import ModelFiles
-from rlcore.config.schema import CheckpointConfig, RayConfig, Recipe, RunConfig, SplitConfig
-from rlcore.config.task_schema import RewardPartConfig
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.models import SplitConfig
+from rlcore.config.schema.running import CheckpointConfig, LogConfig, RayConfig, RunConfig
+from rlcore.config.schema.tasks import RewardPartConfig
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 from rlcore.core.urls import Url
@@ -131,6 +133,9 @@ class Miniature:
         """Nothing of the user's is written to."""
         recipe, buffer = self.recipe, self.recipe.buffer
         recipe.run = RunConfig(dir=str(self.folder / "run"), mode=recipe.run.mode, max_restarts=0)
+        if recipe.log.custom or recipe.log.wandb.project:
+            self.untried.append("writing to W&B, or to your own loggers")
+        recipe.log = LogConfig()
         if recipe.checkpoint.start_from:
             self.untried.append("checkpoint.start_from, which holds the real model")
         own = recipe.checkpoint

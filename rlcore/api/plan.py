@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.api.model_files import read_architectures
-from rlcore.api.preflight import check_policy_layout, with_absolute_paths
+from rlcore.api.preflight import check_for_a_cluster, with_absolute_paths
 from rlcore.cluster.placement import Devices
 from rlcore.config.keys import as_typed, value_of
-from rlcore.config.schema import ParallelConfig, Recipe, RolloutConfig
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.experience import RolloutConfig
+from rlcore.config.schema.models import ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.families.lora import lora_for
 from rlcore.families.slice_map import SliceMap
@@ -18,7 +20,6 @@ from rlcore.planning.memory import Sizer
 from rlcore.planning.search import Option, options
 from rlcore.planning.weights import model_bytes
 from rlcore.planning.workload import Workload
-from rlcore.rollout.choice import check_vllm_settings
 from rlcore.weights.sync_plan import plan_sync
 
 USUAL_PROMPT_TOKENS = 512
@@ -55,11 +56,12 @@ class Planner:
 
     @classmethod
     def of(cls, recipe: Recipe, prompt_tokens: int | None = None, reply_tokens: int | None = None) -> "Planner":
+        if not recipe.trains:
+            raise UserError("plan sizes a run that trains; drop run.mode=explore")
         recipe = with_absolute_paths(recipe)
         models = read_architectures(recipe, checked_algorithm(recipe).roles)
-        check_policy_layout(replace(recipe, parallel=ParallelConfig()), models["policy"])
-        if recipe.generates and recipe.rollout.engine != "builtin":
-            check_vllm_settings(replace(recipe.rollout, tp=1), models["policy"])
+        unsplit = replace(recipe, parallel=ParallelConfig(), rollout=replace(recipe.rollout, tp=1))
+        check_for_a_cluster(unsplit, models["policy"])
         limits = [own.max_prompt_tokens for own in recipe.data.sets.values() or [recipe.data]]
         prompt_tokens = prompt_tokens or max(limit or USUAL_PROMPT_TOKENS for limit in limits)
         work = Workload.of(recipe, prompt_tokens, models["policy"].context)
@@ -85,8 +87,6 @@ class Planner:
 
 
 def plan(recipe: Recipe, hardware: Hardware, prompt_tokens: int | None, reply_tokens: int | None, shown: int) -> None:
-    if not recipe.trains:
-        raise UserError("plan sizes a run that trains; drop run.mode=explore")
     planner = Planner.of(recipe, prompt_tokens, reply_tokens)
     found, work, policy = planner.options(hardware), planner.sizer.work, planner.sizer.models["policy"]
     dtype = "float32" if planner.sizer.itemsize == 4 else "bfloat16"
@@ -94,20 +94,18 @@ def plan(recipe: Recipe, hardware: Hardware, prompt_tokens: int | None, reply_to
     say(f"devices  {hardware.count} x {hardware.memory_gib:g} GiB, of which {hardware.room / _GIB:.1f} count as usable")
     say(f"batch    {work.prompts} prompts of {work.prompt} tokens x {work.group_size} replies of {work.reply}")
     if not found:
-        raise UserError(
-            f"no layout of this model and its placements takes exactly {hardware.count} device(s); "
-            "a separate engine, critic or reward model needs devices of its own"
-        )
-    _print_table(found[:shown], planner.sizer)
+        raise UserError(no_layout(hardware))
+    rows = table_of(found[:shown], planner.sizer)
+    print_rows(list(rows[0]), [list(row.values()) for row in rows])
     say(f"GiB on the fullest rank. {sum(each.fits for each in found)} of {len(found)} valid layouts fit.")
     if not (best := found[0]).fits:
-        raise UserError(_shortage(planner, hardware, best))
+        raise UserError(shortage(planner, hardware, best))
     if best.placement.replicas:
         say(_sync_line(best, planner.sizer))
     say(f"\nRecommended:\n  {' '.join(planner.overrides(best))}")
 
 
-def _print_table(found: list[Option], sizer: Sizer) -> None:
+def table_of(found: list[Option], sizer: Sizer) -> list[dict[str, str]]:
     rows, whole = [], model_bytes(sizer.models["policy"], sizer.itemsize)
     for option in found:
         layout, train, placement = option.placement.layout, option.recipe.train, option.placement
@@ -121,7 +119,7 @@ def _print_table(found: list[Option], sizer: Sizer) -> None:
         moved = whole * max(0, len(placement.engine_ranks) - placement.colocated)
         row |= {"bubble": f"{option.bubble:.0%}", "sync": f"{moved / _GIB:,.0f}" * bool(placement.replicas)}
         rows.append(row | {"fits": "yes" if option.fits else "no"})
-    print_rows(list(rows[0]), [list(row.values()) for row in rows])
+    return rows
 
 
 def _sync_line(option: Option, sizer: Sizer) -> str:
@@ -136,7 +134,14 @@ def _sync_line(option: Option, sizer: Sizer) -> str:
     )
 
 
-def _shortage(planner: Planner, hardware: Hardware, best: Option) -> str:
+def no_layout(hardware: Hardware) -> str:
+    return (
+        f"no layout of this model and its placements takes exactly {hardware.count} device(s); "
+        "a separate engine, critic or reward model needs devices of its own"
+    )
+
+
+def shortage(planner: Planner, hardware: Hardware, best: Option) -> str:
     recipe, sizer, missing = planner.recipe, planner.sizer, (best.memory.peak - hardware.room) / _GIB
 
     def fits(other: Planner, on: Hardware = hardware) -> bool:

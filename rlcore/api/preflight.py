@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from rlcore.api.model_files import ModelFiles, read_models
 from rlcore.cluster.hardware import has_fast_bfloat16
 from rlcore.cluster.kernels import choose_kernels
 from rlcore.cluster.placement import Devices, place
-from rlcore.config.schema import Recipe, RolloutConfig
+from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import Role
@@ -24,8 +24,8 @@ from rlcore.formats import hf_folder
 from rlcore.formats.chat_template import read_chat_template
 from rlcore.formats.database import resolve_url
 from rlcore.monitor.console import warn
-from rlcore.rollout.builtin.kv_cache import Shape, token_bytes
-from rlcore.rollout.choice import choose_engine
+from rlcore.rollout.builtin.kv_cache import Shape
+from rlcore.rollout.choice import check_vllm_settings, choose_engine
 from rlcore.tasks.data.sources import resolve_path
 from rlcore.workers.setup import WorkerSetup
 
@@ -67,6 +67,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
             setattr(block, name, resolve_reference(reference))
     for data in [recipe.data, *sets]:
         data.path = data.path and resolve_path(data.path, has_loader=bool(data.loader))
+    recipe.log.custom = list(map(resolve_reference, recipe.log.custom))
     recipe.sft.path = recipe.sft.path and resolve_path(recipe.sft.path)
     if store := recipe.buffer.store:
         recipe.buffer.store = resolve_url(store) if isinstance(store, Url) else str(Path(store).expanduser().absolute())
@@ -87,8 +88,7 @@ def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launch
         rollout.engine, engine = choose_engine(rollout, policy, devices.kind, family, family in recipe.model.families)
         if rollout.engine == "builtin" or devices.kind == "cpu":
             rollout.kv_cache_gib = rollout.kv_cache_gib or _KV_CACHE_GIB
-    to_place = recipe if recipe.generates else replace(recipe, rollout=RolloutConfig())
-    placement = place(to_place, {role: model.architecture for role, model in models.items()}, devices)
+    placement = place(recipe, {role: model.architecture for role, model in models.items()}, devices)
     if recipe.model.dtype == "auto":
         recipe.model.dtype = "bfloat16" if has_fast_bfloat16(devices.kind) else "float32"
     recipe.model.kernels, kernels = choose_kernels(recipe.model, devices.kind)
@@ -145,11 +145,18 @@ def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
         raise UserError(f"train.load_balancing_coef={coefficient} has no effect: this model has no experts")
 
 
+def check_for_a_cluster(recipe: Recipe, policy: Architecture) -> None:
+    """It will have vLLM, whatever this machine has."""
+    check_policy_layout(recipe, policy)
+    if recipe.generates and recipe.rollout.engine != "builtin":
+        check_vllm_settings(recipe.rollout, policy)
+
+
 def check_kv_cache(recipe: Recipe, model: Architecture, longest_sequence: int) -> None:
     rollout, dtype = recipe.rollout, recipe.model.dtype.replace("auto", "bfloat16")
     reply = min(rollout.max_new_tokens, longest_sequence)
     tokens = Shape(1, longest_sequence - reply).tokens + Shape(1, reply).tokens
-    needed = tokens * token_bytes(model, getattr(torch, dtype)) / min(rollout.tp, model.kv_heads) / 2**30
+    needed = tokens * model.kv_bytes(getattr(torch, dtype).itemsize, rollout.tp) / 2**30
     if rollout.kv_cache_gib and needed > rollout.kv_cache_gib:
         raise UserError(
             f"rollout.kv_cache_gib={rollout.kv_cache_gib} cannot hold the longest prompt and one reply, "

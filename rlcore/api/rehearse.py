@@ -1,7 +1,6 @@
 """`rlcore rehearse`: two steps of a cluster's recipe on this machine's CPUs, with a tiny random model."""
 
 import copy
-import json
 import math
 import tempfile
 from dataclasses import replace
@@ -11,18 +10,19 @@ from rlcore.algorithms.checks import checked_algorithm
 from rlcore.api.experience import open_store
 from rlcore.api.miniature import Miniature
 from rlcore.api.model_files import ModelFiles, read_models
-from rlcore.api.preflight import check_kv_cache, check_policy_layout, with_absolute_paths
+from rlcore.api.preflight import check_for_a_cluster, check_kv_cache, with_absolute_paths
 from rlcore.api.reward_trial import try_reward
 from rlcore.api.run_data import DataReader, reward_pool
 from rlcore.api.summary import check_length
 from rlcore.api.train import train
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.combinations import check_combinations
-from rlcore.config.schema import Recipe, RolloutConfig
+from rlcore.config.schema import Recipe
+from rlcore.controller.run_files import read_metrics
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 from rlcore.monitor.console import say
-from rlcore.rollout.choice import check_vllm_settings
+from rlcore.monitor.loggers.fan_out import logger_makers
 
 _TRIED_ANSWERS = 32
 
@@ -39,22 +39,20 @@ def rehearse(recipe: Recipe) -> None:
         for steps in (1, 2):  # the second start resumes the first
             small.train.steps = steps
             train(small, "rehearsal")
-            _check_metrics(Path(folder, "run", "metrics.jsonl"))
+            _check_metrics(Path(folder, "run"))
     say("\n".join(["", "The rehearsal has passed. It covered:", *(f"  - {line}" for line in _covered(recipe, small))]))
     say("\n".join(["It did not cover:", *(f"  - {line}" for line in miniature.untried)]))
 
 
 def _check_at_full_size(recipe: Recipe, models: dict[Role, ModelFiles]) -> None:
     """What the miniature would cut away. An unset `dp` depends on the cluster, and so do colocated replicas."""
-    check_policy_layout(recipe, policy := models["policy"].architecture)
-    rollout = recipe.rollout if recipe.generates else RolloutConfig()
-    if recipe.generates and rollout.engine != "builtin":
-        check_vllm_settings(rollout, policy)
-    rollout = replace(rollout, replicas=rollout.replicas if recipe.parallel.dp else None)
+    check_for_a_cluster(recipe, models["policy"].architecture)
+    rollout = replace(recipe.rollout, replicas=recipe.rollout.replicas if recipe.parallel.dp else None)
     place(replace(recipe, rollout=rollout), {role: each.architecture for role, each in models.items()}, Devices("cpu"))
     if recipe.train.steps:
         check_length(recipe, recipe.train.steps)
     open_store(recipe, models)
+    logger_makers(recipe.log)
 
 
 def _try_rewards(recipe: Recipe, small: Recipe, policy: ModelFiles) -> None:
@@ -74,9 +72,9 @@ def _try_rewards(recipe: Recipe, small: Recipe, policy: ModelFiles) -> None:
         raise UserError("\n".join(errors))
 
 
-def _check_metrics(file: Path) -> None:
+def _check_metrics(run: Path) -> None:
     """What a run only warns of."""
-    for row in map(json.loads, file.read_text().splitlines()):
+    for row in read_metrics(run).rows:
         for name, value in row.items():
             if name.endswith("/reward_failures") and value:
                 raise UserError(f"the rehearsal has failed: {name} is {value}; the warning above has the cause")

@@ -9,7 +9,8 @@ from rlcore.api.checkpoint_contents import CheckpointContents
 from rlcore.config.changes import FIXED, guarded_changes
 from rlcore.config.keys import as_typed
 from rlcore.config.load import load_recipe
-from rlcore.config.schema import CheckpointConfig, Recipe
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.running import CheckpointConfig
 from rlcore.controller.run_folder import MARKER_FILE, RunFolder
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import replace_text, writing

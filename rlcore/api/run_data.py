@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from rlcore.api.model_files import ModelFiles
 from rlcore.config.schema import Recipe
+from rlcore.config.schema.tasks import DataConfig, Location
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
-from rlcore.config.task_schema import DataConfig, Location
 from rlcore.core.engine import Sampling
 from rlcore.monitor.console import say, warn
 from rlcore.tasks.data.examples import Example, ExampleParser

@@ -3,9 +3,9 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from rlcore.api.experience import replay_queue
 from rlcore.api.wiring import Wiring
 from rlcore.buffer.admission import GroupQueue
+from rlcore.buffer.replay import ReplayQueue
 from rlcore.buffer.store import Store
 from rlcore.controller.async_source import AsyncSource
 from rlcore.controller.draws import Draws
@@ -24,6 +24,7 @@ from rlcore.tasks.data.pass_rates import PassRates
 class Sources:
     parts: Wiring
     store: Store | None
+    replay: ReplayQueue | None
     folder: RunFolder
     stop: StopRequest
     cleanup: ExitStack
@@ -32,8 +33,8 @@ class Sources:
         recipe = self.parts.recipe
         if recipe.is_supervised:
             return DataSource(self._mix(recipe.train.seed), self.parts.data.examples)
-        source, queue = self._new_groups(), replay_queue(recipe)
-        return ReplaySource(source, queue, recipe.new_per_step) if queue else source
+        source = self._new_groups()
+        return ReplaySource(source, self.replay.empty_copy(), recipe.new_per_step) if self.replay else source
 
     def _new_groups(self) -> Source:
         recipe, store = self.parts.recipe, self.store

@@ -4,21 +4,20 @@ import math
 import time
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
-from rlcore.algorithms.checks import checked_algorithm
 from rlcore.api.attempt import Attempt
 from rlcore.api.checkpoint_contents import CheckpointContents
-from rlcore.api.experience import check_store_suffices, open_store, replay_queue
-from rlcore.api.launch import launcher_for
-from rlcore.api.preflight import PlacedModels, check_critic_context, place_models, with_absolute_paths, worker_setup
+from rlcore.api.preflight import PlacedModels, worker_setup
+from rlcore.api.prepared import prepared
 from rlcore.api.resume import find_start
-from rlcore.api.run_data import DataReader, RunData, reward_pool
-from rlcore.api.summary import method, settle_length, sizes
+from rlcore.api.run_data import RunData
+from rlcore.api.summary import method, sizes
 from rlcore.buffer.store import Store
 from rlcore.config.load import to_yaml
-from rlcore.config.schema import RayConfig, Recipe, RunConfig
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.running import RayConfig, RunConfig
 from rlcore.controller import run_folder
+from rlcore.controller.run_folder import RunFolder
 from rlcore.core import scheduler
 from rlcore.core.errors import RankFailure, RunError
 from rlcore.core.files import NotWritten
@@ -29,31 +28,21 @@ from rlcore.formats.checkpoint import by_step
 from rlcore.monitor.console import say, warn
 
 
-def train(recipe: Recipe, name: str) -> str:
-    """`name` goes into the default `run.dir`. Returns a line that says where the result is."""
-    path = Path(recipe.run.dir or run_folder.default_path(name)).expanduser().absolute()
-    recipe, stop = with_absolute_paths(recipe), StopRequest(_time_to_stop(recipe.run))
-    with launcher_for(recipe, stop) as launcher, reward_pool(recipe, stop.check) as pool:
-        algorithm = checked_algorithm(recipe)
-        placed = place_models(recipe, algorithm.roles, launcher.devices, launcher.name)
-        recipe = placed.recipe
-        _advise_on_experts(recipe, placed.models["policy"].architecture)
-        replay_queue(recipe)  # which checks a user's priority function
-        store = open_store(recipe, placed.models, stop.check)
-        data = DataReader(recipe, placed.models["policy"], pool).read()
-        settle_length(recipe, data, store)
-        if store and recipe.run.mode == "train" and not by_step(path):
-            check_store_suffices(recipe, store)
-        contents = _contents(placed, data, store)
-        summary = [method(recipe, algorithm), *placed.summary, *sizes(recipe, data, store), f"folder  {path}"]
+def train(recipe: Recipe, name: str) -> RunFolder:
+    """`name` goes into the default `run.dir`."""
+    path, stop = run_folder.path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
+    with prepared(recipe, path, stop) as run:
+        recipe, contents = run.placed.recipe, _contents(run.placed, run.data, run.store)
+        _advise_on_experts(recipe, run.placed.models["policy"].architecture)
+        summary = [method(recipe, run.algorithm), *run.placed.summary, *sizes(recipe, run.data, run.store)]
         with run_folder.claim(path) as folder:
-            _run_with_restarts(Attempt(launcher, placed, algorithm, data, store, contents, folder, stop), summary)
-    return f"The trained model is in {folder.final}" if recipe.trains else f"The groups are in {recipe.buffer.store}"
+            _run_with_restarts(Attempt(run, contents, folder, stop), [*summary, f"folder  {path}"])
+    return folder
 
 
 def _run_with_restarts(attempt: Attempt, summary: list[str]) -> None:
-    recipe = attempt.placed.recipe
-    limit = recipe.run.max_restarts if attempt.launcher.restarts_ranks and recipe.checkpoint.enabled else 0
+    recipe = attempt.run.placed.recipe
+    limit = recipe.run.max_restarts if attempt.run.launcher.restarts_ranks and recipe.checkpoint.enabled else 0
     for restarts in count():
         start = find_start(attempt.folder, attempt.contents)
         if start is None:
@@ -65,7 +54,7 @@ def _run_with_restarts(attempt: Attempt, summary: list[str]) -> None:
         elif attempt.folder.has_results:
             warn("this run has no checkpoint yet, so it starts again from the beginning")
         try:
-            return attempt.run(start)
+            return attempt.go_on_from(start)
         except NotWritten as error:
             if saved := by_step(attempt.folder.path):
                 remedy = "free some space or mend the disk, and the run continues from it"
@@ -83,7 +72,6 @@ def _time_to_stop(config: RunConfig) -> float:
 
 
 def _contents(placed: PlacedModels, data: RunData, store: Store | None) -> CheckpointContents:
-    check_critic_context(placed, data.longest_trained)
     setup, fingerprints = worker_setup(placed, data.longest_sequence), data.fingerprints()
     for role, source in setup.sources.items():
         if (key := placed.models[role].key) not in fingerprints:

@@ -9,7 +9,7 @@ from rlcore.algorithms.objectives import needs_advantages
 from rlcore.algorithms.registry import Algorithm
 from rlcore.api.preflight import PlacedModels
 from rlcore.api.run_data import RunData, supervised_objective
-from rlcore.config.schema import OptimConfig
+from rlcore.config.schema.learning import OptimConfig
 from rlcore.controller.balance import Balancer
 from rlcore.controller.batches import AdvantageEstimation
 from rlcore.controller.engine_pool import EnginePool

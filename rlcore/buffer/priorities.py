@@ -8,7 +8,7 @@ import numpy as np
 
 from rlcore.algorithms.formula import Formula
 from rlcore.buffer.replay import Held
-from rlcore.config.schema import BufferConfig
+from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import RunError, SourceFailed, UserError
 
 INPUTS = ("version", "age", "uses", "rewards", "lengths", "prompt", "task_set")

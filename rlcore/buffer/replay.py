@@ -26,6 +26,9 @@ class ReplayQueue:
     held: list[Held] = field(default_factory=list)  # in the order of arrival
     dropped: Counter[str] = field(default_factory=Counter)  # by cause: groups that left without any use
 
+    def empty_copy(self) -> "ReplayQueue":
+        return replace(self, held=[], dropped=Counter())
+
     def available(self, version: int) -> int:
         return len(self._usable(version))
 

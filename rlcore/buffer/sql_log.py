@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlch
 
 from rlcore.buffer.log import HEADER, check_format
 from rlcore.buffer.records import Record, as_text
-from rlcore.config.schema import BufferConfig
+from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
 from rlcore.core.urls import Url
 from rlcore.formats.database import cause_of, open_database, refusing_errors, sqlite_file

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from rlcore import __version__
 from rlcore.buffer.jsonl_log import JsonlLog
 from rlcore.buffer.log import FORMAT_VERSION, Log
 from rlcore.buffer.records import Record, group_of, record_of
-from rlcore.config.schema import BufferConfig
+from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
 from rlcore.core.trajectory import Group
 from rlcore.core.urls import Url
+from rlcore.core.version import __version__
 
 
 @dataclass(frozen=True)

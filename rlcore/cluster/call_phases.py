@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from rlcore.config.schema import DeadlineConfig
+from rlcore.config.schema.running import DeadlineConfig
 from rlcore.core.errors import RunError, first_line
 
 _METHODS = {

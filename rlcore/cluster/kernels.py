@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from rlcore.config.schema import ModelConfig
+from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 
 # The package called apex on PyPI is another project, so NVIDIA's is known by its compiled modules.

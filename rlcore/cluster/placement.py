@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rlcore.config.schema import Recipe
+from rlcore.config.schema.experience import RolloutConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement, Site
 from rlcore.core.roles import Role
@@ -25,6 +26,8 @@ class Devices:
 
 def place(recipe: Recipe, models: Mapping[Role, Architecture], devices: Devices) -> Placement:
     """Fills in `parallel.dp` and `rollout.replicas`, and refuses what the devices cannot hold."""
+    if not recipe.generates:
+        recipe = replace(recipe, rollout=RolloutConfig())
     sides = recipe.side_models
     apart = {role: side for role, side in sides.items() if side.config.placement == "separate" and role in models}
     separate_keys = [side.key for side in apart.values()] + ["rollout"] * (recipe.rollout.placement == "separate")

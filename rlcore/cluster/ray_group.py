@@ -8,7 +8,7 @@ from typing import Any
 from rlcore.cluster.call_phases import MEMORY_ADVICE, Deadline
 from rlcore.cluster.launcher import PeerLost
 from rlcore.cluster.roll_call import Contact, describe_hang, overdue
-from rlcore.config.schema import DeadlineConfig
+from rlcore.config.schema.running import DeadlineConfig
 from rlcore.core.background import check_cancelled
 from rlcore.core.errors import RankFailure, first_line
 from rlcore.core.workers import Call, WorkerGroup

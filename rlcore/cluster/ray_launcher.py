@@ -17,7 +17,7 @@ from rlcore.cluster.ray_actor import Job, RankActor
 from rlcore.cluster.ray_group import RayGroup
 from rlcore.compat.ray_cluster import joined_ray
 from rlcore.compat.ray_local import local_ray
-from rlcore.config.schema import DeadlineConfig, RayConfig
+from rlcore.config.schema.running import DeadlineConfig, RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
 from rlcore.core.workers import WorkerGroup

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from ipaddress import ip_address
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_afte
 from rlcore.cluster.node_watch import watching_other_nodes
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.roll_call import Presence
-from rlcore.config.schema import DeadlineConfig
+from rlcore.config.schema.running import DeadlineConfig
 from rlcore.core.errors import RankFailure, RunError, UserError
 from rlcore.core.layout import Placement
 from rlcore.core.seat import Seat
@@ -28,6 +29,7 @@ from rlcore.core.torchrun import restart_count, started_by_torchrun
 from rlcore.core.workers import COLLECTIVE_TIMEOUT, Call, Worker, WorkerGroup
 
 _Order = tuple[Call, Deadline] | None  # None ends the run
+_WORLDS = count()  # a program may train several times
 
 
 class TorchrunLauncher(WorkerGroup):
@@ -113,6 +115,42 @@ def torchrun_launcher(
 
     A rank that fails just exits: that breaks its peers' collectives, and torchrun ends whoever is left.
     """
+    with joined_world() as (device, ranks_on_machine, local_rank, address):
+        rank, size, stopped = dist.get_rank(), dist.get_world_size(), None
+        try:
+            # A lone rank's errors stay untouched, for a debugger.
+            with failures_named_after(rank) if size > 1 else nullcontext(), watching_other_nodes(ranks_on_machine):
+                settings = deadlines or DeadlineConfig(), stop or StopRequest()
+                with closing(TorchrunLauncher(device, ranks_on_machine, address, *settings)) as launcher:
+                    try:
+                        yield launcher
+                    except Stopped as error:  # between two calls, so the other ranks can leave in good order
+                        stopped = error
+                    if rank == 0:
+                        launcher.dismiss()
+        except RankFailure as failure:
+            give_up_with_other_nodes()
+            if isinstance(failure, PeerLost) and local_rank > 0:
+                raise SystemExit(1) from None  # one such line per machine, so that the real error stays in sight
+            raise
+        except (UserError, RunError):
+            announce_giving_up()
+            raise
+        dist.destroy_process_group(launcher.control)
+    if stopped:
+        raise stopped
+
+
+class World(NamedTuple):
+    device: torch.device
+    ranks_on_machine: int
+    local_rank: int
+    address: str
+
+
+@contextmanager
+def joined_world() -> Iterator[World]:
+    """A world that the caller has made stays. So does one that an error has left out of step."""
     ranks_on_machine, local_rank, size = 1, 0, 1
     if started_by_torchrun():
         ranks_on_machine, local_rank = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ["LOCAL_RANK"])
@@ -129,29 +167,9 @@ def torchrun_launcher(
         if is_one_machine or not ip_address(address).is_loopback:
             network.use_network_of(address)
         network.join_world(device, **_rendezvous())
-    rank, stopped = dist.get_rank(), None
-    try:
-        # A lone rank's errors stay untouched, for a debugger.
-        with failures_named_after(rank) if size > 1 else nullcontext(), watching_other_nodes(ranks_on_machine):
-            settings = deadlines or DeadlineConfig(), stop or StopRequest()
-            with closing(TorchrunLauncher(device, ranks_on_machine, address, *settings)) as launcher:
-                try:
-                    yield launcher
-                except Stopped as error:  # between two calls, so the other ranks can leave in good order
-                    stopped = error
-                if rank == 0:
-                    launcher.dismiss()
-    except RankFailure as failure:
-        give_up_with_other_nodes()
-        if isinstance(failure, PeerLost) and local_rank > 0:
-            raise SystemExit(1) from None  # one such line per machine, so that the real error stays in sight
-        raise
-    except (UserError, RunError):
-        announce_giving_up()
-        raise
-    dist.destroy_process_group(None if owns_world else launcher.control)
-    if stopped:
-        raise stopped
+    yield World(device, ranks_on_machine, local_rank, address)
+    if owns_world:
+        dist.destroy_process_group()
 
 
 def _rendezvous() -> dict[str, Any]:
@@ -159,4 +177,8 @@ def _rendezvous() -> dict[str, Any]:
         return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the addresses of the ranks that are gone.
-    return {"store": dist.PrefixStore(f"attempt{restart_count()}", store), "rank": rank, "world_size": size}
+    return {
+        "store": dist.PrefixStore(f"attempt{restart_count()}.{next(_WORLDS)}", store),
+        "rank": rank,
+        "world_size": size,
+    }

@@ -1,16 +1,15 @@
-"""Settings of staleness, the buffer and the run's mode that contradict one another, or would silently do nothing."""
+"""Settings of staleness, the buffer and the run's mode that contradict one another."""
 
-from collections.abc import Iterator
-
-from rlcore.config.keys import as_typed
-from rlcore.config.schema import BufferConfig, Recipe
+from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.urls import Url
 
 
 def check_buffer(recipe: Recipe) -> None:
     if recipe.is_supervised:
-        _check_supervised(recipe)
+        if (mode := recipe.run.mode) != "both":
+            reason = f"{recipe.algorithm.name} trains on the data's own replies"
+            raise UserError(f"run.mode={mode} is for reinforcement learning; {reason}")
         return
     rollout = recipe.rollout
     if rollout.max_staleness and rollout.placement != "separate" and recipe.run.mode == "both":
@@ -20,22 +19,6 @@ def check_buffer(recipe: Recipe) -> None:
         )
     _check_sizes(recipe)
     _check_store(recipe)
-    for names, reason in _idle_settings(recipe):
-        for name in names:
-            if (value := getattr(recipe.buffer, name)) != getattr(BufferConfig(), name):
-                raise UserError(f"buffer.{name}={as_typed(value)} has no effect: {reason}")
-
-
-def _check_supervised(recipe: Recipe) -> None:
-    reason = f"{recipe.algorithm.name} trains on the data's own replies"
-    if recipe.run.mode != "both":
-        raise UserError(f"run.mode={recipe.run.mode} is for reinforcement learning; {reason}")
-    if recipe.rollout.max_staleness:
-        raise UserError(f"rollout.max_staleness={recipe.rollout.max_staleness} has no effect: {reason}")
-    for name, value in vars(recipe.buffer).items():
-        if value != getattr(BufferConfig(), name):
-            advice = "; for rows in a database, set data.path and data.table" * (name == "store")
-            raise UserError(f"buffer.{name}={as_typed(value)} has no effect: {reason}{advice}")
 
 
 def _check_sizes(recipe: Recipe) -> None:
@@ -81,16 +64,3 @@ def _check_store(recipe: Recipe) -> None:
             f"{key} does not go with run.mode=explore, which trains nothing; "
             "to explore with a trained model or a checkpoint, name it in model.path"
         )
-
-
-def _idle_settings(recipe: Recipe) -> Iterator[tuple[list[str], str]]:
-    """Not those of another mode: one recipe serves all three."""
-    buffer = recipe.buffer
-    if not buffer.priority:
-        yield ["args", "new_per_step"], "buffer.priority is not set"
-    if not buffer.store:
-        yield ["wait_seconds"], "buffer.store is not set"
-        if buffer.reuse_cooldown is None:
-            yield ["max_age"], "no group is replayed; rollout.max_staleness limits the age of the others"
-    if not isinstance(buffer.store, Url):
-        yield ["retries", "retry_seconds"], "buffer.store is no database"

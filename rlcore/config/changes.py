@@ -7,7 +7,7 @@ from rlcore.config.schema import Recipe
 
 # They say where and how fast a run goes, how long, and what is measured. A new key is guarded until it is listed.
 _FREE = (
-    *("parallel", "launcher", "ray", "checkpoint", "eval", "run"),
+    *("parallel", "launcher", "ray", "checkpoint", "eval", "log", "run"),
     *("model.families", "model.ignore_config_fields", "model.trust_remote_code", "model.kernels", "train.overlap"),
     *("critic.placement", "critic.parallel", "reward.model.placement", "reward.model.parallel"),
     *("reward.timeout", "reward.concurrency", "reward.retries", "reward.retry_seconds", "reward.max_failure_ratio"),

@@ -1,7 +1,9 @@
 """Settings that are each valid, but contradict one another."""
 
 from rlcore.config.buffer_checks import check_buffer
-from rlcore.config.schema import Recipe, SplitConfig
+from rlcore.config.idle import refuse_idle_settings
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.models import SplitConfig
 from rlcore.config.set_checks import check_sets
 from rlcore.core.errors import UserError
 
@@ -26,6 +28,7 @@ def check_combinations(recipe: Recipe) -> None:
         raise UserError(f"train.steps={train.steps} and train.epochs={train.epochs:g} are both set; make one null")
     check_sets(recipe.with_both_sides)
     check_buffer(recipe)
+    refuse_idle_settings(recipe)
     if recipe.checkpoint.best:
         _check_best(recipe.checkpoint.best, list(recipe.eval.sets))
     if not recipe.is_supervised:

@@ -1,6 +1,7 @@
 """From a recipe's name and overrides to plain nested values, through Hydra's compose API."""
 
 import re
+import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlcore.config.defaults import drop_spelled_out_defaults
-from rlcore.config.keys import allows_null, type_of, without_null
+from rlcore.config.keys import allows_null, leaves, type_of, without_null
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError, first_line, suggest
 
@@ -24,17 +25,27 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 MAX_RECIPE_BYTES = 2**20
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}  # an override of one replaces the other
 _PLAINLY_YAML = re.compile(r"""[-+]?(0|[1-9]\d*|\d*\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null|[\[{"'].*""")
+EXPERIMENT = "experiment"  # the override that names a preset for the whole recipe, and the folder of those
+_HYDRA = threading.Lock()  # its state is global
+
+Source = str | dict[str, Any]  # a file, a shipped name, or what a file would hold
+Override = str | tuple[str, Any]  # `key=value`, or a key with its value
 
 
-def shipped_recipes() -> list[str]:
-    return sorted(file.stem for file in SHIPPED.glob("*.yaml"))
+def shipped_recipes(group: str = "") -> list[str]:
+    return sorted(file.stem for file in (SHIPPED / group).glob("*.yaml"))
 
 
-def compose_values(name: str | None, overrides: Sequence[str]) -> dict[str, Any]:
-    """The recipe's values after its `defaults`, the overrides and interpolation; not yet checked. None is no file."""
-    file, recipe = _find(name) if name else SHIPPED / "none", name or "the overrides"
+def key_of(override: Override) -> str:
+    """Hydra users write + before a key that the file lacks."""
+    return (override.partition("=")[0] if isinstance(override, str) else override[0]).lstrip("+")
+
+
+def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bool = True) -> dict[str, Any]:
+    """The recipe's values after its `defaults`, the overrides and interpolation; not yet checked."""
+    file, recipe = (_find(source), source) if isinstance(source, str) else (Path.cwd() / ".none", "the recipe")
     try:
-        own = _read(file) if name else OmegaConf.create()
+        own = _read(file) if isinstance(source, str) else OmegaConf.create(source)
         # A user's quickstart.yaml that builds on `quickstart` means the shipped one, not itself.
         folders = [SHIPPED, file.parent] if file.stem in (own.get("defaults") or []) else [file.parent, SHIPPED]
         values = _compose(own, folders)
@@ -43,7 +54,7 @@ def compose_values(name: str | None, overrides: Sequence[str]) -> dict[str, Any]
         drop_spelled_out_defaults(values)
         for override in overrides:
             _apply(values, override, folders)
-        return cast(dict[str, Any], OmegaConf.to_container(values, resolve=True))
+        return cast(dict[str, Any], OmegaConf.to_container(values, resolve=resolve))
     except OmegaConfBaseException as error:
         raise UserError(f"{recipe}: {error.full_key}: {first_line(error)}; write \\${{ for a literal ${{") from None
     except yaml.MarkedYAMLError as error:
@@ -80,35 +91,56 @@ def _read(file: Path) -> DictConfig:
 
 
 def _compose(primary: DictConfig, folders: list[Path]) -> DictConfig:
+    if "defaults" not in primary:
+        return primary
     # Going through the store lets a recipe have any file name; Hydra itself opens only *.yaml.
     search = {"hydra": {"searchpath": [escape(f"file://{folder}") for folder in folders]}}
-    ConfigStore.instance().store(name="rlcore_recipe", node=OmegaConf.merge(primary, search))
-    with initialize(version_base="1.3", config_path=None), warnings.catch_warnings():
+    with _HYDRA, initialize(version_base="1.3", config_path=None), warnings.catch_warnings():
+        ConfigStore.instance().store(name="rlcore_recipe", node=OmegaConf.merge(primary, search))
         warnings.filterwarnings("ignore", message=".*_self_")  # the file's own values come last, as users expect
         values = compose("rlcore_recipe")
     OmegaConf.set_struct(values, False)
     return values
 
 
-def _apply(values: DictConfig, override: str, folders: list[Path]) -> None:
-    key, equals, text = override.partition("=")
-    key = key.lstrip("+")  # Hydra users write + before a key that the file lacks
-    if not equals or not key:
+def _apply(values: DictConfig, override: Override, folders: list[Path]) -> None:
+    key = key_of(override)
+    if isinstance(override, str) and ("=" not in override or not key):
         raise UserError(f"{override!r} is not an override; write key=value, without spaces around the =")
+    given = override.partition("=")[2] if isinstance(override, str) else override[1]
+    if key == EXPERIMENT:
+        for name, value in leaves(_experiment(str(given), folders)):
+            _set(values, name, value)
+        return
     hint = type_of(key.split("."))
-    presets = sorted({file.stem for folder in folders for file in (folder / key).glob("*.yaml")})
-    if presets and not text.startswith("{"):
-        if text not in presets:
-            raise UserError(f"{override} names no preset (for any other, set {key}.path); {suggest(text, presets)}")
-        values.merge_with(_compose(OmegaConf.create({"defaults": [{key: text}]}), folders))
+    presets = _presets(key, folders)
+    if presets and isinstance(given, str) and not given.startswith("{"):
+        if given not in presets:
+            raise UserError(f"{key}={given} names no preset (for any other, set {key}.path); {suggest(given, presets)}")
+        values.merge_with(_compose(OmegaConf.create({"defaults": [{key: given}]}), folders))
     else:
-        value = _parse(key, text, hint)
-        OmegaConf.update(values, key, value, merge=isinstance(value, DictConfig) and len(value) > 0)
-        if key in _RIVALS and value is not None:
-            OmegaConf.update(values, _RIVALS[key], None)
+        _set(values, key, parse_value(key, given, hint) if isinstance(override, str) else escape(given))
 
 
-def _parse(key: str, text: str, hint: Any) -> Any:
+def _set(values: DictConfig, key: str, value: Any) -> None:
+    OmegaConf.update(values, key, value, merge=isinstance(value, dict | DictConfig) and len(value) > 0)
+    if key in _RIVALS and value is not None:
+        OmegaConf.update(values, _RIVALS[key], None)
+
+
+def _presets(group: str, folders: list[Path]) -> dict[str, Path]:
+    return {file.stem: file for folder in reversed(folders) for file in sorted((folder / group).glob("*.yaml"))}
+
+
+def _experiment(name: str, folders: list[Path]) -> Any:
+    """A user's own lie beside the recipe or in the working folder, and come before the shipped ones."""
+    folders = [*(folder for folder in folders if folder != SHIPPED), Path.cwd(), SHIPPED]
+    if name not in (presets := _presets(EXPERIMENT, folders)):
+        raise UserError(f"{EXPERIMENT}={name} names no file {EXPERIMENT}/{name}.yaml; {suggest(name, presets)}")
+    return OmegaConf.to_container(_compose(_read(presets[name]), folders))
+
+
+def parse_value(key: str, text: str, hint: Any) -> Any:
     """Text settings take the value as typed, so `=`, commas and braces need no quoting. The rest is YAML."""
     if without_null(hint) is str:
         return None if text == "null" and allows_null(hint) else escape(text)

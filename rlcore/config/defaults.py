@@ -1,33 +1,45 @@
-"""The defaults that depend on `algorithm.name`."""
+"""Filling in the defaults, some of which depend on `algorithm.name`."""
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+from dataclasses import is_dataclass
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from rlcore.config.schema import ALGORITHM_DEFAULTS, Recipe
+from rlcore.config.keys import hints_of, leaves, named_block, value_of
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.learning import ALGORITHM_DEFAULTS
 
 
-def defaults_of(algorithm: str | None) -> Any:
-    """The schema with an algorithm's own defaults, as an OmegaConf tree."""
-    return OmegaConf.merge(OmegaConf.structured(Recipe), ALGORITHM_DEFAULTS.get(algorithm or "", {}))
+def filled_in(values: dict[str, Any]) -> Recipe:
+    """`values` have the schema's keys and types."""
+    own = ALGORITHM_DEFAULTS.get(values.get("algorithm", {}).get("name"), {})
+    return cast(Recipe, _block(Recipe, own, values))
+
+
+def defaults_of(algorithm: str) -> Recipe:
+    return filled_in({"algorithm": {"name": algorithm}})
+
+
+def _block(kind: Any, defaults: dict[str, Any], stated: dict[str, Any]) -> Any:
+    values = {}
+    for name, value in (defaults | stated).items():
+        if is_dataclass(hint := hints_of(kind)[name]):
+            values[name] = _block(hint, defaults.get(name, {}), stated.get(name, {}))
+        elif item := named_block(hint):
+            values[name] = {label: _block(item, {}, own) for label, own in value.items()}
+        else:
+            values[name] = copy.deepcopy(value)
+    return kind(**values)
 
 
 def drop_spelled_out_defaults(values: DictConfig) -> None:
     """A saved recipe states its algorithm's defaults. Left in, they would turn `algorithm.name=dapo` into GRPO."""
-    keys = {key for own in ALGORITHM_DEFAULTS.values() for key, _ in _leaves(own)}
-    stated = dict(_leaves(OmegaConf.to_container(values)))
+    keys = {key for own in ALGORITHM_DEFAULTS.values() for key, _ in leaves(own)}
+    stated = dict(leaves(OmegaConf.to_container(values)))
     if keys <= set(stated):
-        defaults = defaults_of(stated.get("algorithm.name"))
+        defaults = defaults_of(str(stated.get("algorithm.name")))
         for key in keys:
-            if stated[key] == OmegaConf.select(defaults, key):
+            if stated[key] == value_of(defaults, key):
                 block, _, name = key.rpartition(".")
                 del OmegaConf.select(values, block)[name]
-
-
-def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -1,22 +1,25 @@
 """Looking keys up in the schema."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import is_dataclass
-from functools import reduce
+from functools import cache, reduce
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
 
+hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
-def all_keys(block: Any = Recipe, prefix: str = "") -> Iterator[str]:
+
+@cache
+def all_keys(block: Any = Recipe, prefix: str = "") -> tuple[str, ...]:
     """The dotted name of every setting."""
-    for name, hint in get_type_hints(block).items():
-        if is_dataclass(hint):
-            yield from all_keys(hint, f"{prefix}{name}.")
-        else:
-            yield prefix + name
+    keys: list[str] = []
+    for name, hint in hints_of(block).items():
+        is_block = is_dataclass(hint)
+        keys += all_keys(hint, f"{prefix}{name}.") if is_block else [prefix + name]
+    return tuple(keys)
 
 
 def settings_of(block: Any, prefix: str = "") -> dict[str, Any]:
@@ -30,8 +33,21 @@ def settings_of(block: Any, prefix: str = "") -> dict[str, Any]:
     return settings
 
 
+def keys_in(block: str, *but: str) -> list[str]:
+    return [key for key in all_keys() if key.startswith(f"{block}.") and key.removeprefix(f"{block}.") not in but]
+
+
+def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested dicts, by their dotted keys. An empty dict is a value."""
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
 def value_of(recipe: Recipe, key: str) -> Any:
-    return reduce(getattr, key.split("."), recipe)
+    return reduce(lambda at, name: at[name] if isinstance(at, dict) else getattr(at, name), key.split("."), recipe)
 
 
 def is_within(key: str, blocks: Iterable[str]) -> bool:
@@ -50,8 +66,8 @@ def type_of(path: Sequence[str]) -> Any:
         parent = "".join(f"{part}." for part in path[:depth])
         if get_origin(hint) is dict:
             hint = get_args(hint)[1]
-        elif is_dataclass(hint) and name in get_type_hints(hint):
-            hint = get_type_hints(hint)[name]
+        elif is_dataclass(hint) and name in hints_of(hint):
+            hint = hints_of(hint)[name]
         elif is_dataclass(hint):
             raise UserError(f"unknown key {'.'.join(path)}; {_advice(path, depth, hint, parent)}")
         elif hint is not Any:
@@ -68,7 +84,7 @@ def _advice(path: Sequence[str], depth: int, block: Any, parent: str) -> str:
     if misplaced:
         return suggest(".".join(path), misplaced)
     # Compare without the shared parent, which would make any two keys look alike.
-    below = all_keys(block) if len(path) > depth + 1 else get_type_hints(block)
+    below = all_keys(block) if len(path) > depth + 1 else hints_of(block)
     return suggest(".".join(path[depth:]), below).replace("did you mean ", f"did you mean {parent}")
 
 
@@ -78,3 +94,8 @@ def allows_null(hint: Any) -> bool:
 
 def without_null(hint: Any) -> Any:
     return get_args(hint)[0] if isinstance(hint, UnionType) else hint
+
+
+def named_block(hint: Any) -> Any:
+    """For a setting that holds sets or a reward's parts, the class of each. Else None."""
+    return item if get_origin(hint) is dict and is_dataclass(item := get_args(hint)[1]) else None

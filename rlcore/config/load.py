@@ -4,18 +4,18 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields, is_dataclass
-from typing import Any, cast, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue
 
 from rlcore.config.combinations import check_combinations
-from rlcore.config.compose import compose_values
-from rlcore.config.defaults import defaults_of
-from rlcore.config.keys import allows_null, type_of, without_null
-from rlcore.config.schema import ModelConfig, Recipe
-from rlcore.config.task_schema import DataConfig, Filters, Location
-from rlcore.config.text import escape
+from rlcore.config.compose import Override, Source, compose_values, key_of
+from rlcore.config.defaults import filled_in
+from rlcore.config.keys import allows_null, named_block, type_of, without_null
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.models import ModelConfig
+from rlcore.config.schema.tasks import DataConfig, Filters, Location
+from rlcore.config.text import escape, unescape
 from rlcore.core.errors import UserError
 from rlcore.core.urls import Url, is_url
 
@@ -29,8 +29,7 @@ _KINDS = {
 }
 
 
-def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
-    """`recipe` is a YAML file or a shipped name, and each override is `key=value`."""
+def load_recipe(recipe: Source, overrides: Sequence[Override] = ()) -> Recipe:
     values = _typed(compose_values(recipe, overrides), [], Recipe)
     data = values.get("data", {})
     if not (data.get("path") or data.get("sets") or values.get("run", {}).get("mode") == "train"):
@@ -38,12 +37,12 @@ def load_recipe(recipe: str, overrides: Sequence[str] = ()) -> Recipe:
     return _checked(values)
 
 
-def recipe_to_plan(recipe: str, overrides: Sequence[str]) -> Recipe:
+def recipe_to_plan(recipe: Source, overrides: Sequence[Override] = ()) -> Recipe:
     """For `rlcore plan`, which reads no data."""
     return _checked(_typed(compose_values(recipe, overrides), [], Recipe))
 
 
-def recipe_to_evaluate(recipe: str | None, overrides: Sequence[str]) -> Recipe:
+def recipe_to_evaluate(recipe: Source, overrides: Sequence[Override]) -> Recipe:
     """For `rlcore eval`. Its training data is left out; only where it has no `eval.sets`, that is what is evaluated."""
     values = _typed(compose_values(recipe, overrides), [], Recipe)
     data, evaluation = values.setdefault("data", {}), values.setdefault("eval", {})
@@ -57,7 +56,7 @@ def recipe_to_evaluate(recipe: str | None, overrides: Sequence[str]) -> Recipe:
         evaluation["sets"] = stated | {
             name: filters | _without(own, "weight") | stated.get(name, {}) for name, own in training.items()
         }
-    elif changed := [key for key in (each.partition("=")[0] for each in overrides) if key[5:] in location]:
+    elif changed := [key for key in map(key_of, overrides) if key[5:] in location]:
         raise UserError(f"{changed[0]} has no effect: eval reads eval.sets; add eval.sets.NAME.path=FILE")
     values["data"], values["checkpoint"] = _without(data, "sets"), {}
     values["buffer"], values["run"] = {}, _without(values.get("run", {}), "mode")
@@ -65,19 +64,36 @@ def recipe_to_evaluate(recipe: str | None, overrides: Sequence[str]) -> Recipe:
     return _checked(values)
 
 
+def unchecked_recipe(values: dict[str, Any]) -> Recipe:
+    """For a form that is half filled in: only the types must be right."""
+    return _with_defaults(_typed(unescape(values), [], Recipe))
+
+
+def has_its_type(key: str, value: Any) -> bool:
+    try:
+        _typed(value, key.split("."), type_of(key.split(".")))
+    except UserError:
+        return False
+    return True
+
+
 def _checked(values: dict[str, Any]) -> Recipe:
+    recipe = _with_defaults(values)
+    _check_rules(recipe, "")
+    check_combinations(recipe)
+    return recipe
+
+
+def _with_defaults(values: dict[str, Any]) -> Recipe:
     for sets, inherited in _inheritance(values):
         sets |= {name: inherited | own for name, own in sets.items()}
-    defaults, reward = defaults_of(values.get("algorithm", {}).get("name")), values.get("reward", {})
+    if "path" not in values.get("model", {}):
+        raise _required("model.path")
+    reward = values.get("reward", {})
     if reward.get("parts") or reward.get("model", {}).get("path"):
-        defaults.reward.name = None  # it is added to these only when it is named
-    try:
-        loaded = cast(Recipe, OmegaConf.to_object(OmegaConf.merge(defaults, escape(values))))
-    except MissingMandatoryValue as error:
-        raise _required(str(error.full_key)) from None
+        reward.setdefault("name", None)  # it is added to these only when it is named
+    loaded = filled_in(values)
     _hide_passwords(loaded)
-    _check_rules(loaded, "")
-    check_combinations(loaded)
     return loaded
 
 
@@ -97,7 +113,7 @@ def recipe_for_model(model: str, overrides: Sequence[str]) -> Recipe:
 def model_to_convert(model: str, overrides: Sequence[str]) -> ModelConfig:
     """For `rlcore convert`, which takes only the keys that say how to read a model."""
     known = ("config_overrides", "ignore_config_fields", "chat_template", "families", "trust_remote_code")
-    for key in (override.partition("=")[0].lstrip("+") for override in overrides):
+    for key in map(key_of, overrides):
         if not any(f"{key}.".startswith(f"model.{name}.") for name in known):
             raise UserError(f"convert does not take {key}; it takes --dtype, and model.{', model.'.join(known)}")
     return recipe_for_model(model, overrides).model
@@ -129,7 +145,7 @@ def _typed(value: Any, path: list[str], hint: Any) -> Any:
     kind = dict if is_dataclass(hint) else get_origin(hint) or hint
     if kind is dict and isinstance(value, dict | None):  # an empty section reads as null
         keys = {str(name): item for name, item in (value or {}).items()}
-        if not is_dataclass(hint) and is_dataclass(get_args(hint)[1]):  # named sets, or a reward's parts
+        if named_block(hint):
             keys = {name: item for name, item in keys.items() if item is not None}  # null removes an inherited one
             for name in (name for name in keys if not re.fullmatch(r"[\w-]+", name)):
                 raise UserError(f"{'.'.join(path)}: the name {name!r} may hold only letters, digits, _ and -")

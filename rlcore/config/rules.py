@@ -9,13 +9,18 @@ from typing import Any
 class Rule:
     holds: Callable[[Any], bool]
     demand: str  # completes "<key>=<value> ..."
+    choices: tuple[str, ...] = ()
 
 
-def setting(default: Any, *rules: Rule) -> Any:
-    """A schema field. The rules apply to its value, or to each item of a list; never to null."""
-    if isinstance(default, list):
-        return field(default_factory=default.copy, metadata={"rules": rules})
-    return field(default=default, metadata={"rules": rules})
+def setting(default: Any, *rules: Rule, basic: bool = False) -> Any:
+    """A schema field. The rules apply to its value, or to each item of a list; never to null.
+
+    `basic` puts it in the studio's beginner view.
+    """
+    metadata = {"rules": rules, "basic": basic}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def at_least(low: float) -> Rule:
@@ -35,7 +40,7 @@ def below(high: float) -> Rule:
 
 
 def one_of(*choices: str) -> Rule:
-    return Rule(lambda value: value in choices, f"must be one of: {', '.join(choices)}")
+    return Rule(lambda value: value in choices, f"must be one of: {', '.join(choices)}", choices)
 
 
 NO_CONTROL_CHARACTERS = Rule(

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from rlcore.config.schema import Recipe
-from rlcore.config.task_schema import PRESETS, DataConfig, EvalSampling, SetConfig, WorkflowConfig
+from rlcore.config.schema.tasks import PRESETS, DataConfig, EvalSampling, SetConfig, WorkflowConfig
 
 SINGLE_TURN = ("simple", "math")
 OBSERVATION_TOKENS = 512  # for each turn, where workflow.max_tokens is not set

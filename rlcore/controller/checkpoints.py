@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rlcore.config.schema import CheckpointConfig
+from rlcore.config.schema.running import CheckpointConfig
 from rlcore.controller.run_log import RunLog
 from rlcore.controller.source import State
 from rlcore.core.errors import UserError, suggest

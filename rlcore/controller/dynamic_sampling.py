@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from rlcore.config.schema import DynamicSamplingConfig
+from rlcore.config.schema.learning import DynamicSamplingConfig
 from rlcore.controller.source import Demand, Source, State, Taken
 from rlcore.core.errors import RunError, suggest
 from rlcore.core.trajectory import Group

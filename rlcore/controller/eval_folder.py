@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlcore import __version__
 from rlcore.config.sets import SetSampling
 from rlcore.controller.evaluation import SetResult
 from rlcore.controller.run_log import sample_record
 from rlcore.core.errors import UserError
 from rlcore.core.files import replace_text, writing
+from rlcore.core.version import __version__
 from rlcore.monitor.eval_table import Results
 from rlcore.monitor.metrics import for_json
 

@@ -12,6 +12,8 @@ WINDOW = 256
 class RewardBroken(SourceFailed):
     """The reward or the workflow fails so often that there is no point in going on."""
 
+    sign = "reward_failures"
+
     def __init__(self, message: str, failures: int) -> None:
         super().__init__(message)
         self.failures = failures

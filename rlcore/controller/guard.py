@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rlcore.config.schema import Recipe
 from rlcore.core.batch import TrainGroup
-from rlcore.core.errors import RunError
+from rlcore.core.errors import OutOfSync
 from rlcore.core.trajectory import TokenValues, Trajectory
 from rlcore.monitor.console import warn
 
@@ -62,7 +62,7 @@ class LogprobGuard:
                     "algorithm.behave_imp_weight_cap=5 corrects for that"
                 )
             worst = tokens[gaps.argmax()]
-            raise RunError(
+            raise OutOfSync(
                 f"{who} and the trainer disagree at step {version + 1}, so its update was not applied.\n"
                 f"For {outliers} of {len(gaps)} tokens, their log-probs differ by more than "
                 f"rollout.max_logprob_gap={self.bound:g}; at most {int(allowed)} may. "

@@ -11,13 +11,13 @@ from statistics import fmean
 
 import numpy as np
 
-from rlcore.config.schema import TrainConfig
+from rlcore.config.schema.learning import TrainConfig
 from rlcore.controller.engine_relay import EngineRelay
 from rlcore.controller.guard import LogprobGuard
 from rlcore.controller.remote_model import RemoteModel
 from rlcore.controller.source import State
 from rlcore.core.batch import Counts, LossReport, TrainGroup, annotated, mean_metrics, samples_of
-from rlcore.core.errors import RunError
+from rlcore.core.errors import NotFinite
 from rlcore.core.layout import Placement
 from rlcore.core.roles import ObjectiveName, Role
 from rlcore.core.trajectory import TokenValues
@@ -26,7 +26,7 @@ from rlcore.monitor.console import warn
 from rlcore.monitor.metrics import Metrics
 
 MAX_SKIPS_IN_A_ROW = 10
-Witnesses = Callable[[], list[TrainGroup]]  # replies of the current weights that the batch does not hold
+FreshReplies = Callable[[], list[TrainGroup]]  # replies of the current weights that the batch does not hold
 _NAMES: dict[Role, tuple[str, str]] = {"policy": ("actor", "optim.lr"), "critic": ("critic", "critic.optim.lr")}
 
 
@@ -92,7 +92,7 @@ class Learner:
     def generating_seconds(self) -> float:
         return self.engines.busy_seconds if self.engines else 0.0
 
-    def update(self, batch: list[TrainGroup], update: Update, witnesses: Witnesses = list) -> Metrics:
+    def update(self, batch: list[TrainGroup], update: Update, witnesses: FreshReplies = list) -> Metrics:
         """One optimizer step of each model per mini-batch. Token metrics are means over all of them."""
         if update.critic_lr is None:
             return self._update_policy(batch, update, witnesses)
@@ -117,7 +117,7 @@ class Learner:
     def restore(self, state: State) -> None:
         self._skips_in_a_row = Counter(state["skips_in_a_row"])
 
-    def _update_policy(self, batch: list[TrainGroup], update: Update, witnesses: Witnesses) -> Metrics:
+    def _update_policy(self, batch: list[TrainGroup], update: Update, witnesses: FreshReplies) -> Metrics:
         policy, parts = self.models["policy"], list(update.split(batch)) if update.lr is not None else []
         reports: list[LossReport] = []
         norms: list[float] = []
@@ -139,7 +139,9 @@ class Learner:
             metrics = self._guarded(batch, old, witnesses)
         return metrics if update.lr is None else metrics | _summary("policy", reports, norms, update.lr, update)
 
-    def _guarded(self, batch: list[TrainGroup], logprobs: Mapping[int, TokenValues], witnesses: Witnesses) -> Metrics:
+    def _guarded(
+        self, batch: list[TrainGroup], logprobs: Mapping[int, TokenValues], witnesses: FreshReplies
+    ) -> Metrics:
         error = self.guard.check(batch, logprobs, self._version)
         if others := witnesses():
             error = self.guard.check(others, self.models["policy"].forward(others).result(), self._version)
@@ -149,7 +151,7 @@ class Learner:
         self._skips_in_a_row[role] = 0 if math.isfinite(norm) else self._skips_in_a_row[role] + 1
         if self._skips_in_a_row[role] == MAX_SKIPS_IN_A_ROW:
             remedy = f"try a lower {_NAMES[role][1]}"
-            raise RunError(f"the {role}'s gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; {remedy}")
+            raise NotFinite(f"the {role}'s gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; {remedy}")
         if self._skips_in_a_row[role]:
             warn(f"the {role}'s gradient is not finite, so this update is skipped and its weights stay as they were")
         return norm

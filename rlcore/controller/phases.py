@@ -1,11 +1,12 @@
 """What a run does in each of its steps: an optional SFT warm-up, then the recipe's algorithm."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from rlcore.algorithms.schedules import learning_rate
-from rlcore.config.schema import OptimConfig, TrainConfig
+from rlcore.config.schema.learning import OptimConfig, TrainConfig
 from rlcore.controller.batches import AdvantageEstimation, Models, supervised_batch
 from rlcore.controller.learner import Update
 from rlcore.controller.source import Source, State
@@ -14,27 +15,29 @@ from rlcore.core.trajectory import Group
 from rlcore.monitor.metrics import Metrics, staleness_metrics
 
 
-class Phase(Protocol):
+@dataclass
+class Phase(ABC):
     """Its own steps count from 1. A version counts the finished steps of all phases."""
 
     source: Source
     train: TrainConfig
     steps: int
 
+    @abstractmethod
     def batch(self, groups: Sequence[Group], step: int, version: int) -> tuple[list[TrainGroup], Metrics]: ...
 
+    @abstractmethod
     def update(self, step: int) -> Update: ...
 
-    def state(self) -> State: ...
+    def state(self) -> State:
+        return {"source": self.source.state()}
 
-    def restore(self, state: State) -> None: ...
+    def restore(self, state: State) -> None:
+        self.source.restore(state["source"])
 
 
 @dataclass
-class Supervised:
-    source: Source
-    train: TrainConfig
-    steps: int
+class Supervised(Phase):
     objective: Literal["sft", "dpo"]
     optim: OptimConfig
     models: Models
@@ -45,20 +48,9 @@ class Supervised:
     def update(self, step: int) -> Update:
         return Update.of(self.train, step, self.objective, learning_rate(self.optim, step, self.steps))
 
-    def state(self) -> State:
-        return {"source": self.source.state()}
 
-    def restore(self, state: State) -> None:
-        self.source.restore(state["source"])
-
-
-@dataclass
-class Exploration:
+class Exploration(Phase):
     """Its source stores the groups, and nothing is trained."""
-
-    source: Source
-    train: TrainConfig
-    steps: int
 
     def batch(self, groups: Sequence[Group], step: int, version: int) -> tuple[list[TrainGroup], Metrics]:
         return [], {}
@@ -66,18 +58,9 @@ class Exploration:
     def update(self, step: int) -> Update:
         return Update("reinforcement", lr=None)
 
-    def state(self) -> State:
-        return {"source": self.source.state()}
-
-    def restore(self, state: State) -> None:
-        self.source.restore(state["source"])
-
 
 @dataclass
-class Reinforcement:
-    source: Source
-    train: TrainConfig
-    steps: int
+class Reinforcement(Phase):
     estimate: AdvantageEstimation
 
     def batch(self, groups: Sequence[Group], step: int, version: int) -> tuple[list[TrainGroup], Metrics]:
@@ -94,10 +77,10 @@ class Reinforcement:
 
     def state(self) -> State:
         kl = {"first": self.estimate.recipe.algorithm.kl_coef, "now": self.estimate.kl_coef}
-        return {"source": self.source.state(), "kl_coef": kl}
+        return super().state() | {"kl_coef": kl}
 
     def restore(self, state: State) -> None:
-        self.source.restore(state["source"])
+        super().restore(state)
         config, kl = self.estimate.recipe.algorithm, state.get("kl_coef")
         if config.kl_target and kl and kl["now"] and kl["first"] == config.kl_coef:  # else the user has changed it
             self.estimate.kl_coef = kl["now"]

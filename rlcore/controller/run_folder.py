@@ -9,27 +9,43 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
-from rlcore import __version__
+from rlcore.controller.run_files import METRICS_FILE
 from rlcore.core import scheduler, torchrun
 from rlcore.core.errors import UserError
-from rlcore.core.files import partial_name, remove_folder, remove_partials, replace_text, sync, writing
+from rlcore.core.files import NotWritten, partial_name, remove_folder, remove_partials, replace_text, sync, writing
+from rlcore.core.version import __version__
 from rlcore.formats import checkpoint
 from rlcore.formats.hf_folder import read_json
 from rlcore.monitor.console import warn
+from rlcore.monitor.diagnosis.finding import Failure
 
 FORMAT_VERSION = 2
 MARKER_FILE = "run.json"
-_LOCK_FILE = ".lock"
-_RESULTS = ("metrics.jsonl", "samples", "traces", "final", checkpoint.FOLDER)
+LOCK_FILE = ".lock"
+_RESULTS = (METRICS_FILE, "samples", "traces", "final", checkpoint.FOLDER)
+State = Literal["running", "finished", "failed", "stopped"]
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def existing(cls, text: str | Path) -> "RunFolder":
+        """To read, in any format so far."""
+        path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
+        if not os.path.isfile(path / MARKER_FILE):  # noqa: PTH113 (or a long name)
+            if not os.path.isdir(path):  # noqa: PTH112
+                raise UserError(f"{text} is not a folder; name a run's, such as runs/quickstart-<id>")
+            near = [*runs_under(path), *(each for each in path.parents if (each / MARKER_FILE).is_file())]
+            advice = f"; did you mean {os.path.relpath(near[0])}?" if near else ""
+            raise UserError(f"{text} is not a run's folder: it has no {MARKER_FILE}{advice}")
+        _check_format(path, str(text))
+        return cls(path)
 
     @property
     def final(self) -> Path:
@@ -49,10 +65,34 @@ class RunFolder:
         return read_json(self.path / MARKER_FILE).get("finished_at")
 
     def mark(self, *, finished_at: int | None) -> None:
-        self._change_marker(finished_at=finished_at)
+        self._change_marker(finished_at=finished_at, failure=None)
+
+    @property
+    def failure(self) -> Failure | None:
+        """The error with which the last start has ended."""
+        match read_json(self.path / MARKER_FILE).get("failure"):
+            case {"step": int(step), "sign": str(sign), "message": str(message)}:
+                return Failure(step, sign, message)
+        return None
+
+    def note_failure(self, failure: Failure) -> None:
+        with suppress(NotWritten):  # the error at hand matters more
+            self._change_marker(failure=asdict(failure))
+
+    @property
+    def state(self) -> State:
+        with suppress(OSError), (self.path / LOCK_FILE).open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return "running"
+        is_of_format_1 = "finished_at" not in read_json(self.path / MARKER_FILE)
+        if self.finished_at or (is_of_format_1 and self.final.is_dir()):
+            return "finished"
+        return "failed" if self.failure else "stopped"
 
     def identity(self) -> str:
-        """By which a store knows the run, wherever its folder moves. It is made when first asked for."""
+        """By which a store and a logger know the run, wherever its folder moves. It is made when first asked for."""
         if not (known := read_json(self.path / MARKER_FILE).get("id")):
             self._change_marker(id=(known := secrets.token_hex(8)))
         return str(known)
@@ -89,6 +129,20 @@ class RunFolder:
         remove_partials(self.path / checkpoint.FOLDER)
 
 
+def runs_under(folder: Path) -> list[Path]:
+    """The newest first. A sweep's lie one level further down."""
+    markers = [file for depth in range(4) for file in folder.glob("*/" * depth + MARKER_FILE)]
+    started = {}
+    for marker in markers:
+        with suppress(OSError):  # it may have been removed meanwhile
+            started[marker.parent] = marker.stat().st_mtime
+    return sorted(started, key=started.__getitem__, reverse=True)
+
+
+def path_of(run_dir: str | None, recipe_name: str) -> Path:
+    return Path(run_dir or default_path(recipe_name)).expanduser().absolute()
+
+
 def default_path(recipe_name: str) -> Path:
     """The same after a requeue by Slurm, and after a restart by torchrun."""
     moment, token = time.time(), secrets.token_hex(3)
@@ -100,16 +154,16 @@ def default_path(recipe_name: str) -> Path:
 
 @contextmanager
 def claim(path: Path) -> Iterator[RunFolder]:
-    """Take a run's folder, or a new or empty one. A run that ends before it has any result leaves it empty again."""
+    """Take a run's folder, or a new or empty one. A run that ends with no result and no failure leaves it empty."""
     folder = RunFolder(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
         _check_kind(path)
-        lock = (path / _LOCK_FILE).open("a+")
+        lock = (path / LOCK_FILE).open("a+")
     except OSError as error:
         raise UserError(f"run.dir={path} cannot be written: {error.strerror}") from None
     with lock:
-        _take(lock, path)
+        take_lock(lock, path)
         try:
             folder.remove_leftovers()
             if not (path / MARKER_FILE).exists():
@@ -117,9 +171,10 @@ def claim(path: Path) -> Iterator[RunFolder]:
             yield folder
         finally:
             folder.remove_leftovers()
-            if not folder.has_results:
-                shutil.rmtree(path / "tensorboard", ignore_errors=True)
-                for file in (folder.recipe, path / MARKER_FILE, path / _LOCK_FILE):
+            if not folder.has_results and not ((path / MARKER_FILE).exists() and folder.failure):
+                for logs in ("tensorboard", "wandb"):
+                    shutil.rmtree(path / logs, ignore_errors=True)
+                for file in (folder.recipe, path / MARKER_FILE, path / LOCK_FILE):
                     file.unlink(missing_ok=True)
 
 
@@ -129,22 +184,30 @@ def _check_kind(path: Path) -> None:
             remedy = f"set checkpoint.start_from={saved[max(saved)]} and a new run.dir"
             raise UserError(f"run.dir={path} has checkpoints, but no {MARKER_FILE}; copy that too, or {remedy}")
         # A run that was killed in its first moment has left no more than these.
-        if any(not file.name.startswith((_LOCK_FILE, f"{MARKER_FILE}.partial-")) for file in path.iterdir()):
+        if any(not file.name.startswith((LOCK_FILE, f"{MARKER_FILE}.partial-")) for file in path.iterdir()):
             raise UserError(f"run.dir={path} is already in use, and not by a run; choose a new or empty folder")
         return
-    version = read_json(path / MARKER_FILE).get("format")
-    if version == 1:
+    if _check_format(path, f"run.dir={path}") == 1:
         raise UserError(f"run.dir={path} is already in use, by a run of format 1, which saved no checkpoints to resume")
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"run.dir={path} has format {version}, and this rlcore reads up to {FORMAT_VERSION}; upgrade it"
-        )
 
 
-def _take(lock: TextIO, path: Path) -> None:
+def _check_format(path: Path, name: str) -> int:
+    version = read_json(path / MARKER_FILE).get("format")
+    if not isinstance(version, int):
+        raise UserError(f"{name} is not a run's folder: its {MARKER_FILE} is not rlcore's")
+    if version > FORMAT_VERSION:
+        raise UserError(f"{name} has format {version}, and this rlcore reads up to {FORMAT_VERSION}; upgrade it")
+    return version
+
+
+def take_lock(lock: TextIO, path: Path) -> None:
     """The kernel lets go of the lock however its process ends."""
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # the doctor or the studio may be looking at this moment
+            time.sleep(0.2)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.seek(0)
         owner = lock.read() or "another process"

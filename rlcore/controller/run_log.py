@@ -2,42 +2,48 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlcore.controller.run_files import METRICS_FILE, read_metrics, sampled_steps, samples_file
 from rlcore.core.files import replace_text, sync, writing
 from rlcore.core.trajectory import Group, Sample
+from rlcore.monitor.console import warn
+from rlcore.monitor.diagnosis.watch import Watch
+from rlcore.monitor.loggers.fan_out import Loggers
 from rlcore.monitor.metrics import Metrics, for_json
-from rlcore.monitor.tensorboard_log import tensorboard_log
 
 MAX_SAVED_SAMPLES = 256
 
 
 class RunLog:
-    def __init__(self, run: Path, resumed_at: int) -> None:
+    def __init__(self, run: Path, resumed_at: int, loggers: Loggers, watch: Watch) -> None:
         """Removes what follows that step. At step 0, a run has nothing to keep."""
-        self._file, self._samples, last_kept = run / "metrics.jsonl", run / "samples", resumed_at or -1
-        self._log_to_tensorboard = tensorboard_log(run / "tensorboard", last_kept)
+        self._run, self._file, last_kept = run, run / METRICS_FILE, resumed_at or -1
+        self._loggers, self._watch = loggers, watch
         self.evaluations: dict[int, dict[str, float | None]] = {}  # by step
-        self._last_step = -1
+        self.last_step = -1
         if self._file.exists():
-            self._rewrite([row for row in self._rows() if row["step"] <= last_kept])
-        for file in self._samples.glob("step_*.jsonl"):
-            if (step := file.stem.removeprefix("step_")).isdecimal() and int(step) > last_kept:
-                file.unlink()
+            self._rewrite(kept := [row for row in read_metrics(run).rows if row["step"] <= last_kept])
+            for row in kept:  # they have had their warnings
+                watch.add(row["step"], row)
+        for step in sampled_steps(run):
+            if step > last_kept:
+                samples_file(run, step).unlink()
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         """A second call for the last step adds to its row."""
         row = for_json(metrics)
-        if step == self._last_step:
-            *earlier, last = self._rows()
+        if step == self.last_step:
+            *earlier, last = read_metrics(self._run).rows
             self._rewrite([*earlier, last | row])
         else:
             with writing(self._file), self._file.open("a") as file:
                 file.write(json.dumps({"step": step, **row}) + "\n")
             self._note({"step": step, **row})
-        self._log_to_tensorboard(step, metrics)
+        self._loggers.log(step, metrics)
+        for finding in self._watch.add(step, row):
+            warn("\n  ".join([finding.heading, *finding.details]))
 
     def write_samples(self, step: int, groups: Sequence[Group]) -> None:
         """The first groups of a step are a fair selection, since the prompts come shuffled."""
@@ -46,21 +52,16 @@ class RunLog:
             for group in groups[: max(1, MAX_SAVED_SAMPLES // len(groups[0].samples))]
             for sample in group.samples[:MAX_SAVED_SAMPLES]
         ]
-        with writing(file := self._samples / f"step_{step}.jsonl"):
-            self._samples.mkdir(exist_ok=True)
+        with writing(file := samples_file(self._run, step)):
+            file.parent.mkdir(exist_ok=True)
             file.write_text(_lines(rows))
+        self._loggers.log_samples(step, rows)
 
     def make_durable(self) -> None:
         """A checkpoint must not outlive the metrics of its steps."""
         if self._file.exists():
             sync(self._file)
-
-    def _rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self._file.read_bytes().splitlines():
-            with suppress(ValueError):  # a kill or a full disk has torn it
-                rows.append(json.loads(line))
-        return rows
+        self._loggers.catch_up()
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         with writing(self._file):
@@ -69,7 +70,7 @@ class RunLog:
             self._note(row)
 
     def _note(self, row: dict[str, Any]) -> None:
-        self._last_step = row["step"]
+        self.last_step = row["step"]
         if evaluation := {name: value for name, value in row.items() if name.startswith("eval/")}:
             self.evaluations[row["step"]] = evaluation
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rlcore.buffer.store import Store
-from rlcore.config.schema import BufferConfig
+from rlcore.config.schema.experience import BufferConfig
 from rlcore.controller.source import Demand, Source, State, Taken
 from rlcore.core.errors import SourceFailed
 from rlcore.core.trajectory import Group

@@ -17,6 +17,18 @@ class UserError(Exception):
 class RunError(Exception):
     """A run that cannot go on. If another process failed, the message holds its traceback."""
 
+    sign = "error"  # by which `rlcore doctor` knows its kind
+
+
+class OutOfSync(RunError):
+    """The engine does not hold the trainer's weights."""
+
+    sign = "weight_sync"
+
+
+class NotFinite(RunError):
+    sign = "gradient_not_finite"
+
 
 class SourceFailed(RunError):
     """No batch can be had. The ranks are well, so the last finished step can still be saved."""

@@ -2,17 +2,57 @@
 
 import importlib
 import importlib.util
+import pickle
+import re
 import sys
 import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self, cast
 
-from rlcore.core.errors import UserError, suggest
+from rlcore.core.errors import UserError, first_line, suggest
 
+OBJECT = "object"  # stands in place of the file, for a function that a program has passed to rlcore
 _LIBRARY = sysconfig.get_path("stdlib")
+_refusal: str | None = None
+
+
+class Pickled(str):
+    """The reference `object:NAME`, with the file from which another process gets the function."""
+
+    file: Path
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], file: Path) -> Self:
+        import cloudpickle
+
+        name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
+        try:
+            file.write_bytes(pickle.dumps((sys.path, cloudpickle.dumps(function))))
+        except Exception as error:  # what it refers to can raise anything
+            raise UserError(
+                f"the reward {name} runs in another process, and cannot be sent there: {first_line(error)}; "
+                "open connections, files and locks inside the function"
+            ) from None
+        reference = cls(f"{OBJECT}:{name}")
+        reference.file = file
+        return reference
+
+    def load(self, key: str) -> Any:
+        folders, function = pickle.loads(self.file.read_bytes())
+        sys.path += [folder for folder in folders if folder not in sys.path]
+        try:
+            return pickle.loads(function)
+        except Exception as error:
+            raise UserError(f"{key}={self} cannot be loaded in its process:\n{users_traceback(error)}") from None
+
+
+def refuse_users_code(reason: str) -> None:
+    """For the rest of this process's life."""
+    global _refusal
+    _refusal = reason
 
 
 def resolve_reference(reference: str) -> str:
@@ -26,6 +66,15 @@ def load_function(
 ) -> Callable[..., Any]:
     """A package is also looked for in `folder`, or else in the working folder. A file in `loaded` is not rerun."""
     source, _, name = reference.rpartition(":")
+    if _refusal:
+        raise UserError(f"{key}={reference}: {_refusal}")
+    if isinstance(reference, Pickled):
+        return cast(Callable[..., Any], reference.load(key))
+    if source == OBJECT:
+        raise UserError(
+            f"{key}={reference} was a Python object, which a recipe cannot hold; pass it again as `reward=`, "
+            f"or set {key}=file.py:function"
+        )
     if not source:
         raise UserError(f"{key}={reference} must be file.py:function or package.module:function")
     loaded = {} if loaded is None else loaded

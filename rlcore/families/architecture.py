@@ -110,6 +110,10 @@ class Architecture:
         ropes = {layer.rope for layer in self.attention}
         return {rope: rope.tables(positions, self.head_dim, dtype) for rope in ropes}
 
+    def kv_bytes(self, itemsize: int, tp: int = 1) -> int:
+        """Of one token's keys and values, on one of an engine's ranks."""
+        return 2 * self.layers * max(1, self.kv_heads // tp) * self.head_dim * itemsize
+
     def padded_vocab(self, tp: int) -> int:
         return -(-self.vocab // tp) * tp
 

@@ -1,6 +1,6 @@
 """Which layouts fit a model."""
 
-from rlcore.config.schema import SplitConfig
+from rlcore.config.schema.models import SplitConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rlcore.config.schema import LoraConfig
+from rlcore.config.schema.models import LoraConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import SliceMap

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlcore.config.schema import ModelConfig
+from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.core.user_code import load_function, users_traceback
 from rlcore.families import gemma3, llama, mistral, qwen2, qwen3, qwen3_moe

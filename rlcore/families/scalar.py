@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rlcore.config.schema import ModelConfig
+from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture
 from rlcore.families.registry import read_architecture

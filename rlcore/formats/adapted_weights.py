@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rlcore.config.schema import LoraConfig
+from rlcore.config.schema.models import LoraConfig
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora, lora_for

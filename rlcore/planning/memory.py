@@ -98,7 +98,7 @@ class Sizer:
 
     def _kv_cache(self, recipe: Recipe, placement: Placement, left: float) -> float:
         model, rollout, work = self.models["policy"], recipe.rollout, self.work
-        per_token = 2 * model.layers * model.head_dim * self.itemsize * max(1, model.kv_heads // placement.engine_tp)
+        per_token = model.kv_bytes(self.itemsize, placement.engine_tp)
         running = work.prompts * work.group_size * (1 + rollout.max_staleness)
         sequences = min(rollout.max_batch_size, math.ceil(running / placement.replicas))
         wanted = per_token * work.cached_tokens(sequences)

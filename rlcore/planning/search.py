@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from rlcore.cluster.placement import Devices, place
-from rlcore.config.schema import ParallelConfig, Recipe
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.models import ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
 from rlcore.families.layouts import check_split

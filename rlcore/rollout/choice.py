@@ -4,7 +4,7 @@ import re
 from importlib.metadata import PackageNotFoundError, version
 from itertools import filterfalse
 
-from rlcore.config.schema import RolloutConfig
+from rlcore.config.schema.experience import RolloutConfig
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, first_line
 from rlcore.core.imports import heavy_imports
 from rlcore.core.trajectory import TokenIds

@@ -10,7 +10,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from rlcore.compat.megatron_cpu import tensors_pass_for_cuda
 from rlcore.compat.megatron_optimizer import replace_fallbacks
-from rlcore.config.schema import OptimConfig
+from rlcore.config.schema.learning import OptimConfig
 from rlcore.trainer.gathering import Gathering
 
 MOMENTS, MASTER = ("exp_avg", "exp_avg_sq"), "param"  # Megatron's names

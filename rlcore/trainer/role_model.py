@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlcore.algorithms.objectives import LossInputs, Objective
-from rlcore.config.schema import OptimConfig
+from rlcore.config.schema.learning import OptimConfig
 from rlcore.core.batch import LossReport, Share, TrainSample
 from rlcore.core.trajectory import TokenValues
 from rlcore.formats.pretrained import Pretrained

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from rlcore.core.errors import RunError
+from rlcore.core.errors import OutOfSync
 from rlcore.families.slice_map import Slice, SliceMap, as_index
 from rlcore.families.tensors import Shape
 
@@ -22,7 +22,7 @@ def checked_for_completeness(stream: WeightStream, slice_map: SliceMap) -> Weigh
         missing[piece.hf_name] -= piece.numel
         yield piece, values
     if wrong := [name for name, count in missing.items() if count]:
-        raise RunError(f"the weight sync did not deliver exactly one copy of {', '.join(wrong[:5])}")
+        raise OutOfSync(f"the weight sync did not deliver exactly one copy of {', '.join(wrong[:5])}")
 
 
 def whole_tensors(stream: WeightStream, slice_map: SliceMap) -> NamedTensors:
@@ -46,5 +46,5 @@ def _assembled(stream: WeightStream, slice_map: SliceMap, room: Callable[[Shape,
             whole[as_index(piece.hf_region)].copy_(values)
             missing -= piece.numel
         if missing:  # whatever was in that memory would pass for this tensor's values
-            raise RunError(f"the weight sync did not deliver {name} whole")
+            raise OutOfSync(f"the weight sync did not deliver {name} whole")
         yield name, whole

@@ -9,7 +9,7 @@ from rlcore.algorithms.kl import adapted
 from rlcore.algorithms.registry import algorithm_for
 from rlcore.algorithms.shaping import shaped_batch, shaped_reward
 from rlcore.config.load import load_recipe
-from rlcore.config.schema import AlgorithmConfig
+from rlcore.config.schema.learning import AlgorithmConfig
 from rlcore.core.batch import annotated, samples_of
 from tests.support import formulas
 from tests.support.records import scored_group

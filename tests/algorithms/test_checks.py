@@ -5,7 +5,7 @@ import pytest
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.config.keys import all_keys
 from rlcore.config.load import load_recipe, to_yaml
-from rlcore.config.schema import ALGORITHM_DEFAULTS
+from rlcore.config.schema.learning import ALGORITHM_DEFAULTS
 from rlcore.core.errors import UserError
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from rlcore.algorithms.schedules import learning_rate
-from rlcore.config.schema import OptimConfig
+from rlcore.config.schema.learning import OptimConfig
 
 
 @pytest.mark.parametrize(

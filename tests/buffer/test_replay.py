@@ -5,7 +5,7 @@ import pytest
 
 from rlcore.buffer.priorities import Priority
 from rlcore.buffer.replay import Held, ReplayQueue
-from rlcore.config.schema import BufferConfig
+from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
 from tests.support.records import scored_group
 from tests.support.tasks import user_file

@@ -11,7 +11,7 @@ import sqlalchemy
 
 from rlcore.buffer.records import record_of
 from rlcore.buffer.store import Fit, Store
-from rlcore.config.schema import BufferConfig
+from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
 from rlcore.core.trajectory import Group, Sample, Score, Trajectory
 from rlcore.core.urls import Url, is_url

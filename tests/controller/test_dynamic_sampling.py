@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlcore.config.schema import DynamicSamplingConfig
+from rlcore.config.schema.learning import DynamicSamplingConfig
 from rlcore.controller.dynamic_sampling import DynamicSampling, GroupFilter
 from rlcore.controller.source import Demand, Taken
 from rlcore.core.errors import RunError

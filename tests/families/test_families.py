@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlcore.config.schema import LoraConfig, ModelConfig, ParallelConfig
+from rlcore.config.schema.models import LoraConfig, ModelConfig, ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.families.layouts import check_has_experts, check_split, layout_for
 from rlcore.families.lora import lora_for

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlcore.config.schema import ModelConfig, ParallelConfig
+from rlcore.config.schema.models import ModelConfig, ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.families.layouts import check_split, layout_for
 from rlcore.families.registry import read_architecture

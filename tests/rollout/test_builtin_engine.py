@@ -11,7 +11,6 @@ from rlcore.families.slice_map import SliceMap
 from rlcore.rollout.builtin.batch import Batch
 from rlcore.rollout.builtin.decoder import Decoder
 from rlcore.rollout.builtin.engine import BuiltinEngine
-from rlcore.rollout.builtin.kv_cache import token_bytes
 from rlcore.rollout.builtin.sampling import sample_tokens
 from rlcore.weights.streams import checked_for_completeness
 from tests.support import families, oracle, tiny
@@ -26,7 +25,7 @@ def engine_for(tiny_model, device_type, monkeypatch):
     def build(folder=tiny_model, max_batch_size=64, cache_tokens=10**6, vocab=101):
         model = pretrained(folder).architecture
         decoder = Decoder(model, vocab, torch.float32, torch.device(device_type))
-        engine = BuiltinEngine(decoder, text_of, max_batch_size, cache_tokens * token_bytes(model, torch.float32))
+        engine = BuiltinEngine(decoder, text_of, max_batch_size, cache_tokens * model.kv_bytes(4))
         engine.load_weights(stream(folder), version=0)
         return engine
 

@@ -4,7 +4,7 @@ from importlib.metadata import PackageNotFoundError
 
 import pytest
 
-from rlcore.config.schema import RolloutConfig
+from rlcore.config.schema.experience import RolloutConfig
 from rlcore.core.errors import UserError
 from rlcore.rollout.choice import choose_engine
 from tests.support.workers import pretrained

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.tasks.chat import ChatFormat
 from rlcore.tasks.data.examples import ExampleParser

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.tasks.data import ages
 from rlcore.tasks.data.sources import read_rows, resolve_path

@@ -1,7 +1,7 @@
 import pytest
 import sqlalchemy as sql
 
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.urls import Url
 from rlcore.tasks.data.sources import read_rows

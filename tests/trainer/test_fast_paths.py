@@ -12,7 +12,7 @@ from rlcore.algorithms.objectives import needs_advantages
 from rlcore.cluster.kernels import choose_kernels
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.config.load import load_recipe
-from rlcore.config.schema import ModelConfig
+from rlcore.config.schema.models import ModelConfig
 from rlcore.controller.balance import Balancer
 from rlcore.controller.remote_model import RemoteModel
 from rlcore.core.batch import mean_metrics

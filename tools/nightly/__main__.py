@@ -20,7 +20,7 @@ from statistics import median
 
 import torch
 
-from rlcore import __version__
+from rlcore.core.version import __version__
 from rlcore.families.registry import read_architecture
 from rlcore.formats.hf_folder import WEIGHTS_FILE, write_json
 from rlcore.formats.random_model import write_random_model

@@ -13,7 +13,6 @@ from rlcore.core.errors import RunError
 from rlcore.families.slice_map import Slice
 from rlcore.rollout.builtin.batch import Batch
 from rlcore.rollout.builtin.decoder import Decoder
-from rlcore.rollout.builtin.kv_cache import token_bytes
 from rlcore.rollout.builtin.sampling import sample_tokens
 from rlcore.rollout.generation import Detokenize, Generation
 
@@ -26,7 +25,7 @@ class BuiltinEngine:
     def __init__(self, decoder: Decoder, detokenize: Detokenize, max_batch_size: int, cache_bytes: int) -> None:
         self._decoder, self._detokenize = decoder, detokenize
         self._max_batch_size = max_batch_size
-        self._max_cache_tokens = cache_bytes // token_bytes(decoder.model, decoder.dtype)
+        self._max_cache_tokens = cache_bytes // decoder.model.kv_bytes(decoder.dtype.itemsize)
         self._batch = Batch(decoder)
         self._waiting: deque[Generation] = deque()
         self._finished: list[Completion] = []

@@ -24,10 +24,6 @@ class Shape(NamedTuple):
         return self.rows * self.capacity
 
 
-def token_bytes(model: Architecture, dtype: torch.dtype) -> int:
-    return 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
-
-
 class Slab:
     """Per layer, a dense tensor [2, rows, kv_heads, capacity, head_dim]. The rows in use come first."""
 

@@ -12,7 +12,7 @@ from rlcore.compat.vllm_models import attention_as_declared, experts_unpacked
 from rlcore.compat.vllm_setup import leave_process_groups_to_us, starting_vllm
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
-from rlcore.core.errors import RunError, UserError
+from rlcore.core.errors import OutOfSync, RunError, UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
@@ -66,9 +66,9 @@ class VllmEngine:
         with experts_unpacked(self._model, self._device):
             loaded = self._model.load_weights(whole_tensors_in_turn(stream, self._slice_map, self._dtype, self._device))
         if missed := [name for name, _ in self._model.named_parameters() if name not in loaded]:
-            raise RunError(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
+            raise OutOfSync(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
         if not self._vllm.reset_prefix_cache():
-            raise RunError("vLLM could not clear its prefix cache after the weight sync")
+            raise OutOfSync("vLLM could not clear its prefix cache after the weight sync")
         self._version = version
 
     def submit(self, requests: Sequence[Request]) -> None:

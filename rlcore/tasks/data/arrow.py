@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rlcore.config.task_schema import Location
+from rlcore.config.schema.tasks import Location
 from rlcore.core.errors import UserError, first_line, suggest
 
 Rows = Iterator[tuple[str, dict[str, Any]]]

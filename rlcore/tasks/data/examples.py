@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Group, Sample, Trajectory
 from rlcore.monitor.console import warn

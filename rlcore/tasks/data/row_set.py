@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from rlcore.config.task_schema import CurriculumConfig, DataConfig
+from rlcore.config.schema.tasks import CurriculumConfig, DataConfig
 from rlcore.core.errors import UserError, first_line
 from rlcore.tasks.data.lines import SizeLimit
 from rlcore.tasks.data.rows import Row, column

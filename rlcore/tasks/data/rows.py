@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, first_line
 from rlcore.tasks.chat import ChatFormat, Message
 
 Row = dict[str, Any]
 ABSENT: Any = object()
+TITLE_ADVICE = "if that is a title above the header, remove it"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
@@ -39,7 +40,7 @@ def missing_column(row: Row, name: str, key: str, where: str) -> UserError:
     if alike := spelled_otherwise(row, name):
         return UserError(f"{where} has no column {name!r}, but has {alike!r}; rename it, or set {key} to that")
     listed = ", ".join(f"{each!r:.60}" for each in names[:30]) + ", ..." * (len(names) > 30)
-    title = "; if that is a title above the header, remove it" * (len(names) == 1 and " " in listed)
+    title = f"; {TITLE_ADVICE}" * (len(names) == 1 and " " in listed)
     return UserError(f"{where} has no column {name!r}; set {key} to one of: {listed or '(none)'}{title}")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcore.config.task_schema import DataConfig
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.core.urls import Url
 from rlcore.core.user_code import load_function, users_traceback

@@ -11,10 +11,10 @@ from typing import Any
 
 from rlcore.core.errors import UserError
 from rlcore.tasks.data.lines import SizeLimit, read_lines
+from rlcore.tasks.data.rows import TITLE_ADVICE
 
 _SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}  # each as an override spells it
 _CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
-_TITLE = "if that is a title above the header, remove it"
 
 
 def read_table(path: Path, limit: SizeLimit, separator: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -28,7 +28,9 @@ def read_table(path: Path, limit: SizeLimit, separator: str) -> Iterator[tuple[s
         if not names:
             names = _column_names(cells, where, limit.key, separator)
         elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            remedy = _TITLE if len(names) == 1 else f"put a cell that holds {separator!r} or a line break in quotes"
+            remedy = (
+                TITLE_ADVICE if len(names) == 1 else f"put a cell that holds {separator!r} or a line break in quotes"
+            )
             raise UserError(
                 f"{where} has {len(cells)} cell(s), and line {first} names {len(names)} column(s); {remedy}"
             )

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rlcore.config.schema.tasks import DataConfig
 from rlcore.config.sets import SetSpec
-from rlcore.config.task_schema import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import TokenIds
 from rlcore.tasks.chat import ChatFormat, Message, opened_thought

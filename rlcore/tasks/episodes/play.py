@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from rlcore.config.task_schema import WorkflowConfig
+from rlcore.config.schema.tasks import WorkflowConfig
 from rlcore.core.user_code import users_traceback
 from rlcore.tasks.episodes.episode import Episode, EpisodeState, LimitReached
 from rlcore.tasks.episodes.workflow import Workflow

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
-from rlcore.config.schema import RewardConfig
+from rlcore.config.schema.tasks import RewardConfig
 from rlcore.config.sets import RewardPart
 from rlcore.tasks.scoring.conventions import RewardInputs
 from rlcore.tasks.scoring.function import Failure, Needs, Result

@@ -1,0 +1,5 @@
+# @package _global_
+# A learning rate that warms up, and then decays.
+optim:
+  schedule: cosine
+  warmup_steps: 10

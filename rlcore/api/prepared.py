@@ -1,0 +1,50 @@
+"""All that a run reads and checks before it fetches weights or writes a file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlcore.algorithms.checks import checked_algorithm
+from rlcore.algorithms.registry import Algorithm
+from rlcore.api.experience import check_store_suffices, open_store, replay_queue
+from rlcore.api.launch import launcher_for
+from rlcore.api.preflight import PlacedModels, check_critic_context, place_models, with_absolute_paths
+from rlcore.api.run_data import DataReader, RunData, reward_pool
+from rlcore.api.summary import settle_length
+from rlcore.buffer.replay import ReplayQueue
+from rlcore.buffer.store import Store
+from rlcore.cluster.launcher import Launcher
+from rlcore.config.schema import Recipe
+from rlcore.core.stop import StopRequest
+from rlcore.formats.checkpoint import by_step
+from rlcore.monitor.loggers.fan_out import Makers, logger_makers
+
+
+@dataclass(frozen=True)
+class Prepared:
+    launcher: Launcher
+    placed: PlacedModels
+    algorithm: Algorithm
+    data: RunData
+    store: Store | None
+    replay: ReplayQueue | None  # empty; each attempt takes a copy
+    loggers: Makers
+
+
+@contextmanager
+def prepared(recipe: Recipe, path: Path, stop: StopRequest) -> Iterator[Prepared]:
+    """`path` is the run's folder."""
+    recipe = with_absolute_paths(recipe)
+    with launcher_for(recipe, stop) as launcher, reward_pool(recipe, stop.check) as pool:
+        algorithm = checked_algorithm(recipe)
+        placed = place_models(recipe, algorithm.roles, launcher.devices, launcher.name)
+        recipe = placed.recipe
+        replay, loggers = replay_queue(recipe), logger_makers(recipe.log)
+        store = open_store(recipe, placed.models, stop.check)
+        data = DataReader(recipe, placed.models["policy"], pool).read()
+        settle_length(recipe, data, store)
+        if store and recipe.run.mode == "train" and not by_step(path):
+            check_store_suffices(recipe, store)
+        check_critic_context(placed, data.longest_trained)
+        yield Prepared(launcher, placed, algorithm, data, store, replay, loggers)

@@ -1,0 +1,1 @@
+"""`rlcore sweep`: a run for each of several settings, and their ranking."""

@@ -1,0 +1,97 @@
+"""The models of a run, and how they are split over devices."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from omegaconf import MISSING
+
+from rlcore.config.rules import NOT_EMPTY, Rule, above, at_least, at_most, one_of, setting
+
+
+@dataclass
+class LoraConfig:
+    rank: int = setting(0, at_least(0), at_most(4096), basic=True)
+    """Above 0, only a LoRA adapter is trained."""
+    alpha: float | None = setting(None, above(0))
+    """The adapter is scaled by alpha / rank; null is twice the rank."""
+    targets: list[str] = setting(["all-linear"], NOT_EMPTY)
+    """The linear layers to adapt."""
+
+
+@dataclass
+class ModelConfig:
+    path: str = setting(MISSING, NOT_EMPTY, basic=True)
+    """A Hugging Face name or folder, or a Megatron checkpoint."""
+    dtype: str = setting("auto", one_of("auto", "float32", "bfloat16"))
+    """`auto` is bf16 where the hardware has it. Gradients, master weights and Adam's state are always fp32."""
+    kernels: str = setting("auto", one_of("auto", "pytorch", "transformer_engine", "apex"))
+    """Whose norms, linear layers and optimizer run on GPUs; `auto` takes the fastest that is installed."""
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+    """Changes to `config.json`."""
+    ignore_config_fields: list[str] = setting([])
+    """Unknown fields of `config.json` that you know to be harmless."""
+    chat_template: str | None = setting(None, NOT_EMPTY)
+    """A Jinja template, or its file, in place of the model's own."""
+    families: dict[str, str] = field(default_factory=dict)
+    """`model_type` to `file.py:function` or `package.module:function`."""
+    trust_remote_code: bool = False
+    """Let transformers and vLLM run the Python files in a model's folder."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+
+@dataclass
+class SplitConfig:
+    tp: int = setting(1, at_least(1))
+    """Tensor-parallel size."""
+    pp: int = setting(1, at_least(1))
+    """Pipeline stages."""
+    dp: int | None = setting(None, at_least(1))
+    """Data-parallel size; null fills torchrun's processes or the GPUs. On CPUs under Ray it is 1, or as many as the
+    experts and a colocated `rollout.tp` need."""
+    sequence_parallel: bool = False
+    """Split the norms' and residuals' tokens over TP; always on for a model with experts."""
+    stage_layers: list[int] | None = setting(None, at_least(1))
+    """Layers of each of the `pp` x `vpp` stages, in the model's order; null is even, with spare layers on the first
+    stages."""
+    vpp: int = setting(1, at_least(1))
+    """Interleaved stages on each pipeline rank."""
+    ep: int = setting(1, at_least(1))
+    """Expert-parallel size."""
+    expert_tp: int = setting(1, at_least(1))
+    """Tensor-parallel size of each expert."""
+
+    @property
+    def dp_step(self) -> int:
+        """DP must be a multiple of this, for the ranks of a stage to hold whole copies of the experts."""
+        return math.lcm(self.tp, self.ep * self.expert_tp) // self.tp
+
+
+@dataclass
+class ParallelConfig(SplitConfig):
+    threads: int | None = setting(None, at_least(1))
+    """Threads per rank; null shares out the physical cores."""
+
+
+@dataclass
+class SideModelConfig:
+    """A model beside the policy."""
+
+    path: str | None = setting(None, NOT_EMPTY)
+    """A Hugging Face name or folder. For a critic, null is `model.path`, also after an SFT warm-up."""
+    placement: str = setting("colocated", one_of("colocated", "separate"))
+    """On the policy's ranks, or on Ray on further ones."""
+    parallel: SplitConfig = field(default_factory=SplitConfig)
+    """The layout of a separate one."""
+
+
+class SideModel(NamedTuple):
+    key: str
+    config: SideModelConfig
+    whose: str  # for messages
+
+
+@dataclass
+class RewardModelConfig(SideModelConfig):
+    weight: float = setting(1.0, Rule(lambda weight: weight != 0, "must not be 0"))
+    """Multiplies its score."""

@@ -1,0 +1,104 @@
+"""Where a run goes, and what it saves and logs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlcore.config.rules import NOT_EMPTY, Rule, above, at_least, at_most, below, one_of, setting
+
+_DEADLINE = above(0), at_most(500_000)  # below the timeout of a collective
+
+
+@dataclass
+class RayConfig:
+    address: str | None = setting(None, NOT_EMPTY)
+    """`HOST:PORT` or `auto`, to join a running cluster."""
+    min_nodes: int = setting(1, at_least(1))
+    """Wait until the cluster has this many nodes."""
+    wait_seconds: float = setting(60.0, above(0), below(1_000_000))
+    """How long to wait for nodes, and for free devices."""
+
+
+@dataclass
+class CheckpointConfig:
+    enabled: bool = True
+    """False saves none, so the run cannot resume or restart."""
+    every: int = setting(50, at_least(0))
+    """Steps between saves, or 0 for none; there is always one at a stop and at the end."""
+    keep: int | None = setting(2, Rule(lambda count: count > 0, "must be at least 1, or null to keep all"))
+    """How many of the newest stay; null keeps all."""
+    best: str | None = setting(None, NOT_EMPTY)
+    """An evaluation's metric, such as `eval/heldout/accuracy`, by which the best one stays too."""
+    best_mode: str = setting("auto", one_of("auto", "max", "min"))
+    """Which end of that metric is best; `auto` is `min` only for a loss."""
+    overlap: bool = False
+    """Write in the background, from a copy in the CPU's memory."""
+    start_from: str | None = setting(None, NOT_EMPTY)
+    """A checkpoint or run folder whose whole state a new run takes over."""
+
+
+@dataclass
+class WandbConfig:
+    project: str | None = setting(None, NOT_EMPTY)
+    """Set, it turns on Weights & Biases."""
+    entity: str | None = setting(None, NOT_EMPTY)
+    """The team or user; null is your default."""
+    name: str | None = setting(None, NOT_EMPTY)
+    """The run's name there; null is that of its folder."""
+    group: str | None = setting(None, NOT_EMPTY)
+    """Shows several runs together; in a sweep, null is the sweep's name."""
+    tags: list[str] = setting([], NOT_EMPTY)
+    """The run's tags there."""
+    mode: str | None = setting(None, one_of("online", "offline"))
+    """`offline` only writes to the run's folder, for `wandb sync`; null follows `WANDB_MODE`."""
+
+
+@dataclass
+class LogConfig:
+    tensorboard: bool = True
+    """Write `tensorboard/` in the run's folder."""
+    custom: list[str] = setting([], NOT_EMPTY)
+    """Your own loggers, each `file.py:Class` or `package.module:Class`."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Further keyword arguments for them."""
+    samples: int = setting(8, at_least(0), at_most(256))
+    """How many of a step's samples the loggers get."""
+    samples_every: int = setting(10, at_least(1))
+    """Steps between those; the first step's are always logged."""
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+@dataclass
+class DeadlineConfig:
+    start: float = setting(3600.0, *_DEADLINE)
+    """Seconds for the ranks to build and load their models."""
+    rollout: float = setting(1800.0, *_DEADLINE)
+    """Seconds for an engine to answer one call."""
+    forward: float = setting(7200.0, *_DEADLINE)
+    """Seconds for one forward pass over a batch."""
+    update: float = setting(7200.0, *_DEADLINE)
+    """Seconds for one mini-batch."""
+    weight_sync: float = setting(1800.0, *_DEADLINE)
+    """Seconds for one sync."""
+    save: float = setting(3600.0, *_DEADLINE)
+    """Seconds for a checkpoint, or `final/`."""
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(None, NOT_EMPTY)
+    """A new or empty folder, or that of a run to resume; null is `runs/<recipe>-<id>`, with Slurm's job id or else a
+    unique one."""
+    mode: str = setting("both", one_of("both", "explore", "train"))
+    """`explore` only generates into `buffer.store`, and `train` only trains on it."""
+    allow_changes: bool = False
+    """Resume although the model, the algorithm or the data differ."""
+    max_restarts: int = setting(3, at_least(0))
+    """On Ray, how often one command starts failed workers anew."""
+    max_minutes: float | None = setting(None, above(0))
+    """Save and stop after this time."""
+    margin_minutes: float = setting(5.0, above(0))
+    """Save and stop this long before a Slurm allocation ends, but not in the first half of it."""
+    profile_steps: list[int] = setting([], at_least(1))
+    """The steps of which each rank writes a trace."""
+    deadline: DeadlineConfig = field(default_factory=DeadlineConfig)
+    """A call to the ranks that takes longer counts as a hang."""

@@ -1,0 +1,127 @@
+"""Signs that a part of the run is broken, or that its numbers are unsound."""
+
+from statistics import median
+
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.learning import STALE_WEIGHT_CAP
+from rlcore.monitor.diagnosis.finding import Symptom
+from rlcore.monitor.diagnosis.history import History, Series
+
+_LARGE_SHARE = 0.05
+_NO_LEARNING = ("diverged", "no_signal", "flat_reward", "entropy_collapse", "idle_critic", "reward_swings")
+
+
+def lower_lr(recipe: Recipe, factor: float) -> dict[str, object]:
+    """A rate far above what any model takes comes down to a usual one at once."""
+    return {"optim.lr": min(recipe.optim.lr / factor, 2e-4 if recipe.model.lora.rank else 2e-5)}
+
+
+def out_of_sync(recipe: Recipe, since: int, evidence: str) -> Symptom:
+    advice = (
+        "The engine does not sample from the weights that are trained. `rlcore verify MODEL` with the run's layout "
+        "and engine shows which side is wrong."
+    )
+    suspects = {
+        "rollout.max_logprob_gap": (recipe.rollout.max_logprob_gap, None),
+        "model.dtype": (recipe.model.dtype == "bfloat16", "float32"),
+        "rollout.engine": (recipe.rollout.engine == "vllm" and recipe.rollout.tp == 1, "builtin"),
+    }
+    overrides = {key: value for key, (is_suspect, value) in suspects.items() if is_suspect}
+    explains = (*_NO_LEARNING, "stale_samples", "cut_off", "gradient_spikes")
+    return Symptom(since, evidence, advice, dict(overrides) or {"train.deterministic": True}, explains)
+
+
+def weight_sync(history: History, recipe: Recipe) -> Symptom | None:
+    error = history["actor/logprob_error"]
+    if recipe.run.mode == "train" or not error:  # other weights may have drawn a store's groups
+        return None
+    limit, recent = 1.001, error.last(1)
+    if recipe.model.dtype != "float32":  # rounding differs from model to model, so the first steps set the limit
+        limit, recent = 1 + min(max(2 * (max(error[:3].values) - 1), 0.05), 0.25), error.last(5)
+    if not recent or min(recent.values) <= limit:
+        return None
+    evidence = f"actor/logprob_error is {median(recent.values):.4g} in {recent.span}, and should be under {limit:.4g}."
+    return out_of_sync(recipe, recent.steps[0], evidence)
+
+
+def failing_reward(recipe: Recipe, since: int, evidence: str) -> Symptom:
+    advice = (
+        "Such samples are left out, so the model learns nothing about them. The run's output has the first "
+        "traceback, and `rlcore check` tries the reward on the data. More time and retries help only a slow or "
+        "remote reward."
+    )
+    reward = recipe.reward
+    overrides: dict[str, object] = {"reward.timeout": min(4 * reward.timeout, 3600), "reward.retries": 3}
+    return Symptom(since, evidence, advice, overrides if reward.name or reward.parts else {}, _NO_LEARNING)
+
+
+def reward_failures(history: History, recipe: Recipe) -> Symptom | None:
+    names = [name for name in history.row if name.endswith("/reward_failures") and name.count("/") <= 2]
+    for name in (name for name in names if history.row[name]):
+        return failing_reward(recipe, history.step, f"{name} is {history.row[name]:g} at step {history.step}.")
+    return None
+
+
+def broken_gradient(recipe: Recipe, since: int, evidence: str) -> Symptom:
+    advice = "Such an update is skipped. The usual causes are too high a learning rate, and a loss of your own."
+    return Symptom(since, evidence, advice, lower_lr(recipe, 10), (*_NO_LEARNING, "gradient_spikes"))
+
+
+def gradient_not_finite(history: History, recipe: Recipe) -> Symptom | None:
+    for name in ("actor/grad_norm", "critic/grad_norm"):
+        if name in history.row and history[name].steps[-1:] != [history.step]:
+            found = broken_gradient(recipe, history.step, f"{name} is not finite at step {history.step}.")
+            lower = {"critic.optim.lr": recipe.critic.optim.lr / 10} if name.startswith("critic") else found.overrides
+            return found._replace(overrides=dict(lower))
+    return None
+
+
+def gradient_spikes(history: History, recipe: Recipe) -> Symptom | None:
+    """A step whose groups are all constant has no gradient, and says nothing about the usual size."""
+    norms = history["actor/grad_norm"] if recipe.is_supervised else history.in_rl("actor/grad_norm")
+    earlier = [norm for norm in norms[-41:-1].values if norm > 0]
+    if len(earlier) < 8 or norms.steps[-1] != history.step:
+        return None
+    norm, usual = norms.values[-1], median(earlier)
+    if norm <= 10 * usual:
+        return None
+    evidence = f"actor/grad_norm is {norm:.3g} at step {history.step}, {norm / usual:.0f} times its recent median."
+    advice = "One batch can undo much training. Look at that step's samples for an extreme reward or reply."
+    return Symptom(
+        history.step, evidence, advice, lower_lr(recipe, 2) if recipe.optim.clip_grad else {"optim.clip_grad": 1}
+    )
+
+
+def _large_share(shares: Series) -> Series | None:
+    recent = shares.last(5)
+    return recent if recent and median(recent.values) > _LARGE_SHARE else None
+
+
+def policy_drift(history: History, recipe: Recipe) -> Symptom | None:
+    if not (recent := _large_share(history["actor/importance_weight/outside"])):
+        return None
+    evidence = f"actor/importance_weight/outside is {recent.mean:.1%} in {recent.span}."
+    train = recipe.train
+    if train.minibatches * train.update_epochs == 1:
+        advice = "With one update per step, two passes over the same weights disagree, as a model's experts can."
+        return Symptom(recent.steps[0], evidence, advice, {"train.deterministic": True})
+    key = "update_epochs" if train.update_epochs > 1 else "minibatches"
+    advice = "That share of tokens became over twice or under half as likely within one step; take fewer updates."
+    return Symptom(recent.steps[0], evidence, advice, {f"train.{key}": getattr(train, key) // 2})
+
+
+def stale_samples(history: History, recipe: Recipe) -> Symptom | None:
+    if not (recent := _large_share(history["actor/behave_imp_weight/outside"])):
+        return None
+    evidence = f"actor/behave_imp_weight/outside is {recent.mean:.1%} in {recent.span}."
+    if oldest := max(history["buffer/max_staleness"][-5:].values, default=0):
+        evidence += f" buffer/max_staleness is {oldest:g}."
+    overrides: dict[str, object] = {}
+    if not recipe.algorithm.behave_imp_weight_cap:
+        overrides["algorithm.behave_imp_weight_cap"] = STALE_WEIGHT_CAP
+    if recipe.algorithm.behave_imp_weight_mode == "none":
+        overrides["algorithm.behave_imp_weight_mode"] = "drop"
+    if recipe.rollout.max_staleness > 1:
+        overrides["rollout.max_staleness"] = recipe.rollout.max_staleness // 2
+    advice = "That share of tokens is over twice or under half as likely now as when it was drawn."
+    return Symptom(recent.steps[0], evidence, advice, overrides or lower_lr(recipe, 2))

@@ -1,0 +1,48 @@
+"""What the doctor reports."""
+
+import shlex
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Symptom(NamedTuple):
+    """What a sign returns while it holds."""
+
+    since: int
+    evidence: str
+    advice: str
+    overrides: dict[str, object]
+    explains: tuple[str, ...] = ()  # the signs that would follow from this one
+
+
+@dataclass(frozen=True)
+class Finding:
+    sign: str
+    title: str
+    since: int
+    evidence: str
+    advice: str
+    overrides: tuple[str, ...]
+    until: int | None = None  # the last step at which it held, if it has passed
+    follows_from: str | None = None  # another finding's sign
+
+    @property
+    def heading(self) -> str:
+        if self.until is None:
+            return f"{self.title}, since step {self.since}"
+        steps = f"at step {self.since}" if self.until == self.since else f"from step {self.since} to {self.until}"
+        return f"{self.title}, {steps}"
+
+    @property
+    def details(self) -> list[str]:
+        to_try = [f"Try: {shlex.join(self.overrides)}"] if self.overrides else []
+        return [*self.evidence.splitlines(), self.advice, *to_try]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The error that has ended a run, as run.json keeps it."""
+
+    step: int
+    sign: str
+    message: str

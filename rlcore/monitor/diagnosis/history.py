@@ -1,0 +1,85 @@
+"""A run's metrics up to some step. The signs look only at its ends, so a check costs the same at any length."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean, median
+
+Row = Mapping[str, float | None]  # a line of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, part: slice) -> "Series":
+        return Series(self.steps[part], self.values[part])
+
+    def last(self, count: int) -> "Series":
+        """Empty until there are that many."""
+        return self[-count:] if len(self) >= count else Series()
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.values)
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of one value around the trend."""
+        return math.sqrt(fmean([(b - a) * (b - a) for a, b in pairwise(self.values)] or [0]) / 2)
+
+    @property
+    def noise_between_jumps(self) -> float:
+        """The same for normal noise, by the median."""
+        return median([abs(b - a) for a, b in pairwise(self.values)] or [0]) / 0.954
+
+    @property
+    def span(self) -> str:
+        return f"steps {self.steps[0]} to {self.steps[-1]}" if len(self) > 1 else f"step {self.steps[0]}"
+
+
+class History:
+    def __init__(self) -> None:
+        self.step = -1
+        self.row: Row = {}  # of that step
+        self._series: dict[str, Series] = defaultdict(Series)
+        self._trained: dict[str, Series] = defaultdict(Series)
+
+    def add(self, step: int, row: Row) -> None:
+        self.step, self.row = step, row
+        is_trained = "rollout/reward" in row and "actor/lr" in row
+        for name, value in row.items():
+            if value is not None and math.isfinite(value):
+                for series in [self._series[name], *([self._trained[name]] if is_trained else [])]:
+                    series.steps.append(step)
+                    series.values.append(value)
+
+    def __getitem__(self, name: str) -> Series:
+        return self._series[name]
+
+    def in_rl(self, name: str) -> Series:
+        """Without a warm-up of the policy or the critic, in which no reward can rise."""
+        return self._trained[name]
+
+    @property
+    def reward(self) -> Series:
+        return self.in_rl("rollout/reward")
+
+    @property
+    def reward_has_risen(self) -> bool:
+        return has_risen(self.reward)
+
+
+def has_risen(series: Series) -> bool:
+    """Its last third is above its first by more than chance would explain."""
+    count = min(len(series) // 3, 50)
+    if not count:
+        return False
+    noise = math.hypot(series[: 2 * count].noise, series[-2 * count :].noise)
+    return series[-count:].mean - series[:count].mean > 1.5 * noise / math.sqrt(count)

@@ -1,0 +1,203 @@
+"""Signs that a sound run learns nothing, or the wrong thing. docs/troubleshooting.md lists their thresholds."""
+
+import math
+from statistics import median
+
+from rlcore.config.schema import Recipe
+from rlcore.monitor.diagnosis.fault_signs import lower_lr
+from rlcore.monitor.diagnosis.finding import Symptom
+from rlcore.monitor.diagnosis.history import History, Series, has_risen
+
+PATIENCE = 20  # steps: a small batch's reward can wander for half as many before it rises
+STAGNATION = ("flat_reward", "idle_critic", "entropy_collapse")
+
+
+def _scale(history: History, recipe: Recipe) -> float:
+    """Of a good reward."""
+    return max([abs(recipe.reward.pass_score), *map(abs, history.reward[-100:].values)]) or 1.0
+
+
+def _stagnates(history: History, recipe: Recipe) -> bool:
+    """Under a curriculum the tasks get harder, so the reward need not rise."""
+    return len(history.reward) >= PATIENCE and not history.reward_has_risen and not recipe.data.curriculum.name
+
+
+def _change(name: str, series: Series, count: int) -> str:
+    first, last = series[:count], series[-count:]
+    return f"{name} went from {first.mean:.3g} in {first.span} to {last.mean:.3g} in {last.span}."
+
+
+def diverged(history: History, recipe: Recipe) -> Symptom | None:
+    if len(history.reward) <= 5 or not (evidence := _fall_of_reward(history, recipe) or _jump_of_entropy(history)):
+        return None
+    advice = f"The updates damage the model; optim.lr={recipe.optim.lr:g} is probably too high."
+    effects = ("no_signal", "cut_off", "length_growth", "gradient_spikes", "reward_swings", "policy_drift")
+    return Symptom(history.reward.steps[-5], evidence, advice, lower_lr(recipe, 10), (*STAGNATION, *effects))
+
+
+def _fall_of_reward(history: History, recipe: Recipe) -> str | None:
+    """From the first two steps too, within which far too high a rate ruins a model."""
+    reward, scale = history.reward, _scale(history, recipe)
+    recent, earlier, start = reward[-5:], reward[-105:-5], reward[:-5][:2]
+    noise = reward[max(2, len(reward) - 40) :].noise_between_jumps
+    levels = [(earlier[at : at + 5], 0.25 * scale) for at in range(0, len(earlier) - 4, 5)]
+    for level, least in [(start, max(0.1 * scale, 0.5 * abs(start.mean))), *levels]:
+        chance = 4 * max(noise, recent.noise) * math.sqrt(1 / 5 + 1 / len(level))
+        if level.mean - max(recent.values) > max(least, chance) and not recipe.data.curriculum.name:
+            return f"rollout/reward fell from {level.mean:.3g} in {level.span} to {recent.mean:.3g} in {recent.span}."
+    return None
+
+
+def _jump_of_entropy(history: History) -> str | None:
+    """Upwards at any time; to nearly nothing only within the first updates, since learning takes it there too."""
+    entropy = history.in_rl("actor/entropy")
+    if len(entropy) <= 5 or history.reward_has_risen:
+        return None
+    start, recent = entropy.values[0], entropy[-5:]
+    if min(recent.values) > 1.5 * start + 0.3 or max([*entropy[3:8].values, *recent.values]) < 0.05 * start:
+        return f"actor/entropy went from {start:.3g} to {recent.mean:.3g} in {recent.span}; the reward did not rise."
+    return None
+
+
+def no_signal(history: History, recipe: Recipe) -> Symptom | None:
+    reward, constant = history["rollout/reward"], history["rollout/zero_advantage_ratio"]
+    never_differed = len(reward) >= 3 and len({*reward[:10].values, *reward[-10:].values}) == 1
+    if never_differed and min(constant[-10:].values, default=1) == 1 and (constant or len(reward) >= 10):
+        recent, evidence = reward, f"Every sample of {reward.span} has the reward {reward.values[0]:.4g}."
+        advice = "The reward function may be constant; `rlcore check` tries it on right and wrong replies. Or the "
+    elif (recent := constant.last(10)) and recent.mean >= 0.95 and not has_risen(reward):
+        evidence = f"rollout/zero_advantage_ratio is {recent.mean:.0%} in {recent.span}, and the reward has not risen."
+        advice = "A group of equal rewards gives no gradient. The "
+    else:
+        return None
+    if reward[-10:].mean >= 0.9 * recipe.reward.pass_score > 0:
+        advice += "tasks are too easy for this model: take harder ones."
+    else:
+        advice += "tasks are too hard for this model: take easier ones, more samples, or an SFT warm-up (sft.steps)."
+    overrides = {
+        "algorithm.group_size": 2 * recipe.algorithm.group_size,
+        "rollout.temperature": 1.2 * recipe.rollout.temperature,
+    }
+    return Symptom(recent.steps[0], evidence, advice, dict(overrides), (*STAGNATION, "reward_swings"))
+
+
+def cut_off(history: History, recipe: Recipe) -> Symptom | None:
+    """An untrained model rambles in its first steps, so only a lasting or a large share counts."""
+    shares = history["rollout/no_eos_ratio"]
+    if recipe.rollout.ignore_eos or not shares:
+        return None
+    for count, least in [(2, 0.5), (4, 0.25), (8, 0.05)]:
+        if (recent := shares.last(count)) and min(recent[: count // 2].mean, recent[count // 2 :].mean) > least:
+            break
+    else:
+        return None
+    is_most = recent.mean > 0.5
+    limit = recipe.rollout.max_new_tokens
+    evidence = f"rollout/no_eos_ratio is {recent.mean:.0%} in {recent.span}, at rollout.max_new_tokens={limit}."
+    advice = "Those replies are scored unfinished. Raise the limit, or leave out the tasks that need so many tokens."
+    if history["rollout/turns"][-1:].values > [1]:
+        advice += " workflow.max_turns and workflow.max_tokens also end an episode."
+    overrides: dict[str, object] = {"rollout.max_new_tokens": max(limit * (4 if is_most else 2), 16)}
+    return Symptom(recent.steps[0], evidence, advice, overrides, (*STAGNATION, "no_signal") if is_most else ())
+
+
+def entropy_collapse(history: History, recipe: Recipe) -> Symptom | None:
+    entropy = history.in_rl("actor/entropy")
+    recent = entropy.last(10)
+    if not _stagnates(history, recipe) or not recent or recent.mean >= 0.2 * entropy[:2].mean:
+        return None
+    evidence = f"{_change('actor/entropy', entropy, 2)} The reward did not rise."
+    advice = "The model has settled on its replies before it found good ones."
+    overrides = lower_lr(recipe, 3) | {"algorithm.entropy_coef": 2 * recipe.algorithm.entropy_coef or 0.01}
+    return Symptom(recent.steps[0], evidence, advice, overrides, ("flat_reward", "no_signal"))
+
+
+def idle_critic(history: History, recipe: Recipe) -> Symptom | None:
+    recent = history["critic/explained_variance"].last(10)
+    if not recent or not _stagnates(history, recipe) or median(recent.values) > 0.05:
+        return None
+    evidence = (
+        f"critic/explained_variance is {median(recent.values):.2g} in {recent.span}, and the reward has not risen."
+    )
+    advice = (
+        "Without a baseline, the advantages are mostly noise. Train the critic first; or use grpo, which needs none."
+    )
+    is_overshooting = median(recent.values) < -0.5
+    overrides: dict[str, object] = {"critic.optim.lr": recipe.critic.optim.lr * (0.2 if is_overshooting else 5) or 1e-5}
+    if not recipe.critic.warmup_steps:
+        overrides["critic.warmup_steps"] = min(20, (recipe.train.steps or PATIENCE) // 4)
+    return Symptom(recent.steps[0], evidence, advice, overrides, ("flat_reward",))
+
+
+def flat_reward(history: History, recipe: Recipe) -> Symptom | None:
+    if not _stagnates(history, recipe):
+        return None
+    reward = history.reward
+    advice = (
+        "First see that the model sometimes succeeds, by `rlcore eval` with eval.preset=standard and eval.passes=8. "
+        "Then try a larger batch and another learning rate, and last an SFT warm-up (sft.steps)."
+    )
+    overrides = {"train.prompts_per_step": 2 * recipe.train.prompts_per_step, "optim.lr": 3 * recipe.optim.lr or 1e-6}
+    if recipe.optim.lr > 1e-5 * (10 if recipe.model.lora.rank else 1):
+        del overrides["optim.lr"]
+    evidence = _change("rollout/reward", reward, min(len(reward) // 3, 50))
+    return Symptom(reward.steps[0], evidence, advice, dict(overrides))
+
+
+def reward_swings(history: History, recipe: Recipe) -> Symptom | None:
+    recent = history.in_rl("actor/task_reward").last(PATIENCE)
+    if not recent or recent.noise <= 0.25 * _scale(history, recipe):
+        return None
+    evidence = f"actor/task_reward swings by {recent.noise:.2g} around {recent.mean:.2g} in {recent.span}."
+    advice = "Which prompts a step draws matters more than what the model has learned."
+    return Symptom(recent.steps[0], evidence, advice, {"train.prompts_per_step": 4 * recipe.train.prompts_per_step})
+
+
+def overfitting(history: History, recipe: Recipe) -> Symptom | None:
+    is_loss = recipe.eval.metric == "loss"
+    sign, metric = (-1, "loss") if is_loss else (1, "reward")
+    trained = history["actor/loss"] if recipe.is_supervised else history.reward
+    for name in recipe.eval.sets:
+        held_out = history[f"eval/{name}/{metric}"][-100:]
+        if len(held_out) < 2:
+            continue
+        step, best = max(zip(held_out.steps, held_out.values, strict=True), key=lambda pair: sign * pair[1])
+        now, high = held_out.values[-1], history[f"eval/{name}/reward_high"][-1:].values
+        chance = (
+            0.05 * abs(best)
+            if is_loss
+            else max([0.05 * _scale(history, recipe), *(1.5 * (each - now) for each in high)])
+        )
+        if sign * (best - now) <= chance:
+            continue
+        since = trained[sum(each <= step for each in trained.steps) :]
+        if has_risen(Series(since.steps, [-value for value in since.values]) if recipe.is_supervised else since):
+            evidence = (
+                f"eval/{name}/{metric} went from {best:.3g} at step {step} to {now:.3g} at step {held_out.steps[-1]}, "
+                "while training got better."
+            )
+            advice = "The model learns the training rows, or a gap in the reward. Read its samples, and add data."
+            overrides: dict[str, object] = (
+                {"checkpoint.best": f"eval/{name}/{metric}"} if recipe.checkpoint.enabled else {}
+            )
+            if not recipe.is_supervised:
+                overrides["algorithm.kl_coef"] = 2 * recipe.algorithm.kl_coef or 0.01
+            return Symptom(step + 1, evidence, advice, overrides)
+    return None
+
+
+def length_growth(history: History, recipe: Recipe) -> Symptom | None:
+    """Of the reply, since the prompts' share of `rollout/seq_len` only dilutes it."""
+    lengths = history.in_rl("rollout/response_len")[-60:]
+    if len(lengths) < PATIENCE:
+        return None
+    third = len(lengths) // 3
+    first, middle, last = lengths[:third].mean, lengths[third:-third].mean, lengths[-third:].mean
+    if not (last > 1.1 * middle and middle > 1.1 * first and last > 1.5 * first and has_risen(lengths)):
+        return None
+    limit = recipe.rollout.max_new_tokens
+    evidence = f"{_change('rollout/response_len', lengths, third)} rollout.max_new_tokens is {limit}."
+    advice = "Longer reasoning may be what you want. Watch rollout/no_eos_ratio, and penalise length if it rises."
+    can_penalise = not recipe.algorithm.overlong_penalty and limit >= 5
+    overrides = {"algorithm.overlong_penalty": 1} if can_penalise else {"rollout.max_new_tokens": 2 * limit}
+    return Symptom(lengths.steps[0], evidence, advice, dict(overrides))

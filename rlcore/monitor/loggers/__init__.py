@@ -1,0 +1,1 @@
+"""Where metrics and samples go besides the run's own files."""

@@ -1,0 +1,126 @@
+"""The recipe's form, drawn from the schema."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import streamlit as st
+from omegaconf import OmegaConf
+
+from rlcore.config.catalogue import Entry, entries_of
+from rlcore.config.compose import SHIPPED, shipped_recipes
+from rlcore.config.keys import allows_null, as_typed, is_within, without_null
+from rlcore.core.errors import UserError
+from rlcore.studio import plain
+from rlcore.studio.draft import Draft
+from rlcore.studio.review import Review, registry_of
+
+_PROSE = ("system_prompt", "prompt_suffix", "reply_prefix", "chat_template")  # they may have several lines
+_OPEN_AT_FIRST = ("model", "data", "reward", "train")
+
+
+@dataclass(frozen=True)
+class Form:
+    draft: Draft
+    review: Review
+    is_expert: bool
+
+    def draw(self) -> None:
+        for entry in entries_of():
+            if self._shows(entry.name, entry):
+                title = f"**{entry.name}**: {entry.meaning}" if entry.is_block else f"**{entry.name}**"
+                is_open = not self.is_expert or entry.name in _OPEN_AT_FIRST
+                with st.expander(title, is_open, key=f"section {entry.name} {self.is_expert}"):
+                    self._block(entries_of(entry.hint), f"{entry.name}.") if entry.is_block else self._block(
+                        (entry,), ""
+                    )
+
+    def _shows(self, key: str, entry: Entry) -> bool:
+        """The beginner's view also has whatever differs from its default."""
+        if is_within(key, self.review.hidden):
+            return False
+        if entry.is_block:
+            return any(self._shows(f"{key}.{own.name}", own) for own in entries_of(entry.hint))
+        if entry.named_block:
+            return self.is_expert or entry.is_basic or bool(self.draft.blocks_in(key))
+        default = self.review.defaults[key]
+        is_inherited = is_within(key, self.draft.blocks) and entry.name != "path"
+        is_basic = entry.is_basic and not is_inherited
+        return self.is_expert or is_basic or self.draft.values.get(key, default) != default
+
+    def _block(self, entries: tuple[Entry, ...], prefix: str) -> None:
+        shown = [entry for entry in entries if self._shows(prefix + entry.name, entry)]
+        free: list[Any] = []
+        for entry in (entry for entry in shown if not entry.is_block and not entry.named_block):
+            is_wide = entry.name in ("path", *_PROSE)
+            free = [] if is_wide else free or list(st.columns(2))
+            with free.pop(0) if free else st.container():
+                self._field(prefix + entry.name, entry)
+        for entry in shown:
+            if entry.is_block:
+                self._block(entries_of(entry.hint), f"{prefix}{entry.name}.")
+            elif entry.named_block:
+                self._named_blocks(prefix + entry.name, entry)
+
+    def _named_blocks(self, parent: str, entry: Entry) -> None:
+        for key in self.draft.blocks_in(parent):
+            with st.container(border=True):
+                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+                    st.markdown(f"**`{key}`**")
+                    st.button("Remove", key=f"remove {key}", on_click=self.draft.remove, args=(key,))
+                self._block(entries_of(entry.named_block), f"{key}.")
+        with (
+            st.form(f"new {parent}", clear_on_submit=True, border=False),
+            st.container(horizontal=True, vertical_alignment="bottom"),
+        ):
+            st.text_input(f"Add to `{parent}`", key=f"name {parent}", placeholder="a name", help=entry.meaning)
+            st.form_submit_button("Add", key=f"add {parent}", on_click=self._add, args=(parent,))
+        if refusal := st.session_state.pop(f"refusal {parent}", None):
+            plain.problem("Not added", refusal)
+
+    def _add(self, parent: str) -> None:
+        try:
+            self.draft.add(parent, st.session_state[f"name {parent}"].strip())
+        except UserError as error:
+            st.session_state[f"refusal {parent}"] = str(error)
+
+    def _field(self, key: str, entry: Entry) -> None:
+        default, widget, is_flag = self.review.defaults[key], f"field {key}", without_null(entry.hint) is bool
+        stated = _as_text(self.draft.values[key]) if key in self.draft.values else ""
+        common: dict[str, Any] = {"key": widget, "help": entry.meaning, "on_change": self._changed, "args": (key,)}
+        label, suggestions = f"`{key}`", _suggestions(key)
+        if options := ["true", "false"] * is_flag + [*entry.choices, *suggestions]:
+            st.session_state[widget] = now = stated or (None if key == "model.path" else _as_text(default))
+            options = list(dict.fromkeys(["null"] * allows_null(entry.hint) + options + ([now] if now else [])))
+            hint = "choose, or type a name or folder"
+            st.selectbox(label, options, placeholder=hint, accept_new_options=bool(suggestions), **common)
+            return
+        # What is being typed stays as it is: `1e-` and `1e-6` must not turn into something else under the cursor.
+        typed = st.session_state.get(f"typed {key}")
+        if widget not in st.session_state or typed != (st.session_state[widget], stated):
+            st.session_state[widget] = stated
+        shown_default = "" if default is None else _as_text(default)
+        if entry.name in _PROSE or "\n" in stated:
+            st.text_area(label, placeholder=shown_default, height=68, **common)
+        else:
+            st.text_input(label, placeholder=shown_default, live=True, **common)
+
+    def _changed(self, key: str) -> None:
+        text = st.session_state[f"field {key}"] or ""
+        self.draft.type_in(key, text)
+        st.session_state[f"typed {key}"] = text, _as_text(self.draft.values[key]) if text else ""
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return value if isinstance(value, str) else as_typed(value)
+
+
+def _suggestions(key: str) -> list[str]:
+    return _model_presets() if key == "model.path" else registry_of(key)
+
+
+@st.cache_data
+def _model_presets() -> list[str]:
+    return [OmegaConf.load(SHIPPED / "model" / f"{name}.yaml").path for name in shipped_recipes("model")]

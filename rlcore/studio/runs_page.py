@@ -1,0 +1,178 @@
+"""The runs in a folder: their curves, the doctor's findings and their samples."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import streamlit as st
+
+from rlcore.api.doctor import Diagnosis, described, diagnose
+from rlcore.controller.run_files import METRICS_FILE, read_metrics, read_samples, sampled_steps
+from rlcore.controller.run_folder import MARKER_FILE, RunFolder, runs_under
+from rlcore.core.errors import UserError
+from rlcore.monitor.console import printable
+from rlcore.studio import plain
+
+REFRESH_SECONDS = 3
+_USUAL = ("rollout/reward", "actor/entropy", "rollout/response_len", "actor/loss")
+_MOST_POINTS = 2000
+Runs = dict[str, Path]  # by name
+
+
+def runs_page(folder: Path) -> None:
+    st.subheader("Runs")
+    st.session_state["known runs"] = runs = _runs_in(folder)
+    _look_for_new_runs(folder)
+    if not runs:
+        st.info("There is no run yet. One appears here as soon as it starts in this folder:")
+        return plain.show(str(folder.absolute()))
+    if (
+        not (kept := [name for name in st.session_state.get("runs", []) if name in runs])
+        and "runs" not in st.session_state
+    ):
+        kept = list(runs)[:3]
+    st.session_state["runs"] = kept
+    chosen = {name: runs[name] for name in st.multiselect("Runs to show, the newest first", list(runs), key="runs")}
+    if not chosen:
+        return None
+    views = {"Curves": _curves, "Doctor": _findings, "Samples": _samples}
+    for tab, view in zip(st.tabs(list(views), key="view", on_change="rerun"), views.values(), strict=True):
+        if tab.open:
+            with tab:
+                view(chosen)
+    return None
+
+
+def _runs_in(folder: Path) -> Runs:
+    return {
+        printable(str(run.relative_to(folder)) if run != folder else run.absolute().name): run
+        for run in runs_under(folder)
+    }
+
+
+@st.fragment(run_every=REFRESH_SECONDS)
+def _look_for_new_runs(folder: Path) -> None:
+    if _runs_in(folder).keys() != st.session_state["known runs"].keys():
+        st.rerun()
+
+
+def _stamp(run: Path) -> list[object]:
+    """It changes whenever what is read from the run does."""
+    stamp: list[object] = []
+    with suppress(OSError, UserError):
+        stamp += [RunFolder(run).state, (run / MARKER_FILE).stat().st_mtime_ns, (run / METRICS_FILE).stat().st_mtime_ns]
+    return stamp
+
+
+@st.cache_resource(max_entries=64, show_spinner=False)
+def _metrics(run: Path, stamp: list[object]) -> dict[str, list[tuple[int, float]]]:
+    series = defaultdict(list)
+    for row in read_metrics(run).rows:
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                series[printable(name)].append((row["step"], value))
+    return dict(series)
+
+
+@st.cache_resource(max_entries=64, show_spinner=False)
+def _diagnosis(run: Path, stamp: list[object]) -> Diagnosis:
+    return diagnose(run)
+
+
+@st.fragment(run_every=REFRESH_SECONDS)
+def _curves(runs: Runs) -> None:
+    metrics = {}
+    for name, run in runs.items():
+        with plain.problems_shown("A run cannot be read"):
+            metrics[name] = _metrics(run, _stamp(run))
+    if not (known := sorted({metric for own in metrics.values() for metric in own})):
+        st.info("No step has finished yet.")
+        return
+    held_out = [
+        metric for metric in known if metric.startswith("eval/") and metric.split("/")[2:] in (["reward"], ["loss"])
+    ]
+    usual = [metric for metric in [_USUAL[0], *held_out[:2], *_USUAL[1:]] if metric in known][:4]
+    columns: list[Any] = []
+    for metric in st.multiselect("Metrics", known, default=usual):
+        series = {name: own[metric] for name, own in metrics.items() if metric in own}
+        with (columns := columns or list(st.columns(2))).pop(0):
+            plain.show(metric)
+            _chart(series, list(runs))
+
+
+def _chart(series: dict[str, list[tuple[int, float]]], all_runs: list[str]) -> None:
+    points = [
+        {"run": name, "step": step, "value": value}
+        for name, own in series.items()
+        for step, value in own[:: -math.ceil(len(own) / _MOST_POINTS)]
+    ]
+    legend = {"orient": "bottom", "title": None, "labelLimit": 400, "columns": 2}
+    encoding = {
+        "x": {"field": "step", "type": "quantitative", "axis": {"tickMinStep": 1, "format": "d"}},
+        "y": {"field": "value", "type": "quantitative", "title": None, "scale": {"zero": False}},
+        "color": {
+            "field": "run",
+            "type": "nominal",
+            "scale": {"domain": all_runs, "scheme": "tableau10"},
+            "legend": legend,
+        },
+        "tooltip": [{"field": "run"}, {"field": "step"}, {"field": "value", "format": ".4~g"}],
+    }
+    st.vega_lite_chart(
+        points, {"mark": {"type": "line", "point": len(points) <= 200}, "encoding": encoding}, height=280
+    )
+
+
+@st.fragment(run_every=REFRESH_SECONDS)
+def _findings(runs: Runs) -> None:
+    for name, run in runs.items():
+        with st.container(border=True), plain.problems_shown("No diagnosis"):
+            diagnosis = _diagnosis(run, _stamp(run))
+            plain.show(f"{name}: {diagnosis.headline}" + f"\n{diagnosis.damage}" * bool(diagnosis.damage))
+            (st.warning if diagnosis.findings else st.success)(diagnosis.verdict)
+            for finding in diagnosis.findings:
+                heading, *details = described(finding)
+                st.markdown(f"**{heading}**")
+                plain.show("\n".join(details))
+            if slowest := diagnosis.bottleneck:
+                st.markdown(f"**Speed: {slowest.title.lower()}**")
+                plain.show("\n".join(slowest.details))
+
+
+def _samples(runs: Runs) -> None:
+    left, middle, right = st.columns(3)
+    run = runs[left.selectbox("Run", list(runs))]
+    if not (steps := sampled_steps(run)):
+        st.info("This run has no samples yet.")
+        return
+    step = middle.selectbox("Step", steps[::-1], key=f"step {run}")
+    groups = defaultdict(list)
+    with plain.problems_shown("The samples cannot be read"):
+        lines = read_samples(run, step)
+        for sample in lines.rows:
+            groups[sample["group"]].append(sample)
+        if lines.damage:
+            plain.show(lines.damage)
+    if not groups:
+        return
+    group = groups[right.selectbox("Group", list(groups), format_func=lambda own: f"{own}: {_rewards_of(groups[own])}")]
+    with st.container(border=True):
+        st.caption("Prompt, as the model got it")
+        plain.show(group[0]["prompt"])
+    for sample in sorted(group, key=lambda each: -math.inf if each["reward"] is None else each["reward"], reverse=True):
+        with st.container(border=True):
+            score, text = st.columns([1, 6])
+            score.markdown("**No reward**" if sample["reward"] is None else f"**Reward {sample['reward']:.4g}**")
+            if sample["finish_reason"] == "length":
+                score.caption("cut off")
+            with text:
+                plain.show(sample["response"])
+
+
+def _rewards_of(group: list[dict[str, Any]]) -> str:
+    rewards = [sample["reward"] for sample in group if sample["reward"] is not None]
+    if len(set(rewards)) > 1:
+        return f"rewards from {min(rewards):.3g} to {max(rewards):.3g}"
+    return f"every reward is {rewards[0]:.3g}" if rewards else "no rewards"
