@@ -8,9 +8,16 @@ import streamlit as st
 from rlcore.studio.builder_page import builder_page
 from rlcore.studio.runs_page import runs_page
 
+# Less room above the page, and the builder's result stays in sight beside its long form.
+_STYLE = """<style>
+.stMainBlockContainer {padding-top: 3.5rem}
+div:has(> .st-key-result) {position: sticky; top: 4rem; max-height: calc(100vh - 5rem); overflow-y: auto}
+</style>"""
+
 
 def main(runs: Path) -> None:
     st.set_page_config("rlcore studio", layout="wide")
+    st.html(_STYLE)
     pages = [
         st.Page(lambda: builder_page(runs), title="Recipe builder", url_path="builder", default=True),
         st.Page(lambda: runs_page(runs), title="Runs", url_path="runs"),

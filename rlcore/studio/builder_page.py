@@ -14,14 +14,8 @@ from rlcore.studio.form import Form
 from rlcore.studio.previews import data_preview, memory_estimate
 from rlcore.studio.review import Review, launch_command
 
-# The result stays in sight beside a long form.
-_STYLE = """<style>
-div:has(> .st-key-result) {position: sticky; top: 4rem; max-height: calc(100vh - 5rem); overflow-y: auto}
-</style>"""
-
 
 def builder_page(runs: Path) -> None:
-    st.html(_STYLE)
     st.subheader("Recipe builder")
     left, right = st.columns([3, 2], gap="large")
     with left:
@@ -72,7 +66,7 @@ def _open_upload() -> None:
 
 def _result(review: Review, runs: Path) -> None:
     if review.error:
-        plain.problem("Not valid yet", review.error)
+        plain.problem("Not valid yet", review.error.partition("; set it in the recipe")[0])
     else:
         st.success("The recipe is valid.")
     recipe, data, memory = st.tabs(["Recipe", "Data", "Memory"], key="pane", on_change="rerun")
@@ -88,7 +82,9 @@ def _result(review: Review, runs: Path) -> None:
 
 
 def _download(review: Review, runs: Path) -> None:
-    st.code(review.yaml, language="yaml", wrap_lines=True)
+    st.code(
+        review.yaml.removeprefix("{}\n") or "# What differs from the defaults appears here.", "yaml", wrap_lines=True
+    )
     if review.left_out:
         st.caption("Left out, since they would have no effect:")
         plain.show("\n".join(f"{key}: {reason}" for key, reason in review.left_out.items()))

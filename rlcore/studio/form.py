@@ -53,9 +53,11 @@ class Form:
         free: list[Any] = []
         for entry in (entry for entry in shown if not entry.is_block and not entry.named_block):
             is_wide = entry.name in ("path", *_PROSE)
-            free = [] if is_wide else free or list(st.columns(2))
-            with free.pop(0) if free else st.container():
+            free = [] if is_wide else free or [column.container(gap="xsmall") for column in st.columns(2)]
+            with free.pop(0) if free else st.container(gap="xsmall"):
                 self._field(prefix + entry.name, entry)
+                if not self.is_expert:
+                    st.caption(entry.meaning)
         for entry in shown:
             if entry.is_block:
                 self._block(entries_of(entry.hint), f"{prefix}{entry.name}.")
@@ -66,14 +68,14 @@ class Form:
         for key in self.draft.blocks_in(parent):
             with st.container(border=True):
                 with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
-                    st.markdown(f"**`{key}`**")
+                    st.markdown(f"**{key}**")
                     st.button("Remove", key=f"remove {key}", on_click=self.draft.remove, args=(key,))
                 self._block(entries_of(entry.named_block), f"{key}.")
         with (
             st.form(f"new {parent}", clear_on_submit=True, border=False),
             st.container(horizontal=True, vertical_alignment="bottom"),
         ):
-            st.text_input(f"Add to `{parent}`", key=f"name {parent}", placeholder="a name", help=entry.meaning)
+            st.text_input(f"Add to {parent}", key=f"name {parent}", placeholder="a name", help=entry.meaning)
             st.form_submit_button("Add", key=f"add {parent}", on_click=self._add, args=(parent,))
         if refusal := st.session_state.pop(f"refusal {parent}", None):
             plain.problem("Not added", refusal)
@@ -87,13 +89,14 @@ class Form:
     def _field(self, key: str, entry: Entry) -> None:
         default, widget, is_flag = self.review.defaults[key], f"field {key}", without_null(entry.hint) is bool
         stated = _as_text(self.draft.values[key]) if key in self.draft.values else ""
-        common: dict[str, Any] = {"key": widget, "help": entry.meaning, "on_change": self._changed, "args": (key,)}
-        label, suggestions = f"`{key}`", _suggestions(key)
+        common: dict[str, Any] = {"key": widget, "on_change": self._changed, "args": (key,)}
+        common["help"] = entry.meaning if self.is_expert else None
+        suggestions = _suggestions(key)
         if options := ["true", "false"] * is_flag + [*entry.choices, *suggestions]:
             st.session_state[widget] = now = stated or (None if key == "model.path" else _as_text(default))
             options = list(dict.fromkeys(["null"] * allows_null(entry.hint) + options + ([now] if now else [])))
             hint = "choose, or type a name or folder"
-            st.selectbox(label, options, placeholder=hint, accept_new_options=bool(suggestions), **common)
+            st.selectbox(key, options, placeholder=hint, accept_new_options=bool(suggestions), **common)
             return
         # What is being typed stays as it is: `1e-` and `1e-6` must not turn into something else under the cursor.
         typed = st.session_state.get(f"typed {key}")
@@ -101,9 +104,9 @@ class Form:
             st.session_state[widget] = stated
         shown_default = "" if default is None else _as_text(default)
         if entry.name in _PROSE or "\n" in stated:
-            st.text_area(label, placeholder=shown_default, height=68, **common)
+            st.text_area(key, placeholder=shown_default, height=68, **common)
         else:
-            st.text_input(label, placeholder=shown_default, live=True, **common)
+            st.text_input(key, placeholder=shown_default, live=True, **common)
 
     def _changed(self, key: str) -> None:
         text = st.session_state[f"field {key}"] or ""

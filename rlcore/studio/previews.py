@@ -10,36 +10,43 @@ import streamlit as st
 from rlcore.config.schema import Recipe
 from rlcore.config.sets import evaluation_sets, training_sets
 from rlcore.core.errors import UserError
-from rlcore.monitor.console import printable
 from rlcore.studio import plain
 
-ROWS = 5
+ROWS, _COLUMNS = 1000, 40
 
 
 def data_preview(recipe: Recipe) -> None:
-    from rlcore.tasks.data.rows import column, column_names
+    from rlcore.tasks.data.rows import column
     from rlcore.tasks.data.sources import read_rows, resolve_path
 
     specs = [spec for spec in [*training_sets(recipe), *evaluation_sets(recipe)] if spec.data.path]
     if not specs:
         st.info("Fill in `data.path` to see its first rows.")
-    for spec in specs:
-        st.markdown(f"**`{spec.key}`**")
-        with plain.problems_shown("This set cannot be used yet"):
-            spec.data.path = resolve_path(spec.data.path or "")
-            rows = list(islice(read_rows(spec.data, spec.key), ROWS))
-            plain.show(f"Columns: {', '.join(column_names(rows[0][1]))}")
-            st.dataframe([{printable(str(name)): _cell(value) for name, value in row.items()} for _, row in rows])
-            if not recipe.is_supervised:  # whose rows may be whole chats
-                where, first = rows[0]
-                prompt = column(first, spec.data.prompt_key, f"{spec.key}.prompt_key", where)
-                st.caption("The first prompt")
-                plain.show(_cell(prompt))
+        return
+    left, right = st.columns(2)
+    by_key = {spec.key: spec for spec in specs}
+    spec = by_key[left.selectbox("Set", list(by_key))]
+    number = right.number_input("Row", 1, ROWS, 1)
+    with plain.problems_shown("This set cannot be used yet"):
+        spec.data.path = resolve_path(spec.data.path or "")
+        *_, (where, row) = islice(read_rows(spec.data, spec.key), number)
+        plain.show(where)
+        with st.container(border=True):
+            for name, value in islice(row.items(), _COLUMNS):
+                label, content = st.columns([1, 3])
+                with label:
+                    plain.show(str(name))
+                with content:
+                    plain.show(_as_text(value))
+        if not recipe.is_supervised:  # whose rows may be whole chats
+            column(row, spec.data.prompt_key, f"{spec.key}.prompt_key", where)
     st.caption("`rlcore check` reads every row, applies the chat template and tries the reward.")
 
 
-def _cell(value: Any) -> str:
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))[:2000]
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value):
+        return "\n".join(f"{message['role']}: {_as_text(message.get('content'))}" for message in value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def memory_estimate(recipe: Recipe) -> None:

@@ -23,17 +23,14 @@ Runs = dict[str, Path]  # by name
 
 def runs_page(folder: Path) -> None:
     st.subheader("Runs")
+    known = st.session_state.get("known runs", {}) if "runs" in st.session_state else {}
     st.session_state["known runs"] = runs = _runs_in(folder)
     _look_for_new_runs(folder)
     if not runs:
         st.info("There is no run yet. One appears here as soon as it starts in this folder:")
         return plain.show(str(folder.absolute()))
-    if (
-        not (kept := [name for name in st.session_state.get("runs", []) if name in runs])
-        and "runs" not in st.session_state
-    ):
-        kept = list(runs)[:3]
-    st.session_state["runs"] = kept
+    kept = [name for name in st.session_state.get("runs", []) if name in runs]
+    st.session_state["runs"] = kept + [name for name in runs if name not in known and name not in kept][:3]
     chosen = {name: runs[name] for name in st.multiselect("Runs to show, the newest first", list(runs), key="runs")}
     if not chosen:
         return None
@@ -108,7 +105,7 @@ def _chart(series: dict[str, list[tuple[int, float]]], all_runs: list[str]) -> N
         for name, own in series.items()
         for step, value in own[:: -math.ceil(len(own) / _MOST_POINTS)]
     ]
-    legend = {"orient": "bottom", "title": None, "labelLimit": 400, "columns": 2}
+    legend = {"orient": "top", "title": None, "labelLimit": 400, "columns": 4 if max(map(len, all_runs)) < 20 else 1}
     encoding = {
         "x": {"field": "step", "type": "quantitative", "axis": {"tickMinStep": 1, "format": "d"}},
         "y": {"field": "value", "type": "quantitative", "title": None, "scale": {"zero": False}},
@@ -121,7 +118,7 @@ def _chart(series: dict[str, list[tuple[int, float]]], all_runs: list[str]) -> N
         "tooltip": [{"field": "run"}, {"field": "step"}, {"field": "value", "format": ".4~g"}],
     }
     st.vega_lite_chart(
-        points, {"mark": {"type": "line", "point": len(points) <= 200}, "encoding": encoding}, height=280
+        points, {"mark": {"type": "line", "point": len(points) <= 200}, "encoding": encoding}, height=330
     )
 
 
@@ -163,10 +160,9 @@ def _samples(runs: Runs) -> None:
         plain.show(group[0]["prompt"])
     for sample in sorted(group, key=lambda each: -math.inf if each["reward"] is None else each["reward"], reverse=True):
         with st.container(border=True):
-            score, text = st.columns([1, 6])
-            score.markdown("**No reward**" if sample["reward"] is None else f"**Reward {sample['reward']:.4g}**")
-            if sample["finish_reason"] == "length":
-                score.caption("cut off")
+            score, text = st.columns([1, 5])
+            reward = "No reward" if sample["reward"] is None else f"Reward {sample['reward']:.4g}"
+            score.markdown(f"**{reward}**" + ", cut off" * (sample["finish_reason"] == "length"))
             with text:
                 plain.show(sample["response"])
 

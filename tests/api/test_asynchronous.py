@@ -12,6 +12,7 @@ import sqlalchemy as sql
 from tests.support.processes import endless_run
 from tests.support.runs import (
     ASYNCHRONOUS,
+    STUCK_SYNC,
     assert_each_prompt_once,
     command,
     environment,
@@ -22,14 +23,6 @@ from tests.support.runs import (
     weights_of,
 )
 from tests.support.tool_task import tool_task
-
-STUCK_SYNC = """
-from rlcore.algorithms.policy_losses import clipped
-from rlcore.weights.sharding_manager import ShardingManager
-
-send, first = ShardingManager.send, {}
-ShardingManager.send = lambda self, read, to: send(self, lambda piece: first.setdefault(piece, read(piece).clone()), to)
-"""
 
 
 def test_a_run_keeps_the_bound_and_its_store_replays_it(cpu_ranks, tiny_recipe, tmp_path):

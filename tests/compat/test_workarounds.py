@@ -22,6 +22,7 @@ from torch.nn.attention.bias import causal_lower_right
 from rlcore.compat import megatron_cpu, megatron_optimizer
 from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.compat.megatron_model import mlp_spec
+from rlcore.compat.streamlit_network import keep_streamlit_local
 from rlcore.compat.torch_attention import causal_bias
 from tests.support.oracle import TOLERANCE
 from tests.support.runs import environment
@@ -170,3 +171,14 @@ assert faults() * 10 < plain
 """
     result = python(script)
     assert result.returncode == 0, result.stderr
+
+
+def test_streamlit_asks_for_its_public_address_unless_it_is_kept_local(monkeypatch):
+    net_util, asked = pytest.importorskip("streamlit.net_util"), []
+    from streamlit.web.server.server_util import is_url_from_allowed_origins
+
+    monkeypatch.setattr(net_util, "get_internal_ip", lambda: None)
+    monkeypatch.setattr(net_util, "get_external_ip", lambda: asked.append(True))
+    assert not is_url_from_allowed_origins("http://elsewhere.invalid") and len(asked) == 1
+    keep_streamlit_local()
+    assert not is_url_from_allowed_origins("http://elsewhere.invalid") and len(asked) == 1

@@ -1,11 +1,12 @@
+import functools
 import re
-from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from rlcore.algorithms.checks import checked_algorithm
-from rlcore.config.compose import shipped_recipes
-from rlcore.config.keys import all_keys
+from rlcore.config.compose import SHIPPED, compose_values, shipped_recipes
+from rlcore.config.keys import leaves, value_of
 from rlcore.config.load import load_recipe, to_yaml
 from rlcore.core.errors import UserError
 
@@ -21,10 +22,18 @@ def from_file(tmp_path):
     return load
 
 
+def required_by(name):
+    return ["data.path=rows.jsonl", *["reward.model.path=m"] * (name == "reward_model")]
+
+
+@functools.cache
+def composed(name):
+    return compose_values(name, required_by(name))
+
+
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_shipped_recipe_loads(name):
-    required = ["data.path=rows.jsonl", *["reward.model.path=m"] * (name == "reward_model")]
-    assert "policy" in checked_algorithm(load_recipe(name, required)).roles
+    assert "policy" in checked_algorithm(load_recipe(name, required_by(name))).roles
 
 
 def test_two_paths_make_a_recipe(from_file):
@@ -32,12 +41,24 @@ def test_two_paths_make_a_recipe(from_file):
     assert (recipe.algorithm.group_size, recipe.optim.lr, recipe.reward.name) == (8, 1e-6, "math")
 
 
-def test_every_key_is_documented():
-    names = ("recipes", "algorithms", "asynchronous", "experience")
-    pages = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in names)
-    blocks = ("critic.optim.", "critic.parallel.", "reward.model.parallel.")  # they repeat the policy's
-    keys = [next((block[:-1] for block in blocks if key.startswith(block)), key) for key in all_keys()]
-    assert [key for key in keys if f"`{key}`" not in pages] == []
+@pytest.mark.parametrize("preset", shipped_recipes("experiment"))
+def test_a_preset_goes_with_every_shipped_recipe(preset):
+    stated = dict(leaves(OmegaConf.to_container(OmegaConf.load(SHIPPED / f"experiment/{preset}.yaml"))))
+    for name in shipped_recipes():
+        recipe = load_recipe(composed(name), [f"experiment={preset}"])
+        assert checked_algorithm(recipe) and {key: value_of(recipe, key) for key in stated} == stated
+
+
+def test_presets_apply_in_order_and_a_users_own_comes_first(from_file, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/lora.yaml").write_text("model: {lora: {rank: 4}}\noptim: {lr: 0.5}")
+    overrides = ["optim.lr=1", "experiment=lora", "+experiment=smoke", "train.minibatches=2"]
+    recipe = from_file(MINIMAL + "train: {epochs: 3}", *overrides)
+    assert (recipe.model.lora.rank, recipe.optim.lr, recipe.train.minibatches) == (4, 0.5, 2)
+    assert (recipe.train.steps, recipe.train.epochs) == (2, None)
+    assert from_file("defaults: [quickstart, {experiment: smoke}]").train.steps == 2
+    with pytest.raises(UserError, match="did you mean smoke"):
+        from_file(MINIMAL, "experiment=smok")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 import pytest
 
-from rlcore.controller.run_folder import claim, default_path
-from rlcore.controller.run_log import RunLog
+from rlcore.controller.run_folder import RunFolder, claim, default_path
 from rlcore.core.errors import UserError
-from tests.support.records import scored_group
+from tests.support.records import run_log, scored_group
 from tests.support.runs import read_jsonl
 
 
@@ -11,7 +10,10 @@ def test_a_folder_is_claimed_by_one_at_a_time(tmp_path):
     with claim(tmp_path):
         with pytest.raises(UserError, match="already in use"), claim(tmp_path):
             pass
-        RunLog(tmp_path, 0).write_metrics(1, {"a": float("nan")})
+        assert RunFolder(tmp_path).state == "running"
+        with run_log(tmp_path) as log:
+            log.write_metrics(1, {"a": float("nan")})
+    assert RunFolder(tmp_path).state == "stopped"
     with claim(tmp_path):
         assert read_jsonl(tmp_path / "metrics.jsonl") == [{"step": 1, "a": None}]
 
@@ -23,10 +25,12 @@ def test_a_run_without_results_frees_its_folder(tmp_path):
 
 
 def test_damaged_tensorboard_events_do_not_block_a_resume(tmp_path, capsys):
-    RunLog(tmp_path, 0).write_metrics(1, {"a": 1})
+    with run_log(tmp_path) as log:
+        log.write_metrics(1, {"a": 1})
     (file,) = tmp_path.glob("tensorboard/*")
     file.write_bytes(file.read_bytes()[:12] + b"\xff" * 8 + file.read_bytes()[20:])
-    RunLog(tmp_path, 1).write_metrics(2, {"a": 2})
+    with run_log(tmp_path, resumed_at=1) as log:
+        log.write_metrics(2, {"a": 2})
     assert "is damaged" in capsys.readouterr().err and len(read_jsonl(tmp_path / "metrics.jsonl")) == 2
 
 
@@ -39,5 +43,6 @@ def test_default_folders(monkeypatch):
 
 @pytest.mark.parametrize(("groups", "saved"), [(32, 256), (33, 256), (3, 24)])
 def test_samples_are_capped(tmp_path, groups, saved):
-    RunLog(tmp_path, 0).write_samples(1, [scored_group(draw, [0] * 8) for draw in range(groups)])
+    with run_log(tmp_path) as log:
+        log.write_samples(1, [scored_group(draw, [0] * 8) for draw in range(groups)])
     assert len(read_jsonl(tmp_path / "samples/step_1.jsonl")) == saved

@@ -1,6 +1,13 @@
+from contextlib import closing, contextmanager
+
 import numpy as np
 
+from rlcore.config.load import load_recipe
+from rlcore.controller.run_log import RunLog
 from rlcore.core.trajectory import Group, Sample, Score, Trajectory
+from rlcore.monitor.diagnosis.watch import Watch
+from rlcore.monitor.loggers.fan_out import Loggers, logger_makers
+from rlcore.monitor.loggers.protocol import RunInfo
 
 
 def trajectory(ids, finish_reason="length", version=0):
@@ -13,3 +20,10 @@ def scored_group(draw, rewards, version=0):
     tokens = trajectory([7, 8], version=version)
     samples = (Sample(tokens, "01", None if reward is None else Score(reward)) for reward in rewards)
     return Group(draw, "prompt", np.array([0, 9], np.int32), tuple(samples))
+
+
+@contextmanager
+def run_log(folder, *overrides, resumed_at=0):
+    recipe = load_recipe({"model": {"path": "m"}, "data": {"path": "d"}}, overrides)
+    with closing(Loggers(recipe.log, logger_makers(recipe.log), RunInfo(folder, "id", {}, resumed_at))) as loggers:
+        yield RunLog(folder, resumed_at, loggers, Watch(recipe))

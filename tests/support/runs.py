@@ -24,6 +24,14 @@ from rlcore.tasks.data.order import Order
 from tests.support.oracle import TOLERANCE, assert_close, load, token_logprobs
 
 ASYNCHRONOUS = "rollout.placement=separate rollout.max_staleness=2"
+# As the file of algorithm.loss, which the ranks import: the engines keep getting the first weights.
+STUCK_SYNC = """
+from rlcore.algorithms.policy_losses import clipped
+from rlcore.weights.sharding_manager import ShardingManager
+
+send, first = ShardingManager.send, {}
+ShardingManager.send = lambda self, read, to: send(self, lambda piece: first.setdefault(piece, read(piece).clone()), to)
+"""
 REWARD = """
 def lowercase(response):
     return sum(letter.islower() for letter in response.replace("<", " <").split(" <")[0]) / 12

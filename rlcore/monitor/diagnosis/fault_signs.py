@@ -94,7 +94,9 @@ def gradient_spikes(history: History, recipe: Recipe) -> Symptom | None:
 
 def _large_share(shares: Series) -> Series | None:
     recent = shares.last(5)
-    return recent if recent and median(recent.values) > _LARGE_SHARE else None
+    if not recent or median(recent.values) <= _LARGE_SHARE:
+        return None
+    return recent[recent.steps.index(recent.onset(lambda share: share > _LARGE_SHARE)) :]
 
 
 def policy_drift(history: History, recipe: Recipe) -> Symptom | None:

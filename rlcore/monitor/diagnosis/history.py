@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean, median
@@ -24,6 +24,10 @@ class Series:
     def last(self, count: int) -> "Series":
         """Empty until there are that many."""
         return self[-count:] if len(self) >= count else Series()
+
+    def onset(self, holds: Callable[[float], bool]) -> int:
+        """The first step whose value it holds for."""
+        return next((step for step, value in zip(self.steps, self.values, strict=True) if holds(value)), self.steps[0])
 
     @property
     def mean(self) -> float:

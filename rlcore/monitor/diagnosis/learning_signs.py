@@ -8,7 +8,8 @@ from rlcore.monitor.diagnosis.fault_signs import lower_lr
 from rlcore.monitor.diagnosis.finding import Symptom
 from rlcore.monitor.diagnosis.history import History, Series, has_risen
 
-PATIENCE = 20  # steps: a small batch's reward can wander for half as many before it rises
+PATIENCE = 30  # steps: a healthy run with small batches can wander for 20 before its reward rises
+_TREND_STEPS = 20
 STAGNATION = ("flat_reward", "idle_critic", "entropy_collapse")
 
 
@@ -18,8 +19,9 @@ def _scale(history: History, recipe: Recipe) -> float:
 
 
 def _stagnates(history: History, recipe: Recipe) -> bool:
-    """Under a curriculum the tasks get harder, so the reward need not rise."""
-    return len(history.reward) >= PATIENCE and not history.reward_has_risen and not recipe.data.curriculum.name
+    """A shorter run is judged at its end. Under a curriculum the tasks get harder, so the reward need not rise."""
+    steps = max(PATIENCE // 2, min(PATIENCE, (recipe.train.steps or PATIENCE) - recipe.critic.warmup_steps))
+    return len(history.reward) >= steps and not history.reward_has_risen and not recipe.data.curriculum.name
 
 
 def _change(name: str, series: Series, count: int) -> str:
@@ -78,7 +80,8 @@ def no_signal(history: History, recipe: Recipe) -> Symptom | None:
         "algorithm.group_size": 2 * recipe.algorithm.group_size,
         "rollout.temperature": 1.2 * recipe.rollout.temperature,
     }
-    return Symptom(recent.steps[0], evidence, advice, dict(overrides), (*STAGNATION, "reward_swings"))
+    since = constant[-10:].onset(lambda share: share >= 0.95) if recent is not reward else reward.steps[0]
+    return Symptom(since, evidence, advice, dict(overrides), (*STAGNATION, "reward_swings"))
 
 
 def cut_off(history: History, recipe: Recipe) -> Symptom | None:
@@ -98,18 +101,20 @@ def cut_off(history: History, recipe: Recipe) -> Symptom | None:
     if history["rollout/turns"][-1:].values > [1]:
         advice += " workflow.max_turns and workflow.max_tokens also end an episode."
     overrides: dict[str, object] = {"rollout.max_new_tokens": max(limit * (4 if is_most else 2), 16)}
-    return Symptom(recent.steps[0], evidence, advice, overrides, (*STAGNATION, "no_signal") if is_most else ())
+    since = recent.onset(lambda share: share > 0.05)
+    return Symptom(since, evidence, advice, overrides, (*STAGNATION, "no_signal") if is_most else ())
 
 
 def entropy_collapse(history: History, recipe: Recipe) -> Symptom | None:
     entropy = history.in_rl("actor/entropy")
     recent = entropy.last(10)
-    if not _stagnates(history, recipe) or not recent or recent.mean >= 0.2 * entropy[:2].mean:
+    if not _stagnates(history, recipe) or not recent or recent.mean >= (low := 0.2 * entropy[:2].mean):
         return None
     evidence = f"{_change('actor/entropy', entropy, 2)} The reward did not rise."
     advice = "The model has settled on its replies before it found good ones."
     overrides = lower_lr(recipe, 3) | {"algorithm.entropy_coef": 2 * recipe.algorithm.entropy_coef or 0.01}
-    return Symptom(recent.steps[0], evidence, advice, overrides, ("flat_reward", "no_signal"))
+    since = entropy[-100:].onset(lambda value: value < low)
+    return Symptom(since, evidence, advice, overrides, ("flat_reward", "no_signal"))
 
 
 def idle_critic(history: History, recipe: Recipe) -> Symptom | None:
@@ -145,7 +150,7 @@ def flat_reward(history: History, recipe: Recipe) -> Symptom | None:
 
 
 def reward_swings(history: History, recipe: Recipe) -> Symptom | None:
-    recent = history.in_rl("actor/task_reward").last(PATIENCE)
+    recent = history.in_rl("actor/task_reward").last(_TREND_STEPS)
     if not recent or recent.noise <= 0.25 * _scale(history, recipe):
         return None
     evidence = f"actor/task_reward swings by {recent.noise:.2g} around {recent.mean:.2g} in {recent.span}."
@@ -189,7 +194,7 @@ def overfitting(history: History, recipe: Recipe) -> Symptom | None:
 def length_growth(history: History, recipe: Recipe) -> Symptom | None:
     """Of the reply, since the prompts' share of `rollout/seq_len` only dilutes it."""
     lengths = history.in_rl("rollout/response_len")[-60:]
-    if len(lengths) < PATIENCE:
+    if len(lengths) < _TREND_STEPS:
         return None
     third = len(lengths) // 3
     first, middle, last = lengths[:third].mean, lengths[third:-third].mean, lengths[-third:].mean

@@ -1,0 +1,155 @@
+"""Each sign on made-up metrics, and all of them on those that SmolLM2's quick start really logged."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from rlcore.algorithms.checks import checked_algorithm
+from rlcore.config.load import load_recipe
+from rlcore.monitor.diagnosis.watch import SIGNS, Watch
+from tests.support.records import run_log
+
+RECORDED = json.loads((Path(__file__).parents[1] / "data/quickstart_metrics.json").read_text())
+PPO, BF16 = "algorithm.name=ppo", "model.dtype=bfloat16"
+
+
+def watch_of(overrides=""):
+    return Watch(load_recipe("quickstart", ["model.dtype=float32", "eval.every=10", *overrides.split()]))
+
+
+def healthy(step):
+    reward = min(0.9, 0.2 + 0.02 * step) + 0.02 * (-1) ** step
+    return {
+        **dict.fromkeys(["rollout/reward", "actor/task_reward"], reward),
+        **dict.fromkeys(["rollout/no_eos_ratio", "rollout/reward_failures"], 0),
+        **dict.fromkeys(["actor/importance_weight/outside", "actor/behave_imp_weight/outside"], 0),
+        **{"actor/lr": 2e-5, "actor/entropy": 1 / (1 + step), "actor/grad_norm": 1 + step % 3},
+        **{"rollout/zero_advantage_ratio": 0.5, "rollout/response_len": 3, "actor/logprob_error": 1.00001},
+        **({"eval/heldout/reward": reward} if step % 10 == 0 else {}),
+    }
+
+
+def flat(step):
+    return dict.fromkeys(["rollout/reward", "eval/heldout/reward"], 0.3 + 0.02 * (-1) ** step) | {"actor/entropy": 1}
+
+
+def after(first, changes):
+    return lambda step: changes if step >= first else {}
+
+
+CASES = [
+    ("weight_sync", 12, "", after(12, {"actor/logprob_error": 1.002}), "train.deterministic=true"),
+    ("weight_sync", 11, BF16, lambda step: {"actor/logprob_error": 1.04 + 0.1 * (step > 10)}, "model.dtype=float32"),
+    ("reward_failures", 7, "", after(7, {"rollout/reward_failures": 2}), "reward.retries=3"),
+    ("reward_failures", 40, "", after(40, {"eval/heldout/reward_failures": 2}), "reward.timeout=120"),
+    ("gradient_not_finite", 9, "", after(9, {"actor/grad_norm": None}), "optim.lr=2e-06"),
+    ("gradient_not_finite", 9, PPO, after(9, {"critic/grad_norm": None}), "critic.optim.lr=1e-06"),
+    ("diverged", 30, "optim.lr=0.1", after(30, {"rollout/reward": 0.1}), "optim.lr=2e-05"),
+    ("diverged", 4, "", lambda step: flat(step) | {"actor/entropy": 1 + 3 * (step > 3)}, "optim.lr=2e-06"),
+    ("diverged", 4, "", lambda step: flat(step) | {"actor/entropy": 0.01 + (step < 4)}, "optim.lr=2e-06"),
+    ("entropy_collapse", 17, "", lambda step: flat(step) | {"actor/entropy": 0.9**step}, "algorithm.entropy_coef=0.01"),
+    ("no_signal", 1, "", lambda step: flat(step) | {"rollout/zero_advantage_ratio": 0.97}, "algorithm.group_size=16"),
+    ("no_signal", 1, PPO, lambda step: flat(0) | {"rollout/zero_advantage_ratio": None}, "rollout.temperature=1.2"),
+    ("cut_off", 20, "", after(20, {"rollout/no_eos_ratio": 0.21}), "rollout.max_new_tokens=16"),
+    ("overfitting", 11, "", after(20, {"eval/heldout/reward": 0.2}), "checkpoint.best=eval/heldout/reward"),
+    (
+        "policy_drift",
+        1,
+        "train.minibatches=4",
+        after(1, {"actor/importance_weight/outside": 0.2}),
+        "train.minibatches=2",
+    ),
+    ("policy_drift", 1, "", after(1, {"actor/importance_weight/outside": 0.2}), "train.deterministic=true"),
+    (
+        "stale_samples",
+        1,
+        "rollout.placement=separate rollout.max_staleness=4",
+        after(1, {"actor/behave_imp_weight/outside": 0.2}),
+        "rollout.max_staleness=2",
+    ),
+    ("idle_critic", 21, PPO, lambda step: flat(step) | {"critic/explained_variance": 0}, "critic.warmup_steps=9"),
+    ("reward_swings", 1, "", lambda step: {"actor/task_reward": step % 2 * 0.6}, "train.prompts_per_step=32"),
+    ("flat_reward", 1, "", flat, "train.prompts_per_step=16"),
+    ("gradient_spikes", 25, "", lambda step: {"actor/grad_norm": 50} if step == 25 else {}, "optim.lr=1e-05"),
+    ("length_growth", 1, "", lambda step: {"rollout/response_len": 10 + step}, "rollout.max_new_tokens=8"),
+]
+
+
+def test_every_sign_has_a_case():
+    assert {case[0] for case in CASES} == set(SIGNS) - {"error"}
+
+
+@pytest.mark.parametrize(("sign", "since", "settings", "changes", "override"), CASES)
+def test_a_sign_comes_first_once_and_with_a_valid_override(sign, since, settings, changes, override):
+    watch = watch_of(settings)
+    warned = [each.sign for step in range(1, 41) for each in watch.add(step, healthy(step) | changes(step))]
+    first, *others = watch.findings()
+    assert (first.sign, first.since) == (sign, since) and warned.count(sign) == 1
+    assert override in first.overrides and all(each.follows_from for each in others)
+    assert checked_algorithm(load_recipe("quickstart", [*settings.split(), *first.overrides]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes"),
+    [
+        ("", lambda step: {}),
+        (BF16, lambda step: {"actor/logprob_error": 1.04 + 0.03 * (step > 10) + 0.5 * (step == 20)}),
+        (PPO, after(1, {"critic/explained_variance": 0})),
+        ("rollout.ignore_eos=true", after(1, {"rollout/no_eos_ratio": 1})),
+        ("", after(25, {"rollout/zero_advantage_ratio": 1})),
+        ("", lambda step: {"actor/grad_norm": 5.0 * (step % 4 == 0)}),
+        ("", lambda step: flat(step) if step < 26 else {}),
+        ("data.curriculum.name=difficulty", lambda step: {"rollout/reward": 0.9 - step / 50, "actor/entropy": 1}),
+    ],
+)
+def test_what_is_no_fault(settings, changes):
+    watch = watch_of(settings)
+    for step in range(1, 41):
+        watch.add(step, healthy(step) | changes(step))
+    assert watch.findings() == []
+
+
+@pytest.mark.parametrize("setting", RECORDED)
+def test_on_the_quick_starts_recorded_metrics(setting):
+    """Its bf16 run had its matrix products computed in fp32 and rounded."""
+    watch, columns = watch_of(setting), RECORDED[setting]
+    rows = [
+        {name: value for name, value in zip(columns, row, strict=True) if value is not None}
+        for row in zip(*columns.values(), strict=True)
+    ]
+    warned = [each for row in rows for each in watch.add(int(row["step"]), row)]
+    cause = {"optim.lr": "diverged", "rollout.max_new_tokens": "cut_off"}.get(setting.partition("=")[0])
+    assert [each.sign for each in watch.findings() if not each.follows_from] == ([cause] if cause else [])
+    assert bool(warned) == bool(cause)
+
+
+def test_chance_seldom_raises_an_alarm():
+    """Eight prompts a step, each all right or all wrong: as noisy as a run gets."""
+    recipe, alarms = watch_of().recipe, 0
+    for seed in range(100):
+        watch, generator = Watch(recipe), random.Random(seed)
+        for step in range(1, 37):
+            reward = sum(generator.random() < 0.2 + 0.04 * step for _ in range(8)) / 8
+            watch.add(step, {"rollout/reward": reward, "actor/task_reward": reward, "actor/lr": 1e-5})
+        alarms += bool(watch.findings())
+    assert alarms <= 1
+
+
+@pytest.mark.parametrize("phase", ["rollout", "reward", "update", "weight_sync"])
+def test_the_slowest_phase_is_not_that_of_the_first_step(phase):
+    watch = watch_of()
+    watch.add(1, {"time/step": 100, "time/store": 100})
+    watch.add(2, {"time/step": 10, "time/store": 3, f"time/{phase}": 7})
+    found = watch.bottleneck()
+    assert found.sign == f"time/{phase}" and f"time/{phase} 70%, time/store 30%" in found.evidence
+    assert found.overrides and load_recipe("quickstart", found.overrides)
+
+
+def test_a_resume_does_not_repeat_a_warning(tmp_path, capsys):
+    for resumed_at in (0, 3):
+        with run_log(tmp_path, "log.tensorboard=false", resumed_at=resumed_at) as log:
+            for step in range(resumed_at + 1, resumed_at + 4):
+                log.write_metrics(step, {"rollout/no_eos_ratio": 1})
+    assert capsys.readouterr().err.count("warning: Replies are cut off, since step 1") == 1
