@@ -10,10 +10,11 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from rlcore.api.doctor import diagnose
 from rlcore.tasks.data import ages
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
-from tests.support.runs import ASYNCHRONOUS, command, read_jsonl, results_of
+from tests.support.runs import ASYNCHRONOUS, STUCK_SYNC, command, read_jsonl, results_of
 from tests.support.workers import random_groups, setup_for
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
@@ -64,15 +65,38 @@ def accuracy_in_transformers(folder):
 )
 def test_quickstart(smollm2, tmp_path, setting):
     start = time.monotonic()
-    subprocess.run(command("train", *setting.split(), f"run.dir={tmp_path}"), check=True)
+    words = command("train", *setting.split(), f"run.dir={tmp_path}")
+    output = subprocess.run(words, check=True, stderr=subprocess.PIPE, text=True).stderr
     seconds, rows = time.monotonic() - start, read_jsonl(tmp_path / "metrics.jsonl")
     before, after = rows[0]["eval/heldout/accuracy"], rows[-1]["eval/heldout/accuracy"]
     elsewhere = accuracy_in_transformers(tmp_path / "final")
     print(f"{setting}: {before:.0%} to {after:.0%} in {seconds:.0f} s; {elsewhere:.0%} in transformers")
     assert 0.25 < before < 0.42 and after >= 0.85
     assert elsewhere == pytest.approx(after, abs=0.0301)
+    if "train.seed" in setting and "lora" not in setting:
+        assert diagnose(tmp_path).findings == [] and "since step" not in output
     if "lora" in setting:
         assert_the_adapter_is_the_merged_model(smollm2, tmp_path / "final")
+
+
+@pytest.mark.parametrize(
+    ("settings", "sign"),
+    [
+        ("rollout.max_new_tokens=1 train.steps=4", "cut_off"),
+        ("reward.name=mine.py:constant train.steps=8", "no_signal"),
+        ("optim.lr=2e-3 train.steps=8", "diverged"),
+        ("algorithm.loss=stuck.py:clipped rollout.placement=separate train.steps=8", "weight_sync"),
+        ("reward.name=mine.py:fragile train.steps=3", "reward_failures"),
+    ],
+)
+def test_the_doctor_names_the_cause(smollm2, tmp_path, settings, sign):
+    rewards = "def constant(): return 0.0\ndef fragile(response, answer): return int(response) == int(answer)"
+    (tmp_path / "mine.py").write_text(rewards)
+    (tmp_path / "stuck.py").write_text(STUCK_SYNC)
+    words = command("train", "quickstart", *settings.split(), "eval.sets={}", "checkpoint.enabled=false", "run.dir=run")
+    assert subprocess.run(words, cwd=tmp_path).returncode == (sign == "weight_sync")
+    subprocess.run(command("doctor", "run"), cwd=tmp_path, check=True)
+    assert diagnose(tmp_path / "run").findings[0].sign == sign
 
 
 def assert_the_adapter_is_the_merged_model(base, final):

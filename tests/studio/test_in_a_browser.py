@@ -65,8 +65,8 @@ def build_recipe(page, model):
     expect(page.get_by_label("critic.optim.lr")).to_be_visible()
     choose(page, "algorithm.name", "grpo")
     for name in ("spare", "test"):
-        expect(page.get_by_label("Add to eval.sets")).to_have_value("")
-        page.get_by_label("Add to eval.sets").fill(name)
+        expect(page.get_by_role("textbox", name="Add to eval.sets")).to_have_value("")
+        page.get_by_role("textbox", name="Add to eval.sets").fill(name)
         page.get_by_role("button", name="Add", exact=True).click()
         expect(page.get_by_label(f"eval.sets.{name}.path")).to_be_visible()
     page.get_by_role("button", name="Remove").first.click()
