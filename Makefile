@@ -15,10 +15,18 @@ VLLM_VENV ?= .venv-vllm
 PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python))
 
-.PHONY: quickstart install install-vllm install-newest test test-faults test-gpu test-vllm test-newest lint accept drill bench bench-gpu nightly
+.PHONY: quickstart studio docs install install-vllm install-newest test test-faults test-browser test-gpu test-vllm test-newest lint accept drill bench bench-gpu nightly
 
 quickstart: install
 	$(BIN)/rlcore train quickstart $(ARGS)
+
+studio: $(VENV)/.studio
+	$(BIN)/rlcore studio $(ARGS)
+
+docs: $(VENV)/.docs
+	$(BIN)/python -m tools.key_reference
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "The manual is at build/docs/index.html"
 
 install: $(VENV)/.rlcore
 
@@ -28,6 +36,9 @@ test: $(VENV)/.dev
 # These tests share nothing, and mostly wait.
 test-faults: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 3 -m faults $(ARGS)
+
+test-browser: $(VENV)/.dev
+	$(BIN)/pytest -m browser tests/studio $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -44,10 +55,10 @@ ON_MEGATRON := tests/trainer tests/weights tests/compat $(patsubst %,tests/api/t
 	--deselect tests/trainer/test_objectives.py::test_policy_loss --deselect tests/api/test_train.py::test_it_learns
 install-newest:
 	@test -n "$(PYTHON312)" || { echo "this needs Python 3.12; name it with PYTHON312=<path>" >&2; exit 1; }
-	$(MAKE) .venv-312/.dev VENV=.venv-312 PYTHON=$(PYTHON312)
+	$(MAKE) .venv-312/.test VENV=.venv-312 PYTHON=$(PYTHON312)
 
 test-newest: install-newest
-	$(MAKE) test VENV=.venv-312 PYTHON=$(PYTHON312) ARGS="$(ON_MEGATRON) $(ARGS)"
+	.venv-312/bin/$(PYTEST) $(ON_MEGATRON) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -94,10 +105,10 @@ $(VENV)/.rlcore: pyproject.toml setup.py constraints.txt
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.vllm: $(VENV)/.dev tools/install_vllm.py
+$(VENV)/.vllm: $(VENV)/.test tools/install_vllm.py
 	$(BIN)/python -m tools.install_vllm
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.rlcore
+$(addprefix $(VENV)/.,dev test bench studio docs): $(VENV)/.%: $(VENV)/.rlcore
 	$(INSTALL) ".[$*]"
 	touch $@

@@ -6,10 +6,11 @@ import struct
 import subprocess
 import sys
 
-from wandb.proto.wandb_internal_pb2 import Record
+import pytest
 
 from tests.support.runs import contacted_addresses, environment, traced
 
+Record = pytest.importorskip("wandb.proto.wandb_internal_pb2").Record
 PROGRAM = """
 import sys, rlcore
 settings = {"launcher": "torchrun", "run.dir": "run", "eval.sets": {}, "log.wandb.project": "p"}

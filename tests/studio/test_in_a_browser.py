@@ -1,15 +1,17 @@
 import csv
 import shlex
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
 import yaml
-from playwright.sync_api import expect
 
 from tests.support.runs import command, contacted_addresses, environment, read_jsonl, traced
 from tests.support.studio import browser_page, running_studio
 
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
 MARKUP = "<img src=x onerror=alert(1)> **bold** [a](b) :red[c]"
 REWARD = """
@@ -27,12 +29,15 @@ def lowercase(response):
 
 
 def choose(page, label, option):
-    """Its list closes when the page scrolls."""
+    """The list closes whenever the page moves, as it may while the last change is still drawn."""
     box = page.get_by_role("combobox", name=label)
-    box.scroll_into_view_if_needed()
-    box.click()
-    box.fill(option)
-    page.get_by_role("option").filter(has_text=option).first.click()
+    for _ in range(10):
+        box.scroll_into_view_if_needed()
+        box.click()
+        box.fill(option)
+        with suppress(playwright.TimeoutError):
+            return page.get_by_role("option").filter(has_text=option).first.click(timeout=3000)
+    pytest.fail(f"{label} does not offer {option}")
 
 
 def build_recipe(page, model):

@@ -8,7 +8,6 @@ import time
 from contextlib import contextmanager
 
 import psutil
-from playwright.sync_api import expect, sync_playwright
 
 from tests.support.runs import command, environment, traced
 
@@ -41,6 +40,8 @@ def _listens(port):
 
 @contextmanager
 def browser_page():
+    from playwright.sync_api import expect, sync_playwright
+
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "install Chromium, or name it in CHROMIUM"
     expect.set_options(timeout=60_000)

@@ -17,14 +17,24 @@ class Symptom(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
+    """A warning sign of a run."""
+
     sign: str
+    """Its name, such as `cut_off`."""
     title: str
+    """The same in words."""
     since: int
+    """The step at which it began."""
     evidence: str
+    """The metrics that show it."""
     advice: str
+    """What it means, and what to do."""
     overrides: tuple[str, ...]
-    until: int | None = None  # the last step at which it held, if it has passed
-    follows_from: str | None = None  # another finding's sign
+    """The settings to try, each as `key=value`."""
+    until: int | None = None
+    """The last step at which it held, if it has passed."""
+    follows_from: str | None = None
+    """The sign of its likely cause."""
 
     @property
     def heading(self) -> str:
