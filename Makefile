@@ -50,9 +50,10 @@ install-vllm:
 test-vllm: install-vllm
 	$(VLLM_VENV)/bin/$(PYTEST) -m 'vllm and not accept' $(ARGS)
 
-# Only Python 3.12 gets the newest megatron-core.
-ON_MEGATRON := tests/trainer tests/weights tests/compat $(patsubst %,tests/api/test_%.py,train convert stored_formats) \
-	--deselect tests/trainer/test_objectives.py::test_policy_loss --deselect tests/api/test_train.py::test_it_learns
+# Only Python 3.12 gets the newest megatron-core. `make accept` runs the rest of what touches it.
+ON_MEGATRON := tests/weights tests/compat tests/api/test_stored_formats.py tests/api/test_train.py::test_run_folder \
+	$(patsubst %,tests/trainer/test_%.py,parity families optimizer) \
+	tests/api/test_convert.py::test_stock_megatron_gives_the_oracles_logits
 install-newest:
 	@test -n "$(PYTHON312)" || { echo "this needs Python 3.12; name it with PYTHON312=<path>" >&2; exit 1; }
 	$(MAKE) .venv-312/.test VENV=.venv-312 PYTHON=$(PYTHON312)
@@ -68,9 +69,10 @@ lint: $(VENV)/.dev
 	$(BIN)/shellcheck launch/*.sh .ci/run
 
 # GSM8K is a folder that holds train.jsonl and test.jsonl. Without it, the checks that need it are skipped.
-accept: $(VENV)/.dev $(VENV)/.bench install-vllm
+accept: $(VENV)/.dev $(VENV)/.bench install-vllm install-newest
 	GSM8K="$(GSM8K)" $(BIN)/pytest -m 'accept and not vllm' -s -rs $(ARGS)
 	$(VLLM_VENV)/bin/pytest -m 'accept and vllm' -s -rs $(ARGS)
+	.venv-312/bin/$(PYTEST) tests/trainer tests/api/test_train.py tests/api/test_convert.py
 	$(MAKE) drill bench
 
 drill: install

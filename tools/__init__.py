@@ -1,1 +1,1 @@
-"""Benchmarks. Run them from the checkout, as `python -m tools.NAME`."""
+"""Benchmarks, drills and helpers. Run them from the checkout, as `python -m tools.NAME`."""

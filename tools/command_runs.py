@@ -1,6 +1,5 @@
 """Timed runs of the real command on the quick start's prompts, with replies of a fixed length."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from rlcore.controller.run_files import read_metrics
 
 Rows = list[dict[str, Any]]  # each step's metrics
 
@@ -29,7 +30,7 @@ def timed_run(steps: int, prompts: int, samples: int, new_tokens: int, *changes:
         ]
         command = [sys.executable, "-m", "rlcore", "train", "quickstart", *settings, *changes]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+        return read_metrics(Path(folder)).rows
 
 
 def mean(rows: Rows, name: str) -> float:

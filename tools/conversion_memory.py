@@ -19,7 +19,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from rlcore.formats.hf_folder import INDEX_FILE, read_json, write_json
+from rlcore.core.files import read_json, write_json
+from rlcore.formats.hf_folder import INDEX_FILE
 
 MAX_GIB = 3.0
 SIZES = {

@@ -24,12 +24,15 @@ from torch.utils.cpp_extension import include_paths, library_paths
 from rlcore.cluster.hardware import usable_cores
 
 VERSION = "0.32.0"
+OPTIMIZATION = os.environ.get("VLLM_OPTIMIZATION", "-O2")  # for tests on tiny models, a lower level compiles sooner
 BUILD_TOOLS = ["setuptools>=77,<81", "setuptools-scm", "setuptools-rust", "wheel", "jinja2", "regex"]
 FLAGS = [
-    *("-std=gnu++20", "-O2", "-fPIC", "-fopenmp", "-mf16c", "-mavx2"),
+    *("-std=gnu++20", OPTIMIZATION, "-fPIC", "-fopenmp", "-mf16c", "-mavx2"),
     *("-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED", "-DPy_LIMITED_API=3", "-DTORCH_EXTENSION_NAME=_C"),
 ]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "rlcore" / f"torch-{torch.__version__}"
+CACHE = Path(
+    os.environ.get("XDG_CACHE_HOME", "~/.cache"), "rlcore", f"torch-{torch.__version__}{OPTIMIZATION}"
+).expanduser()
 WHEEL = f"vllm-{VERSION}+cpu-cp{sysconfig.get_config_var('py_version_nodot')}-*.whl"
 
 

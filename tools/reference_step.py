@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from rlcore.cluster import hardware
 from rlcore.config.schema.tasks import DataConfig
+from rlcore.controller.run_files import read_metrics
 from rlcore.tasks.data.order import Order
 from rlcore.tasks.data.sources import read_rows
 from tools import command_runs
@@ -59,7 +60,7 @@ def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]
     }
     overrides = [f"{key}={value}" for key, value in (settings | changes).items()]
     subprocess.run([sys.executable, "-m", "rlcore", "train", "gsm8k", *overrides], check=True)
-    rows = list(map(json.loads, (scratch / "run" / "metrics.jsonl").read_text().splitlines()))
+    rows = read_metrics(scratch / "run").rows
     assert all(row["rollout/response_len"] == NEW_TOKENS and row["rollout/zero_advantage_ratio"] == 0 for row in rows)
     return rows
 

@@ -7,7 +7,6 @@ a young run, which shares the cores with the last fifth.
 """
 
 import argparse
-import json
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from statistics import median
 
 import psutil
 
+from rlcore.controller.run_files import read_metrics
 from tools.tiny_recipe import write_tiny_recipe
 from tools.watched_run import WatchedRun
 
@@ -67,7 +67,7 @@ def _ended_at(run: WatchedRun, step: int) -> float:
 
 
 def _step_ms(run: WatchedRun, begin: float, end: float) -> float:
-    rows = map(json.loads, (run.run_dir / "metrics.jsonl").read_text().splitlines()[1:])
+    rows = read_metrics(run.run_dir).rows[1:]
     return 1000 * median(row["time/step"] for row in rows if begin < _ended_at(run, row["step"]) < end)
 
 

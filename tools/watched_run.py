@@ -10,13 +10,15 @@ from pathlib import Path
 
 import psutil
 
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+
 
 class WatchedRun:
     """It has `folder` to itself as its working directory, by which its processes are known even as orphans."""
 
     def __init__(self, folder: Path, arguments: Sequence[str], torchrun: Sequence[str] = ()) -> None:
         self.folder, self.run_dir = folder.resolve(), folder / "run"
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *torchrun]
+        launcher = [*TORCHRUN, *torchrun]
         self._command = [sys.executable, *launcher * bool(torchrun), "-m", "rlcore", "train", *arguments, "run.dir=run"]
         folder.mkdir()
         self.start()
@@ -35,8 +37,8 @@ class WatchedRun:
     def processes(self) -> list[psutil.Process]:
         return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(self.folder)]
 
-    def survivors(self, seconds: float = 30) -> list[psutil.Process]:
-        deadline = time.monotonic() + seconds
+    def survivors(self) -> list[psutil.Process]:
+        deadline = time.monotonic() + 30
         while (alive := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.1)
         return alive

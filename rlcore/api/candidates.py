@@ -11,6 +11,7 @@ from rlcore.config.load import recipe_to_evaluate
 from rlcore.config.schema import Recipe
 from rlcore.controller.run_folder import MARKER_FILE, RunFolder
 from rlcore.core.errors import UserError
+from rlcore.core.files import expanded
 from rlcore.formats import checkpoint, hf_folder
 
 
@@ -40,7 +41,7 @@ class Target:
         """A run's folder, one of its checkpoints, a recipe, or a model."""
         if not isinstance(text, str):
             return cls("recipe", recipe_to_evaluate(text, overrides))
-        path = Path(text).expanduser().absolute()
+        path = expanded(text).absolute()
         is_run, is_checkpoint = ((path / name).is_file() for name in (MARKER_FILE, checkpoint.MANIFEST_FILE))
         if is_run or is_checkpoint:
             if {"model", "model.path"} & set(map(key_of, overrides)):
@@ -73,7 +74,7 @@ class Target:
             return [hf_folder.resolve_path(self.recipe.model.path)]
         if self.run and "/" not in word:
             return _in_run(self.run, word)
-        path = Path(word).expanduser().absolute()
+        path = expanded(word).absolute()
         if (path / MARKER_FILE).is_file():
             return [Target(word, self.recipe, path)._usual()]
         if "/" not in word and not path.is_dir():

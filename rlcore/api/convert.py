@@ -1,7 +1,6 @@
 """`rlcore convert`: between a Hugging Face folder and a Megatron-Core distributed checkpoint."""
 
 import math
-import os
 import shutil
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from rlcore.api.model_files import read_config
 from rlcore.api.resume import chosen_checkpoint, is_of_a_run
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import RunError, UserError, first_line
+from rlcore.core.files import expanded, read_json
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import is_classifier, read_scalar_architecture
 from rlcore.families.slice_map import SliceMap
@@ -36,7 +36,7 @@ def convert(
     base: str | None = None,
 ) -> None:
     """`model.path` is the source."""
-    folder = Path(os.path.expanduser(destination)).resolve()  # noqa: PTH111 (pathlib raises for an unknown user)
+    folder = expanded(destination).resolve()
     try:
         _check_destination(folder)
         source = _open_source(direction, model, base)
@@ -60,7 +60,7 @@ def convert(
 
 def _open_source(direction: Direction, model: ModelConfig, base: str | None) -> Pretrained:
     template = model.chat_template and read_chat_template(model.chat_template)
-    path = str(chosen_checkpoint(Path(model.path).expanduser()).folder) if is_of_a_run(model.path) else model.path
+    path = str(chosen_checkpoint(expanded(model.path)).folder) if is_of_a_run(model.path) else model.path
     folder = hf_folder.fetch(path, weights=False, code=model.trust_remote_code)
     _check_direction(direction, folder)
     if base and not holds_adapter(folder):
@@ -85,7 +85,7 @@ def _check_small_files(folder: Path, config: dict[str, Any], template: str | Non
     """They are written last, and a fault in one should not cost the whole conversion."""
     for name in ("generation_config.json", "tokenizer_config.json"):
         if (folder / name).exists():
-            hf_folder.read_json(folder / name)
+            read_json(folder / name)
     if template:
         ChatFormat(folder, config, template, trust_remote_code)
     elif not any(file for pattern in hf_folder.TOKENIZER_FILES for file in folder.glob(pattern)):

@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from rlcore.cluster.launcher import Launcher
 from rlcore.cluster.ray_launcher import ray_launcher
-from rlcore.cluster.torchrun_launcher import joined_world, torchrun_launcher
+from rlcore.cluster.torchrun_launcher import torchrun_launcher
+from rlcore.cluster.world import joined_world
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.stop import StopRequest

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, blamed_on
+from rlcore.core.files import read_json
 from rlcore.core.roles import Role
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora, lora_for
@@ -54,7 +55,7 @@ def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]
 def read_config(folder: Path, overrides: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """A model's config, and its name in messages."""
     file = folder / "config.json"
-    return overridden(hf_folder.read_json(file), overrides), f"{file}{' with model.config_overrides' * bool(overrides)}"
+    return overridden(read_json(file), overrides), f"{file}{' with model.config_overrides' * bool(overrides)}"
 
 
 def read_architectures(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, Architecture]:

@@ -14,6 +14,7 @@ from rlcore.cluster.kernels import choose_kernels
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
+from rlcore.core.files import expanded
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import Role
 from rlcore.core.urls import Url
@@ -70,9 +71,9 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     recipe.log.custom = list(map(resolve_reference, recipe.log.custom))
     recipe.sft.path = recipe.sft.path and resolve_path(recipe.sft.path)
     if store := recipe.buffer.store:
-        recipe.buffer.store = resolve_url(store) if isinstance(store, Url) else str(Path(store).expanduser().absolute())
+        recipe.buffer.store = resolve_url(store) if isinstance(store, Url) else str(expanded(store).absolute())
     if start := recipe.checkpoint.start_from:
-        recipe.checkpoint.start_from = str(Path(start).expanduser().absolute())
+        recipe.checkpoint.start_from = str(expanded(start).absolute())
     return recipe
 
 

@@ -13,7 +13,7 @@ from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import CheckpointConfig
 from rlcore.controller.run_folder import MARKER_FILE, RunFolder
 from rlcore.core.errors import UserError, blamed_on
-from rlcore.core.files import replace_text, writing
+from rlcore.core.files import expanded, replace_text, writing
 from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
 from rlcore.monitor.console import warn
 
@@ -23,7 +23,7 @@ _IF_MEANT = "If that is meant, add run.allow_changes=true. For a run from the be
 
 def is_of_a_run(path: str) -> bool:
     """It is a run's folder, or one of its checkpoints."""
-    return any(Path(path, name).expanduser().is_file() for name in (MARKER_FILE, MANIFEST_FILE))
+    return any((expanded(path) / name).is_file() for name in (MARKER_FILE, MANIFEST_FILE))
 
 
 def chosen_checkpoint(folder: Path) -> Checkpoint:

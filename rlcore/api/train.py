@@ -16,8 +16,8 @@ from rlcore.buffer.store import Store
 from rlcore.config.load import to_yaml
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import RayConfig, RunConfig
-from rlcore.controller import run_folder
-from rlcore.controller.run_folder import RunFolder
+from rlcore.controller.run_claim import claim
+from rlcore.controller.run_folder import RunFolder, path_of
 from rlcore.core import scheduler
 from rlcore.core.errors import RankFailure, RunError
 from rlcore.core.files import NotWritten
@@ -30,12 +30,12 @@ from rlcore.monitor.console import say, warn
 
 def train(recipe: Recipe, name: str) -> RunFolder:
     """`name` goes into the default `run.dir`."""
-    path, stop = run_folder.path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
+    path, stop = path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
     with prepared(recipe, path, stop) as run:
         recipe, contents = run.placed.recipe, _contents(run.placed, run.data, run.store)
         _advise_on_experts(recipe, run.placed.models["policy"].architecture)
         summary = [method(recipe, run.algorithm), *run.placed.summary, *sizes(recipe, run.data, run.store)]
-        with run_folder.claim(path) as folder:
+        with claim(path) as folder:
             _run_with_restarts(Attempt(run, contents, folder, stop), [*summary, f"folder  {path}"])
     return folder
 

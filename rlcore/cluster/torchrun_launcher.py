@@ -1,18 +1,15 @@
 """Ranks as torchrun's processes. Rank 0 also hosts the controller, and runs its worker in the same thread."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from ipaddress import ip_address
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rlcore.cluster import hardware, network
+from rlcore.cluster import hardware
 from rlcore.cluster.call_phases import Deadline, in_its_phase
 from rlcore.cluster.giving_up import announce_giving_up, give_up_with_other_nodes
 from rlcore.cluster.hang_watch import HangWatch
@@ -20,16 +17,15 @@ from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_afte
 from rlcore.cluster.node_watch import watching_other_nodes
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.roll_call import Presence
+from rlcore.cluster.world import joined_world
 from rlcore.config.schema.running import DeadlineConfig
 from rlcore.core.errors import RankFailure, RunError, UserError
 from rlcore.core.layout import Placement
 from rlcore.core.seat import Seat
 from rlcore.core.stop import Stopped, StopRequest
-from rlcore.core.torchrun import restart_count, started_by_torchrun
 from rlcore.core.workers import COLLECTIVE_TIMEOUT, Call, Worker, WorkerGroup
 
 _Order = tuple[Call, Deadline] | None  # None ends the run
-_WORLDS = count()  # a program may train several times
 
 
 class TorchrunLauncher(WorkerGroup):
@@ -139,46 +135,3 @@ def torchrun_launcher(
         dist.destroy_process_group(launcher.control)
     if stopped:
         raise stopped
-
-
-class World(NamedTuple):
-    device: torch.device
-    ranks_on_machine: int
-    local_rank: int
-    address: str
-
-
-@contextmanager
-def joined_world() -> Iterator[World]:
-    """A world that the caller has made stays. So does one that an error has left out of step."""
-    ranks_on_machine, local_rank, size = 1, 0, 1
-    if started_by_torchrun():
-        ranks_on_machine, local_rank = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ["LOCAL_RANK"])
-        size = int(os.environ["WORLD_SIZE"])
-    device = torch.device("cuda", local_rank) if hardware.device_type() == "cuda" else torch.device("cpu")
-    if device.type == "cuda" and ranks_on_machine > torch.cuda.device_count():
-        raise UserError(
-            f"torchrun started {ranks_on_machine} processes on a machine with {torch.cuda.device_count()} GPUs; "
-            'lower --nproc-per-node, or try the layout on CPUs with CUDA_VISIBLE_DEVICES=""'
-        )
-    is_one_machine, owns_world = ranks_on_machine == size, not dist.is_initialized()
-    address = network.LOOPBACK if is_one_machine else network.own_address_towards(os.environ["MASTER_ADDR"])
-    if owns_world:
-        if is_one_machine or not ip_address(address).is_loopback:
-            network.use_network_of(address)
-        network.join_world(device, **_rendezvous())
-    yield World(device, ranks_on_machine, local_rank, address)
-    if owns_world:
-        dist.destroy_process_group()
-
-
-def _rendezvous() -> dict[str, Any]:
-    if not started_by_torchrun():
-        return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart, and still holds the addresses of the ranks that are gone.
-    return {
-        "store": dist.PrefixStore(f"attempt{restart_count()}.{next(_WORLDS)}", store),
-        "rank": rank,
-        "world_size": size,
-    }

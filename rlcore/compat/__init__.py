@@ -1,1 +1,1 @@
-"""Every workaround for a dependency, and nothing else."""
+"""Patches and workarounds for dependencies, and nothing else."""

@@ -18,6 +18,7 @@ from rlcore.config.defaults import drop_spelled_out_defaults
 from rlcore.config.keys import allows_null, leaves, type_of, without_null
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError, first_line, suggest
+from rlcore.core.files import expanded
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package; a checkout has them beside it.
@@ -70,7 +71,7 @@ def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bo
 
 
 def _find(recipe: str) -> Path:
-    file = Path(recipe).expanduser()
+    file = expanded(recipe)
     if file.is_file():
         return file.absolute()
     if recipe in shipped_recipes():

@@ -12,6 +12,7 @@ from rlcore.config.combinations import check_combinations
 from rlcore.config.compose import Override, Source, compose_values, key_of
 from rlcore.config.defaults import filled_in
 from rlcore.config.keys import allows_null, named_block, type_of, without_null
+from rlcore.config.rules import Rule
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import ModelConfig
 from rlcore.config.schema.tasks import DataConfig, Filters, Location
@@ -69,12 +70,10 @@ def unchecked_recipe(values: dict[str, Any]) -> Recipe:
     return _with_defaults(_typed(unescape(values), [], Recipe))
 
 
-def has_its_type(key: str, value: Any) -> bool:
-    try:
-        _typed(value, key.split("."), type_of(key.split(".")))
-    except UserError:
-        return False
-    return True
+def checked_value(key: str, value: Any, rules: Sequence[Rule]) -> Any:
+    value = _typed(value, key.split("."), type_of(key.split(".")))
+    _check_value(key, value, rules)
+    return value
 
 
 def _checked(values: dict[str, Any]) -> Recipe:
@@ -193,7 +192,11 @@ def _check_rules(block: Any, prefix: str) -> None:
             for name, item in value.items():
                 if is_dataclass(item):
                     _check_rules(item, f"{key}.{name}.")
-        elif value is not None:
-            for rule in field.metadata.get("rules", ()):
-                if not all(map(rule.holds, value if isinstance(value, list) else [value])):
-                    raise UserError(f"{key}={value!r} {rule.demand}")
+        else:
+            _check_value(key, value, field.metadata.get("rules", ()))
+
+
+def _check_value(key: str, value: Any, rules: Sequence[Rule]) -> None:
+    for rule in rules if value is not None else ():
+        if not all(map(rule.holds, value if isinstance(value, list) else [value])):
+            raise UserError(f"{key}={value!r} {rule.demand}")

@@ -1,7 +1,6 @@
 """What `rlcore eval` writes. docs/evaluation.md describes the format."""
 
 import json
-import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from rlcore.config.sets import SetSampling
 from rlcore.controller.evaluation import SetResult
 from rlcore.controller.run_log import sample_record
 from rlcore.core.errors import UserError
-from rlcore.core.files import replace_text, writing
+from rlcore.core.files import expanded, replace_text, writing
 from rlcore.core.version import __version__
 from rlcore.monitor.eval_table import Results
 from rlcore.monitor.metrics import for_json
@@ -29,7 +28,7 @@ class EvalFolder:
     @classmethod
     def at(cls, output: str | None, name: str) -> "EvalFolder":
         unique = f"evals/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        path = Path(os.path.expanduser(output or unique)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
+        path = expanded(output or unique).absolute()
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UserError(f"--output {path} already exists, and is not overwritten; choose a new or empty folder")
         return cls(path)

@@ -1,26 +1,32 @@
-"""A run's folder, and the claim of one process to it. docs/runs.md describes its format."""
+"""A run's folder. docs/runs.md describes its format."""
 
 import fcntl
 import json
 import os
 import secrets
-import shutil
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import Literal
 
 from rlcore.controller.run_files import METRICS_FILE
 from rlcore.core import scheduler, torchrun
 from rlcore.core.errors import UserError
-from rlcore.core.files import NotWritten, partial_name, remove_folder, remove_partials, replace_text, sync, writing
+from rlcore.core.files import (
+    NotWritten,
+    expanded,
+    partial_name,
+    read_json,
+    remove_folder,
+    remove_partials,
+    replace_text,
+    sync,
+    writing,
+)
 from rlcore.core.version import __version__
 from rlcore.formats import checkpoint
-from rlcore.formats.hf_folder import read_json
-from rlcore.monitor.console import warn
 from rlcore.monitor.diagnosis.finding import Failure
 
 FORMAT_VERSION = 2
@@ -37,14 +43,14 @@ class RunFolder:
     @classmethod
     def existing(cls, text: str | Path) -> "RunFolder":
         """To read, in any format so far."""
-        path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
+        path = expanded(text).absolute()
         if not os.path.isfile(path / MARKER_FILE):  # noqa: PTH113 (or a long name)
             if not os.path.isdir(path):  # noqa: PTH112
                 raise UserError(f"{text} is not a folder; name a run's, such as runs/quickstart-<id>")
             near = [*runs_under(path), *(each for each in path.parents if (each / MARKER_FILE).is_file())]
             advice = f"; did you mean {os.path.relpath(near[0])}?" if near else ""
             raise UserError(f"{text} is not a run's folder: it has no {MARKER_FILE}{advice}")
-        _check_format(path, str(text))
+        checked_format(path, str(text))
         return cls(path)
 
     @property
@@ -140,7 +146,7 @@ def runs_under(folder: Path) -> list[Path]:
 
 
 def path_of(run_dir: str | None, recipe_name: str) -> Path:
-    return Path(run_dir or default_path(recipe_name)).expanduser().absolute()
+    return expanded(run_dir or default_path(recipe_name)).absolute()
 
 
 def default_path(recipe_name: str) -> Path:
@@ -152,70 +158,10 @@ def default_path(recipe_name: str) -> Path:
     return Path("runs", f"{recipe_name}-{job}")
 
 
-@contextmanager
-def claim(path: Path) -> Iterator[RunFolder]:
-    """Take a run's folder, or a new or empty one. A run that ends with no result and no failure leaves it empty."""
-    folder = RunFolder(path)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        _check_kind(path)
-        lock = (path / LOCK_FILE).open("a+")
-    except OSError as error:
-        raise UserError(f"run.dir={path} cannot be written: {error.strerror}") from None
-    with lock:
-        take_lock(lock, path)
-        try:
-            folder.remove_leftovers()
-            if not (path / MARKER_FILE).exists():
-                folder.mark(finished_at=None)
-            yield folder
-        finally:
-            folder.remove_leftovers()
-            if not folder.has_results and not ((path / MARKER_FILE).exists() and folder.failure):
-                for logs in ("tensorboard", "wandb"):
-                    shutil.rmtree(path / logs, ignore_errors=True)
-                for file in (folder.recipe, path / MARKER_FILE, path / LOCK_FILE):
-                    file.unlink(missing_ok=True)
-
-
-def _check_kind(path: Path) -> None:
-    if not (path / MARKER_FILE).exists():
-        if saved := checkpoint.by_step(path):
-            remedy = f"set checkpoint.start_from={saved[max(saved)]} and a new run.dir"
-            raise UserError(f"run.dir={path} has checkpoints, but no {MARKER_FILE}; copy that too, or {remedy}")
-        # A run that was killed in its first moment has left no more than these.
-        if any(not file.name.startswith((LOCK_FILE, f"{MARKER_FILE}.partial-")) for file in path.iterdir()):
-            raise UserError(f"run.dir={path} is already in use, and not by a run; choose a new or empty folder")
-        return
-    if _check_format(path, f"run.dir={path}") == 1:
-        raise UserError(f"run.dir={path} is already in use, by a run of format 1, which saved no checkpoints to resume")
-
-
-def _check_format(path: Path, name: str) -> int:
+def checked_format(path: Path, name: str) -> int:
     version = read_json(path / MARKER_FILE).get("format")
     if not isinstance(version, int):
         raise UserError(f"{name} is not a run's folder: its {MARKER_FILE} is not rlcore's")
     if version > FORMAT_VERSION:
         raise UserError(f"{name} has format {version}, and this rlcore reads up to {FORMAT_VERSION}; upgrade it")
     return version
-
-
-def take_lock(lock: TextIO, path: Path) -> None:
-    """The kernel lets go of the lock however its process ends."""
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:  # the doctor or the studio may be looking at this moment
-            time.sleep(0.2)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.seek(0)
-        owner = lock.read() or "another process"
-        raise UserError(
-            f"run.dir={path} is already in use by {owner}; stop that run, or choose another folder"
-        ) from None
-    except OSError as error:
-        warn(f"{path} cannot be locked ({error.strerror}), so see to it that no other run uses it")
-    with suppress(OSError):  # only for that message
-        os.ftruncate(lock.fileno(), 0)
-        os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())

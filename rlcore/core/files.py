@@ -1,17 +1,40 @@
-"""Changing files and folders so that a kill or a power cut leaves the old state or the new one."""
+"""Files and folders. They are changed so that a kill or a power cut leaves the old state or the new one."""
 
+import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from rlcore.core.errors import RunError
+from rlcore.core.errors import RunError, UserError
 
 
 class NotWritten(RunError):
     """The disk has refused it."""
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` replaced. pathlib's own would raise for an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(file.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{file} must hold a JSON object")
+    return values
+
+
+def write_json(values: dict[str, Any], file: Path) -> None:
+    file.write_text(json.dumps(values, indent=2) + "\n")
 
 
 def partial_name(path: Path) -> Path:

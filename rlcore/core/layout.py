@@ -43,9 +43,6 @@ class Layout:
         """Megatron's order of ranks: TP varies fastest, then DP, then PP."""
         return Coordinates(tp=rank % self.tp, dp=rank // self.tp % self.dp, pp=rank // (self.tp * self.dp))
 
-    def rank(self, at: Coordinates) -> int:
-        return (at.pp * self.dp + at.dp) * self.tp + at.tp
-
     def expert_coordinates(self, at: Coordinates) -> ExpertCoordinates:
         place = at.dp * self.tp + at.tp
         return ExpertCoordinates(tp=place % self.expert_tp, ep=place // self.expert_tp % self.ep)

@@ -32,7 +32,7 @@ class Trajectory:
 @dataclass(frozen=True)
 class Score:
     reward: float
-    parts: dict[str, float] = field(default_factory=dict)  # further numbers, which are only logged
+    parts: dict[str, float] = field(default_factory=dict)  # further numbers, which do not add to it
 
     def passes(self, pass_score: float) -> bool:
         return self.parts["accuracy"] >= 1 if "accuracy" in self.parts else self.reward >= pass_score

@@ -7,12 +7,15 @@ import re
 import sys
 import sysconfig
 import traceback
+import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, cast
 
 from rlcore.core.errors import UserError, first_line, suggest
+from rlcore.core.files import expanded
 
 OBJECT = "object"  # stands in place of the file, for a function that a program has passed to rlcore
 _LIBRARY = sysconfig.get_path("stdlib")
@@ -28,7 +31,7 @@ class Pickled(str):
     def of(cls, function: Callable[..., Any], file: Path) -> Self:
         import cloudpickle
 
-        name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
+        name = _name_of(function)
         try:
             file.write_bytes(pickle.dumps((sys.path, cloudpickle.dumps(function))))
         except Exception as error:  # what it refers to can raise anything
@@ -49,6 +52,17 @@ class Pickled(str):
             raise UserError(f"{key}={self} cannot be loaded in its process:\n{users_traceback(error)}") from None
 
 
+def _name_of(function: Any) -> str:
+    """A resume compares it, so a lambda is named after its code."""
+    if isinstance(function, partial):
+        return _name_of(function.func)
+    if (name := getattr(function, "__name__", type(function).__name__)) != "<lambda>":
+        return re.sub(r"\W", "", name)
+    code = function.__code__
+    constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
+    return f"lambda_{zlib.crc32(ascii((code.co_code, code.co_names, constants)).encode()):08x}"
+
+
 def refuse_users_code(reason: str) -> None:
     """For the rest of this process's life."""
     global _refusal
@@ -58,7 +72,7 @@ def refuse_users_code(reason: str) -> None:
 def resolve_reference(reference: str) -> str:
     """The form that means the same from any working folder."""
     source, _, name = reference.rpartition(":")
-    return f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else reference
+    return f"{expanded(source).absolute()}:{name}" if source.endswith(".py") else reference
 
 
 def load_function(

@@ -1,6 +1,6 @@
 """The slice map: which region of which Hugging Face tensor is which region of which Megatron tensor.
 
-It is plain data, and the only place that knows how weights are fused and split. Megatron's side is given by
+It is plain data, derived from how tensors.py says that weights are fused and split. Megatron's side is given by
 the keys and global offsets of its sharded state dict, so it does not depend on how a layer names its modules.
 """
 

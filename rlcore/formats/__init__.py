@@ -1,1 +1,1 @@
-"""Reading stored models: Hugging Face folders and Megatron-Core checkpoints."""
+"""What is stored: Hugging Face folders, Megatron-Core's format, a run's checkpoints, and reaching a database."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlcore.config.schema.models import LoraConfig
 from rlcore.core.errors import UserError, blamed_on
+from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora, lora_for
 from rlcore.families.slice_map import Slice, SliceMap
@@ -42,14 +43,14 @@ def describe_adapter(lora: Lora, base_path: str, fingerprint: str) -> dict[str, 
 
 
 def holds_adapter(folder: Path) -> bool:
-    return (folder / ORIGIN_FILE).exists() and "adapter" in hf_folder.read_json(folder / ORIGIN_FILE)
+    return (folder / ORIGIN_FILE).exists() and "adapter" in read_json(folder / ORIGIN_FILE)
 
 
 def open_adapted_weights(
     folder: Path, model: Architecture, open_base: OpenWeights, base_path: str | None
 ) -> AdaptedWeights:
     """`base_path` stands in for the path that the run had."""
-    origin = hf_folder.read_json(folder / ORIGIN_FILE)
+    origin = read_json(folder / ORIGIN_FILE)
     lora = lora_for(LoraConfig(**origin["adapter"]["lora"]), model)
     assert lora
     adapter = open_megatron_weights(folder, lora.slice_map)

@@ -1,8 +1,7 @@
 """`model.chat_template`: a Jinja template, or the file that holds one."""
 
-from pathlib import Path
-
 from rlcore.core.errors import UserError
+from rlcore.core.files import expanded
 
 MAX_BYTES = 2**20
 
@@ -11,7 +10,7 @@ def read_chat_template(setting: str) -> str:
     """The template's text, which is itself a valid setting."""
     if _is_template(setting):
         return setting
-    file = Path(setting).expanduser()
+    file = expanded(setting)
     try:
         if file.stat().st_size > MAX_BYTES:
             raise UserError(f"model.chat_template: {file} is larger than 1 MiB, so it is not a template")

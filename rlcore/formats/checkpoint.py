@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.core.errors import UserError
+from rlcore.core.files import write_json
 from rlcore.core.roles import Role
 from rlcore.core.version import __version__
-from rlcore.formats.hf_folder import write_json
 
 FORMAT_VERSION = 2  # 1 is the same without groups, open draws or a store
 MANIFEST_FILE = "checkpoint.json"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlcore.core.errors import UserError, first_line
+from rlcore.core.files import expanded
 from rlcore.core.urls import Url
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _TIME_LIMITS: dict[str, dict[str, Any]] = {
 
 def sqlite_file(url: str) -> Path | None:
     name = url.removeprefix(_SQLITE).partition("?")[0]
-    return Path(name).expanduser().absolute() if url.startswith(_SQLITE) and name not in ("", ":memory:") else None
+    return expanded(name).absolute() if url.startswith(_SQLITE) and name not in ("", ":memory:") else None
 
 
 def resolve_url(url: Url) -> Url:

@@ -1,16 +1,16 @@
 """Finding a model's folder, and the small files in it."""
 
-import json
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 from rlcore.core.errors import UserError, first_line
+from rlcore.core.files import expanded, read_json
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -26,7 +26,7 @@ _CODE_FILES = "*.py"
 
 def resolve_path(path: str) -> str:
     """The form of a model's path that means the same from any working folder. A hub name stays as it is."""
-    folder = Path(path).expanduser()
+    folder = expanded(path)
     return str(folder.absolute()) if folder.exists() or path.startswith((".", "~")) else path
 
 
@@ -71,17 +71,9 @@ def code_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(_CODE_FILES)) if has_code else []
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(file.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error.strerror}") from None
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{file} must hold a JSON object")
-    return values
-
-
-def write_json(values: dict[str, Any], file: Path) -> None:
-    file.write_text(json.dumps(values, indent=2) + "\n")
+def copy_small_files(source: Path, patterns: Iterable[str], folder: Path) -> None:
+    """Those that match, and the model's own code."""
+    for file in [*code_files(source), *(file for pattern in patterns for file in source.glob(pattern))]:
+        if file.is_file():
+            (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)

@@ -11,11 +11,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rlcore.core.errors import UserError, first_line
+from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
 from rlcore.families.multimodal import name_alone
 from rlcore.families.slice_map import Slice, SliceMap, as_index
 from rlcore.families.tensors import Shape
-from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE, read_json
+from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE
 from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, some_tensors
 
 

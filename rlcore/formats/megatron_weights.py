@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rlcore.core.errors import UserError
+from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.families.tensors import EMBEDDING, OUTPUT, Shape
-from rlcore.formats.hf_folder import read_json
 from rlcore.formats.hf_weights import read_headers
 from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, some_tensors
 from rlcore.formats.torch_dist import METADATA_FILE, GlobalTensor, StoredTensors

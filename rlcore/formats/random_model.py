@@ -1,15 +1,15 @@
 """Models with random weights, and tiny relatives of real ones."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
+from rlcore.core.files import write_json
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import SliceMap
-from rlcore.formats.hf_folder import TOKENIZER_FILES, WEIGHTS_FILE, code_files, write_json
+from rlcore.formats.hf_folder import TOKENIZER_FILES, WEIGHTS_FILE, copy_small_files
 
 # vLLM's CPU kernels take these, and every degree of parallelism can be 2.
 _SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -43,7 +43,4 @@ def write_random_model(config: dict[str, Any], model: Architecture, folder: Path
 
 
 def copy_tokenizer(source: Path, folder: Path) -> None:
-    files = [file for pattern in (*TOKENIZER_FILES, "generation_config.json") for file in source.glob(pattern)]
-    for file in [*files, *code_files(source)]:
-        (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
+    copy_small_files(source, (*TOKENIZER_FILES, "generation_config.json"), folder)

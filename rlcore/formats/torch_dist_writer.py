@@ -16,8 +16,8 @@ import torch
 from torch import Size, Tensor
 
 from rlcore.core.errors import RunError
+from rlcore.core.files import write_json
 from rlcore.families.slice_map import SliceMap
-from rlcore.formats.hf_folder import write_json
 from rlcore.formats.torch_dist import METADATA_FILE, Place
 
 CHUNK_NUMEL = 2**24  # a rank that wants a part of a chunk reads all of it

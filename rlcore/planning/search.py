@@ -39,13 +39,13 @@ class Option:
 def options(recipe: Recipe, sizer: Sizer, devices: Devices, room: float) -> list[Option]:
     """The best first. `room` is a device's usable bytes."""
     found = []
-    for parallel in _splits(recipe, sizer, devices):
+    for parallel in _splits(sizer, devices):
         variants = list(_variants(replace(recipe, parallel=parallel), sizer, devices, room))
         found += [min(variants, key=lambda option: option.rank)] if variants else []
     return sorted(found, key=lambda option: option.rank)
 
 
-def _splits(recipe: Recipe, sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:
+def _splits(sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:
     model, node = sizer.models["policy"], max(devices.per_node or [1])
     stages = [pp for pp in _divisors(devices.count) if pp <= model.layers]
     for tp, pp, vpp, ep in product(

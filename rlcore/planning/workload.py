@@ -22,6 +22,7 @@ class Workload:
     group_size: int
     prompts: int  # of a step
     minibatches: int
+    in_pairs: bool = False  # which are never split
 
     @classmethod
     def of(cls, recipe: Recipe, prompt_tokens: int, context: int) -> "Workload":
@@ -29,13 +30,15 @@ class Workload:
         prompt = min(prompt_tokens, context - 1)
         reply = min(max((spec.max_tokens for spec in sets), default=recipe.rollout.max_new_tokens), context - prompt)
         size = {"sft": 1, "dpo": 2}.get(recipe.algorithm.name, recipe.algorithm.group_size)
-        return cls(prompt, reply, size, recipe.train.prompts_per_step, recipe.train.minibatches)
+        return cls(
+            prompt, reply, size, recipe.train.prompts_per_step, recipe.train.minibatches, recipe.algorithm.name == "dpo"
+        )
 
     def microbatches(self, layout: Layout, budget: int) -> Microbatches:
         """As `rlcore.controller.balance` cuts them."""
         prompts = math.ceil(self.prompts / self.minibatches)
         fits = max(1, min(self.group_size, (budget - self.prompt) // self.reply))
-        samples = min(fits, math.ceil(prompts * self.group_size / layout.dp))
+        samples = self.group_size if self.in_pairs else min(fits, math.ceil(prompts * self.group_size / layout.dp))
         pieces, length = math.ceil(prompts * math.ceil(self.group_size / samples) / layout.dp), self.length(samples)
         wanted = max(1 if layout.pp == 1 else 2 * layout.pp, math.ceil(pieces * length / budget))
         each = min(math.ceil(pieces / wanted), max(1, budget // length))

@@ -1,10 +1,12 @@
 """A request while it is being generated."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from rlcore.core.engine import Completion, Request
+from rlcore.core.errors import NotFinite
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 
 Detokenize = Callable[[list[int]], str]
@@ -39,6 +41,8 @@ class Generation:
         return len(self.request.prompt_ids) + self.request.sampling.max_new_tokens - len(self.context)
 
     def append(self, token: int, logprob: float, version: int, detokenize: Detokenize) -> FinishReason | None:
+        if not math.isfinite(logprob):
+            raise NotFinite(f"the policy's logits are not finite after step {version}; check its weights and optim.lr")
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._versions.append(version)

@@ -1,5 +1,6 @@
 """What a draft comes to: the fields that apply, its minimal YAML, and whether `rlcore train` would take that."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from rlcore.algorithms.checks import checked_algorithm, idle_columns, idle_for_algorithm
 from rlcore.algorithms.estimators import ESTIMATORS
@@ -16,10 +18,10 @@ from rlcore.algorithms.registry import algorithm_for
 from rlcore.buffer.priorities import PRIORITIES, Priority
 from rlcore.config.idle import idle_settings
 from rlcore.config.keys import is_within, keys_in, value_of
-from rlcore.config.load import has_its_type, load_recipe, unchecked_recipe
+from rlcore.config.load import checked_value, load_recipe, unchecked_recipe
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
-from rlcore.studio.draft import Draft
+from rlcore.studio.draft import Draft, Reference
 from rlcore.tasks.episodes.registry import WORKFLOWS
 from rlcore.tasks.scoring.builtin import BUILTIN_REWARDS
 
@@ -60,10 +62,10 @@ class Review:
     def of(cls, draft: Draft) -> "Review":
         readable = _readable(draft)
         defaults, idle = _defaults(readable), _idle(readable)
-        changed = {
-            key: value for key, value in draft.values.items() if key not in defaults or not _same(value, defaults[key])
-        }
+        changed = {key: value for key, value in draft.values.items() if not _same(value, defaults[key])}
+        changed |= _needed_by_references(draft)
         left_out = {key: reason for key in changed for block, reason in idle.items() if is_within(key, [block])}
+        left_out = {key: reason for key, reason in left_out.items() if not _same(draft.values[key], defaults[key])}
         minimal = Draft(
             {key: value for key, value in changed.items() if key not in left_out},
             [key for key in draft.blocks if not is_within(key, idle)],
@@ -93,9 +95,24 @@ def _unchecked(draft: Draft) -> Recipe:
     return unchecked_recipe(replace(draft, values={"model.path": ""} | draft.values).nested())
 
 
+def _needed_by_references(draft: Draft) -> dict[str, Any]:
+    """Even at their defaults: those that one names, and all if one chooses the algorithm and the defaults."""
+    if isinstance(draft.values.get("algorithm.name"), Reference):
+        return draft.values
+    references = " ".join(re.findall(r"\$\{.*?\}", repr(draft.values)))
+    named = set(re.findall(r"[\w-]+", references))
+    return {key: value for key, value in draft.values.items() if key.rpartition(".")[2] in named}
+
+
 def _readable(draft: Draft) -> Draft:
-    """Without the values of a wrong type, so that one slip does not empty the form."""
-    return replace(draft, values={key: value for key, value in draft.values.items() if has_its_type(key, value)})
+    """With references resolved, and without the values that are not valid, so that one slip does not empty the form."""
+    values, tree = {}, OmegaConf.create(draft.nested())
+    for key, entry in draft.settings():
+        with suppress(KeyError, UserError, OmegaConfBaseException):
+            value = draft.values[key]
+            resolved = OmegaConf.select(tree, key) if isinstance(value, Reference) else value
+            values[key] = checked_value(key, resolved, entry.rules)
+    return replace(draft, values=values)
 
 
 def _defaults(draft: Draft) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlcore.compat.streamlit_network import keep_streamlit_local
 from rlcore.core.errors import UserError
+from rlcore.core.files import expanded
 from rlcore.core.user_code import refuse_users_code
 from rlcore.monitor.console import say
 
@@ -34,7 +35,7 @@ _OPTIONS = {
 def serve_studio(folder: str, port: int) -> None:
     if not importlib.util.find_spec("streamlit"):
         raise UserError('the studio needs Streamlit; run `pip install ".[studio]"` in the clone, or `make studio`')
-    if (runs := Path(os.path.expanduser(folder))).is_file():  # noqa: PTH111 (pathlib raises for an unknown user)
+    if (runs := expanded(folder)).is_file():
         raise UserError(f"{folder} is a file; name the folder that holds your runs")
     try:
         socket.create_server((ADDRESS, port)).close()

@@ -11,9 +11,9 @@ import numpy as np
 
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, first_line
+from rlcore.core.files import read_json
 from rlcore.core.imports import heavy_imports
 from rlcore.core.trajectory import TokenIds
-from rlcore.formats.hf_folder import read_json
 
 Message = dict[str, Any]
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlcore.core.bins import runs_within
+from rlcore.core.files import write_json
 from rlcore.families.slice_map import Slice, SliceMap
-from rlcore.formats.hf_folder import write_json
 from rlcore.formats.megatron_weights import FORMAT_VERSION, ORIGIN_FILE, UNUSED_FILE, hidden_sizes
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import FLOAT_TYPES
@@ -62,12 +63,4 @@ def write_origin(source: Pretrained, dtype: torch.dtype | None, folder: Path, **
 
 
 def _counts_per_file(sizes: list[int], shard_bytes: int) -> list[int]:
-    counts: list[int] = []
-    room = 0
-    for size in sizes:
-        if size > room:
-            counts.append(0)
-            room = shard_bytes
-        counts[-1] += 1
-        room -= size
-    return counts
+    return list(map(len, runs_within(shard_bytes, sizes, int)))

@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlcore.core.errors import first_line
+from rlcore.core.files import write_json
 from rlcore.families.lora import Lora
 from rlcore.families.multimodal import name_in_memory
-from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE, write_json
+from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE
 from rlcore.formats.pretrained import Pretrained
 from rlcore.weights.streams import NamedTensors
 

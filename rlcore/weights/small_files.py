@@ -1,21 +1,13 @@
 """Writing what stands beside a model's weights: its configs, tokenizer and chat template."""
 
 import shutil
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlcore.formats.hf_folder import (
-    LICENCE_FILES,
-    PROCESSOR_FILES,
-    TEMPLATE_FILES,
-    TOKENIZER_FILES,
-    code_files,
-    read_json,
-    write_json,
-)
+from rlcore.core.files import read_json, write_json
+from rlcore.formats.hf_folder import LICENCE_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES, copy_small_files
 from rlcore.formats.pretrained import Pretrained
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
@@ -25,11 +17,7 @@ def write_small_files(source: Pretrained, dtype: torch.dtype | None, folder: Pat
     """Call it last: without config.json, no one takes what a killed process left behind for a model."""
     replaced = TEMPLATE_FILES if source.chat_template else ()
     patterns = [each for each in (*TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES) if each not in replaced]
-    for file in chain(code_files(source.folder), *map(source.folder.glob, patterns)):
-        if file.is_file():
-            copy = folder / file.relative_to(source.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+    copy_small_files(source.folder, patterns, folder)
     if source.chat_template:
         _write_chat_template(source.chat_template, folder)
     # The source's own spelling stays, so that whichever transformers read it also reads this.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from rlcore.core.bins import runs_within
 from rlcore.core.layout import Layout
 from rlcore.families.slice_map import Slice, SliceMap
 
@@ -26,15 +27,10 @@ def plan_sync(slice_map: SliceMap, layout: Layout, bucket_numel: int) -> list[Bu
     for ranks in replicas.values():
         for piece in slice_map.held_at(layout, layout.coordinates(ranks[0])):
             holders[piece] += ranks
-    buckets: list[Bucket] = []
-    room, sent = 0, [0] * layout.world_size
+    transfers, sent = [], [0] * layout.world_size
     for whole in slice_map.in_order(list(holders)):
         for piece in whole.split(bucket_numel):
-            if piece.numel > room:
-                buckets.append([])
-                room = bucket_numel
             sender = min(holders[whole], key=sent.__getitem__)  # spreads the work over the replicas
-            buckets[-1].append(Transfer(piece, sender))
+            transfers.append(Transfer(piece, sender))
             sent[sender] += piece.numel
-            room -= piece.numel
-    return buckets
+    return runs_within(bucket_numel, transfers, lambda transfer: transfer.piece.numel)

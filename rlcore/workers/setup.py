@@ -25,7 +25,7 @@ _LAG_SECONDS = 10  # a network file system may show a new file late
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    recipe: Recipe  # resolved: nothing in it is `auto`
+    recipe: Recipe  # with its dtype and its engine chosen
     sources: dict[Role, Pretrained]
     placement: Placement
     longest_sequence: int  # of a prompt and its reply

@@ -21,6 +21,7 @@ from tests.support.runs import (
     saved_steps,
     train_in_pool,
     weights_of,
+    without_findings,
 )
 from tests.support.tool_task import tool_task
 
@@ -30,7 +31,7 @@ def test_a_run_keeps_the_bound_and_its_store_replays_it(cpu_ranks, tiny_recipe, 
     settings = f"{ASYNCHRONOUS} train.steps=13 train.minibatches=2 eval.every=4 buffer.store={tmp_path}/a.jsonl"
     result = rlcore("train", tiny_recipe, *settings.split(), f"run.dir={tmp_path / 'run'}")
     rows = assert_each_prompt_once(tmp_path / "run", steps=13)
-    assert result.stderr == "" and max(row["buffer/max_staleness"] for row in rows) == 2
+    assert without_findings(result.stderr) == "" and max(row["buffer/max_staleness"] for row in rows) == 2
     errors = [row["actor/logprob_error"] for row in rows if "actor/logprob_error" in row]
     assert len(errors) > 1 and 1 < min(errors) <= max(errors) < 1.001 and "eval/heldout/reward" in rows[3]
     assert all(0 <= row[f"time/{side}_wait"] <= row["time/step"] for row in rows for side in ("trainer", "engine"))

@@ -14,7 +14,7 @@ from rlcore.api.train import train
 from rlcore.cli.main import main
 from rlcore.cluster.ray_launcher import RayLauncher
 from rlcore.config.load import load_recipe
-from rlcore.controller.run_folder import claim
+from rlcore.controller.run_claim import claim
 from rlcore.core.errors import RunError, UserError
 from rlcore.formats.checkpoint import open_checkpoint
 from rlcore.trainer.optimizer import Optimizer

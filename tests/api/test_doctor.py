@@ -10,7 +10,7 @@ import pytest
 from rlcore.api.train import train
 from rlcore.cli.main import main
 from rlcore.config.load import load_recipe
-from rlcore.controller.run_folder import claim
+from rlcore.controller.run_claim import claim
 from rlcore.core.errors import RunError
 from rlcore.weights.sharding_manager import ShardingManager
 from tests.api.test_stored_formats import unpacked

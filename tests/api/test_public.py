@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rlcore
+from rlcore.core.user_code import Pickled
 from tests.support.runs import command, environment
 
 PROGRAM = """
@@ -62,6 +63,12 @@ def test_a_time_limit_returns_and_a_saved_recipe_asks_for_its_object(cpu_ranks, 
     assert (stopped.finished, stopped.step, stopped.model) == (False, 0, None)
     assert (finished.finished, finished.step, finished.model) == (True, 3, tmp_path / "final")
     assert "s:${x}" in json.loads((tmp_path / "samples/step_1.jsonl").read_text().splitlines()[0])["prompt"]
+
+
+def test_two_lambdas_are_two_rewards_to_a_resume(tmp_path):
+    rewards = [lambda response: 1.0, lambda response: 1.0, lambda response: -5.0]
+    first, same, other = (Pickled.of(each, tmp_path / "file") for each in rewards)
+    assert first == same != other
 
 
 @pytest.mark.parametrize(

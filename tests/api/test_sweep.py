@@ -66,6 +66,10 @@ def test_an_interrupted_sweep_goes_on_without_repeating_a_trial(words, tmp_path)
     assert "did you mean actor/entropy?" in rlcore(*words, "--metric=actor/entrop", cwd=tmp_path, status=2).stderr
     folder = f"run.dir={next(iter(trials)).parent}"
     assert "optim.lr: 0.001 -> 0.5" in rlcore(*words, folder, "optim.lr=0.5", cwd=tmp_path, status=2).stderr
+    assert "is past train.steps=1" in rlcore(*words, folder, "train.steps=1", cwd=tmp_path, status=2).stderr
+    (tmp_path / "mine.py").write_text(REWARD + "# changed")
+    result = rlcore(*words[:-1], "train.seed=1", folder, cwd=tmp_path)
+    assert "2 trials, of which 2 are finished" in result.stdout and "mine.py changed after" in result.stderr
 
 
 @pytest.mark.faults

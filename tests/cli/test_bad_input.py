@@ -63,6 +63,8 @@ def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
         ("model.chat_template={% for %}", "model.chat_template fails on a plain exchange"),
         ("model.families.llama=nowhere.py:declare", "model.families.llama: there is no file"),
         ("model.path=./nowhere", "is not a folder"),
+        ("model.path=~nobody-at-all/m", "is not a folder"),
+        ("reward.name=~nobody-at-all/m.py:f", "there is no file"),
         ("model.path=.", "cannot read"),
         ("data.path=nowhere.jsonl", "nowhere.jsonl cannot be read: No such file"),
         ("data.path=.", "is a folder; name a file, or a pattern"),

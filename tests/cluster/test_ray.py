@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.runs import assert_same_run, contacted_addresses, environment, rlcore, traced, train_in_pool
+from tests.support.runs import (
+    assert_same_run,
+    contacted_addresses,
+    environment,
+    rlcore,
+    traced,
+    train_in_pool,
+    without_findings,
+)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +36,8 @@ def test_ray_changes_nothing(traced_run, cpu_ranks, tiny_recipe, tmp_path):
 def test_plain_lines_and_no_noise_without_a_terminal(traced_run):
     _, result = traced_run
     assert re.search(r"^step 3/3  reward 0\.\d+  .* left$", result.stdout, re.MULTILINE)
-    assert "\x1b" not in result.stdout and result.stderr == ""
+    assert "\x1b" not in result.stdout and without_findings(result.stderr) == ""
+    assert result.stderr.count("warning: Replies are cut off, since step 1") == 1
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

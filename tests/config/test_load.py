@@ -56,7 +56,7 @@ def test_presets_apply_in_order_and_a_users_own_comes_first(from_file, tmp_path)
     recipe = from_file(MINIMAL + "train: {epochs: 3}", *overrides)
     assert (recipe.model.lora.rank, recipe.optim.lr, recipe.train.minibatches) == (4, 0.5, 2)
     assert (recipe.train.steps, recipe.train.epochs) == (2, None)
-    assert from_file("defaults: [quickstart, {experiment: smoke}]").train.steps == 2
+    assert from_file("defaults: [gsm8k_ppo, {experiment: smoke}]", "data.path=d").train.steps == 2
     with pytest.raises(UserError, match="did you mean smoke"):
         from_file(MINIMAL, "experiment=smok")
 

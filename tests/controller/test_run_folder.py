@@ -1,6 +1,7 @@
 import pytest
 
-from rlcore.controller.run_folder import RunFolder, claim, default_path
+from rlcore.controller.run_claim import claim
+from rlcore.controller.run_folder import RunFolder, default_path
 from rlcore.core.errors import UserError
 from tests.support.records import run_log, scored_group
 from tests.support.runs import read_jsonl

@@ -42,6 +42,7 @@ def after(first, changes):
 CASES = [
     ("weight_sync", 12, "", after(12, {"actor/logprob_error": 1.002}), "train.deterministic=true"),
     ("weight_sync", 11, BF16, lambda step: {"actor/logprob_error": 1.04 + 0.1 * (step > 10)}, "model.dtype=float32"),
+    ("weight_sync", 2, BF16, lambda step: {"actor/logprob_error": 1.02 + 0.2 * (step > 1)}, "model.dtype=float32"),
     ("reward_failures", 7, "", after(7, {"rollout/reward_failures": 2}), "reward.retries=3"),
     ("reward_failures", 40, "", after(40, {"eval/heldout/reward_failures": 2}), "reward.timeout=120"),
     ("gradient_not_finite", 9, "", after(9, {"actor/grad_norm": None}), "optim.lr=2e-06"),
@@ -123,6 +124,35 @@ def test_on_the_quick_starts_recorded_metrics(setting):
     cause = {"optim.lr": "diverged", "rollout.max_new_tokens": "cut_off"}.get(setting.partition("=")[0])
     assert [each.sign for each in watch.findings() if not each.follows_from] == ([cause] if cause else [])
     assert bool(warned) == bool(cause)
+
+
+@pytest.mark.parametrize(
+    ("settings", "override"), [("sft.steps=9", "sft.lr=1e-06"), ("algorithm.name=sft", "optim.lr=1e-07")]
+)
+def test_a_supervised_loss_that_rises(settings, override):
+    watch = Watch(load_recipe({"model": {"path": "m"}, "data": {"path": "d"}}, [settings]))
+    warned = [each for step in range(1, 10) for each in watch.add(step, {"actor/loss": 2 * step})]
+    assert [(each.sign, each.since, each.overrides) for each in warned] == [("diverged", 2, (override,))]
+
+
+def test_an_override_that_the_recipe_would_refuse_is_not_offered():
+    watch = watch_of("buffer.capacity=10 optim.lr=1e-6")
+    for step in range(1, 41):
+        watch.add(step, healthy(step) | flat(step))
+    assert [each.overrides for each in watch.findings()] == [("optim.lr=3e-06",)]
+
+
+@pytest.mark.parametrize("settings", ["", PPO, BF16, "sft.steps=8"])
+def test_no_metrics_make_a_sign_raise(settings):
+    """It would end the run."""
+    recipe, generator = watch_of(settings).recipe, random.Random(0)
+    names = [*healthy(10), "critic/explained_variance", "actor/loss", "time/step", "time/update", "rollout/turns"]
+    for _ in range(30):
+        watch, values = Watch(recipe), generator.sample([None, 0, 0.5, 1, -1, 1e200, -1e-300, float("nan")], 3)
+        present = {name: generator.choice([0, 0.5, 1, 1]) for name in names}
+        for step in range(70):
+            watch.add(step, {name: generator.choice(values) for name in names if generator.random() < present[name]})
+        assert all(0 <= each.since < 70 for each in [*watch.findings(), *filter(None, [watch.bottleneck()])])
 
 
 def test_chance_seldom_raises_an_alarm():

@@ -142,3 +142,8 @@ def test_when_nothing_fits_it_says_what_would(shape, capsys, monkeypatch):
     ppo = ["algorithm.name=ppo", "critic.placement=separate"]
     assert main(["plan", "gsm8k", shape("qwen3_8b"), *ppo, "--devices=8", "--memory=80"]) == 2
     assert "a higher critic.parallel.tp" in capsys.readouterr().err
+
+
+def test_a_pair_over_the_budget_is_planned_whole():
+    work = Workload.of(recipe_to_plan("dpo", []), prompt_tokens=1000, context=8192)
+    assert work.microbatches(Layout(1, 1, (1,)), budget=1100).samples == 2

@@ -137,6 +137,25 @@ def test_opening_runs_no_code_and_writes_out_no_secret(tmp_path, monkeypatch):
     assert review.error is None and yaml.safe_load(review.yaml) == values and not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "algorithm: {name: '${oc.env:UNSET,ppo}', group_size: 8}",
+        "algorithm: {kl_coef: '${oc.env:UNSET,0.1}', kl_in: reward}",
+        "algorithm: {name: ppo}\noptim: {lr: 1e-6}\ncritic: {optim: {lr: '${optim.lr}'}}",
+    ],
+)
+def test_a_file_with_references_means_the_same_afterwards(text, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(f"model: {{path: m}}\ndata: {{path: d}}\n{text}")
+    review = review_of(draft=Draft.of(str(file)))
+    assert "${" in review.yaml and loaded(review, tmp_path) == load_recipe(str(file))
+
+
+def test_a_value_out_of_range_never_reaches_the_previews():
+    review = review_of("eval.sets.a", "eval.sets.a.path=x", "eval.preset=greedyy", "data.max_rows=-1")
+    assert "must be at least 1" in review.error and review.recipe.data.max_rows is None
+
+
 def test_the_launch_command_is_quoted():
     recipe = review_of("launcher=torchrun", "parallel.pp=2").recipe
     words = shlex.split(launch_command(recipe, "-a b.yaml", Path("my runs; $(x)")))

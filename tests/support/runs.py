@@ -117,6 +117,11 @@ def rlcore(*arguments, ranks=None, status=0, gpus=False, cwd=None, prefix=()):
     return result
 
 
+def without_findings(stderr):
+    """A random model's replies are cut off, and a run rightly says so."""
+    return re.sub(r"(?m)^warning: .*, since step \d+\n(  .*\n)+", "", stderr)
+
+
 def traced():
     """A prefix for a command, which logs where it sends anything."""
     calls = "trace=connect,sendto,sendmsg,sendmmsg"

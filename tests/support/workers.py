@@ -13,13 +13,13 @@ from rlcore.cluster.placement import Devices, place
 from rlcore.config.load import load_recipe
 from rlcore.controller.balance import Balancer
 from rlcore.core.batch import TrainGroup, TrainSample
+from rlcore.core.files import read_json
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import Trajectory
 from rlcore.families.lora import lora_for
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import read_scalar_architecture
 from rlcore.families.slice_map import SliceMap
-from rlcore.formats.hf_folder import read_json
 from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.weights.local_shards import LocalShards
 from rlcore.workers.setup import WorkerSetup

@@ -20,15 +20,18 @@ from statistics import median
 
 import torch
 
+from rlcore.controller.run_files import read_metrics
+from rlcore.core.files import write_json
 from rlcore.core.version import __version__
 from rlcore.families.registry import read_architecture
-from rlcore.formats.hf_folder import WEIGHTS_FILE, write_json
+from rlcore.formats.hf_folder import WEIGHTS_FILE
 from rlcore.formats.random_model import write_random_model
 from tools.nightly import history, plots
 from tools.nightly.history import Result
 from tools.nightly.matrix import SIZES, Case, Machine, Size, cases
 from tools.random_model import write_word_tokenizer
 from tools.shapes import SHAPES
+from tools.watched_run import TORCHRUN
 
 _MEDIANS = {"tokens_per_second": "perf/tokens_per_second", "mfu": "perf/mfu", "sync_seconds": "time/weight_sync"}
 
@@ -38,20 +41,14 @@ def run_case(case: Case, settings: list[str], scratch: Path, log: Path) -> Resul
         config = SHAPES[case.shape]
         write_random_model(config, read_architecture(config, "config.json"), scratch / case.shape, torch.bfloat16)
         write_word_tokenizer(scratch / case.shape, config["vocab_size"])
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={case.ranks}",
-    ]
+    torchrun = [*TORCHRUN, f"--nproc-per-node={case.ranks}"]
     command = [sys.executable, *torchrun * (case.ranks > 1), "-m", "rlcore", "train", "quickstart", "launcher=torchrun"]
     shutil.rmtree(run := scratch / "run", ignore_errors=True)
     with log.open("a") as output:  # the run's own deadlines end a hang
         status = subprocess.run([*command, *settings, f"run.dir={run}"], stdout=output, stderr=output).returncode
     if status:
         return {"error": next(iter(re.findall(r"^error: (.*)", log.read_text(), re.MULTILINE)), f"status {status}")}
-    _, *rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    _, *rows = read_metrics(run).rows
     last = {"peak_memory_gib": rows[-1]["perf/peak_memory_gib"], "final_reward": rows[-1]["rollout/reward"]}
     return {name: median(row[metric] for row in rows) for name, metric in _MEDIANS.items()} | last
 

@@ -16,8 +16,8 @@ from rlcore.cluster import hardware
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.load import recipe_to_plan
 from rlcore.core.errors import UserError
+from rlcore.core.files import write_json
 from rlcore.families.layouts import check_split
-from rlcore.formats.hf_folder import write_json
 from tools.shapes import SHAPES
 
 

@@ -9,10 +9,11 @@ from rlcore.api.sweep.apart import run_apart
 from rlcore.api.sweep.folder import SweepFolder
 from rlcore.api.sweep.ranking import Ranking
 from rlcore.api.sweep.space import Choice, Space
-from rlcore.api.sweep.trials import Trial, check_trials, folder_name, label_of, short_hash, train_trial
+from rlcore.api.sweep.trials import Trial, check_trials, label_of, short_hash, train_trial
 from rlcore.config.load import load_recipe, to_yaml
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import RunError, UserError, blamed_on
+from rlcore.core.files import expanded
 from rlcore.core.stop import OUT_OF_TIME, Stopped
 from rlcore.monitor.console import printable, say, warn
 
@@ -28,12 +29,15 @@ def sweep(
     ranking = Ranking.of(metric, goal, [trial.recipe for trial in trials])
     folder = SweepFolder.at(_path(recipe, space, trials[0].recipe))
     for trial in trials:
-        trial.recipe.run.dir = str(folder.path / folder_name(trial.choice))
+        trial.recipe.run.dir = str(folder.path_for(trial))
         if (wandb := trial.recipe.log.wandb).project:
             wandb.group = wandb.group or folder.path.name
         folder.check_unchanged(trial)
     waiting = [trial for trial in trials if not folder.is_finished(trial)]
     say(f"sweep   {len(trials)} trials, of which {len(trials) - len(waiting)} are finished, in {folder.path}")
+    finished = [trial for trial in trials if trial not in waiting]
+    if changed := sorted({name for trial in finished for name in folder.changed_files(trial)}):
+        warn(f"{', '.join(changed)} changed after some trials had finished, so the ranking may compare unlike runs")
     if waiting and (status := run_apart(partial(check_trials, waiting)).status):
         raise SystemExit(status)  # it has said why
     with folder.claimed():
@@ -62,7 +66,7 @@ def _path(recipe: str, space: Space, first: Recipe) -> Path:
     """The default follows from the recipe's name, the swept keys and the fixed values, so a sweep finds it again."""
     fixed = [(key, values) for key, values in space.settings if key not in space.swept]
     name = f"runs/{Path(recipe).stem}-sweep-{short_hash((sorted(space.swept), sorted(map(str, fixed))))}"
-    return Path(first.run.dir or name).expanduser().absolute()
+    return expanded(first.run.dir or name).absolute()
 
 
 def _run_each(waiting: list[Trial], trials: list[Trial], folder: SweepFolder, ranking: Ranking) -> None:

@@ -2,16 +2,19 @@
 
 import copy
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from rlcore.api.sweep.space import Choice
 from rlcore.config.keys import is_within, settings_of
 from rlcore.config.schema import Recipe
 from rlcore.config.sets import training_sets
-from rlcore.core.errors import blamed_on
+from rlcore.core.errors import UserError, blamed_on
+from rlcore.core.files import expanded
 from rlcore.core.imports import heavy_imports
 from rlcore.core.stop import StopRequest
 
@@ -31,6 +34,24 @@ class Trial:
     @property
     def path(self) -> Path:
         return Path(str(self.recipe.run.dir))
+
+    def files(self) -> dict[str, str]:
+        """A checksum of each single file of data or code that its recipe names."""
+        keys = ("path", "name", "loader", "loss", "advantage", "priority")
+        named = [
+            value for key, value in settings_of(self.recipe).items() if key.endswith(keys) and isinstance(value, str)
+        ]
+        names = sorted({re.sub(r"(?<=\.py):\w+$", "", value) for value in named})
+        return {name: _checksum(name) for name in names if os.path.isfile(expanded(name))}  # noqa: PTH113 (a long name)
+
+
+@cache
+def _checksum(name: str) -> str:
+    try:
+        with expanded(name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise UserError(f"cannot read {name}: {error.strerror}") from None
 
 
 def label_of(choice: Choice) -> str:

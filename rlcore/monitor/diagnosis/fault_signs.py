@@ -1,5 +1,6 @@
 """Signs that a part of the run is broken, or that its numbers are unsound."""
 
+import math
 from statistics import median
 
 from rlcore.config.schema import Recipe
@@ -11,9 +12,10 @@ _LARGE_SHARE = 0.05
 _NO_LEARNING = ("diverged", "no_signal", "flat_reward", "entropy_collapse", "idle_critic", "reward_swings")
 
 
-def lower_lr(recipe: Recipe, factor: float) -> dict[str, object]:
-    """A rate far above what any model takes comes down to a usual one at once."""
-    return {"optim.lr": min(recipe.optim.lr / factor, 2e-4 if recipe.model.lora.rank else 2e-5)}
+def lower_lr(recipe: Recipe, factor: float, step: float = math.inf) -> dict[str, object]:
+    """That of `step`. A rate far above what any model takes comes down to a usual one at once."""
+    key, rate = ("sft.lr", recipe.sft.lr) if 0 < step <= recipe.sft.steps else ("optim.lr", recipe.optim.lr)
+    return {key: min(rate / factor, 2e-4 if recipe.model.lora.rank else 2e-5)}
 
 
 def out_of_sync(recipe: Recipe, since: int, evidence: str) -> Symptom:
@@ -36,8 +38,8 @@ def weight_sync(history: History, recipe: Recipe) -> Symptom | None:
     if recipe.run.mode == "train" or not error:  # other weights may have drawn a store's groups
         return None
     limit, recent = 1.001, error.last(1)
-    if recipe.model.dtype != "float32":  # rounding differs from model to model, so the first steps set the limit
-        limit, recent = 1 + min(max(2 * (max(error[:3].values) - 1), 0.05), 0.25), error.last(5)
+    if recipe.model.dtype != "float32":  # rounding differs from model to model, so the first step sets the limit
+        limit, recent = 1 + min(max(3 * (error.values[0] - 1), 0.05), 0.25), error.last(5)
     if not recent or min(recent.values) <= limit:
         return None
     evidence = f"actor/logprob_error is {median(recent.values):.4g} in {recent.span}, and should be under {limit:.4g}."
@@ -64,7 +66,7 @@ def reward_failures(history: History, recipe: Recipe) -> Symptom | None:
 
 def broken_gradient(recipe: Recipe, since: int, evidence: str) -> Symptom:
     advice = "Such an update is skipped. The usual causes are too high a learning rate, and a loss of your own."
-    return Symptom(since, evidence, advice, lower_lr(recipe, 10), (*_NO_LEARNING, "gradient_spikes"))
+    return Symptom(since, evidence, advice, lower_lr(recipe, 10, since), (*_NO_LEARNING, "gradient_spikes"))
 
 
 def gradient_not_finite(history: History, recipe: Recipe) -> Symptom | None:

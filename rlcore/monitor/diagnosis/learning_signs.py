@@ -30,11 +30,22 @@ def _change(name: str, series: Series, count: int) -> str:
 
 
 def diverged(history: History, recipe: Recipe) -> Symptom | None:
+    if recipe.is_supervised or history.step <= recipe.sft.steps:
+        return _rise_of_loss(history, recipe)
     if len(history.reward) <= 5 or not (evidence := _fall_of_reward(history, recipe) or _jump_of_entropy(history)):
         return None
     advice = f"The updates damage the model; optim.lr={recipe.optim.lr:g} is probably too high."
     effects = ("no_signal", "cut_off", "length_growth", "gradient_spikes", "reward_swings", "policy_drift")
     return Symptom(history.reward.steps[-5], evidence, advice, lower_lr(recipe, 10), (*STAGNATION, *effects))
+
+
+def _rise_of_loss(history: History, recipe: Recipe) -> Symptom | None:
+    loss = history["actor/loss"]
+    if len(loss) <= 5 or min((recent := loss[-5:]).values) <= 1.5 * loss.values[0] + 0.3:
+        return None
+    evidence = f"actor/loss rose from {loss.values[0]:.3g} to {recent.mean:.3g} in {recent.span}."
+    advice = "The updates damage the model; the learning rate is probably too high."
+    return Symptom(recent.steps[0], evidence, advice, lower_lr(recipe, 10, history.step), ("gradient_spikes",))
 
 
 def _fall_of_reward(history: History, recipe: Recipe) -> str | None:
@@ -63,6 +74,8 @@ def _jump_of_entropy(history: History) -> str | None:
 
 def no_signal(history: History, recipe: Recipe) -> Symptom | None:
     reward, constant = history["rollout/reward"], history["rollout/zero_advantage_ratio"]
+    if not reward:
+        return None
     never_differed = len(reward) >= 3 and len({*reward[:10].values, *reward[-10:].values}) == 1
     if never_differed and min(constant[-10:].values, default=1) == 1 and (constant or len(reward) >= 10):
         recent, evidence = reward, f"Every sample of {reward.span} has the reward {reward.values[0]:.4g}."

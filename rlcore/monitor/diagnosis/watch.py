@@ -1,10 +1,14 @@
 """Checking every sign after each step, and telling causes from what follows from them."""
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from rlcore.config.keys import as_typed
+from rlcore.config.combinations import check_combinations
+from rlcore.config.keys import as_typed, value_of
 from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError
 from rlcore.monitor.diagnosis import fault_signs, learning_signs
 from rlcore.monitor.diagnosis.bottleneck import slowest_phase
 from rlcore.monitor.diagnosis.finding import Failure, Finding, Symptom
@@ -55,7 +59,7 @@ class Watch:
         for check in _TITLES:
             if symptom := check(self._history, self.recipe):
                 sign = check.__name__
-                new += [] if sign in self._seen else [_finding(sign, SIGNS[sign], symptom)]
+                new += [] if sign in self._seen else [self._finding(sign, SIGNS[sign], symptom)]
                 self._seen.setdefault(sign, _Seen(symptom, step)).last = step
         return new
 
@@ -77,7 +81,7 @@ class Watch:
             if until is not None and sign in learning_signs.STAGNATION and self._history.reward_has_risen:
                 continue  # the run only needed longer
             findings.append(
-                replace(_finding(sign, SIGNS[sign], symptom), until=until, follows_from=self._cause_of(sign))
+                replace(self._finding(sign, SIGNS[sign], symptom), until=until, follows_from=self._cause_of(sign))
             )
         # What damages the model stays the cause after its sign has passed.
         causes = {each.follows_from for each in findings}
@@ -88,7 +92,19 @@ class Watch:
     def bottleneck(self) -> Finding | None:
         if not (found := slowest_phase(self._history, self.recipe)):
             return None
-        return _finding(f"time/{found[0]}", f"The {found[0].replace('_', ' ')} takes the most time", found[1])
+        return self._finding(f"time/{found[0]}", f"The {found[0].replace('_', ' ')} takes the most time", found[1])
+
+    def _finding(self, sign: str, title: str, symptom: Symptom) -> Finding:
+        """Without the overrides that would contradict the rest of the recipe."""
+        recipe, overrides = self.recipe, []
+        for key, value in symptom.overrides.items():
+            changed, (block, _, name) = copy.deepcopy(recipe), key.rpartition(".")
+            setattr(value_of(changed, block), name, value)
+            with suppress(UserError):
+                check_combinations(changed)
+                recipe = changed
+                overrides.append(f"{key}={f'{value:.3g}' if isinstance(value, float) else as_typed(value)}")
+        return Finding(sign, title, symptom.since, symptom.evidence, symptom.advice, tuple(overrides))
 
     def _cause_of(self, sign: str) -> str | None:
         """One that held when this began, or soon before."""
@@ -101,11 +117,3 @@ class Watch:
                 if not is_mutual or (cause.symptom.since, other) < (began, sign):
                     return other
         return None
-
-
-def _finding(sign: str, title: str, symptom: Symptom) -> Finding:
-    overrides = tuple(
-        f"{key}={f'{value:.3g}' if isinstance(value, float) else as_typed(value)}"
-        for key, value in symptom.overrides.items()
-    )
-    return Finding(sign, title, symptom.since, symptom.evidence, symptom.advice, overrides)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlcore.core.bins import runs_within
 from rlcore.core.trajectory import TokenIds
 from rlcore.rollout.builtin.attention import Decode, Prefill
 from rlcore.rollout.builtin.decoder import Decoder
@@ -58,7 +59,7 @@ class Batch:
         self.cache.fit(Shape(len(lengths), max(lengths)), Shape(len(cached) + len(joining), max([0, *cached]) + 1))
 
         hidden = [self._decode(cached)] if self.running else []
-        for contexts in _bounded_runs(list(new.values())):
+        for contexts in runs_within(PREFILL_TOKENS, list(new.values()), len):
             self._prefill(contexts)
         last_hidden = {prompt.key: prompt.last_hidden for prompt in self._prompts}
         self.running += joining
@@ -89,18 +90,6 @@ class Batch:
         ids, positions = torch.from_numpy(flat).to(self._decoder.device)
         last = self._decoder.hidden_states(ids, positions, attention)[(np.cumsum(lengths) - 1).tolist()]
         self._prompts += [_Prompt(ids.tobytes(), len(ids), row) for ids, row in zip(contexts, last, strict=True)]
-
-
-def _bounded_runs(contexts: list[TokenIds]) -> list[list[TokenIds]]:
-    runs: list[list[TokenIds]] = []
-    room = 0
-    for ids in contexts:
-        if len(ids) > room:
-            runs.append([])
-            room = PREFILL_TOKENS
-        runs[-1].append(ids)
-        room -= len(ids)
-    return runs
 
 
 def _compact(rows: list[Row], leaves: Callable[[Row], bool], slab: Slab) -> None:

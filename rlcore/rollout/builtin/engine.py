@@ -1,6 +1,5 @@
 """The built-in engine: a queue in front of a batch that sequences join and leave at any token."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -83,10 +82,6 @@ class BuiltinEngine:
             [sequence.request.sampling for sequence in running],
             [sequence.generator for sequence in running],
         )
-        if not all(map(math.isfinite, logprobs)):
-            raise RunError(
-                f"the policy's logits are not finite at step {self._version}; check its weights and optim.lr"
-            )
         ended = {}
         for sequence, token, logprob in zip(running, tokens, logprobs, strict=True):
             if reason := sequence.append(token, logprob, self._version, self._detokenize):

@@ -1,6 +1,5 @@
 """One TP rank of a vLLM replica. Each rank has its own scheduler, and they stay in step by getting the same calls."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -129,8 +128,6 @@ class VllmEngine:
         """`Generation` decides where a reply ends, so stop strings mean the same in both engines."""
         sequence = self._running[output.request_id]
         for token, logprob in _new_tokens(output):
-            if not math.isfinite(logprob):
-                raise RunError(f"the policy's logits are not finite at step {version}; check its weights and optim.lr")
             if reason := sequence.append(token, logprob, version, self._detokenize):
                 self._withdraw([output.request_id])
                 self._finished.append(sequence.completion(reason))

@@ -1,13 +1,10 @@
 """Rows that Arrow stores: Parquet files, `save_to_disk` folders and the hub's data sets. They keep their types."""
 
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from rlcore.config.schema.tasks import Location
 from rlcore.core.errors import UserError, first_line, suggest
-
-Rows = Iterator[tuple[str, dict[str, Any]]]
+from rlcore.tasks.data.rows import Rows, numbered
 
 
 def read_parquet(path: Path) -> Rows:
@@ -17,9 +14,7 @@ def read_parquet(path: Path) -> Rows:
     try:
         with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             batches = file.iter_batches(batch_size=256, use_threads=False)
-            yield from _numbered(
-                (row for each in batches for row in each.to_pylist(maps_as_pydicts="lossy")), str(path)
-            )
+            yield from numbered((row for each in batches for row in each.to_pylist(maps_as_pydicts="lossy")), str(path))
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {first_line(error)}") from None
 
@@ -47,13 +42,9 @@ def read_data_set(config: Location, key: str, usual_split: str | None) -> Rows:
     if not isinstance(found, dict):
         if config.split:
             raise UserError(f"{key}.split={config.split} has no effect: {path} has no splits")
-        return _numbered(found, path)
+        return numbered(found, path)
     split = config.split or (next(iter(found)) if len(found) == 1 else usual_split)
     if split not in found:
         advice = suggest(config.split, found) if config.split else f"set {key}.split to one of: {', '.join(found)}"
         raise UserError(f"{key}.path={path} has {f'no split {split}' if config.split else 'several splits'}; {advice}")
-    return _numbered(found[split], f"{path}, split {split}")
-
-
-def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Rows:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
+    return numbered(found[split], f"{path}, split {split}")

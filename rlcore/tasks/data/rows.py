@@ -1,6 +1,6 @@
 """The columns of a row, and the chats in them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,14 @@ from rlcore.core.errors import UserError, first_line
 from rlcore.tasks.chat import ChatFormat, Message
 
 Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]  # each with its file and line, for messages
 ABSENT: Any = object()
 TITLE_ADVICE = "if that is a title above the header, remove it"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+
+
+def numbered(rows: Iterable[Row], name: str) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
 
 
 def lookup(row: Row, name: str) -> Any:

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,17 @@ import numpy as np
 
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, suggest
+from rlcore.core.files import expanded
 from rlcore.core.urls import Url
 from rlcore.core.user_code import load_function, users_traceback
 from rlcore.formats.database import resolve_url
 from rlcore.tasks.data import ages, arrow
 from rlcore.tasks.data.json_files import read_json, read_jsonl
 from rlcore.tasks.data.lines import SizeLimit
-from rlcore.tasks.data.rows import Row
+from rlcore.tasks.data.rows import Rows, numbered
 from rlcore.tasks.data.sql_table import read_sql_table
 from rlcore.tasks.data.tables import read_table
 
-Rows = Iterator[tuple[str, Row]]  # each with its file and line, for messages
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
 _SELECTORS = ("subset", "split", "table")
 _FORMATS = ("jsonl", "ndjson", "json", "parquet", *_SEPARATORS)
@@ -36,7 +36,7 @@ def resolve_path(path: str, *, has_loader: bool = False) -> str:
     """The form of `data.path` that means the same from any working folder."""
     if isinstance(path, Url):
         return path if has_loader else resolve_url(path)
-    local = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
+    local = expanded(path)
     is_a_name = has_loader or path.startswith("builtin:") or _is_hub_name(path)
     return path if is_a_name and not os.path.exists(local) else str(local.absolute())  # noqa: PTH110 (or a long name)
 
@@ -66,7 +66,7 @@ def _rows(config: DataConfig, key: str) -> Rows:
         if path not in ages.SPLITS:
             raise UserError(f"{key}.path={path} is not a built-in task set; {suggest(path, ages.SPLITS)}")
         _refuse(config, key, ["subset", "split", "separator"], "this set is built in")
-        return ((f"{path}, row {number}", row) for number, row in enumerate(ages.rows(path), start=1))
+        return numbered(ages.rows(path), path)
     is_data_set = arrow.is_saved_data_set(Path(path)) or _has_data_card(Path(path))
     if is_data_set or (_is_hub_name(path) and not Path(path).exists()):
         _refuse(config, key, ["separator"], "it is for CSV and TSV files")

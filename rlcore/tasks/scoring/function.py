@@ -30,7 +30,7 @@ class Needs(NamedTuple):
 
 class Value(NamedTuple):
     reward: float
-    parts: dict[str, float]  # further numbers to log
+    parts: dict[str, float]  # further numbers, as in a `Score`
 
 
 Result = Value | Failure | None  # None: the function does not apply to the sample
