@@ -7,7 +7,9 @@ from collections import Counter
 
 import pytest
 
+from rlcore.api.sweep.run import _trials
 from rlcore.api.sweep.space import Space
+from rlcore.api.sweep.trials import folder_name
 from rlcore.cli.main import main
 from tests.support.runs import command, environment, read_jsonl, rlcore
 
@@ -120,6 +122,14 @@ def test_bad_input(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     assert main(["sweep", "quickstart", *arguments.split("|")]) == 2
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_swept_database_keeps_its_password_out_of_names_and_records():
+    space = Space.of(["buffer.store=postgresql://me:secret@host/a,postgresql://me:secret@host/b"])
+    for trial in _trials("quickstart", space, space.choices(None, 0)):
+        assert (
+            "secret" not in trial.label + folder_name(trial.choice) and trial.recipe.buffer.store.password == "secret"
+        )
 
 
 def test_commas_inside_a_value():

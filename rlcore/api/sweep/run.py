@@ -15,6 +15,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import RunError, UserError, blamed_on
 from rlcore.core.files import expanded
 from rlcore.core.stop import OUT_OF_TIME, Stopped
+from rlcore.core.urls import without_passwords
 from rlcore.monitor.console import printable, say, warn
 
 _INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -50,8 +51,9 @@ def sweep(
 
 def _trials(recipe: str, space: Space, choices: list[Choice]) -> list[Trial]:
     def trial_of(choice: Choice) -> Trial:
-        with blamed_on(f"the trial {label_of(choice)}"):
-            return Trial(choice, load_recipe(recipe, space.overrides(choice)))
+        shown = {key: without_passwords(value) for key, value in choice.items()}
+        with blamed_on(f"the trial {label_of(shown)}"):
+            return Trial(shown, load_recipe(recipe, space.overrides(choice)))
 
     for choice in space.ends_of_ranges(choices[0]):
         trial_of(choice)
