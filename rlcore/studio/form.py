@@ -14,6 +14,7 @@ from rlcore.core.errors import UserError
 from rlcore.studio import plain
 from rlcore.studio.draft import Draft
 from rlcore.studio.review import Review, registry_of
+from rlcore.studio.widgets import set_widget
 
 _PROSE = ("system_prompt", "prompt_suffix", "reply_prefix", "chat_template")  # they may have several lines
 _OPEN_AT_FIRST = ("model", "data", "reward", "train")
@@ -93,15 +94,15 @@ class Form:
         common["help"] = entry.meaning if self.is_expert else None
         suggestions = _suggestions(key)
         if options := ["true", "false"] * is_flag + [*entry.choices, *suggestions]:
-            st.session_state[widget] = now = stated or (None if key == "model.path" else _as_text(default))
+            now = stated or (None if key == "model.path" else _as_text(default))
+            set_widget(widget, now)
             options = list(dict.fromkeys(["null"] * allows_null(entry.hint) + options + ([now] if now else [])))
             hint = "choose, or type a name or folder"
             st.selectbox(key, options, placeholder=hint, accept_new_options=bool(suggestions), **common)
             return
         # What is being typed stays as it is: `1e-` and `1e-6` must not turn into something else under the cursor.
-        typed = st.session_state.get(f"typed {key}")
-        if widget not in st.session_state or typed != (st.session_state[widget], stated):
-            st.session_state[widget] = stated
+        if st.session_state.get(f"typed {key}") != (st.session_state.get(widget), stated):
+            set_widget(widget, stated)
         shown_default = "" if default is None else _as_text(default)
         if entry.name in _PROSE or "\n" in stated:
             st.text_area(key, placeholder=shown_default, height=68, **common)

@@ -14,6 +14,7 @@ from rlcore.controller.run_folder import MARKER_FILE, RunFolder, runs_under
 from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable
 from rlcore.studio import plain
+from rlcore.studio.widgets import set_widget
 
 REFRESH_SECONDS = 3
 _USUAL = ("rollout/reward", "actor/entropy", "rollout/response_len", "actor/loss")
@@ -30,7 +31,7 @@ def runs_page(folder: Path) -> None:
         st.info("There is no run yet. One appears here as soon as it starts in this folder:")
         return plain.show(str(folder.absolute()))
     kept = [name for name in st.session_state.get("runs", []) if name in runs]
-    st.session_state["runs"] = kept + [name for name in runs if name not in known and name not in kept][:3]
+    set_widget("runs", kept + [name for name in runs if name not in known and name not in kept][:3])
     chosen = {name: runs[name] for name in st.multiselect("Runs to show, the newest first", list(runs), key="runs")}
     if not chosen:
         return None

@@ -40,6 +40,13 @@ def choose(page, label, option):
     pytest.fail(f"{label} does not offer {option}")
 
 
+def once_drawn(page, expected):
+    """Until the page is whole, a field that has moved is on it twice."""
+    expect(expected.first).to_be_visible()
+    expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
+    expect(expected).to_have_count(1)
+
+
 def build_recipe(page, model):
     result = page.locator(".st-key-result")
 
@@ -62,24 +69,28 @@ def build_recipe(page, model):
     fill("train.steps", "0")
     expect(result).to_contain_text("train.steps=0 must be at least 1")
     expect(result.get_by_role("button", name="Download")).to_be_disabled()
-    for key, text in {"train.steps": "4", "train.prompts_per_step": "2", "rollout.max_new_tokens": "12"}.items():
-        fill(key, text)
+    for key, text in {"train.steps": "4", "train.prompts_per_step": "2"}.items():
+        page.get_by_label(key, exact=True).fill(text)  # the next is typed while the page is still being drawn
+    fill("rollout.max_new_tokens", "12")
 
     expect(page.get_by_label("critic.optim.lr")).to_have_count(0)
     choose(page, "algorithm.name", "ppo")
-    expect(page.get_by_label("critic.optim.lr")).to_be_visible()
+    once_drawn(page, page.get_by_label("critic.optim.lr"))
     choose(page, "algorithm.name", "grpo")
+    expect(page.get_by_label("critic.optim.lr")).to_have_count(0)
+    once_drawn(page, page.get_by_role("textbox", name="Add to eval.sets"))
     for name in ("spare", "test"):
         expect(page.get_by_role("textbox", name="Add to eval.sets")).to_have_value("")
         page.get_by_role("textbox", name="Add to eval.sets").fill(name)
         page.get_by_role("button", name="Add", exact=True).click()
-        expect(page.get_by_label(f"eval.sets.{name}.path")).to_be_visible()
+        once_drawn(page, page.get_by_label(f"eval.sets.{name}.path"))
     page.get_by_role("button", name="Remove").first.click()
-    expect(result).to_contain_text("eval.sets.test.path is required")
+    once_drawn(page, result.get_by_text("eval.sets.test.path is required"))
     page.get_by_label("eval.sets.test.path").fill("rows.csv")
     expect(result).to_contain_text("The recipe is valid")
 
     page.get_by_text("Expert", exact=True).click()
+    once_drawn(page, page.get_by_role("combobox", name="model.dtype"))
     choose(page, "model.dtype", "float32")
     expect(result).to_contain_text("dtype: float32")
     result.get_by_label("Name").fill("my run")
@@ -130,7 +141,7 @@ def test_a_recipe_is_built_trained_and_watched(tiny_model, tmp_path):
         (tmp_path / "code.yaml").write_text("defaults: [gsm8k]\ndata: {path: x, loader: 'mine.py:lowercase'}")
         page.get_by_text("Open an existing recipe").click()
         page.locator("input[type=file]").set_input_files(tmp_path / "code.yaml")
-        expect(page.get_by_label("data.path", exact=True)).to_have_value("x")
+        expect(page.get_by_label("data.path", exact=True).first).to_have_value("x")
         page.get_by_role("tab", name="Data").click()
         expect(page.get_by_text("the studio runs none of your code")).to_be_visible()
         assert not (tmp_path / "imported").exists()
