@@ -25,8 +25,7 @@ class Candidate(NamedTuple):
         folder = Path(self.path)
         if (folder / checkpoint.MANIFEST_FILE).is_file():
             return checkpoint.step_of(folder)
-        run = RunFolder(folder.parent)
-        return (run.finished_at or 0) if folder == run.final and (run.path / MARKER_FILE).is_file() else 0
+        return (RunFolder(folder.parent).finished_at or 0) if _is_final(folder) else 0
 
 
 @dataclass(frozen=True)
@@ -34,20 +33,21 @@ class Target:
     name: str
     recipe: Recipe
     run: Path | None = None
-    own: Path | None = None  # the checkpoint that was named
+    own: Path | None = None  # the checkpoint or final model that was named
 
     @classmethod
     def of(cls, text: Source, overrides: Sequence[Override]) -> "Target":
-        """A run's folder, one of its checkpoints, a recipe, or a model."""
+        """A run's folder, one of its checkpoints, its final model, a recipe, or a model."""
         if not isinstance(text, str):
             return cls("recipe", recipe_to_evaluate(text, overrides))
         path = expanded(text).absolute()
         is_run, is_checkpoint = ((path / name).is_file() for name in (MARKER_FILE, checkpoint.MANIFEST_FILE))
-        if is_run or is_checkpoint:
+        if is_run or is_checkpoint or _is_final(path):
             if {"model", "model.path"} & set(map(key_of, overrides)):
                 raise UserError(f"model.path has no effect on the evaluation of {text}; name a model by --checkpoint")
-            recipe = recipe_to_evaluate(str(path / checkpoint.RECIPE_FILE), overrides)
-            return cls(path.name, recipe, path if is_run else None, path if is_checkpoint else None)
+            file = (path if is_run or is_checkpoint else path.parent) / checkpoint.RECIPE_FILE
+            recipe = recipe_to_evaluate(str(file), overrides)
+            return cls(path.name, recipe, run=path) if is_run else cls(path.name, recipe, own=path)
         is_recipe = path.is_file() or text in shipped_recipes() or path.suffix in (".yaml", ".yml")
         if not is_recipe and (path.is_dir() or "/" in text):
             return cls(path.name, recipe_to_evaluate({}, [f"model.path={text}", *overrides]))
@@ -80,6 +80,10 @@ class Target:
         if "/" not in word and not path.is_dir():
             raise UserError(f"--checkpoint {word!r} is no folder; steps and names such as best need a run's folder")
         return [hf_folder.resolve_path(word)]
+
+
+def _is_final(folder: Path) -> bool:
+    return folder == RunFolder(folder.parent).final and folder.is_dir() and (folder.parent / MARKER_FILE).is_file()
 
 
 def _in_run(run: Path, word: str) -> list[str]:

@@ -48,7 +48,7 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
             for name, run in parts.evaluator().sets.items():
                 sampling = data.eval_tasks[name].spec.sampling if name in data.eval_tasks else None
                 total = len(data.held_out[name]) * (sampling.samples if sampling else 1)
-                with progress(f"{candidate.label} on {name}", total) as advance:
+                with progress(f"evaluating {candidate.label} on {name}", total) as advance:
                     if sampling:
                         parts.rollouts.advance = advance
                     folder.add(candidate.label, candidate.path, name, run(), sampling)

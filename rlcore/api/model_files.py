@@ -48,8 +48,16 @@ def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]
     if "critic" in models:
         _check_same_tokens(models["critic"], models["policy"])
     for key, path in {model.key: model.path for model in models.values()}.items():
-        _check_if_a_checkpoint(key, Path(path))
+        if _is_checkpoint(path):
+            with blamed_on(key):
+                checkpoint.open_checkpoint(Path(path))
     return {role: models.get(role, models["policy"]) for role in roles}
+
+
+def warn_of_models_that_may_be_deleted(models: dict[Role, ModelFiles]) -> None:
+    for key, path in {model.key: model.path for model in models.values()}.items():
+        if _is_checkpoint(path) and Path(path).resolve().parent.name == checkpoint.FOLDER:
+            warn(f"if its run goes on, it may delete {key}={path}, which a resume needs; a copy would be safe")
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> tuple[dict[str, Any], str]:
@@ -91,12 +99,8 @@ def _read(recipe: Recipe, role: Role) -> ModelFiles:
     return ModelFiles(key, path, config, architecture, chat, lora)
 
 
-def _check_if_a_checkpoint(key: str, folder: Path) -> None:
-    if (folder / checkpoint.MANIFEST_FILE).is_file():
-        with blamed_on(key):
-            checkpoint.open_checkpoint(folder)
-        if folder.resolve().parent.name == checkpoint.FOLDER:
-            warn(f"if its run goes on, it may delete {key}={folder}, which a resume needs; a copy would be safe")
+def _is_checkpoint(path: str) -> bool:
+    return Path(path, checkpoint.MANIFEST_FILE).is_file()
 
 
 def _check_same_tokens(critic: ModelFiles, policy: ModelFiles) -> None:

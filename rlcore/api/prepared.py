@@ -9,6 +9,7 @@ from rlcore.algorithms.checks import checked_algorithm
 from rlcore.algorithms.registry import Algorithm
 from rlcore.api.experience import check_store_suffices, open_store, replay_queue
 from rlcore.api.launch import launcher_for
+from rlcore.api.model_files import warn_of_models_that_may_be_deleted
 from rlcore.api.preflight import PlacedModels, check_critic_context, place_models, with_absolute_paths
 from rlcore.api.run_data import DataReader, RunData, reward_pool
 from rlcore.api.summary import settle_length
@@ -40,6 +41,7 @@ def prepared(recipe: Recipe, path: Path, stop: StopRequest) -> Iterator[Prepared
         algorithm = checked_algorithm(recipe)
         placed = place_models(recipe, algorithm.roles, launcher.devices, launcher.name)
         recipe = placed.recipe
+        warn_of_models_that_may_be_deleted(placed.models)
         replay, loggers = replay_queue(recipe), logger_makers(recipe.log)
         store = open_store(recipe, placed.models, stop.check)
         data = DataReader(recipe, placed.models["policy"], pool).read()

@@ -20,7 +20,7 @@ _HEADLINES = {"accuracy": ".1%", "reward": ".3f", "loss": ".3f"}  # an evaluatio
 
 def say(text: str) -> None:
     # Rich redirects the streams while a bar shows, and passes their text through as it is.
-    print(text, flush=True)
+    print(f"{text}\n", end="", flush=True)  # in one write, as a logger's thread may print too
 
 
 def warn(text: str) -> None:
@@ -51,7 +51,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     def advance(work: int) -> None:
         nonlocal done
         if bar.disable and (tenths := 10 * (done + work) // total) > 10 * done // total:
-            say(f"{label}  {10 * tenths}%")
+            say(f"{label}  {10 * tenths}% done")
         done += work
         bar.advance(task, work)
 

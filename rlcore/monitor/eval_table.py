@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlcore.monitor.console import print_rows
+from rlcore.monitor.console import print_rows, say
 
 Results = dict[str, dict[str, Any]]  # the `models` of results.json
 _Metrics = dict[str, float | None]
@@ -33,6 +33,8 @@ def print_table(results: Results) -> None:
         for model, metrics in own
     ]
     print_rows(["set", "model", *(header for header, _ in _COLUMNS.values())], rows)
+    if any("pass@1" in metrics and "accuracy" not in metrics for own in lines.values() for _, metrics in own):
+        say("Where the reward has no part named accuracy, a sample passes if it reaches reward.pass_score.")
 
 
 def _cell(metrics: _Metrics, key: str) -> str:

@@ -76,7 +76,7 @@ def test_a_failure_is_one_warning(tmp_path, mine, capsys, name, cause):
 def test_a_logger_that_hangs_is_waited_for_once_and_holds_a_bounded_queue(capsys, monkeypatch):
     monkeypatch.setattr(guarded, "MAX_WAITING", 5)
     release = threading.Event()
-    logger = GuardedLogger("slow", lambda: release.wait() and None)
+    logger = GuardedLogger("slow", lambda: release.wait() and None)  # once released, there is none to call
     logger.catch_up(0.01)
     logger.catch_up(10_000)
     for step in range(20):

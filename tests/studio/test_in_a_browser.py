@@ -142,6 +142,7 @@ def test_a_recipe_is_built_trained_and_watched(tiny_model, tmp_path):
         page.get_by_text("Open an existing recipe").click()
         page.locator("input[type=file]").set_input_files(tmp_path / "code.yaml")
         expect(page.get_by_label("data.path", exact=True).first).to_have_value("x")
+        once_drawn(page, page.get_by_label("data.path", exact=True))
         page.get_by_role("tab", name="Data").click()
         expect(page.get_by_text("the studio runs none of your code")).to_be_visible()
         assert not (tmp_path / "imported").exists()
