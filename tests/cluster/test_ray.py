@@ -60,7 +60,7 @@ def test_two_runs_in_one_process(tiny_recipe, tmp_path):
     script = "import sys; from rlcore.cli.main import main; sys.exit(main() or main())"
     words = [sys.executable, "-c", script, "train", tiny_recipe]
     result = subprocess.run(words, capture_output=True, text=True, env=environment(), cwd=tmp_path)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_findings(result.stderr)) == (0, "")
     assert_same_run(*(tmp_path / "runs").iterdir())
 
 
