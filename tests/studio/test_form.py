@@ -1,6 +1,8 @@
 """What the builder sends to the browser."""
 
-from streamlit.testing.v1 import AppTest
+import pytest
+
+AppTest = pytest.importorskip("streamlit.testing.v1").AppTest  # the environment with vLLM has no studio
 
 PAGE = """
 from pathlib import Path
