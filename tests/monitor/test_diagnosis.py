@@ -12,6 +12,7 @@ from rlcore.monitor.diagnosis.watch import SIGNS, Watch
 from tests.support.records import run_log
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/quickstart_metrics.json").read_text())
+LEARNS_TO_STOP = [11, 5, 8, 11, 5, 5, 2, 1] + [0] * 32  # replies cut off, of 64, as the quick start begins in bf16
 PPO, BF16 = "algorithm.name=ppo", "model.dtype=bfloat16"
 
 
@@ -99,6 +100,7 @@ def test_a_sign_comes_first_once_and_with_a_valid_override(sign, since, settings
         (BF16, lambda step: {"actor/logprob_error": 1.04 + 0.03 * (step > 10) + 0.5 * (step == 20)}),
         (PPO, after(1, {"critic/explained_variance": 0})),
         ("rollout.ignore_eos=true", after(1, {"rollout/no_eos_ratio": 1})),
+        ("", lambda step: {"rollout/no_eos_ratio": LEARNS_TO_STOP[step - 1] / 64}),
         ("", after(25, {"rollout/zero_advantage_ratio": 1})),
         ("", lambda step: {"actor/grad_norm": 5.0 * (step % 4 == 0)}),
         ("", lambda step: flat(step) if step < 26 else {}),
@@ -110,6 +112,13 @@ def test_what_is_no_fault(settings, changes):
     for step in range(1, 41):
         watch.add(step, healthy(step) | changes(step))
     assert watch.findings() == []
+
+
+@pytest.mark.parametrize(("steps", "warned_at"), [(10, 10), (40, 16)])
+def test_a_small_share_of_cut_replies_counts_once_it_lasts(steps, warned_at):
+    watch, cut = watch_of(f"train.steps={steps}"), {"rollout/no_eos_ratio": 0.08}
+    warned = [(step, each.sign) for step in range(1, steps + 1) for each in watch.add(step, healthy(step) | cut)]
+    assert warned == [(warned_at, "cut_off")]
 
 
 @pytest.mark.parametrize("setting", RECORDED)

@@ -102,7 +102,8 @@ def cut_off(history: History, recipe: Recipe) -> Symptom | None:
     shares = history["rollout/no_eos_ratio"]
     if recipe.rollout.ignore_eos or not shares:
         return None
-    for count, least in [(2, 0.5), (4, 0.25), (8, 0.05)]:
+    lasting = max(8, min(16, recipe.train.steps or 16))  # a shorter run is judged at its end
+    for count, least in [(2, 0.5), (4, 0.25), (lasting, 0.05)]:
         if (recent := shares.last(count)) and min(recent[: count // 2].mean, recent[count // 2 :].mean) > least:
             break
     else:
