@@ -17,7 +17,10 @@ _DEFAULT_BOUNDS = {"float32": 0.005, "bfloat16": 0.3}
 _MIN_TOKENS_OF_A_REPLICA = 200  # with fewer, chance alone would now and then trip one of many replicas
 _MIN_TOKENS_OF_A_REMNANT = 30  # likewise one of the many steps in which most tokens are older
 _AT_THE_START = "They differ from the start: `rlcore verify MODEL` with the same settings shows which one is wrong."
-_LATER = "They agreed before: the engine may hold stale weights or a stale cache. For rounding, raise the bound."
+_LATER = (
+    "They agreed before: the engine may hold stale weights or a stale cache. For rounding, raise the bound; "
+    "in bf16, too high a learning rate magnifies it."
+)
 
 
 def logprob_bound(recipe: Recipe) -> float:

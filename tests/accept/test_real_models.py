@@ -84,7 +84,7 @@ def test_quickstart(smollm2, tmp_path, setting):
     [
         ("rollout.max_new_tokens=1 train.steps=4", "cut_off"),
         ("reward.name=mine.py:constant train.steps=8", "no_signal"),
-        ("optim.lr=2e-3 train.steps=8", "diverged"),
+        *((f"optim.lr=2e-3 train.steps=8 train.seed={seed}", "diverged") for seed in range(2)),
         ("algorithm.loss=stuck.py:clipped rollout.placement=separate train.steps=8", "weight_sync"),
         ("reward.name=mine.py:fragile train.steps=3", "reward_failures"),
     ],
@@ -94,9 +94,10 @@ def test_the_doctor_names_the_cause(smollm2, tmp_path, settings, sign):
     (tmp_path / "mine.py").write_text(rewards)
     (tmp_path / "stuck.py").write_text(STUCK_SYNC)
     words = command("train", "quickstart", *settings.split(), "eval.sets={}", "checkpoint.enabled=false", "run.dir=run")
-    assert subprocess.run(words, cwd=tmp_path).returncode == (sign == "weight_sync")
+    status = subprocess.run(words, cwd=tmp_path).returncode
     subprocess.run(command("doctor", "run"), cwd=tmp_path, check=True)
-    assert diagnose(tmp_path / "run").findings[0].sign == sign
+    signs = [each.sign for each in diagnose(tmp_path / "run").findings]
+    assert signs[0] == sign and status == ("weight_sync" in signs)  # in bf16, a diverged model may trip the guard too
 
 
 def assert_the_adapter_is_the_merged_model(base, final):

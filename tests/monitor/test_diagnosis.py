@@ -8,6 +8,7 @@ import pytest
 
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.config.load import load_recipe
+from rlcore.monitor.diagnosis.finding import Failure
 from rlcore.monitor.diagnosis.watch import SIGNS, Watch
 from tests.support.records import run_log
 
@@ -51,6 +52,7 @@ CASES = [
     ("diverged", 30, "optim.lr=0.1", after(30, {"rollout/reward": 0.1}), "optim.lr=2e-05"),
     ("diverged", 4, "", lambda step: flat(step) | {"actor/entropy": 1 + 3 * (step > 3)}, "optim.lr=2e-06"),
     ("diverged", 4, "", lambda step: flat(step) | {"actor/entropy": 0.01 + (step < 4)}, "optim.lr=2e-06"),
+    ("diverged", 2, "optim.lr=2e-3", lambda step: flat(step) | {"rollout/reward": 0.06 * (step < 2)}, "optim.lr=2e-05"),
     ("entropy_collapse", 17, "", lambda step: flat(step) | {"actor/entropy": 0.9**step}, "algorithm.entropy_coef=0.01"),
     ("no_signal", 1, "", lambda step: flat(step) | {"rollout/zero_advantage_ratio": 0.97}, "algorithm.group_size=16"),
     ("no_signal", 1, PPO, lambda step: flat(0) | {"rollout/zero_advantage_ratio": None}, "rollout.temperature=1.2"),
@@ -119,6 +121,27 @@ def test_a_small_share_of_cut_replies_counts_once_it_lasts(steps, warned_at):
     watch, cut = watch_of(f"train.steps={steps}"), {"rollout/no_eos_ratio": 0.08}
     warned = [(step, each.sign) for step in range(1, steps + 1) for each in watch.add(step, healthy(step) | cut)]
     assert warned == [(warned_at, "cut_off")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "rewards", "signs", "override"),
+    [
+        (f"{BF16} optim.lr=2e-3", [0.14, 0.12, 0, 0, 0], ["diverged", "weight_sync"], "optim.lr=2e-05"),
+        (f"{BF16} optim.lr=2e-3", [0.14, *[0] * 7], ["diverged", "weight_sync"], "optim.lr=2e-05"),
+        (f"{BF16} optim.lr=2e-3", [0.14], ["weight_sync"], "optim.lr=2e-05"),
+        (f"{BF16} optim.lr=2e-3", [], ["weight_sync"], "model.dtype=float32"),
+        (BF16, [0.14, 0.2, 0.05], ["weight_sync"], "model.dtype=float32"),
+        ("optim.lr=2e-3", [0.14, 0.12, 0, 0, 0], ["weight_sync"], "train.deterministic=true"),
+    ],
+)
+def test_what_has_tripped_the_guard(settings, rewards, signs, override):
+    watch = watch_of(settings)
+    for step, reward in enumerate(rewards, 1):
+        watch.add(step, healthy(step) | {"rollout/reward": reward})
+    watch.end_with(Failure(len(rewards) + 1, "weight_sync", "they disagree"))
+    first, *others = findings = watch.findings()
+    assert [each.sign for each in findings] == signs and first.overrides == (override,)
+    assert all(each.follows_from == first.sign for each in others)
 
 
 @pytest.mark.parametrize("setting", RECORDED)

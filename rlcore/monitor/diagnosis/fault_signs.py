@@ -12,10 +12,24 @@ _LARGE_SHARE = 0.05
 _NO_LEARNING = ("diverged", "no_signal", "flat_reward", "entropy_collapse", "idle_critic", "reward_swings")
 
 
+def _usual_lr(recipe: Recipe) -> float:
+    """The highest that pretrained models commonly take."""
+    return 2e-4 if recipe.model.lora.rank else 2e-5
+
+
+def is_lr_excessive(recipe: Recipe) -> bool:
+    return recipe.optim.lr > 10 * _usual_lr(recipe)
+
+
+def may_magnify_rounding(recipe: Recipe) -> bool:
+    """In a model that its updates have damaged, bf16's rounding alone sets engine and trainer far apart."""
+    return recipe.model.dtype != "float32" and is_lr_excessive(recipe)
+
+
 def lower_lr(recipe: Recipe, factor: float, step: float = math.inf) -> dict[str, object]:
     """That of `step`. A rate far above what any model takes comes down to a usual one at once."""
     key, rate = ("sft.lr", recipe.sft.lr) if 0 < step <= recipe.sft.steps else ("optim.lr", recipe.optim.lr)
-    return {key: min(rate / factor, 2e-4 if recipe.model.lora.rank else 2e-5)}
+    return {key: min(rate / factor, _usual_lr(recipe))}
 
 
 def out_of_sync(recipe: Recipe, since: int, evidence: str) -> Symptom:
@@ -30,6 +44,10 @@ def out_of_sync(recipe: Recipe, since: int, evidence: str) -> Symptom:
     }
     overrides = {key: value for key, (is_suspect, value) in suspects.items() if is_suspect}
     explains = (*_NO_LEARNING, "stale_samples", "cut_off", "gradient_spikes")
+    if since > 1 and may_magnify_rounding(recipe):
+        advice += f" Or optim.lr={recipe.optim.lr:g} has damaged the model, which magnifies bf16's rounding."
+        effects = tuple(sign for sign in explains if sign != "diverged")
+        return Symptom(since, evidence, advice, lower_lr(recipe, 10), effects)
     return Symptom(since, evidence, advice, dict(overrides) or {"train.deterministic": True}, explains)
 
 

@@ -4,7 +4,7 @@ import math
 from statistics import median
 
 from rlcore.config.schema import Recipe
-from rlcore.monitor.diagnosis.fault_signs import lower_lr
+from rlcore.monitor.diagnosis.fault_signs import is_lr_excessive, lower_lr, may_magnify_rounding
 from rlcore.monitor.diagnosis.finding import Symptom
 from rlcore.monitor.diagnosis.history import History, Series, has_risen
 
@@ -32,11 +32,41 @@ def _change(name: str, series: Series, count: int) -> str:
 def diverged(history: History, recipe: Recipe) -> Symptom | None:
     if recipe.is_supervised or history.step <= recipe.sft.steps:
         return _rise_of_loss(history, recipe)
-    if len(history.reward) <= 5 or not (evidence := _fall_of_reward(history, recipe) or _jump_of_entropy(history)):
+    if len(history.reward) <= 5:
         return None
+    evidence = _fall_of_reward(history, recipe) or _jump_of_entropy(history) or _halving(history, recipe, 5)
+    return _damage(recipe, history.reward.steps[-5], evidence) if evidence else None
+
+
+def diverged_before_the_guard(history: History, recipe: Recipe) -> Symptom | None:
+    """The guard may end a run before `diverged` has its five steps. In every recorded step, the sync was sound."""
+    for count in range(5, 0, -1):
+        if may_magnify_rounding(recipe) and (evidence := _halving(history, recipe, count)):
+            return _damage(recipe, history.reward.steps[-count], evidence)
+    return None
+
+
+def _damage(recipe: Recipe, since: int, evidence: str) -> Symptom:
     advice = f"The updates damage the model; optim.lr={recipe.optim.lr:g} is probably too high."
-    effects = ("no_signal", "cut_off", "length_growth", "gradient_spikes", "reward_swings", "policy_drift")
-    return Symptom(history.reward.steps[-5], evidence, advice, lower_lr(recipe, 10), (*STAGNATION, *effects))
+    effects = ["no_signal", "cut_off", "length_growth", "gradient_spikes", "reward_swings", "policy_drift"]
+    if may_magnify_rounding(recipe):
+        effects.append("weight_sync")
+    return Symptom(since, evidence, advice, lower_lr(recipe, 10), (*STAGNATION, *effects))
+
+
+def _halving(history: History, recipe: Recipe, count: int) -> str | None:
+    """At an excessive rate less proof is needed: the reward need not have had far to fall."""
+    reward = history.reward
+    if len(reward) <= count or not is_lr_excessive(recipe) or recipe.data.curriculum.name:
+        return None
+    start, recent = reward[:1], reward[-count:]
+    if max(recent.values) >= start.mean - abs(start.mean) / 2:
+        return None
+    return _fall(start, recent)
+
+
+def _fall(level: Series, recent: Series) -> str:
+    return f"rollout/reward fell from {level.mean:.3g} in {level.span} to {recent.mean:.3g} in {recent.span}."
 
 
 def _rise_of_loss(history: History, recipe: Recipe) -> Symptom | None:
@@ -57,7 +87,7 @@ def _fall_of_reward(history: History, recipe: Recipe) -> str | None:
     for level, least in [(start, max(0.1 * scale, 0.5 * abs(start.mean))), *levels]:
         chance = 4 * max(noise, recent.noise) * math.sqrt(1 / 5 + 1 / len(level))
         if level.mean - max(recent.values) > max(least, chance) and not recipe.data.curriculum.name:
-            return f"rollout/reward fell from {level.mean:.3g} in {level.span} to {recent.mean:.3g} in {recent.span}."
+            return _fall(level, recent)
     return None
 
 

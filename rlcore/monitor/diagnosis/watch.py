@@ -70,7 +70,10 @@ class Watch:
         symptom = Symptom(since, failure.message, advice, {})
         if sign in _ENDINGS:
             symptom = _ENDINGS[sign](self.recipe, since, f"The run has ended: {failure.message}")
-        self._seen[sign] = _Seen(symptom, max(failure.step, self._history.step))
+        last = max(failure.step, self._history.step)
+        self._seen[sign] = _Seen(symptom, last)
+        if sign == "weight_sync" and (cause := learning_signs.diverged_before_the_guard(self._history, self.recipe)):
+            self._seen.setdefault("diverged", _Seen(cause, last)).last = last
 
     def findings(self) -> list[Finding]:
         """The likeliest cause first; last, what follows from another."""
