@@ -45,6 +45,13 @@ CASES = [
     ("weight_sync", 12, "", after(12, {"actor/logprob_error": 1.002}), "train.deterministic=true"),
     ("weight_sync", 11, BF16, lambda step: {"actor/logprob_error": 1.04 + 0.1 * (step > 10)}, "model.dtype=float32"),
     ("weight_sync", 2, BF16, lambda step: {"actor/logprob_error": 1.02 + 0.2 * (step > 1)}, "model.dtype=float32"),
+    (
+        "weight_sync",
+        3,
+        f"{BF16} optim.lr=3e-4",
+        lambda step: {"actor/logprob_error": 1.04 + 0.2 * (step > 2)} | after(30, {"rollout/reward": 0.1})(step),
+        "model.dtype=float32",
+    ),
     ("reward_failures", 7, "", after(7, {"rollout/reward_failures": 2}), "reward.retries=3"),
     ("reward_failures", 40, "", after(40, {"eval/heldout/reward_failures": 2}), "reward.timeout=120"),
     ("gradient_not_finite", 9, "", after(9, {"actor/grad_norm": None}), "optim.lr=2e-06"),
@@ -103,6 +110,8 @@ def test_a_sign_comes_first_once_and_with_a_valid_override(sign, since, settings
         (PPO, after(1, {"critic/explained_variance": 0})),
         ("rollout.ignore_eos=true", after(1, {"rollout/no_eos_ratio": 1})),
         ("", lambda step: {"rollout/no_eos_ratio": LEARNS_TO_STOP[step - 1] / 64}),
+        ("optim.lr=3e-4", lambda step: {"rollout/reward": (step == 1) / 64} if step < 7 else {}),
+        ("optim.lr=3e-4", lambda step: {"rollout/reward": -0.001 * (step > 1)} if step < 7 else {}),
         ("", after(25, {"rollout/zero_advantage_ratio": 1})),
         ("", lambda step: {"actor/grad_norm": 5.0 * (step % 4 == 0)}),
         ("", lambda step: flat(step) if step < 26 else {}),
@@ -129,6 +138,9 @@ def test_a_small_share_of_cut_replies_counts_once_it_lasts(steps, warned_at):
         (f"{BF16} optim.lr=2e-3", [0.14, 0.12, 0, 0, 0], ["diverged", "weight_sync"], "optim.lr=2e-05"),
         (f"{BF16} optim.lr=2e-3", [0.14, *[0] * 7], ["diverged", "weight_sync"], "optim.lr=2e-05"),
         (f"{BF16} optim.lr=2e-3", [0.14], ["weight_sync"], "optim.lr=2e-05"),
+        (f"{BF16} optim.lr=2e-3", [0.14, 0.2, 0.44, 0.06], ["weight_sync"], "optim.lr=2e-05"),
+        (f"{BF16} optim.lr=2e-3 rollout.max_logprob_gap=0.01", [0.14], ["weight_sync"], "rollout.max_logprob_gap=null"),
+        (f"{BF16} optim.lr=2e-3 {PPO} critic.warmup_steps=2", [0.14, 0.14], ["weight_sync"], "model.dtype=float32"),
         (f"{BF16} optim.lr=2e-3", [], ["weight_sync"], "model.dtype=float32"),
         (BF16, [0.14, 0.2, 0.05], ["weight_sync"], "model.dtype=float32"),
         ("optim.lr=2e-3", [0.14, 0.12, 0, 0, 0], ["weight_sync"], "train.deterministic=true"),
@@ -140,7 +152,8 @@ def test_what_has_tripped_the_guard(settings, rewards, signs, override):
         watch.add(step, healthy(step) | {"rollout/reward": reward})
     watch.end_with(Failure(len(rewards) + 1, "weight_sync", "they disagree"))
     first, *others = findings = watch.findings()
-    assert [each.sign for each in findings] == signs and first.overrides == (override,)
+    assert [each.sign for each in findings] == signs and override in first.overrides
+    assert ("optim.lr=2e-05" in first.overrides) == (not override.startswith(("model.", "train.")))
     assert all(each.follows_from == first.sign for each in others)
 
 

@@ -42,13 +42,12 @@ def out_of_sync(recipe: Recipe, since: int, evidence: str) -> Symptom:
         "model.dtype": (recipe.model.dtype == "bfloat16", "float32"),
         "rollout.engine": (recipe.rollout.engine == "vllm" and recipe.rollout.tp == 1, "builtin"),
     }
-    overrides = {key: value for key, (is_suspect, value) in suspects.items() if is_suspect}
+    overrides: dict[str, object] = {key: value for key, (is_suspect, value) in suspects.items() if is_suspect}
     explains = (*_NO_LEARNING, "stale_samples", "cut_off", "gradient_spikes")
-    if since > 1 and may_magnify_rounding(recipe):
+    if since > recipe.sft.steps + recipe.critic.warmup_steps + 1 and may_magnify_rounding(recipe):
         advice += f" Or optim.lr={recipe.optim.lr:g} has damaged the model, which magnifies bf16's rounding."
-        effects = tuple(sign for sign in explains if sign != "diverged")
-        return Symptom(since, evidence, advice, lower_lr(recipe, 10), effects)
-    return Symptom(since, evidence, advice, dict(overrides) or {"train.deterministic": True}, explains)
+        overrides = lower_lr(recipe, 10) | overrides
+    return Symptom(since, evidence, advice, overrides or {"train.deterministic": True}, explains)
 
 
 def weight_sync(history: History, recipe: Recipe) -> Symptom | None:

@@ -40,7 +40,7 @@ def diverged(history: History, recipe: Recipe) -> Symptom | None:
 
 def diverged_before_the_guard(history: History, recipe: Recipe) -> Symptom | None:
     """The guard may end a run before `diverged` has its five steps. In every recorded step, the sync was sound."""
-    for count in range(5, 0, -1):
+    for count in range(5, 1, -1):  # one low step may be chance
         if may_magnify_rounding(recipe) and (evidence := _halving(history, recipe, count)):
             return _damage(recipe, history.reward.steps[-count], evidence)
     return None
@@ -60,7 +60,7 @@ def _halving(history: History, recipe: Recipe, count: int) -> str | None:
     if len(reward) <= count or not is_lr_excessive(recipe) or recipe.data.curriculum.name:
         return None
     start, recent = reward[:1], reward[-count:]
-    if max(recent.values) >= start.mean - abs(start.mean) / 2:
+    if start.mean - max(recent.values) <= max(abs(start.mean) / 2, 0.05 * _scale(history, recipe)):
         return None
     return _fall(start, recent)
 
