@@ -57,7 +57,7 @@ def main() -> int:
     best = dict.fromkeys(options.lengths, 0.0)
     for kernels in ("pytorch", "transformer_engine", "apex"):
         try:
-            choose_kernels(ModelConfig(kernels=kernels), device)
+            choose_kernels(ModelConfig(kernels=kernels), hardware.this_machine(device))
         except UserError as obstacle:
             print(f"SKIPPED {obstacle}")
             continue

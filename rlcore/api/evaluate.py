@@ -29,7 +29,7 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
     with launcher_for(recipe) as launcher, reward_pool(recipe) as pool:
         # DPO's loss needs the starting model as its reference, so the ranks begin with that one.
         first = recipe.model.path if "reference" in roles else candidates[0].path
-        placed = place_models(_with_model(recipe, first), roles, launcher.devices, launcher.name)
+        placed = place_models(_with_model(recipe, first), roles, launcher)
         policy = placed.models["policy"]
         others = {each.path: _read_alike(recipe, each, policy) for each in candidates if each.path != first}
         data = DataReader(placed.recipe, policy, pool).read()

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from rlcore.api.model_files import ModelFiles
+from rlcore.cluster.hardware import this_machine
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import SplitConfig
 from rlcore.config.schema.running import CheckpointConfig, LogConfig, RayConfig, RunConfig
@@ -84,7 +85,7 @@ class Miniature:
             return
         wanted, family = rollout.engine, self.models["policy"].config["model_type"]
         rollout.engine, description = choose_engine(
-            replace(rollout, engine="auto", tp=1, vllm={}), policy, "cpu", family
+            replace(rollout, engine="auto", tp=1, vllm={}), policy, this_machine("cpu"), family
         )
         rollout.engine = "builtin" if wanted == "builtin" else rollout.engine
         if wanted != "builtin" and rollout.engine == "builtin":

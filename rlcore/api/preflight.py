@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from rlcore.api.model_files import ModelFiles, read_models
-from rlcore.cluster.hardware import has_fast_bfloat16
 from rlcore.cluster.kernels import choose_kernels
-from rlcore.cluster.placement import Devices, place
+from rlcore.cluster.launcher import Launcher
+from rlcore.cluster.placement import place
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded
@@ -77,8 +77,8 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launcher_name: str) -> PlacedModels:
-    models = read_models(recipe, roles)
+def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> PlacedModels:
+    models, devices, machine = read_models(recipe, roles), launcher.devices, launcher.machine
     policy = models["policy"].architecture
     check_policy_layout(recipe, policy)
 
@@ -86,19 +86,19 @@ def place_models(recipe: Recipe, roles: Sequence[Role], devices: Devices, launch
     rollout = recipe.rollout
     if recipe.generates:
         family = models["policy"].config["model_type"]
-        rollout.engine, engine = choose_engine(rollout, policy, devices.kind, family, family in recipe.model.families)
+        rollout.engine, engine = choose_engine(rollout, policy, machine, family, family in recipe.model.families)
         if rollout.engine == "builtin" or devices.kind == "cpu":
             rollout.kv_cache_gib = rollout.kv_cache_gib or _KV_CACHE_GIB
     placement = place(recipe, {role: model.architecture for role, model in models.items()}, devices)
     if recipe.model.dtype == "auto":
-        recipe.model.dtype = "bfloat16" if has_fast_bfloat16(devices.kind) else "float32"
-    recipe.model.kernels, kernels = choose_kernels(recipe.model, devices.kind)
+        recipe.model.dtype = "bfloat16" if machine.has_fast_bfloat16 else "float32"
+    recipe.model.kernels, kernels = choose_kernels(recipe.model, machine)
     if devices.kind == "cuda" and placement.size < devices.count:
         warn(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
 
     summary = [
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
-        f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher_name}",
+        f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher.name}",
         f"kernels {kernels}",
     ]
     if lora := models["policy"].lora:

@@ -39,7 +39,7 @@ def prepared(recipe: Recipe, path: Path, stop: StopRequest) -> Iterator[Prepared
     recipe = with_absolute_paths(recipe)
     with launcher_for(recipe, stop) as launcher, reward_pool(recipe, stop.check) as pool:
         algorithm = checked_algorithm(recipe)
-        placed = place_models(recipe, algorithm.roles, launcher.devices, launcher.name)
+        placed = place_models(recipe, algorithm.roles, launcher)
         recipe = placed.recipe
         warn_of_models_that_may_be_deleted(placed.models)
         replay, loggers = replay_queue(recipe), logger_makers(recipe.log)

@@ -40,7 +40,7 @@ def verify(recipe: Recipe) -> None:
     if checked_algorithm(recipe).roles != ("policy",) or recipe.is_supervised:
         raise UserError("verify compares only the policy and its engine; leave out algorithm, critic and reward keys")
     with launcher_for(recipe) as launcher:
-        placed = place_models(recipe, ["policy"], launcher.devices, launcher.name)
+        placed = place_models(recipe, ["policy"], launcher)
         check_that_transformers_knows(placed.models["policy"].config, recipe.model.trust_remote_code)
         chat, context = placed.models["policy"].chat, placed.models["policy"].architecture.context
         room = context - recipe.rollout.max_new_tokens

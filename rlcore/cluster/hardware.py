@@ -1,10 +1,14 @@
 """What this machine offers."""
 
 import os
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import psutil
 import torch
+
+from rlcore.cluster.kernels import kernel_obstacles
+from rlcore.core.machine import Machine
 
 
 def usable_cores() -> int:
@@ -24,6 +28,17 @@ def threads_per_rank(ranks_on_machine: int) -> int:
 
 def device_type() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def this_machine(device_kind: str) -> Machine:
+    return Machine(device_kind, has_fast_bfloat16(device_kind), _installed("vllm"), kernel_obstacles(device_kind))
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 def has_fast_bfloat16(device_kind: str) -> bool:

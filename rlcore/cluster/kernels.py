@@ -4,18 +4,17 @@ from importlib.util import find_spec
 
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
+from rlcore.core.machine import Machine
 
 # The package called apex on PyPI is another project, so NVIDIA's is known by its compiled modules.
 _MODULES = {"transformer_engine": ["transformer_engine"], "apex": ["apex", "amp_C", "fused_layer_norm_cuda"]}
 
 
-def choose_kernels(model: ModelConfig, device_kind: str) -> tuple[str, str]:
+def choose_kernels(model: ModelConfig, machine: Machine) -> tuple[str, str]:
     """The name in the recipe, and a description for the user."""
-    obstacles = {name: _obstacle(name, device_kind) for name in _MODULES}
-    if obstacle := obstacles.get(model.kernels):
+    if obstacle := machine.kernel_obstacles.get(model.kernels):
         raise UserError(f"model.kernels={model.kernels} cannot be used: {obstacle}; set model.kernels=auto")
-    usable = [name for name, obstacle in obstacles.items() if not obstacle]
-    name = next(iter(usable), "pytorch") if model.kernels == "auto" else model.kernels
+    name = usable_kernels(machine)[0] if model.kernels == "auto" else model.kernels
     descriptions = {
         "transformer_engine": "Transformer Engine's layers and optimizer",
         "apex": "Apex's norm and optimizer",
@@ -24,6 +23,16 @@ def choose_kernels(model: ModelConfig, device_kind: str) -> tuple[str, str]:
     if name == "transformer_engine" and model.lora.rank:
         return name, "Transformer Engine's optimizer, and PyTorch's layers, which LoRA needs"
     return name, descriptions[name]
+
+
+def usable_kernels(machine: Machine) -> list[str]:
+    """The fastest first."""
+    return [name for name in (*_MODULES, "pytorch") if name not in machine.kernel_obstacles]
+
+
+def kernel_obstacles(device_kind: str) -> dict[str, str]:
+    """On this machine."""
+    return {name: obstacle for name in _MODULES if (obstacle := _obstacle(name, device_kind))}
 
 
 def _obstacle(name: str, device_kind: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import Protocol
 from rlcore.cluster.placement import Devices
 from rlcore.core.errors import RankFailure, RunError, UserError
 from rlcore.core.layout import Placement
+from rlcore.core.machine import Machine
 from rlcore.core.seat import Seat
 from rlcore.core.workers import Worker, WorkerGroup
 
@@ -21,6 +22,7 @@ class Launcher(Protocol):
 
     name: str
     devices: Devices
+    machine: Machine  # of the ranks
     restarts_ranks: bool  # `start` may be called again
 
     def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:

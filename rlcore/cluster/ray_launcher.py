@@ -44,6 +44,7 @@ class RayLauncher:
             self.devices = Devices("cuda", (torch.cuda.device_count(),))
         else:
             self.devices = Devices("cpu")
+        self.machine = hardware.this_machine(self.devices.kind)
 
     def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
         self._ranks.close()

@@ -39,6 +39,7 @@ class TorchrunLauncher(WorkerGroup):
         self._device, self._ranks_on_machine, self._deadlines, self._stop = device, ranks_on_machine, deadlines, stop
         per_node = (ranks_on_machine,) * (self.size // ranks_on_machine) if self.size % ranks_on_machine == 0 else None
         self.devices = Devices(device.type, per_node or (self.size,), are_processes=True)
+        self.machine = hardware.this_machine(device.type)
         self.control = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._worker: Worker | None = None
         self._presence = Presence(address)

@@ -1,11 +1,11 @@
 """Which engine a run uses, and whether its settings fit that engine. Nothing here imports vLLM."""
 
 import re
-from importlib.metadata import PackageNotFoundError, version
 from itertools import filterfalse
 
 from rlcore.config.schema.experience import RolloutConfig
 from rlcore.core.errors import UserError
+from rlcore.core.machine import Machine
 from rlcore.families.architecture import Architecture
 
 _CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
@@ -34,15 +34,15 @@ def can_pass_on(argument: str) -> bool:
 
 
 def choose_engine(
-    rollout: RolloutConfig, model: Architecture, device_kind: str, family: str = "", is_users_family: bool = False
+    rollout: RolloutConfig, model: Architecture, machine: Machine, family: str = "", is_users_family: bool = False
 ) -> tuple[str, str]:
     """The engine's name in the recipe, and its description for the user."""
-    obstacle = "rollout.engine=builtin" if rollout.engine == "builtin" else _vllm_obstacle(model, device_kind, family)
+    obstacle = "rollout.engine=builtin" if rollout.engine == "builtin" else _vllm_obstacle(model, machine, family)
     if is_users_family and obstacle is None and rollout.engine == "auto" and rollout.tp == 1 and not rollout.vllm:
         return "builtin", "built-in, because vLLM may not know your family; rollout.engine=vllm tries it"
     if obstacle is None:
         check_vllm_settings(rollout, model)
-        return "vllm", f"vLLM {version('vllm')}"
+        return "vllm", f"vLLM {machine.vllm_version}"
     needs_vllm = {
         "rollout.engine=vllm": rollout.engine == "vllm",
         f"rollout.tp={rollout.tp}": rollout.tp > 1,
@@ -57,11 +57,10 @@ def choose_engine(
     return "builtin", "built-in" if rollout.engine == "builtin" else f"built-in, because {obstacle}"
 
 
-def _vllm_obstacle(model: Architecture, device_kind: str, family: str) -> str | None:
-    try:
-        built_for = "cpu" if "cpu" in version("vllm") else "cuda"
-    except PackageNotFoundError:
+def _vllm_obstacle(model: Architecture, machine: Machine, family: str) -> str | None:
+    if not machine.vllm_version:
         return "vLLM is not installed"
+    device_kind, built_for = machine.device_kind, "cpu" if "cpu" in machine.vllm_version else "cuda"
     if built_for != device_kind:
         return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
     if family == "qwen2" and model.head_dim * model.heads != model.hidden:

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore.algorithms.objectives import needs_advantages
+from rlcore.cluster.hardware import this_machine
 from rlcore.cluster.kernels import choose_kernels
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.config.load import load_recipe
@@ -32,7 +33,7 @@ GROUPS = random_groups([(9, [1, 21, 4]), (1, [2, 2, 9]), (14, [5, 16, 11]), (6, 
 @pytest.fixture(params=["pytorch", "transformer_engine", "apex"])
 def kernels(request, device_type):
     try:
-        return f"model.kernels={choose_kernels(ModelConfig(kernels=request.param), device_type)[0]}"
+        return f"model.kernels={choose_kernels(ModelConfig(kernels=request.param), this_machine(device_type))[0]}"
     except UserError as obstacle:
         pytest.skip(str(obstacle))
 
