@@ -1,8 +1,6 @@
 """launch/slurm.sh under a real Slurm of one node, in a network namespace with no route out."""
 
 import os
-import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.programs import new_network_namespace, program
 from tests.support.runs import environment, read_jsonl, saved_steps
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(600)]
@@ -39,12 +38,8 @@ PartitionName=all Nodes=ALL Default=YES
 @pytest.fixture
 def slurm(tmp_path):
     """Runs one of its commands."""
-    name, config = f"rlcore-{secrets.token_hex(4)}", tmp_path / "slurm.conf"
-    if (
-        not all(map(shutil.which, ["slurmctld", "slurmd", "ip"]))
-        or subprocess.run(["ip", "netns", "add", name]).returncode
-    ):
-        pytest.skip("needs slurmctld, slurmd and iproute2, and the right to make network namespaces")
+    controller, daemon = program("slurmctld"), program("slurmd")
+    name, config = new_network_namespace(), tmp_path / "slurm.conf"
     config.write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=tmp_path))
     config.with_name("cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # which makes no cgroup until one is needed
     (tmp_path / "spool").mkdir()
@@ -66,8 +61,8 @@ def slurm(tmp_path):
         cleanup.callback(end_its_processes)
         run("ip", "link", "set", "lo", "up")
         run("ip", "address", "add", "10.77.0.1/24", "dev", "lo")  # Slurm resolves no name without one
-        run("slurmctld", "-L", tmp_path / "slurmctld.log")
-        run("slurmd", "-L", tmp_path / "slurmd.log")
+        run(controller, "-L", tmp_path / "slurmctld.log")
+        run(daemon, "-L", tmp_path / "slurmd.log")
         yield run
 
 

@@ -40,7 +40,6 @@ def test_plain_lines_and_no_noise_without_a_terminal(traced_run):
     assert result.stderr.count("warning: Replies are cut off, since step 1") == 1
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_only_loopback_is_contacted(traced_run):
     assert contacted_addresses(traced_run[0]) == {"loopback"}
 

@@ -1,8 +1,6 @@
 """Jobs across two network namespaces with no route out, through the scripts in launch/."""
 
 import os
-import secrets
-import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.programs import new_network_namespace
 from tests.support.runs import assert_same_run, environment, read_jsonl, saved_steps, train_in_pool
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -20,17 +19,14 @@ ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
 @pytest.fixture(scope="module")
 def hosts():
-    names = [f"rlcore-{secrets.token_hex(4)}" for _ in ADDRESSES]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
-        pytest.skip("needs iproute2, and the right to make network namespaces")
-
     def ip(words):
         subprocess.run(["ip", *words.split()], check=True)
 
     with ExitStack() as cleanup:
-        cleanup.callback(ip, f"netns delete {names[0]}")
-        ip(f"netns add {names[1]}")
-        cleanup.callback(ip, f"netns delete {names[1]}")
+        names = []
+        for _ in ADDRESSES:
+            names.append(new_network_namespace())
+            cleanup.callback(ip, f"netns delete {names[-1]}")
         ip(f"-n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}")
         for name, address in zip(names, ADDRESSES, strict=True):
             for words in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):

@@ -39,7 +39,7 @@ def test_a_resume_goes_on_in_the_same_run_and_nothing_leaves_the_machine(tiny_re
     result = subprocess.run(words, cwd=tmp_path, env=own, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("the logger W&B") == 1 and "there is no API key" in result.stderr
-    assert not traced() or contacted_addresses(tmp_path) <= {"loopback"}
+    assert contacted_addresses(tmp_path) <= {"loopback"}
 
     run_id, steps = json.loads((tmp_path / "run/run.json").read_text())["id"], []
     for file in sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb"), key=os.path.getmtime):

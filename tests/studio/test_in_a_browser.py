@@ -7,7 +7,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.runs import command, contacted_addresses, environment, read_jsonl, traced
+from tests.support.runs import command, contacted_addresses, environment, read_jsonl
 from tests.support.studio import browser_page, running_studio
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -157,4 +157,4 @@ def test_a_recipe_is_built_trained_and_watched(tiny_model, tmp_path):
         listening = {each.laddr.ip for each in psutil.net_connections() if each.laddr and each.laddr.port == port}
         assert listening == {"127.0.0.1"}
     assert [url for url in requests if f"://127.0.0.1:{port}/" not in url] == []
-    assert not traced() or contacted_addresses(tmp_path) <= {"loopback"}
+    assert contacted_addresses(tmp_path) <= {"loopback"}

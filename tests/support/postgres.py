@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-import pytest
+from tests.support.programs import program
 
 PASSWORD = "s3cr@t/hunter2"
 
@@ -46,9 +46,7 @@ class Postgres:
 
 @contextmanager
 def running_postgres():
-    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-    if not found:
-        (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)("needs PostgreSQL's server")
+    found = program("initdb", max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None))
     with tempfile.TemporaryDirectory(prefix="rlcore-postgres-") as folder:
         server = Postgres(Path(found).resolve().parent, Path(folder))
         server.start()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from rlcore.core.stop import Stopped
 from rlcore.core.torchrun import hosts_controller
 from rlcore.tasks.data.order import Order
 from tests.support.oracle import TOLERANCE, assert_close, load, token_logprobs
+from tests.support.programs import program
 
 ASYNCHRONOUS = "rollout.placement=separate rollout.max_staleness=2"
 # As the file of algorithm.loss, which the ranks import: the engines keep getting the first weights.
@@ -125,7 +125,7 @@ def without_findings(stderr):
 def traced():
     """A prefix for a command, which logs where it sends anything."""
     calls = "trace=connect,sendto,sendmsg,sendmmsg"
-    return ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", "network.log"] if shutil.which("strace") else []
+    return [program("strace"), "-f", "--seccomp-bpf", "-e", calls, "-o", "network.log"]
 
 
 def contacted_addresses(folder):

@@ -1,7 +1,6 @@
 """The real studio, and Chromium on it."""
 
 import os
-import shutil
 import socket
 import subprocess
 import time
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from tests.support.programs import program
 from tests.support.runs import command, environment, traced
 
 _QUIET = [
@@ -42,8 +42,7 @@ def _listens(port):
 def browser_page():
     from playwright.sync_api import expect, sync_playwright
 
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "install Chromium, or name it in CHROMIUM"
+    chromium = program(os.environ.get("CHROMIUM"), "chromium", "chromium-browser")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_QUIET)
