@@ -1,13 +1,15 @@
-"""Which library's kernels a run trains with. Nothing here imports one."""
+"""Which library's kernels a run trains with."""
 
-from importlib.util import find_spec
-
+from rlcore.compat.kernel_libraries import BROKEN, LIBRARIES, import_failure
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
 
-# The package called apex on PyPI is another project, so NVIDIA's is known by its compiled modules.
-_MODULES = {"transformer_engine": ["transformer_engine"], "apex": ["apex", "amp_C", "fused_layer_norm_cuda"]}
+_DESCRIPTIONS = {
+    "transformer_engine": "Transformer Engine's layers and optimizer",
+    "apex": "Apex's norm and optimizer",
+    "pytorch": "PyTorch's",
+}
 
 
 def choose_kernels(model: ModelConfig, machine: Machine) -> tuple[str, str]:
@@ -15,27 +17,26 @@ def choose_kernels(model: ModelConfig, machine: Machine) -> tuple[str, str]:
     if obstacle := machine.kernel_obstacles.get(model.kernels):
         raise UserError(f"model.kernels={model.kernels} cannot be used: {obstacle}; set model.kernels=auto")
     name = usable_kernels(machine)[0] if model.kernels == "auto" else model.kernels
-    descriptions = {
-        "transformer_engine": "Transformer Engine's layers and optimizer",
-        "apex": "Apex's norm and optimizer",
-        "pytorch": "PyTorch's",
-    }
+    description = _DESCRIPTIONS[name]
     if name == "transformer_engine" and model.lora.rank:
-        return name, "Transformer Engine's optimizer, and PyTorch's layers, which LoRA needs"
-    return name, descriptions[name]
+        description = "Transformer Engine's optimizer, and PyTorch's layers, which LoRA needs"
+    if model.kernels == "auto":
+        description += "".join(f"; not {library}: {why}" for library, why in broken_kernels(machine).items())
+    return name, description
 
 
 def usable_kernels(machine: Machine) -> list[str]:
     """The fastest first."""
-    return [name for name in (*_MODULES, "pytorch") if name not in machine.kernel_obstacles]
+    return [name for name in _DESCRIPTIONS if name not in machine.kernel_obstacles]
+
+
+def broken_kernels(machine: Machine) -> dict[str, str]:
+    """The libraries that are installed and fail to import, with the reason."""
+    return {name: why for name, why in machine.kernel_obstacles.items() if why.startswith(BROKEN)}
 
 
 def kernel_obstacles(device_kind: str) -> dict[str, str]:
-    """On this machine."""
-    return {name: obstacle for name in _MODULES if (obstacle := _obstacle(name, device_kind))}
-
-
-def _obstacle(name: str, device_kind: str) -> str | None:
-    if missing := [module for module in _MODULES[name] if find_spec(module) is None]:
-        return f"the module {missing[0]} is not installed"
-    return None if device_kind == "cuda" else "it needs GPUs, and this run is on CPUs"
+    """On this machine. With GPUs, it imports the libraries that are installed."""
+    if device_kind != "cuda":
+        return dict.fromkeys(LIBRARIES, "it needs GPUs, and this run is on CPUs")
+    return {name: failure for name in LIBRARIES if (failure := import_failure(name))}

@@ -8,6 +8,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from rlcore.compat.cuda_settings import prepare_cuda
 from rlcore.core.workers import COLLECTIVE_TIMEOUT
 
 LOOPBACK = "127.0.0.1"
@@ -36,6 +37,7 @@ def listen_on(address: str) -> socket.socket:
 
 def join_world(device: torch.device, **rendezvous: Any) -> None:
     if device.type == "cuda":
+        prepare_cuda()
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=COLLECTIVE_TIMEOUT, **rendezvous)
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rlcore.cluster import hardware, network
+from rlcore.compat.cuda_settings import prepare_cuda
 from rlcore.core.errors import UserError
 from rlcore.core.torchrun import restart_count, started_by_torchrun
 
@@ -31,6 +32,7 @@ def joined_world() -> Iterator[World]:
     if started_by_torchrun():
         ranks_on_machine, local_rank = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), int(os.environ["LOCAL_RANK"])
         size = int(os.environ["WORLD_SIZE"])
+    prepare_cuda()  # already the search for GPUs loads the driver
     device = torch.device("cuda", local_rank) if hardware.device_type() == "cuda" else torch.device("cpu")
     if device.type == "cuda" and ranks_on_machine > torch.cuda.device_count():
         raise UserError(

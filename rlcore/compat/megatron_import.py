@@ -4,6 +4,8 @@ import importlib
 import logging
 import warnings
 
+from rlcore.compat.kernel_libraries import hide_broken_libraries
+
 _PARTS = ("models.gpt.gpt_layer_specs", "distributed", "optimizer", "pipeline_parallel.fine_grained_activation_offload")
 
 
@@ -13,6 +15,7 @@ def import_megatron() -> None:
     warnings.filterwarnings("ignore", r".*torch\.distributed\..* is deprecated", FutureWarning)  # it calls old names
     logging.getLogger("megatron").setLevel(logging.ERROR)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # reports a missing GPU when imported
+    hide_broken_libraries()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for part in _PARTS:

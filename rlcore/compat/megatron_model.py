@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
@@ -32,8 +31,8 @@ def mark_expert_weights(model: torch.nn.Module) -> None:
     At EP 1 with an expert TP other than TP, it would leave out the tokens that other TP ranks routed.
     """
     for module in model.modules():
-        if isinstance(module, SequentialMLP):
-            for parameter in module.parameters():
+        if isinstance(module, MoELayer):
+            for parameter in module.experts.parameters():
                 vars(parameter).update(allreduce=False)
 
 

@@ -60,6 +60,11 @@ def accurate_l2_norm(chunk_size: int, flag: Tensor, tensor_lists: list[list[Tens
     return torch.stack([chunk.dot(chunk) for chunk in chunks]).double().sum().sqrt().float().view(1), None
 
 
+def l2_norm_on_the_gpu(chunk_size: int, flag: Tensor, tensor_lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:
+    """Megatron's fallback brings each parameter's norm to the host, and so waits once for every parameter."""
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensor_lists[0]))).view(1), None
+
+
 def _skipped_when_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     """In a group of one these in-place collectives change nothing, but gloo still copies the whole model."""
 
@@ -77,8 +82,8 @@ def replace_fallbacks(device: torch.device, kernels: str = "pytorch") -> None:
     adam = import_module(library).FusedAdam if library else FusedAdamW
     vars(megatron_optimizer).update(Adam=adam, USING_PYTORCH_OPTIMIZER=False)
     vars(distrib_optimizer).update(Adam=adam, HAVE_APEX_OR_TE=True)
+    vars(clip_grads).update(l2_norm_impl=accurate_l2_norm if device.type == "cpu" else l2_norm_on_the_gpu)
     if device.type == "cpu":
-        vars(clip_grads).update(l2_norm_impl=accurate_l2_norm)
         vars(param_and_grad_buffer).update(
             dist_all_gather_func=_skipped_when_alone(torch.distributed.all_gather_into_tensor),
             dist_reduce_scatter_func=_skipped_when_alone(torch.distributed.reduce_scatter_tensor),

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from rlcore.compat.torch_attention import causal_bias
+from rlcore.compat.torch_attention import efficient_causal_attention, has_efficient_kernel
 from rlcore.core.tiles import KEPT_CONTEXT, TILE_SCORES
 
 
@@ -121,6 +121,9 @@ def _fused_tile(
     heads = query.permute(1, 0, 3, 2, 4).reshape(segments, kv_heads * group, length, head_dim)
     key, value = with_prefix(prefix_key, key), with_prefix(prefix_value, value)
     keys = key.shape[2]
-    bias = _bias(query, length, keys, scoring.window) if scoring.context(keys) < keys else causal_bias(length, keys)
-    output = scaled_dot_product_attention(heads, key, value, attn_mask=bias, scale=scoring.scale)
+    if scoring.context(keys) == keys and has_efficient_kernel(heads):
+        output = efficient_causal_attention(heads, key, value, scoring.scale)
+    else:
+        bias = _bias(query, length, keys, scoring.window)
+        output = scaled_dot_product_attention(heads, key, value, attn_mask=bias, scale=scoring.scale)
     return output.unflatten(1, (kv_heads, group)).permute(1, 0, 3, 2, 4)

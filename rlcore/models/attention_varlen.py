@@ -28,8 +28,12 @@ class VarlenPlan:
 
 
 def has_flash_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    is_supported = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return is_supported and dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 192
+    if device.type != "cuda" or dtype != torch.bfloat16 or head_dim % 8 or head_dim > 256:
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    # Cards with less shared memory than an A100 have a backward pass for heads 256 wide, but none for 200 to 224.
+    lacks_backward = 192 < head_dim <= 224 and (major, minor) != (8, 0) and major not in (9, 10)
+    return major >= 8 and not lacks_backward
 
 
 def plan_varlen(segments: Sequence[Segment], device: torch.device) -> VarlenPlan:

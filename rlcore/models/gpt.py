@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
@@ -76,6 +77,7 @@ def build_chunks(
                 share_embeddings_and_output_weights=model.tied,
                 position_embedding_type="none",  # the attention applies RoPE, from the pack's own positions
                 vp_stage=number if layout.vpp > 1 else None,
+                pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             )
         _complete(gpt, model)
         if lora:

@@ -111,9 +111,8 @@ class Optimizer:
         clipping = 1.0 if self._max_norm is None else self._max_norm / (norm + 1e-6)
         for group in self._megatron.param_groups:
             group["lr"] = lr
-            if clipping < 1:
-                for weight in group["params"]:
-                    weight.grad.mul_(clipping)
+            if clipping < 1 and group["params"]:
+                torch._foreach_mul_([weight.grad for weight in group["params"]], clipping)
         self._megatron.step_with_ready_grads()
         if self._gathering:
             self._gathering.start()

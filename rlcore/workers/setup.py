@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from rlcore.compat.cuda_settings import keep_fp32_exact
 from rlcore.compat.glibc import keep_freed_memory
 from rlcore.compat.onednn import keep_fewer_kernels
 from rlcore.config.schema import Recipe
@@ -52,8 +53,6 @@ class WorkerSetup:
     def __call__(self, seat: Seat) -> Worker:
         self._check_shared_files()
         _set_deterministic(self.recipe.train.deterministic)
-        if self.kernels == "transformer_engine" and self.dtype == torch.float32:
-            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # its fp32 products would keep only 10 bits
         trains, generates = seat.rank in self.placement.trainer_ranks, seat.rank in self.placement.engine_ranks
         kind: Any
         with heavy_imports():
@@ -66,7 +65,9 @@ class WorkerSetup:
             else:
                 from rlcore.workers.model_rank import ModelRank as kind
         keep_fewer_kernels()
+        keep_fp32_exact()  # loading a checkpoint with an adapter already multiplies
         worker: Worker = kind(self, seat)
+        keep_fp32_exact()  # again: the engine and the user's loss have been imported, and may have changed it
         if seat.device.type == "cpu":
             keep_freed_memory()
         return worker

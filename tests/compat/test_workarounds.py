@@ -5,9 +5,11 @@ tools/soak.py covers that of oneDNN, which takes hundreds of steps to show.
 """
 
 import gc
+import os
 import re
 import subprocess
 import sys
+import warnings
 from importlib.metadata import version
 from unittest.mock import patch
 
@@ -15,15 +17,16 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, process_groups_config
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.flop_counter import FlopCounterMode
 
+from rlcore.cluster.network import join_world
 from rlcore.compat import megatron_cpu, megatron_optimizer
 from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.compat.megatron_model import mlp_spec
 from rlcore.compat.streamlit_network import keep_streamlit_local
-from rlcore.compat.torch_attention import causal_bias
 from tests.support.oracle import TOLERANCE
 from tests.support.runs import environment
 from tests.support.workers import build, own_share, random_groups, setup_for
@@ -117,8 +120,70 @@ def test_megatron_leaks_its_groups(cpu_ranks):
     cpu_ranks(1).close()
 
 
-def test_torchs_causal_bias_holds_a_square_tensor():
-    assert (causal_lower_right(300, 400).numel(), causal_bias(300, 400).numel()) == (2 * 300 * 400, 0)
+def test_torchs_causal_bias_holds_a_square_tensor_and_fails_under_a_dispatch_mode():
+    assert causal_lower_right(300, 400).numel() == 2 * 300 * 400
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match="already associated"):
+        causal_lower_right(300, 400)
+
+
+@pytest.mark.parametrize("error", ["RuntimeError", "OSError"])
+def test_a_broken_transformer_engine_breaks_megatron_unless_it_is_hidden(tmp_path, error):
+    (tmp_path / "transformer_engine").mkdir()
+    (tmp_path / "transformer_engine/__init__.py").write_text(f"raise {error}('empty meta package')")
+    broken = f"import sys; sys.path.append({str(tmp_path)!r})"
+    if error == "RuntimeError":
+        assert python(f"{broken}; import megatron.core").stderr.endswith("empty meta package\n")
+    choice = """
+import rlcore.workers.trainer_rank
+from rlcore.cluster.kernels import Machine, ModelConfig, choose_kernels, kernel_obstacles
+print(choose_kernels(ModelConfig(), Machine("cuda", kernel_obstacles=kernel_obstacles("cuda") | {"apex": "absent"})))
+"""
+    cured = python(broken + choice)
+    reason = "not transformer_engine: it is installed, but its import fails: empty meta package"
+    assert (cured.stdout, cured.stderr) == (f"""('pytorch', "PyTorch's; {reason}")\n""", "")
+
+
+def _precision_after_building(setup):
+    torch.set_float32_matmul_precision("high")  # what NVIDIA's images do, and what an earlier test may have left
+    build(setup)
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_rank_never_multiplies_in_tf32(ranks, tiny_model, dtype):
+    setup = setup_for(tiny_model, f"model.dtype={dtype}")
+    assert ranks(1).run(_precision_after_building, setup) == [("ieee", "ieee")]
+
+
+@pytest.mark.parametrize(("users", "connections"), [({}, "1"), ({"CUDA_DEVICE_MAX_CONNECTIONS": "8"}, "8")])
+def test_cudas_variables_are_set_before_a_rank_opens_its_gpu(users, connections):
+    seen = {}
+    with (
+        patch.dict(os.environ, users | {"NVIDIA_TF32_OVERRIDE": "1"}, clear=True),
+        patch("torch.cuda.set_device", lambda _: seen.update(os.environ)),
+        patch("torch.distributed.init_process_group"),
+    ):
+        join_world(torch.device("cuda", 0))
+    assert seen == {"CUDA_DEVICE_MAX_CONNECTIONS": connections, "NVIDIA_TF32_OVERRIDE": "0"}
+
+
+def _deprecations(setup):
+    vars(process_groups_config).get("_warned_global_process_group_fallbacks", set()).clear()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        worker = build(setup)
+        worker.compute_gradients(own_share(setup, random_groups([(5, [7, 3])])))
+        worker.apply_gradients(0.0)
+    return [str(each.message) for each in caught if re.search("pg_collection|SequentialMLP|0\\.23", str(each.message))]
+
+
+@pytest.mark.skipif(OLD_MEGATRON, reason="only newer versions announce these removals")
+def test_the_trainer_needs_nothing_that_megatron_is_about_to_remove(cpu_ranks, family_model):
+    assert cpu_ranks(2).run(_deprecations, setup_for(family_model("qwen3_moe"), "parallel.pp=2")) == [[], []]
+
+
+def test_the_gpus_norm_is_right():
+    tensors = [torch.full((size,), 2.0) for size in (3, 0, 6)]
+    assert megatron_optimizer.l2_norm_on_the_gpu(0, None, [tensors])[0].tolist() == [pytest.approx(6.0)]
 
 
 def test_torchs_norm_loses_digits():

@@ -3,11 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.flop_counter import FlopCounterMode
 
 from rlcore.models.attention import attend
 from rlcore.models.attention_kernels import Scoring, dense_attention, fused_attention
 from rlcore.models.attention_plan import Segment, plan_attention
-from rlcore.models.attention_varlen import attend_varlen, flash, plan_varlen
+from rlcore.models.attention_varlen import attend_varlen, flash, has_flash_kernel, plan_varlen
 
 PROMPT, LONG_PROMPT = range(9), range(60, 330)
 SEGMENTS = [
@@ -46,6 +47,34 @@ def test_kernel_equals_attention_under_an_explicit_mask(device_type, kernel, win
     torch.testing.assert_close(actual, expected)
     pull = torch.randn_like(expected)
     torch.testing.assert_close(torch.autograd.grad(actual, inputs, pull), torch.autograd.grad(expected, inputs, pull))
+
+
+def efficient_as_documented(query, key, value, *, custom_mask_type, compute_log_sumexp, scale, dropout_p, **unused):
+    """CPUs lack this kernel too. It takes tokens before heads, and its mask 2 puts the last query at the last key."""
+    assert (custom_mask_type, compute_log_sumexp, dropout_p) == (2, True, 0) and set(unused.values()) == {None}
+    visible = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(key.shape[1] - query.shape[1])
+    heads_first = (each.transpose(1, 2) for each in (query, key, value))
+    return [scaled_dot_product_attention(*heads_first, visible, scale=scale).transpose(1, 2)]
+
+
+def test_the_efficient_kernel_under_a_dispatch_mode(device_type, monkeypatch):
+    if device_type == "cpu":
+        monkeypatch.setattr("rlcore.models.attention_kernels.has_efficient_kernel", lambda _: True)
+        monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient_as_documented)
+    inputs, expected = under_an_explicit_mask(device_type, None)
+    with FlopCounterMode(display=False):
+        actual = attend(*inputs, plan_attention(SEGMENTS, 2, torch.device(device_type)), fused_attention, Scoring(0.3))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("capability", "widths"),
+    [((7, 5), []), ((8, 0), [128, 224, 256]), ((8, 9), [128, 256]), ((9, 0), [128, 224, 256]), ((12, 0), [128, 256])],
+)
+def test_the_heads_that_flash_takes(capability, widths, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    tried = (100, 128, 224, 256, 264)
+    assert [width for width in tried if has_flash_kernel(torch.device("cuda"), torch.bfloat16, width)] == widths
 
 
 def flash_as_documented(query, key, value, query_ends, key_ends, most_queries, most_keys, *flags, scale, **window):
