@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from rlcore.trainer import offload
 from tests.support.runs import assert_same_run, train_in_pool
 from tests.support.workers import build, own_share, random_groups, setup_for
 
@@ -54,3 +56,20 @@ def _roles_on_the_device(setup):
 def test_only_the_role_in_use_is_on_the_device(ranks, tiny_model):
     setup = setup_for(tiny_model, "algorithm.name=ppo algorithm.kl_coef=0.1 train.offload=true")
     assert ranks(1).run(_roles_on_the_device, setup) == [[["critic"], ["reference"], ["policy"]]]
+
+
+def test_tensors_that_span_slabs_are_readable_and_come_back(device_type, monkeypatch):
+    monkeypatch.setattr(offload, "LARGEST_SLAB", 256)
+    monkeypatch.setattr(offload, "SMALLEST_SLAB", 64)
+    odd, matrix = torch.randn(7, device=device_type).bfloat16(), torch.randn(30, 11, device=device_type)
+    tensors, mover = [odd, matrix, matrix[3:20, 2:9].T, matrix[4, 4], matrix[:0]], offload.Offload()
+    for order in (tensors, tensors[::-1]):  # the second time, the same slabs hold other values in other places
+        for tensor in (odd, matrix):
+            tensor.add_(1)
+        expected = [tensor.to("cpu", copy=True) for tensor in tensors]
+        mover.move(order[:1])
+        mover.move(order)
+        assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
+        torch.testing.assert_close(list(map(mover.readable, tensors)), expected, rtol=0, atol=0)
+        mover.restore()
+        torch.testing.assert_close([tensor.cpu() for tensor in tensors], expected, rtol=0, atol=0)
