@@ -97,9 +97,12 @@ def plan(recipe: Recipe, hardware: Hardware, prompt_tokens: int | None, reply_to
         raise UserError(no_layout(hardware))
     rows = table_of(found[:shown], planner.sizer)
     print_rows(list(rows[0]), [list(row.values()) for row in rows])
-    say(f"GiB on the fullest rank. {sum(each.fits for each in found)} of {len(found)} valid layouts fit.")
+    host = "; host is per node" * any(row["host"] for row in rows)
+    say(f"GiB on the fullest rank{host}. {sum(each.fits for each in found)} of {len(found)} valid layouts fit.")
     if not (best := found[0]).fits:
         raise UserError(shortage(planner, hardware, best))
+    if best.host_memory:
+        say(_host_line(best))
     if best.placement.replicas:
         say(_sync_line(best, planner.sizer))
     say(f"\nRecommended:\n  {' '.join(planner.overrides(best))}")
@@ -118,8 +121,15 @@ def table_of(found: list[Option], sizer: Sizer) -> list[dict[str, str]]:
         row |= {name: f"{size / _GIB:.1f}" * bool(size) for name, size in sizes.items()}
         moved = whole * max(0, len(placement.engine_ranks) - placement.colocated)
         row |= {"bubble": f"{option.bubble:.0%}", "sync": f"{moved / _GIB:,.0f}" * bool(placement.replicas)}
+        row["host"] = f"{option.host_memory / _GIB:,.1f}" * bool(option.host_memory)
         rows.append(row | {"fits": "yes" if option.fits else "no"})
     return rows
+
+
+def _host_line(option: Option) -> str:
+    saves = option.recipe.checkpoint.enabled and option.recipe.checkpoint.overlap
+    uses = " and ".join(["offload"] * option.recipe.train.offload + ["a background checkpoint's copy"] * saves)
+    return f"The first needs {option.host_memory / _GIB:,.1f} GiB of host memory on its fullest node, for {uses}."
 
 
 def _sync_line(option: Option, sizer: Sizer) -> str:

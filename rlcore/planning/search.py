@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, pairwise, product
 
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.schema import Recipe
@@ -26,6 +26,7 @@ class Option:
     bubble: float  # the share of an update in which a pipeline stage idles
     time: float  # of an update, only to compare options by
     fits: bool
+    host_memory: float = 0  # bytes, on the fullest node
 
     @property
     def rank(self) -> tuple[bool, float, float]:
@@ -41,8 +42,18 @@ def options(recipe: Recipe, sizer: Sizer, devices: Devices, room: float) -> list
     found = []
     for parallel in _splits(sizer, devices):
         variants = list(_variants(replace(recipe, parallel=parallel), sizer, devices, room))
-        found += [min(variants, key=lambda option: option.rank)] if variants else []
+        if variants:
+            best = min(variants, key=lambda option: option.rank)
+            found.append(
+                replace(best, host_memory=_on_fullest_node(sizer.host_bytes(best.recipe, best.placement), devices))
+            )
     return sorted(found, key=lambda option: option.rank)
+
+
+def _on_fullest_node(by_rank: list[float], devices: Devices) -> float:
+    """The ranks fill the nodes in order."""
+    ends = accumulate(devices.per_node or [len(by_rank)], initial=0)
+    return max(sum(by_rank[start:stop]) for start, stop in pairwise(ends))
 
 
 def _splits(sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:

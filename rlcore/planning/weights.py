@@ -19,10 +19,10 @@ class State(NamedTuple):
 
 
 def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize: int) -> list[State]:
-    """For each pipeline rank. Gradients and Adam's two moments are fp32, like the master weights of bf16."""
+    """For each pipeline rank. Gradients are fp32."""
     own = tensor_rules(model) + [TensorRule("head", {"score": (1, model.hidden)})] * (model.head == "new score")
     adapter = list(lora.slice_map.rules) if lora else []
-    trained, per_element = adapter or own, 8 if itemsize == 4 else 12
+    trained, per_element = adapter or own, optimizer_bytes(itemsize)
     expert_replicas = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
     states = []
     for stage in range(layout.pp):
@@ -34,6 +34,11 @@ def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize
         frozen = sum(_held(own, model, layout, stage)) if adapter else 0
         states.append(State((frozen + sum(counts)) * itemsize, 4 * sum(counts), per_element * sum(shares)))
     return states
+
+
+def optimizer_bytes(itemsize: int) -> int:
+    """For each trained element: Adam's two moments in fp32, and for bf16 an fp32 master weight."""
+    return 8 if itemsize == 4 else 12
 
 
 def model_bytes(model: Architecture, itemsize: int) -> int:

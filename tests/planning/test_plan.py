@@ -147,3 +147,21 @@ def test_when_nothing_fits_it_says_what_would(shape, capsys, monkeypatch):
 def test_a_pair_over_the_budget_is_planned_whole():
     work = Workload.of(recipe_to_plan("dpo", []), prompt_tokens=1000, context=8192)
     assert work.microbatches(Layout(1, 1, (1,)), budget=1100).samples == 2
+
+
+def test_it_counts_the_host_memory_of_the_fullest_node(shape, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def planned(*settings, devices=1):
+        assert main(["plan", "gpu_80gb", shape("qwen3_4b"), *settings, f"--devices={devices}", "--memory=80"]) == 0
+        output = capsys.readouterr().out
+        found = re.search(r"needs (\S+) GiB of host memory", output)
+        assert bool(found) == bool(re.search(r"sync +host", output))
+        return float(found[1]) if found else 0
+
+    parameters = model_bytes(read_architecture(SHAPES["qwen3_4b"], "config.json"), 1)
+    copy = 14 * parameters / 2**30  # bf16 weights, fp32 master weights and two moments
+    assert planned() == pytest.approx(copy, abs=0.05)
+    assert planned("checkpoint.overlap=true") == pytest.approx(2 * copy, abs=0.05)
+    assert planned(devices=16) == 0  # they need no offload
+    assert planned("checkpoint.overlap=true", devices=16) == pytest.approx(copy / 2, rel=0.1)  # two nodes share it
