@@ -4,7 +4,7 @@
 
 vLLM publishes no CPU wheel on PyPI, and its own CPU build downloads oneDNN. So this compiles its AVX2 kernels
 without oneDNN, and vLLM then multiplies matrices with PyTorch. It needs x86-64 and g++ 12 or newer, and takes about
-7 CPU-minutes. The wheel is kept in ~/.cache/rlcore.
+6 CPU-minutes. The wheel is kept in ~/.cache/rlcore. Either way, PyTorch becomes the release that vLLM needs.
 """
 
 import os
@@ -16,23 +16,19 @@ import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
-import torch
-from torch.utils.cpp_extension import include_paths, library_paths
-
-from rlcore.cluster.hardware import usable_cores
-
-VERSION = "0.32.0"
+VERSION, TORCH_VERSION = "0.36.0", "2.14.0"
 OPTIMIZATION = os.environ.get("VLLM_OPTIMIZATION", "-O2")  # for tests on tiny models, a lower level compiles sooner
 BUILD_TOOLS = ["setuptools>=77,<81", "setuptools-scm", "setuptools-rust", "wheel", "jinja2", "regex"]
 FLAGS = [
     *("-std=gnu++20", OPTIMIZATION, "-fPIC", "-fopenmp", "-mf16c", "-mavx2"),
     *("-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED", "-DPy_LIMITED_API=3", "-DTORCH_EXTENSION_NAME=_C"),
+    "-DVLLM_STANDALONE_CPU_MRV2",
 ]
-CACHE = Path(
-    os.environ.get("XDG_CACHE_HOME", "~/.cache"), "rlcore", f"torch-{torch.__version__}{OPTIMIZATION}"
-).expanduser()
+# What the model runner without Triton needs. vLLM's own build leaves these out on x86-64.
+RUNNER_KERNELS = ["csrc/cpu/block_table.cpp", "csrc/cpu/input_batch.cpp"]
 WHEEL = f"vllm-{VERSION}+cpu-cp{sysconfig.get_config_var('py_version_nodot')}-*.whl"
 
 
@@ -45,14 +41,18 @@ def pip(*arguments: object, **environment: str) -> None:
 
 
 def compile_kernels(source: Path) -> Path:
+    from torch.utils.cpp_extension import include_paths, library_paths
+
+    from rlcore.cluster.hardware import usable_cores
+
     python(source / "csrc/cpu/generate_cpu_attn_dispatch.py")
     bindings = source / "csrc/cpu/torch_bindings.cpp"
-    onednn_block = r"#if defined\(__AVX512F__\) \|\| defined\(__AVX2__\)(.*\\\n)*.*"
+    onednn_block = r"#if defined\(__AVX512F__\) \|\| defined\(__AVX2__\)(.*\\\n)+.*"
     text, count = re.subn(onednn_block, "#if 0", bindings.read_text())
     assert count == 1, "vLLM registers its oneDNN kernels in another way"
     bindings.write_text(text)
     listing = (source / "cmake/cpu_extension.cmake").read_text().partition("set(VLLM_EXT_SRC_AVX2")[2].partition(")")[0]
-    files = [source / name for name in re.findall(r'"(.+\.cpp)"', listing) if "dnnl" not in name]
+    files = [source / name for name in [*re.findall(r'"(.+\.cpp)"', listing), *RUNNER_KERNELS] if "dnnl" not in name]
     headers = [f"-I{folder}" for folder in [source / "csrc", sysconfig.get_path("include"), *include_paths()]]
 
     def compile_one(file: Path) -> Path:
@@ -67,7 +67,7 @@ def compile_kernels(source: Path) -> Path:
     return source / "kernels.so"
 
 
-def build_wheel(scratch: Path) -> None:
+def build_wheel(scratch: Path, cache: Path) -> None:
     # Without a device or a Rust compiler, vLLM's setup.py packages its Python files and builds nothing.
     python_only = {"VLLM_TARGET_DEVICE": "empty", "CARGO": "false", "RUSTC": "false"}
     alone = ["--no-deps", "--no-build-isolation"]
@@ -84,21 +84,27 @@ def build_wheel(scratch: Path) -> None:
     (scratch / "packed").mkdir()
     python("-m", "wheel", "pack", unpacked, f"--dest-dir={scratch / 'packed'}")
     (wheel,) = (scratch / "packed").iterdir()
-    wheel.rename(CACHE / wheel.name)
+    wheel.rename(cache / wheel.name)
 
 
 def main() -> None:
+    if version("torch").partition("+")[0] != TORCH_VERSION:
+        pip("install", f"torch=={TORCH_VERSION}")
+    import torch  # only now, so that it is the release against which the kernels are built
+
     if torch.cuda.is_available():
         pip("install", f"vllm=={VERSION}")
         return
-    if not any(CACHE.glob(WHEEL)):
+    caches = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+    cache = caches / "rlcore" / f"torch-{torch.__version__}{OPTIMIZATION}"
+    if not any(cache.glob(WHEEL)):
         if platform.machine() != "x86_64" or not shutil.which("g++"):
             sys.exit("error: building vLLM for CPUs needs an x86-64 machine with g++")
         print(f"Building vLLM {VERSION} for CPUs. This takes several minutes, once.", flush=True)
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            build_wheel(Path(scratch))
-    pip("install", *CACHE.glob(WHEEL))
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            build_wheel(Path(scratch), cache)
+    pip("install", *cache.glob(WHEEL))
 
 
 if __name__ == "__main__":

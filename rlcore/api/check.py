@@ -15,6 +15,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable, say, warn
 from rlcore.monitor.loggers.fan_out import logger_makers
+from rlcore.rollout.choice import check_engine_settings
 from rlcore.tasks.chat import ChatFormat
 from rlcore.tasks.data.row_set import Faults, RowSet
 from rlcore.tasks.data.tasks import Task
@@ -30,6 +31,8 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
     warn_of_models_that_may_be_deleted(models)
     policy = models["policy"]
     check_policy_layout(recipe, policy.architecture)
+    if recipe.generates:
+        check_engine_settings(recipe.rollout, policy.architecture)
     replay_queue(recipe)
     logger_makers(recipe.log)
     store = open_store(recipe, models)

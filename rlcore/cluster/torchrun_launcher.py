@@ -13,6 +13,7 @@ from rlcore.cluster import hardware
 from rlcore.cluster.call_phases import Deadline, in_its_phase
 from rlcore.cluster.giving_up import announce_giving_up, give_up_with_other_nodes
 from rlcore.cluster.hang_watch import HangWatch
+from rlcore.cluster.hosted_worker import HOSTED
 from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after
 from rlcore.cluster.node_watch import watching_other_nodes
 from rlcore.cluster.placement import Devices
@@ -101,7 +102,7 @@ class TorchrunLauncher(WorkerGroup):
     def _start(self, factory: WorkerFactory, threads: int | None) -> Any:
         # torchrun sets OMP_NUM_THREADS=1 whatever the number of cores.
         torch.set_num_threads(threads or hardware.threads_per_rank(self._ranks_on_machine))
-        self._worker = factory(Seat(self._device, self._rank))
+        self._worker = HOSTED.replace(factory, Seat(self._device, self._rank))
 
 
 @contextmanager
@@ -110,7 +111,8 @@ def torchrun_launcher(
 ) -> Iterator[TorchrunLauncher]:
     """Every rank enters this. Without torchrun, the calling process is the only rank.
 
-    A rank that fails just exits: that breaks its peers' collectives, and torchrun ends whoever is left.
+    Leaving it releases the last worker. A rank that fails just exits: that breaks its peers' collectives, and torchrun
+    ends whoever is left.
     """
     with joined_world() as (device, ranks_on_machine, local_rank, address):
         rank, size, stopped = dist.get_rank(), dist.get_world_size(), None
@@ -125,6 +127,7 @@ def torchrun_launcher(
                         stopped = error
                     if rank == 0:
                         launcher.dismiss()
+                    HOSTED.release()
         except RankFailure as failure:
             give_up_with_other_nodes()
             if isinstance(failure, PeerLost) and local_rank > 0:

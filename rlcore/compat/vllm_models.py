@@ -1,26 +1,37 @@
-"""Where vLLM's models need help to equal transformers', or to take new weights."""
+"""Where vLLM's models need help to equal transformers'."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import torch
-
 from rlcore.families.architecture import Architecture
+
+_RUN_AS_LLAMA = ("LlamaForCausalLM", "Qwen2ForCausalLM")
+
+
+def use_native_model_classes() -> None:
+    """vLLM would run Llama and Qwen2 on its transformers back end, which changes transformers' classes in the process.
+
+    `rlcore verify` and `rlcore selftest` need those classes unchanged. vLLM still ships its own Llama, as the base of
+    other models, and Qwen2 is a Llama with biases on q, k and v.
+    """
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    for name in _RUN_AS_LLAMA:
+        ModelRegistry.register_model(name, LlamaForCausalLM)
 
 
 def config_for_vllm(config: dict[str, Any], model: Architecture) -> dict[str, Any]:
-    """Its Qwen models refuse a window on only some layers, unless `max_window_layers` claims that there is none."""
-    if not config.get("use_sliding_window"):
-        return config
-    types = ["sliding_attention" if layer.window else "full_attention" for layer in model.attention]
-    return config | {"max_window_layers": model.layers, "layer_types": types}
+    """vLLM's Llama reads Qwen2's biases from a field that Qwen2's config does not have."""
+    is_qwen2 = config.get("architectures") == ["Qwen2ForCausalLM"]
+    return config | {"qkv_bias": model.qkv_bias} if is_qwen2 else config
 
 
 @contextmanager
 def attention_as_declared(model: Architecture) -> Iterator[None]:
-    """Build the engine inside this. Its Qwen models would silently drop those windows, and the output layer's bias."""
+    """Build the engine inside this. Its Qwen3 would silently drop each layer's window, and the output layer's bias."""
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.linear import RowParallelLinear
     from vllm.model_executor.models.utils import extract_layer_index
@@ -37,16 +48,3 @@ def attention_as_declared(model: Architecture) -> Iterator[None]:
 
     with patch.object(Attention, "__init__", with_window), patch.object(RowParallelLinear, "__init__", with_bias):
         yield
-
-
-@contextmanager
-def experts_unpacked(model: Any, device: torch.device) -> Iterator[None]:
-    """Load weights inside this. On CPUs vLLM pads and packs the experts once, and takes later weights for packed."""
-    layers = [module for module in model.modules() if hasattr(module, "w13_weight") and device.type == "cpu"]
-    for layer in layers:
-        (experts, hidden, _), channels = layer.w2_weight.shape, layer.moe_config.intermediate_size_per_partition
-        layer.w13_weight.data = layer.w13_weight.new_empty(experts, 2 * channels, hidden)
-        layer.w2_weight.data = layer.w2_weight.new_empty(experts, hidden, channels)
-    yield
-    for layer in layers:
-        layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)

@@ -76,6 +76,9 @@ class Worker(Engine, Protocol):
     def peak_memory(self) -> int:
         """In bytes: allocated memory on a GPU, resident memory on a CPU."""
 
+    def close(self) -> None:
+        """Give back all memory and process groups, so that the process can host another worker. No call may follow."""
+
 
 class Call(NamedTuple):
     method: str

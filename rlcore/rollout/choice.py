@@ -1,70 +1,66 @@
 """Which engine a run uses, and whether its settings fit that engine. Nothing here imports vLLM."""
 
-import re
-from itertools import filterfalse
-
 from rlcore.config.schema.experience import RolloutConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
 from rlcore.families.architecture import Architecture
+from rlcore.rollout.vllm.settings import TESTED_RELEASE, check_arguments, is_tested
 
 _CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 _VOCAB_PADDING = 64
-
-# Other values for these would break the weight sync, or the meaning of the log-probs.
-_SET_BY_KEY = {
-    "model": "model.path",
-    "dtype": "model.dtype",
-    "hf_overrides": "model.config_overrides",
-    "seed": "train.seed",
-    "tensor_parallel_size": "rollout.tp",
-    "data_parallel_size": "rollout.replicas",
-    "max_num_seqs": "rollout.max_batch_size",
-    "max_model_len": "rollout.max_new_tokens",
-}
-_FIXED = re.compile(
-    r"(pipeline|.*_context)_parallel_size|distributed_executor_backend|load_format|quantization.*|spec(ulative)?_.*"
-    r"|hf_config_path|logprobs_mode|logits_processors|watermark_config|enable_batch_sharded_sampling"
-    r"|kv_offloading_.*|kv_transfer_config|enable_sleep_mode|skip_tokenizer_init"
-)
-
-
-def can_pass_on(argument: str) -> bool:
-    return argument not in _SET_BY_KEY and not _FIXED.fullmatch(argument)
+_HOW_TO_INSTALL = f"`pip install 'vllm=={TESTED_RELEASE}.*'` with GPUs, `make install-vllm` without"
 
 
 def choose_engine(
     rollout: RolloutConfig, model: Architecture, machine: Machine, family: str = "", is_users_family: bool = False
 ) -> tuple[str, str]:
     """The engine's name in the recipe, and its description for the user."""
-    obstacle = "rollout.engine=builtin" if rollout.engine == "builtin" else _vllm_obstacle(model, machine, family)
-    if is_users_family and obstacle is None and rollout.engine == "auto" and rollout.tp == 1 and not rollout.vllm:
-        return "builtin", "built-in, because vLLM may not know your family; rollout.engine=vllm tries it"
-    if obstacle is None:
+    setting = _setting_that_needs_vllm(rollout)
+    if rollout.engine == "builtin":
+        check_engine_settings(rollout, model)
+        return "builtin", "built-in"
+    if obstacle := _vllm_obstacle(model, machine):
+        if setting:
+            raise UserError(
+                f"{setting} needs vLLM, but {obstacle}; drop the setting, or install vLLM: {_HOW_TO_INSTALL}"
+            )
+        return "builtin", f"built-in, because {obstacle}"
+    if is_users_family and not setting:
+        return "builtin", f"built-in, because vLLM may not know your family {family}; rollout.engine=vllm tries it"
+    if not is_tested(machine.vllm_version or ""):
+        mismatch = f"vLLM {machine.vllm_version} is installed, and rlcore works only with vLLM {TESTED_RELEASE}"
+        if setting:
+            raise UserError(f"{setting} cannot be used: {mismatch}; install that: {_HOW_TO_INSTALL}")
+        if machine.device_kind == "cuda":  # falling back would waste the GPUs, and nobody might notice
+            raise UserError(f"{mismatch}; install that ({_HOW_TO_INSTALL}), or set rollout.engine=builtin")
+        return "builtin", f"built-in, because {mismatch}"
+    check_vllm_settings(rollout, model)
+    return "vllm", f"vLLM {machine.vllm_version}"
+
+
+def check_engine_settings(rollout: RolloutConfig, model: Architecture) -> None:
+    """Refuse what a run would refuse on every machine."""
+    if setting := _setting_that_needs_vllm(rollout):
+        if rollout.engine == "builtin":
+            raise UserError(f"{setting} needs vLLM, but rollout.engine=builtin; drop one of them")
         check_vllm_settings(rollout, model)
-        return "vllm", f"vLLM {machine.vllm_version}"
-    needs_vllm = {
+
+
+def _setting_that_needs_vllm(rollout: RolloutConfig) -> str | None:
+    settings = {
         "rollout.engine=vllm": rollout.engine == "vllm",
         f"rollout.tp={rollout.tp}": rollout.tp > 1,
         "rollout.vllm": bool(rollout.vllm),
     }
-    for setting, is_set in needs_vllm.items():
-        if is_set:
-            raise UserError(
-                f"{setting} needs vLLM, but {obstacle}; drop the setting, or install vLLM: "
-                "`pip install 'vllm==0.32.*'` with GPUs, `make install-vllm` without"
-            )
-    return "builtin", "built-in" if rollout.engine == "builtin" else f"built-in, because {obstacle}"
+    return next((setting for setting, is_set in settings.items() if is_set), None)
 
 
-def _vllm_obstacle(model: Architecture, machine: Machine, family: str) -> str | None:
+def _vllm_obstacle(model: Architecture, machine: Machine) -> str | None:
     if not machine.vllm_version:
         return "vLLM is not installed"
     device_kind, built_for = machine.device_kind, "cpu" if "cpu" in machine.vllm_version else "cuda"
     if built_for != device_kind:
         return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
-    if family == "qwen2" and model.head_dim * model.heads != model.hidden:
-        return "vLLM's Qwen2 takes no head size but hidden_size / num_attention_heads"
     if device_kind == "cpu" and model.head_dim not in _CPU_HEAD_SIZES:
         return f"vLLM has no CPU kernel for this model's head size of {model.head_dim}"
     if device_kind == "cpu" and model.experts and model.hidden % 32:
@@ -97,6 +93,4 @@ def check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
         raise UserError(
             f"rollout.temperature={rollout.temperature} must be at least 0.01, to which vLLM would raise it"
         )
-    for name in filterfalse(can_pass_on, rollout.vllm):
-        remedy = f"set {_SET_BY_KEY[name]} instead" if name in _SET_BY_KEY else "training depends on its value"
-        raise UserError(f"rollout.vllm.{name} cannot be set; {remedy}")
+    check_arguments(rollout.vllm)

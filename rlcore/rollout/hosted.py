@@ -12,3 +12,9 @@ class HostedEngine(Engine, Protocol):
 
     def load_weights(self, stream: WeightStream, version: int) -> None:
         """Nothing computed with older weights survives. The cache takes its memory only at the next poll."""
+
+    def peak_gpu_memory(self) -> int:
+        """The most bytes that the whole process has had in use on its GPU, the trainer's included."""
+
+    def close(self) -> None:
+        """Give up all memory and process groups for good, so that the process can build another engine."""

@@ -1,5 +1,6 @@
 """What every kind of rank has."""
 
+import gc
 import os
 import resource
 from functools import cached_property
@@ -45,3 +46,7 @@ class Rank:
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def close(self) -> None:
+        vars(self).clear()  # a caller or a traceback may still hold the worker, but no longer its models
+        gc.collect()  # Megatron's models are full of reference cycles

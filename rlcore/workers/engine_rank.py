@@ -43,6 +43,15 @@ class EngineRank(Rank):
     def resume(self) -> None:
         self._engine.resume()
 
+    def peak_memory(self) -> int:
+        return self._engine.peak_gpu_memory() if self._device.type == "cuda" else super().peak_memory()
+
+    def close(self) -> None:
+        """The engine goes last: vLLM must wake to shut down, and needs the memory of a trainer beside it for that."""
+        engine = self._engine
+        super().close()
+        engine.close()
+
     def _load(self, stream: WeightStream, version: int) -> None:
         self._engine.load_weights(checked_for_completeness(stream, self._slice_map), version)
 

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from rlcore.algorithms.objectives import objectives_for
+from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.core.batch import LossReport, Share
 from rlcore.core.roles import ObjectiveName, Role, role_trained_by
 from rlcore.core.seat import Seat
@@ -70,6 +71,12 @@ class ModelRank(Rank):
     def load_state(self, folder: Path, roles: Sequence[Role]) -> None:
         for role in (role for role in roles if role in self._roles):
             self._load_role(role, folder_of(role, folder))
+
+    def close(self) -> None:
+        for role in self.models:
+            self.models[role].settle()  # no collective may be under way when its group goes
+        destroy_megatron_groups()
+        super().close()
 
     def _blocks(self, role: Role) -> Blocks:
         return self.models[role].blocks()

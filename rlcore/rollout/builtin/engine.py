@@ -38,6 +38,12 @@ class BuiltinEngine:
         self._batch, self._version = Batch(self._decoder), None
         self._decoder.unload()
 
+    def peak_gpu_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self._decoder.device)
+
+    def close(self) -> None:
+        self.sleep()
+
     @torch.inference_mode()
     def load_weights(self, stream: Iterable[tuple[Slice, Tensor]], version: int) -> None:
         self.sleep()  # nothing computed with the old weights survives

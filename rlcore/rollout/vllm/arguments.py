@@ -2,20 +2,18 @@
 
 import hashlib
 import json
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlcore.compat.vllm_models import config_for_vllm
-from rlcore.compat.vllm_setup import CPU_ARGUMENTS, CUDA_ARGUMENTS
+from rlcore.compat.vllm_setup import cuda_arguments
 from rlcore.config.schema import Recipe
-from rlcore.core.errors import UserError, suggest
+from rlcore.core.errors import UserError
 from rlcore.core.files import new_folder
 from rlcore.formats.hf_folder import code_files
 from rlcore.formats.pretrained import Pretrained
-from rlcore.rollout.choice import can_pass_on
 
 
 def config_folder(source: Pretrained) -> Path:
@@ -39,15 +37,11 @@ def config_folder(source: Pretrained) -> Path:
     return folder
 
 
-def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device: torch.device) -> Any:
-    from vllm import EngineArgs
-
-    rollout, known = recipe.rollout, [field.name for field in fields(EngineArgs) if can_pass_on(field.name)]
-    for name in rollout.vllm.keys() - known:
-        raise UserError(f"rollout.vllm.{name} is not one of vLLM's engine arguments; {suggest(name, known)}")
+def engine_arguments(recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device) -> dict[str, Any]:
+    rollout = recipe.rollout
     shares_device = rollout.placement == "colocated"
     arguments: dict[str, Any] = {
-        "model": str(folder),
+        "model": str(config_folder(source)),
         "model_impl": "vllm",  # its fallback on transformers patches that library's classes for the whole process
         "load_format": "dummy",  # all that it has must come through the sharding manager
         "dtype": recipe.model.dtype,
@@ -55,6 +49,7 @@ def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # the model's own file must not change the sampling
         "logprobs_mode": "processed_logprobs",  # the raw ones ignore the temperature
+        "masked_token_ids": list(range(source.usable_vocab, source.architecture.vocab)),  # rows beyond the tokenizer
         "distributed_executor_backend": "external_launcher",  # in this process, on the process group that it has
         "tensor_parallel_size": rollout.tp,
         "max_model_len": longest_sequence,
@@ -64,15 +59,21 @@ def engine_arguments(recipe: Recipe, folder: Path, longest_sequence: int, device
         "seed": recipe.train.seed,
     }
     if device.type == "cpu":
-        arguments |= {"enforce_eager": True, "block_size": 32, **CPU_ARGUMENTS}
+        arguments |= {"enforce_eager": True, "block_size": 32}
     else:
         beside_trainer = 0.8 if recipe.train.offload else 0.4
         arguments |= {
-            **CUDA_ARGUMENTS,
+            **cuda_arguments(device),
             "enable_sleep_mode": shares_device,
             "gpu_memory_utilization": beside_trainer if shares_device else 0.9,
         }
     if rollout.kv_cache_gib:
         arguments["kv_cache_memory_bytes"] = int(rollout.kv_cache_gib * 2**30)
         arguments["gpu_memory_utilization"] = 0.05  # then it only says how much must be free at the start
-    return EngineArgs(**arguments | rollout.vllm)
+    return _merged(arguments, rollout.vllm)
+
+
+def _merged(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
+    """Key by key at every depth, so that `compilation_config.mode` keeps the rest of rlcore's `compilation_config`."""
+    blocks = {name for name in ours.keys() & users if isinstance(ours[name], dict) and isinstance(users[name], dict)}
+    return ours | users | {name: _merged(ours[name], users[name]) for name in blocks}

@@ -1,14 +1,14 @@
 """One TP rank of a vLLM replica. Each rank has its own scheduler, and they stay in step by getting the same calls."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from rlcore.compat.vllm_models import attention_as_declared, experts_unpacked
-from rlcore.compat.vllm_setup import leave_process_groups_to_us, starting_vllm
+from rlcore.compat.vllm_cpu import experts_unpacked
+from rlcore.compat.vllm_memory import PeakMemory
+from rlcore.compat.vllm_models import attention_as_declared, use_native_model_classes
+from rlcore.compat.vllm_setup import leave_process_groups_to_us, shut_down_vllm, starting_vllm
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import OutOfSync, RunError, UserError
@@ -16,7 +16,7 @@ from rlcore.core.imports import heavy_imports
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
 from rlcore.rollout.generation import Detokenize, Generation
-from rlcore.rollout.vllm.arguments import config_folder, engine_arguments
+from rlcore.rollout.vllm.arguments import engine_arguments
 from rlcore.weights.streams import WeightStream, whole_tensors_in_turn
 
 STEPS_PER_POLL = 32  # a count, not a time, so that the ranks of a TP group stop together
@@ -32,19 +32,21 @@ class VllmEngine:
         self._dtype = getattr(torch, recipe.model.dtype)
         with starting_vllm(device), attention_as_declared(source.architecture):
             with heavy_imports():
-                from vllm import LLMEngine
-                from vllm.model_executor.layers.logits_processor import LogitsProcessor
+                from vllm import EngineArgs, LLMEngine
+                from vllm.exceptions import VLLMValidationError
+                from vllm.usage.usage_lib import UsageContext
 
+                use_native_model_classes()
             try:
-                arguments = engine_arguments(recipe, config_folder(source), longest_sequence, device)
-                self._vllm: Any = LLMEngine.from_engine_args(arguments)
-            except ValueError as error:
+                arguments = EngineArgs(**engine_arguments(recipe, source, longest_sequence, device))
+                # The context chooses the defaults. That of `vllm.LLM` sizes a step for the device, such as 16,384
+                # tokens on an H100. Without one, a step has 2,048 tokens everywhere.
+                self._vllm: Any = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
+            except (ValueError, VLLMValidationError) as error:
                 raise UserError(f"vLLM refuses its settings, which rollout.vllm can change: {error}") from None
         leave_process_groups_to_us(self._vllm)
         (self._model,) = self._vllm.apply_model(lambda model: model)
-        for module in self._model.modules():
-            if isinstance(module, LogitsProcessor) and source.usable_vocab < source.architecture.vocab:
-                module.register_forward_hook(partial(_exclude_ids_from, source.usable_vocab))
+        self._peak = PeakMemory(device)
         self._waiting: list[Generation] = []
         self._running: dict[str, Generation] = {}
         self._finished: list[Completion] = []
@@ -55,17 +57,34 @@ class VllmEngine:
     def sleep(self) -> None:
         self._forget_weights()
         if "weights" not in self._asleep:
-            self._vllm.sleep(level=2)
+            with self._peak.sleeping_or_waking():
+                self._vllm.sleep(level=2)
             self._asleep = {"weights", "kv_cache"}
+
+    def peak_gpu_memory(self) -> int:
+        return self._peak.bytes
+
+    def close(self) -> None:
+        self._forget_weights()
+        # vLLM's allocator unmaps memory as it frees it. For memory that is asleep, and so unmapped already, that fails.
+        self._wake("weights")
+        self._wake("kv_cache")
+        del self._model
+        shut_down_vllm(vars(self).pop("_vllm"))
 
     @torch.no_grad()
     def load_weights(self, stream: WeightStream, version: int) -> None:
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+
         self._forget_weights()
         self._wake("weights")
         with experts_unpacked(self._model, self._device):
             loaded = self._model.load_weights(whole_tensors_in_turn(stream, self._slice_map, self._dtype, self._device))
         if missed := [name for name, _ in self._model.named_parameters() if name not in loaded]:
             raise OutOfSync(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
+        with set_current_vllm_config(self._vllm.vllm_config):
+            finalize_model_weights(self._model)  # refreshes, in place, what some layers derive from their weights
         if not self._vllm.reset_prefix_cache():
             raise OutOfSync("vLLM could not clear its prefix cache after the weight sync")
         self._version = version
@@ -150,15 +169,11 @@ class VllmEngine:
         if tag in self._asleep:
             if self._device.type == "cuda":
                 torch.cuda.empty_cache()  # vLLM maps its memory outside PyTorch's allocator
-            self._vllm.wake_up([tag])
+            with self._peak.sleeping_or_waking():
+                self._vllm.wake_up([tag])
             self._asleep.remove(tag)
 
 
 def _new_tokens(output: Any) -> Iterator[tuple[int, float]]:
     (reply,) = output.outputs
     return ((token, top[token].logprob) for token, top in zip(reply.token_ids, reply.logprobs or [], strict=True))
-
-
-def _exclude_ids_from(first: int, _module: Any, _inputs: Any, logits: Tensor | None) -> None:
-    if logits is not None:
-        logits[..., first:] = -torch.inf

@@ -1,11 +1,14 @@
 """The engine protocol on the real vLLM, against transformers."""
 
-import inspect
+from dataclasses import fields
 
 import pytest
+import torch
 
 from rlcore.core.engine import Sampling, generate
 from rlcore.rollout.vllm import engine as vllm_engine
+from rlcore.rollout.vllm.argument_names import ARGUMENT_NAMES
+from rlcore.rollout.vllm.arguments import engine_arguments
 from tests.support import oracle, tiny
 from tests.support.engines import finish, ids_of, requests, stream, text_of
 from tests.support.pool import own_device
@@ -61,22 +64,62 @@ def _exercise(setup, newer):
 
     engine.load_weights(iter(stream(folder)), 2)  # without a sleep, as a separate engine does it
     assert_logprobs(folder, batch, generate(engine, batch), 2)
+    engine.close()
 
 
-def test_sampling_stopping_aborting_and_updating(new_ranks, tmp_path):
+def test_sampling_stopping_aborting_and_updating(vllm_ranks, tmp_path):
     sizes = {"head_dim": 32, "intermediate_size": 96, "vocab_size": 131, "tie_word_embeddings": False}
     older, newer = (tiny.save_model(tmp_path / str(seed), seed, **sizes) for seed in range(2))
     setup = setup_for(older, "rollout.kv_cache_gib=0.05 rollout.vllm.max_num_batched_tokens=300", vocab=101)
-    new_ranks(1, _exercise, setup, newer)
+    vllm_ranks(1, _exercise, setup, newer)
 
 
-def _fallback_and_kernel_arguments():
-    from vllm.utils.cpu_triton_utils import _compute_slot_mapping_kernel_impl as fallback
-    from vllm.v1.worker.block_table import ComputeSlotMappingKernel
+def _tokens_per_step(setup):
+    engine = vllm_engine.VllmEngine(setup.recipe, setup.source, 256, own_device(), text_of)
+    tokens = engine._vllm.vllm_config.scheduler_config.max_num_batched_tokens
+    engine.close()
+    return tokens
 
-    kernel = getattr(ComputeSlotMappingKernel.kernel, "fn", ComputeSlotMappingKernel.kernel)
-    return [len(inspect.signature(function).parameters) for function in (fallback, kernel)]
+
+def test_a_step_is_as_large_as_with_vllms_own_llm_class(vllm_ranks, model):
+    """That has 4,096 tokens on a CPU, and more on every GPU."""
+    assert vllm_ranks(1, _tokens_per_step, setup_for(model, "rollout.kv_cache_gib=0.05"))[0] >= 4096
 
 
-def test_vllms_slot_mapping_fallback_is_stale(new_ranks):
-    assert new_ranks(1, _fallback_and_kernel_arguments) == [[15, 13]]
+def _what_vllm_makes_of_the_cuda_arguments(setup):
+    """The arguments' names, and the key of its cache of compiled graphs on GPUs 0, 1 and 0 again."""
+    with vllm_engine.starting_vllm(own_device()):
+        from vllm import EngineArgs
+        from vllm.compilation.caching import compute_env_and_config_hashes
+
+        vllm_engine.use_native_model_classes()
+        keys = []
+        for index in (0, 1, 0):
+            arguments = engine_arguments(setup.recipe, setup.source, 256, torch.device("cuda", index))
+            config = EngineArgs(**arguments).create_engine_config()
+            keys.append(compute_env_and_config_hashes(config)[1])
+    return sorted(field.name for field in fields(EngineArgs)), keys
+
+
+def test_vllm_takes_the_cuda_arguments_and_keys_compiled_graphs_by_gpu(vllm_ranks, model):
+    setup = setup_for(model, "rollout.placement=separate")  # vLLM has no sleep mode on CPUs
+    ((names, (first, second, first_again)),) = vllm_ranks(1, _what_vllm_makes_of_the_cuda_arguments, setup)
+    assert names == sorted(ARGUMENT_NAMES)
+    assert first == first_again != second
+
+
+def _peak_with_a_sleeping_engine(setup):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    engine = vllm_engine.VllmEngine(setup.recipe, setup.source, 256, own_device(), text_of)
+    engine.sleep()
+    torch.empty(3 * 2**30, dtype=torch.uint8, device=own_device())  # in place of an update
+    peak = engine.peak_gpu_memory() - before
+    engine.close()
+    return peak / 2**30
+
+
+def test_the_peak_memory_leaves_out_a_sleeping_engine(vllm_ranks, on_gpus, model):
+    if not on_gpus:
+        pytest.skip("vLLM's sleep frees memory only on GPUs")
+    assert 3 <= vllm_ranks(1, _peak_with_a_sleeping_engine, setup_for(model, "rollout.kv_cache_gib=2"))[0] < 4
