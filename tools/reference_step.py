@@ -1,6 +1,7 @@
 """Time the reference step for rlcore, through its real command, and for TRL, on the same prompts.
 
     python -m tools.reference_step path/to/gsm8k/train.jsonl
+    python -m tools.reference_step path/to/gsm8k/train.jsonl --engine vllm --no-trl
 
 The step: SmolLM2-135M-Instruct in bf16, 4 GSM8K questions x 8 samples x exactly 64 new tokens, no KL, one update.
 Without bf16 instructions, both run in fp32, which is then several times faster. Exits with 1 if rlcore is less than
@@ -38,6 +39,10 @@ class Timing(NamedTuple):
     def step(self) -> float:
         return median(self.seconds[1:])
 
+    def __str__(self) -> str:
+        each = " ".join(f"{seconds:.1f}" for seconds in self.seconds)
+        return f"{self.step:6.1f} s per step ({each}), peak {self.peak_gib:.2f} GiB"
+
 
 def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]) -> list[dict[str, Any]]:
     """Each step's metrics."""
@@ -65,8 +70,8 @@ def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]
     return rows
 
 
-def time_rlcore(data: Path, steps: int, scratch: Path) -> Timing:
-    rows = reference_run(data, steps, scratch, {})
+def time_rlcore(data: Path, steps: int, scratch: Path, engine: str) -> Timing:
+    rows = reference_run(data, steps, scratch, {"rollout.engine": engine})
     for phase in ("rollout", "reward", "update", "weight_sync"):
         print(f"rlcore time/{phase}: {median(row[f'time/{phase}'] for row in rows[1:]):.2f} s")
     print(f"rlcore perf/mfu: {median(row['perf/mfu'] for row in rows[1:]):.0%}")
@@ -91,16 +96,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one warm-up step")
+    parser.add_argument("--engine", default="auto", choices=["auto", "builtin", "vllm"], help="rlcore's rollout.engine")
+    parser.add_argument("--no-trl", action="store_true", help="time only rlcore, in an environment without TRL")
     parser.add_argument("--trl-attention", default="eager", choices=["eager", "sdpa"])
     parser.add_argument("--trl-microbatch", type=int, default=4, choices=[1, 2, 4, 8, 16, 32])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        ours = time_rlcore(options.data, options.steps + 1, Path(scratch))
+        ours = time_rlcore(options.data, options.steps + 1, Path(scratch), options.engine)
+        if options.no_trl:
+            print(f"rlcore {ours}, in {DTYPE}")
+            return 0
         trl = time_trl(options.data, options.steps + 1, Path(scratch), options.trl_attention, options.trl_microbatch)
     print(f"rlcore's peak memory is {ours.peak_gib / trl.peak_gib:.2f} times TRL's")
     for name, timing in {"rlcore": ours, "TRL": trl}.items():
-        each = " ".join(f"{seconds:.1f}" for seconds in timing.seconds)
-        print(f"{name:7}{timing.step:6.1f} s per step ({each}), peak {timing.peak_gib:.2f} GiB")
+        print(f"{name:7}{timing}")
     print(f"rlcore is {trl.step / ours.step:.2f} times as fast, in {DTYPE}")
     return int(trl.step / ours.step < MIN_SPEEDUP)
 
