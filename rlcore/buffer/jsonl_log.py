@@ -1,16 +1,17 @@
-"""A store in one JSON Lines file. Writers take turns by a lock on it."""
+"""A store in one JSON Lines file. Writers take turns by a lease beside it."""
 
 import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from rlcore.buffer.log import HEADER, check_format
 from rlcore.buffer.records import Record, as_text
 from rlcore.core.errors import SourceFailed, UserError
+from rlcore.core.locks import flock_if_supported, lease_on
 from rlcore.monitor.console import warn
 
 _MAX_HEADER_BYTES = 2**16
@@ -41,25 +42,25 @@ class JsonlLog:
         return self._header() or header
 
     def note(self, key: str, value: Record) -> Record:
-        with self._up_to_date("a+b") as file:
+        with self._up_to_date("create") as file:
             self._write(file, [{"note": key} | value] * (key not in self._notes))
         return self._notes[key]
 
     def append(self, groups: Mapping[str, Record]) -> int:
-        with self._up_to_date("r+b") as file:
+        with self._up_to_date("append") as file:
             self._write(file, [{"group": key} | groups[key] for key in groups if key not in self._positions])
         return max(self._positions[key] for key in groups)
 
     def read(self, after: int, limit: int) -> list[Record]:
         records = []
-        with self._up_to_date("rb") as file:
+        with self._up_to_date("read") as file:
             for offset in self._offsets[after : after + limit]:
                 file.seek(offset)
                 records.append(json.loads(file.readline()))
         return records
 
     def count(self) -> int:
-        with self._up_to_date("rb"):
+        with self._up_to_date("read"):
             return len(self._offsets)
 
     def _header(self) -> Record | None:
@@ -75,15 +76,33 @@ class JsonlLog:
             raise self._failure(f"buffer.store={self._path} cannot be used: {error.strerror}") from None
 
     @contextmanager
-    def _up_to_date(self, mode: str) -> Iterator[BinaryIO]:
+    def _up_to_date(self, use: Literal["read", "append", "create"]) -> Iterator[BinaryIO]:
         """Under the lock no write is under way, so a line that is cut off will stay so."""
-        file: BinaryIO
-        with self._reporting(), self._path.open(mode) as file:  # type: ignore[assignment]
-            fcntl.flock(file, fcntl.LOCK_SH if mode == "rb" else fcntl.LOCK_EX)
+        with self._reporting(), ExitStack() as locks:
+            file = (
+                self._open_to_read(locks) if use == "read" else self._open_to_write(locks, may_create=use == "create")
+            )
             if file.seek(0, os.SEEK_END) < self._end:
                 raise self._failure(f"buffer.store={self._path} has become shorter while it was in use")
             self._scan(file)
             yield file
+
+    def _open_to_write(self, locks: ExitStack, *, may_create: bool) -> BinaryIO:
+        """Always with the lease: `flock` may work on only some machines, or only within each (Lustre's localflock)."""
+        locks.enter_context(lease_on(self._path.resolve()))
+        if not may_create:
+            self._path.stat()
+        file = locks.enter_context(self._path.open("a+b"))  # only now, because NFS shows others' writes on opening
+        flock_if_supported(file, fcntl.LOCK_EX)  # which keeps readers away without their writing anything
+        return file
+
+    def _open_to_read(self, locks: ExitStack) -> BinaryIO:
+        file = locks.enter_context(self._path.open("rb"))
+        if flock_if_supported(file, fcntl.LOCK_SH):
+            return file
+        with suppress(OSError):  # in a read-only folder, it can only meet a last line that is not whole yet
+            locks.enter_context(lease_on(self._path.resolve()))
+        return locks.enter_context(self._path.open("rb"))
 
     def _scan(self, file: BinaryIO) -> None:
         file.seek(self._end)
@@ -122,14 +141,16 @@ class JsonlLog:
     def _write(self, file: BinaryIO, records: list[Record]) -> None:
         if not records:
             return
-        file.seek(self._end)
-        if torn := file.read():  # it would swallow the next record; but it may be a user's edit, so it is kept
+        lines = "".join(as_text(record) + "\n" for record in records).encode()
+        self._scan(file)  # a process that was suspended has lost its lease, and must not take others' records for torn
+        if self._reported == self._end:  # it would swallow the next record; but it may be a user's edit, so it is kept
+            file.seek(self._end)
             with self._path.with_name(f"{self._path.name}.torn").open("ab") as aside:
-                aside.write(torn + b"\n")
+                aside.write(file.read() + b"\n")
             file.truncate(self._end)
+            self._reported = None
         file.seek(max(0, self._end - 1))
-        text = "\n" * (file.read(1) not in (b"", b"\n")) + "".join(as_text(record) + "\n" for record in records)
-        file.write(text.encode())
+        file.write(b"\n" * (file.read(1) not in (b"", b"\n")) + lines)
         file.flush()
         os.fsync(file.fileno())
         self._scan(file)

@@ -6,11 +6,12 @@ import shutil
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
 from rlcore.controller.run_folder import LOCK_FILE, MARKER_FILE, RunFolder, checked_format
+from rlcore.core import locks
 from rlcore.core.errors import UserError
 from rlcore.formats import checkpoint
 from rlcore.monitor.console import warn
@@ -26,8 +27,7 @@ def claim(path: Path) -> Iterator[RunFolder]:
         lock = (path / LOCK_FILE).open("a+")
     except OSError as error:
         raise UserError(f"run.dir={path} cannot be written: {error.strerror}") from None
-    with lock:
-        take_lock(lock, path)
+    with lock, locked(lock, path):
         try:
             folder.remove_leftovers()
             if not (path / MARKER_FILE).exists():
@@ -55,22 +55,30 @@ def _check_kind(path: Path) -> None:
         raise UserError(f"run.dir={path} is already in use, by a run of format 1, which saved no checkpoints to resume")
 
 
-def take_lock(lock: TextIO, path: Path) -> None:
-    """The kernel lets go of the lock however its process ends."""
-    try:
+@contextmanager
+def locked(lock: TextIO, path: Path) -> Iterator[None]:
+    """`lock` is the open `LOCK_FILE` of the folder `path`. However the process ends, the next one can take it."""
+    with ExitStack() as cleanup:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:  # the doctor or the studio may be looking at this moment
-            time.sleep(0.2)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.seek(0)
-        owner = lock.read() or "another process"
-        raise UserError(
-            f"run.dir={path} is already in use by {owner}; stop that run, or choose another folder"
-        ) from None
-    except OSError as error:
-        warn(f"{path} cannot be locked ({error.strerror}), so see to it that no other run uses it")
-    with suppress(OSError):  # only for that message
-        os.ftruncate(lock.fileno(), 0)
-        os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+            if not _flock_patiently(lock):
+                # Only by waiting can it tell a run on another machine from one that was killed there.
+                cleanup.enter_context(locks.lease_on(path / LOCK_FILE).acquire(timeout=1.25 * locks.LEASE_SECONDS))
+        except (BlockingIOError, TimeoutError):
+            lock.seek(0)
+            owner = lock.read() or "another process"
+            raise UserError(
+                f"run.dir={path} is already in use by {owner}; stop that run, or choose another folder"
+            ) from None
+        except OSError as error:
+            warn(f"{path} cannot be locked ({error.strerror}), so see to it that no other run uses it")
+        with suppress(OSError):  # only for that message
+            os.ftruncate(lock.fileno(), 0)
+            os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+        yield
+
+
+def _flock_patiently(lock: TextIO) -> bool:
+    with suppress(BlockingIOError):  # the doctor or the studio may be looking at this moment
+        return locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    time.sleep(0.2)
+    return locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

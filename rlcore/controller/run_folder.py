@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from rlcore.controller.run_files import METRICS_FILE
-from rlcore.core import scheduler, torchrun
+from rlcore.core import locks, scheduler, torchrun
 from rlcore.core.errors import UserError
 from rlcore.core.files import (
     NotWritten,
@@ -91,6 +91,9 @@ class RunFolder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
+                return "running"
+        with suppress(OSError):  # where there is no `flock`, a run keeps touching its lease
+            if time.time() - locks.lease_file(self.path / LOCK_FILE).stat().st_mtime < locks.LEASE_SECONDS:
                 return "running"
         is_of_format_1 = "finished_at" not in read_json(self.path / MARKER_FILE)
         if self.finished_at or (is_of_format_1 and self.final.is_dir()):

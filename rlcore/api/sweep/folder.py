@@ -11,7 +11,7 @@ from rlcore.api.sweep.trials import Trial, folder_name
 from rlcore.config.changes import guarded_changes
 from rlcore.config.load import load_recipe, to_yaml
 from rlcore.config.schema import Recipe
-from rlcore.controller.run_claim import take_lock
+from rlcore.controller.run_claim import locked
 from rlcore.controller.run_files import read_metrics
 from rlcore.controller.run_folder import LOCK_FILE, RunFolder
 from rlcore.core.errors import UserError, blamed_on
@@ -46,8 +46,7 @@ class SweepFolder:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / LOCK_FILE).open("a+")
-        with lock:
-            take_lock(lock, self.path)
+        with lock, locked(lock, self.path):
             self.trials = self.at(self.path).trials
             self.save()
             yield

@@ -1,0 +1,79 @@
+"""A store and a run's folder on a file system without `flock`."""
+
+import errno
+import multiprocessing
+import os
+import signal
+
+import pytest
+
+from rlcore.buffer.jsonl_log import JsonlLog
+from rlcore.buffer.log import FORMAT_VERSION
+from rlcore.controller.run_claim import claim
+from rlcore.controller.run_folder import RunFolder
+from rlcore.core.errors import UserError
+from rlcore.core.locks import lease_file, lease_on
+
+FORK = multiprocessing.get_context("fork")
+
+
+def refuse_flock(monkeypatch, number):
+    def flock(file, operation):
+        if number:
+            raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+
+
+def created(path):
+    (log := JsonlLog(path)).create({"format": FORMAT_VERSION})
+    return log
+
+
+def write(path, name):
+    log = created(path)
+    for step in range(12):
+        log.append({key: {"text": "x" * 30_000} for key in (f"{name}{step}", f"shared{step}")})
+
+
+# With 0, flock succeeds and excludes nobody, as on several machines under Lustre's localflock.
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 0])
+def test_several_writers_lose_and_double_nothing(tmp_path, monkeypatch, number):
+    refuse_flock(monkeypatch, number)
+    writers = [FORK.Process(target=write, args=(tmp_path / "groups.jsonl", name)) for name in "abc"]
+    for writer in writers:
+        writer.start()
+    reader, seen = created(tmp_path / "groups.jsonl"), []
+    while any(writer.is_alive() for writer in writers) or len(seen) < reader.count():
+        seen += [record["group"] for record in reader.read(len(seen), 5)]
+        writers[0].join(0.02)
+    assert [writer.exitcode for writer in writers] == [0, 0, 0]
+    assert sorted(seen) == sorted(f"{name}{step}" for name in [*"abc", "shared"] for step in range(12))
+    assert (tmp_path / "groups.jsonl").read_text().count("\n") == 1 + len(seen)
+    assert [file.name for file in tmp_path.iterdir()] == ["groups.jsonl"]
+
+
+def die_in_mid_write(path):
+    with lease_on(path), path.open("a") as file:
+        print('{"group": "to', end="", file=file, flush=True)
+        signal.raise_signal(signal.SIGKILL)
+
+
+def test_a_killed_writer_holds_up_nobody(tmp_path, monkeypatch):
+    refuse_flock(monkeypatch, errno.ENOLCK)
+    log = created(path := tmp_path / "groups.jsonl")
+    (writer := FORK.Process(target=die_in_mid_write, args=[path])).start()
+    writer.join()
+    assert lease_file(path).exists()
+    assert log.append({"whole": {}}) == 1 and JsonlLog(path).read(0, 9) == [{"group": "whole"}]
+
+
+def test_a_run_folder_has_one_owner(tmp_path, monkeypatch):
+    refuse_flock(monkeypatch, errno.ENOSYS)
+    monkeypatch.setattr("rlcore.core.locks.LEASE_SECONDS", 1.5)
+    with claim(tmp_path):
+        (tmp_path / "metrics.jsonl").touch()
+        with pytest.raises(UserError, match=f"already in use by process {os.getpid()}"), claim(tmp_path):
+            pass
+        assert RunFolder(tmp_path).state == "running"
+    assert RunFolder(tmp_path).state == "stopped"
