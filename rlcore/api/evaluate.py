@@ -7,6 +7,7 @@ from rlcore.api.candidates import Candidate, Target
 from rlcore.api.launch import launcher_for
 from rlcore.api.model_files import ModelFiles, read_models
 from rlcore.api.preflight import place_models, with_absolute_paths, worker_setup
+from rlcore.api.revisions import with_commits
 from rlcore.api.run_data import DataReader, reward_pool
 from rlcore.api.wiring import Wiring
 from rlcore.config.load import to_yaml
@@ -29,7 +30,7 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
     with launcher_for(recipe) as launcher, reward_pool(recipe) as pool:
         # DPO's loss needs the starting model as its reference, so the ranks begin with that one.
         first = recipe.model.path if "reference" in roles else candidates[0].path
-        placed = place_models(_with_model(recipe, first), roles, launcher)
+        placed = place_models(with_commits(_with_model(recipe, first), roles), roles, launcher)
         policy = placed.models["policy"]
         others = {each.path: _read_alike(recipe, each, policy) for each in candidates if each.path != first}
         data = DataReader(placed.recipe, policy, pool).read()
@@ -67,7 +68,8 @@ def _roles(recipe: Recipe) -> list[Role]:
 
 def _with_model(recipe: Recipe, path: str) -> Recipe:
     """A trained adapter comes merged with its model."""
-    return replace(recipe, model=replace(recipe.model, path=path, lora=LoraConfig()))
+    revision = recipe.model.revision if path == recipe.model.path else None
+    return replace(recipe, model=replace(recipe.model, path=path, revision=revision, lora=LoraConfig()))
 
 
 def _read_alike(recipe: Recipe, candidate: Candidate, first: ModelFiles) -> ModelFiles:

@@ -54,8 +54,9 @@ class Miniature:
         for files in {files.key: files for files in self.models.values() if files.key != "model.path"}.values():
             side = next(side.config for side in self.recipe.side_models.values() if f"{side.key}.path" == files.key)
             side.path, small[files.key] = self._tiny_copy(files, is_scalar=True)
+            side.revision = None
         model.path, small["model.path"] = self._tiny_copy(self.models["policy"], is_scalar=False)
-        model.config_overrides, model.dtype, model.kernels = {}, "auto", "auto"
+        model.revision, model.config_overrides, model.dtype, model.kernels = None, {}, "auto", "auto"
         model.lora.rank = min(model.lora.rank, 8)
         self.untried.append("the real weights, so whether they fit (see `rlcore plan`), and whether the run learns")
         self.untried.append("GPUs: CUDA's kernels, NCCL, several nodes, and the cluster's launcher")
@@ -70,7 +71,8 @@ class Miniature:
         # A critic that starts from a language model finds that model's tensors.
         stored = read_architecture(config, "config.json", self.recipe.model) if small.head == "new score" else small
         write_random_model(config, stored, folder, torch.float32)
-        copy_tokenizer(hf_folder.fetch(files.path, weights=False, code=self.recipe.model.trust_remote_code), folder)
+        code = self.recipe.model.trust_remote_code
+        copy_tokenizer(hf_folder.fetch(files.path, files.commit, weights=False, code=code), folder)
         return str(folder), small
 
     def _shrink_layout(self, policy: Architecture) -> None:

@@ -15,6 +15,7 @@ from rlcore.families.overrides import overridden
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import is_classifier, read_scalar_architecture
 from rlcore.formats import checkpoint, hf_folder
+from rlcore.formats.hub import Repository
 from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.monitor.console import warn
 from rlcore.tasks.chat import ChatFormat
@@ -24,6 +25,7 @@ from rlcore.tasks.chat import ChatFormat
 class ModelFiles:
     key: str  # in the recipe
     path: str
+    commit: str | None  # if the path is a name on the Hub
     config: dict[str, Any]
     architecture: Architecture
     chat: ChatFormat
@@ -36,7 +38,7 @@ class ModelFiles:
     def with_weights(self) -> Pretrained:
         model, chat = self.architecture, self.chat
         with blamed_on(self.key):
-            folder = hf_folder.fetch(self.path, weights=True)
+            folder = hf_folder.fetch(self.path, self.commit, weights=True)
             weights = open_weights(folder, model)
         return Pretrained(
             folder, self.config, model, weights, self.usable_vocab, chat.stop_ids, chat.template, self.lora
@@ -70,19 +72,22 @@ def read_architectures(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, Arch
     """Fetches nothing but config.json."""
     architectures = {}
     for role in roles:
-        key, path = _place_of(recipe, role)
+        key, place = place_of(recipe, role)
         with blamed_on(key):
-            _, architectures[role] = _described(recipe, role, hf_folder.fetch_config(path))
+            folder = hf_folder.fetch_config(place.name, place.pinned(recipe.run.commits))
+            _, architectures[role] = _described(recipe, role, folder)
     return architectures
 
 
-def _place_of(recipe: Recipe, role: Role) -> tuple[str, str]:
-    side = recipe.side_models.get(role)
-    return (f"{side.key}.path", side.config.path) if side and side.config.path else ("model.path", recipe.model.path)
+def place_of(recipe: Recipe, role: Role) -> tuple[str, Repository]:
+    """The key of a model's path, and that path with its revision."""
+    if (side := recipe.side_models.get(role)) and side.config.path:
+        return f"{side.key}.path", Repository(side.config.path, side.config.revision)
+    return "model.path", Repository(recipe.model.path, recipe.model.revision)
 
 
 def _described(recipe: Recipe, role: Role, folder: Path) -> tuple[dict[str, Any], Architecture]:
-    model, (_, path) = recipe.model, _place_of(recipe, role)
+    model, path = recipe.model, place_of(recipe, role)[1].name
     config, where = read_config(folder, model.config_overrides if path == model.path else {})
     if role == "reward" and not is_classifier(config):
         raise UserError(f"{path} is not a sequence classifier, so it has no head that gives a score")
@@ -90,13 +95,16 @@ def _described(recipe: Recipe, role: Role, folder: Path) -> tuple[dict[str, Any]
 
 
 def _read(recipe: Recipe, role: Role) -> ModelFiles:
-    model, (key, path) = recipe.model, _place_of(recipe, role)
+    model, (key, place) = recipe.model, place_of(recipe, role)
     with blamed_on(key):
-        folder = hf_folder.fetch(path, weights=False, code=model.trust_remote_code)
+        folder = hf_folder.fetch(
+            place.name, place.pinned(recipe.run.commits), weights=False, code=model.trust_remote_code
+        )
         config, architecture = _described(recipe, role, folder)
         chat = ChatFormat(folder, config, None if role == "reward" else model.chat_template, model.trust_remote_code)
     lora = lora_for(model.lora, architecture) if role == "policy" else None
-    return ModelFiles(key, path, config, architecture, chat, lora)
+    commit = folder.name if hf_folder.is_hub_name(place.name) else None
+    return ModelFiles(key, place.name, commit, config, architecture, chat, lora)
 
 
 def _is_checkpoint(path: str) -> bool:

@@ -11,6 +11,7 @@ from rlcore.api.experience import check_store_suffices, open_store, replay_queue
 from rlcore.api.launch import launcher_for
 from rlcore.api.model_files import warn_of_models_that_may_be_deleted
 from rlcore.api.preflight import PlacedModels, check_critic_context, place_models, with_absolute_paths
+from rlcore.api.revisions import with_commits
 from rlcore.api.run_data import DataReader, RunData, reward_pool
 from rlcore.api.summary import settle_length
 from rlcore.buffer.replay import ReplayQueue
@@ -39,7 +40,7 @@ def prepared(recipe: Recipe, path: Path, stop: StopRequest) -> Iterator[Prepared
     recipe = with_absolute_paths(recipe)
     with launcher_for(recipe, stop) as launcher, reward_pool(recipe, stop.check) as pool:
         algorithm = checked_algorithm(recipe)
-        placed = place_models(recipe, algorithm.roles, launcher)
+        placed = place_models(with_commits(recipe, algorithm.roles, path), algorithm.roles, launcher)
         recipe = placed.recipe
         warn_of_models_that_may_be_deleted(placed.models)
         replay, loggers = replay_queue(recipe), logger_makers(recipe.log)

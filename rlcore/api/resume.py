@@ -133,8 +133,9 @@ def _checked_changes(
     changes = guarded_changes(before, recipe)
     if checkpoint:
         for key in sorted(contents.fingerprints.keys() & checkpoint.fingerprints.keys()):  # a mere move is no change
-            moved = next((line for line in changes if line.startswith(f"{key}:")), None)
-            changes = [line for line in changes if line != moved]
+            place = (f"{key}:", f"{key.removesuffix('.path')}.revision:")
+            moved = "; ".join(line for line in changes if line.startswith(place))
+            changes = [line for line in changes if not line.startswith(place)]
             if checkpoint.fingerprints[key] != contents.fingerprints[key]:
                 what = _CONTENTS.get(key.partition(".")[0], "weights")
                 changes.append(f"{moved or f'{key}: the same path'}, which gives other {what}")

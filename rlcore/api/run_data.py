@@ -11,9 +11,11 @@ from rlcore.config.schema import Recipe
 from rlcore.config.schema.tasks import DataConfig, Location
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
 from rlcore.core.engine import Sampling
+from rlcore.formats.hub import Repository
 from rlcore.monitor.console import say, warn
 from rlcore.tasks.data.examples import Example, ExampleParser
 from rlcore.tasks.data.row_set import Item, Reading, RowSet
+from rlcore.tasks.data.sources import is_on_the_hub
 from rlcore.tasks.data.tasks import TaskParser
 from rlcore.tasks.episodes.registry import workflow_of
 from rlcore.tasks.episodes.tool_format import ToolFormat
@@ -95,13 +97,16 @@ class DataReader:
         workflows = {spec.key: workflow_of(spec, modules) for spec in generated_sets(recipe)}
         for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
             tasks, examples = (data.eval_tasks, data.eval_examples) if spec.is_held_out else (data.tasks, data.examples)
-            reading = Reading(spec.data, spec.key, None if spec.is_held_out else recipe.data.curriculum, self.goes_on)
+            curriculum = None if spec.is_held_out else recipe.data.curriculum
+            reading = Reading(self._pinned(spec.data), spec.key, curriculum, self.goes_on)
             if spec.key in workflows:
                 tasks[spec.name] = self._tasks(spec, workflows[spec.key], reading)
             else:
                 examples[spec.name] = self._examples(supervised_objective(recipe), reading)
         if recipe.sft.steps and (data.training or recipe.run.mode == "train"):
-            data.warm_up = self._examples("sft", Reading(self._warm_up_block(), "sft", None, self.goes_on))
+            data.warm_up = self._examples(
+                "sft", Reading(self._pinned(warm_up_block(recipe)), "sft", None, self.goes_on)
+            )
         return data
 
     def _tasks(self, spec: SetSpec, workflow: Workflow, reading: Reading) -> TaskSet:
@@ -123,16 +128,24 @@ class DataReader:
         parser = ExampleParser(objective, chat, policy.usable_vocab, policy.architecture.context, config, key)
         return _counted(RowSet(parser, reading))
 
-    def _warm_up_block(self) -> DataConfig:
-        sft, data = self.recipe.sft, self.recipe.data
-        elsewhere = {field.name: None for field in fields(Location)} | {"path": sft.path}
-        changes: dict[str, Any] = elsewhere if sft.path not in (None, data.path) else {}
-        changes |= {
-            "table": sft.table or changes.get("table", data.table),
-            "prompt_key": sft.prompt_key or data.prompt_key,
-            "response_key": sft.response_key or data.response_key,
-        }
-        return replace(data, max_prompt_tokens=None, **changes)
+    def _pinned(self, block: DataConfig) -> DataConfig:
+        if not is_on_the_hub(block):
+            return block
+        repository = Repository(str(block.path), block.revision, is_data_set=True)
+        return replace(block, revision=repository.pinned(self.recipe.run.commits))
+
+
+def warm_up_block(recipe: Recipe) -> DataConfig:
+    sft, data = recipe.sft, recipe.data
+    elsewhere = {field.name: None for field in fields(Location)} | {"path": sft.path}
+    changes: dict[str, Any] = elsewhere if sft.path not in (None, data.path) else {}
+    changes |= {
+        "revision": sft.revision or changes.get("revision", data.revision),
+        "table": sft.table or changes.get("table", data.table),
+        "prompt_key": sft.prompt_key or data.prompt_key,
+        "response_key": sft.response_key or data.response_key,
+    }
+    return replace(data, max_prompt_tokens=None, **changes)
 
 
 def _counted(rows: RowSet[Item]) -> RowSet[Item]:

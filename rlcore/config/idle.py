@@ -18,6 +18,11 @@ def idle_settings(recipe: Recipe) -> Idle:
     """Not those of another mode: one recipe serves all three."""
     yield from _in_sets(recipe.with_both_sides)
     yield from _in_buffer(recipe)
+    if not recipe.checkpoint.enabled and recipe.checkpoint.every_minutes:
+        yield ["checkpoint.every_minutes"], "checkpoint.enabled is false"
+    for key, path in {"critic": recipe.critic.path, "sft": recipe.sft.path}.items():
+        if not path:
+            yield [f"{key}.revision"], f"{key}.path is not set"
     if not recipe.log.wandb.project:
         yield keys_in("log.wandb", "project"), "log.wandb.project is not set"
     if not recipe.log.custom:

@@ -111,7 +111,7 @@ def recipe_for_model(model: str, overrides: Sequence[str]) -> Recipe:
 
 def model_to_convert(model: str, overrides: Sequence[str]) -> ModelConfig:
     """For `rlcore convert`, which takes only the keys that say how to read a model."""
-    known = ("config_overrides", "ignore_config_fields", "chat_template", "families", "trust_remote_code")
+    known = ("config_overrides", "ignore_config_fields", "chat_template", "families", "trust_remote_code", "revision")
     for key in map(key_of, overrides):
         if not any(f"{key}.".startswith(f"model.{name}.") for name in known):
             raise UserError(f"convert does not take {key}; it takes --dtype, and model.{', model.'.join(known)}")

@@ -31,6 +31,7 @@ class _Pending:
     folder: Path
     progress: State
     began: float
+    is_interim: bool
 
 
 @dataclass
@@ -42,17 +43,34 @@ class Checkpoints:
     log: RunLog
     _pending: _Pending | None = None
 
-    def is_due(self, step: int) -> bool:
-        is_best = step in self.log.evaluations and self._best_of([*self._steps(), step]) == step
-        return is_best or (self.config.every > 0 and step % self.config.every == 0)
+    def __post_init__(self) -> None:
+        self._saved_at = self._step_began = time.monotonic()
 
-    def begin(self, progress: State) -> None:
+    def save_if_due(self, progress: State) -> None:
+        """Call it after each step."""
+        step, now = progress["step"], time.monotonic()
+        is_best = step in self.log.evaluations and self._best_of([*self._steps(), step]) == step
+        # The next step will take about as long as this one, and a kill at its end would cost that too.
+        at_risk = now - self._saved_at + now - self._step_began
+        if is_best or (self.config.every > 0 and step % self.config.every == 0):
+            self.begin(progress)
+        elif 0 < 60 * self.config.every_minutes < at_risk:
+            self.begin(progress, is_interim=True)
+        self._step_began = time.monotonic()
+
+    def begin(self, progress: State, *, is_interim: bool = False) -> None:
         """With `checkpoint.overlap`, the ranks go on writing until `commit`."""
         self.commit()
         step = progress["step"]
-        if not self.config.enabled or not step or step in checkpoint.by_step(self.run):
+        if not self.config.enabled or not step:
             return
-        self._pending = _Pending(partial_name(self.run / checkpoint.FOLDER / "saving"), progress, time.monotonic())
+        if saved := checkpoint.by_step(self.run).get(step):  # if the clock has saved it, now there is a better reason
+            with writing(saved):
+                (saved / checkpoint.INTERIM_FILE).unlink(missing_ok=True)
+            return
+        self._saved_at = time.monotonic()
+        folder = partial_name(self.run / checkpoint.FOLDER / "saving")
+        self._pending = _Pending(folder, progress, self._saved_at, is_interim)
         with writing(self._pending.folder.with_name(f"step_{step}")):
             self._pending.folder.mkdir(parents=True)
         arguments = self._pending.folder, self.contents.roles_at(step), self.config.overlap
@@ -74,6 +92,8 @@ class Checkpoints:
         folder = pending.folder.with_name(f"step_{step}")
         with writing(folder):
             self.contents.complete(pending.folder, pending.progress, self._written())
+            if pending.is_interim:
+                (pending.folder / checkpoint.INTERIM_FILE).touch()
             self.log.make_durable()
             commit_folder(pending.folder, folder)
         say(f"saved   {folder} in {time.monotonic() - pending.began:.1f} s")
@@ -88,6 +108,9 @@ class Checkpoints:
                 new.replace(link)
             elif link.is_symlink():
                 link.unlink()
+        for step in list(folders)[:-1]:  # first these, so that they push out none that the recipe has asked for
+            if step != best and (folders[step] / checkpoint.INTERIM_FILE).exists():
+                remove_folder(folders.pop(step))
         for step in list(folders)[: -self.config.keep] if self.config.keep else ():
             if step != best:
                 remove_folder(folders[step])

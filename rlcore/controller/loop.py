@@ -52,8 +52,7 @@ class Loop:
                     with self.profiler.of_step(step):
                         metrics = self._train(step)
                     self._conclude(step, metrics, display)
-                    if self.checkpoints.is_due(step):
-                        self.checkpoints.begin(self._progress)
+                    self.checkpoints.save_if_due(self._progress)
             except SourceFailed:  # a judge or a database that is down costs no training
                 self._save()
                 raise

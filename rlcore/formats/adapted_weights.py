@@ -14,6 +14,7 @@ from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora, lora_for
 from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats import hf_folder
+from rlcore.formats.hub import Repository, recorded_in
 from rlcore.formats.megatron_weights import ORIGIN_FILE, open_megatron_weights
 from rlcore.formats.merged import MergedWeights
 from rlcore.formats.stored_weights import FLOAT_TYPES, OpenWeights, StoredTensor, StoredWeights
@@ -23,6 +24,7 @@ from rlcore.formats.stored_weights import FLOAT_TYPES, OpenWeights, StoredTensor
 class AdaptedWeights(StoredWeights):
     base: StoredWeights
     base_path: str
+    base_revision: str | None
     adapter: StoredWeights
     lora: Lora
 
@@ -55,11 +57,13 @@ def open_adapted_weights(
     assert lora
     adapter = open_megatron_weights(folder, lora.slice_map)
     base_path = hf_folder.resolve_path(base_path or origin["adapter"]["base"])
+    commits, asked = recorded_in(folder)
+    revision = Repository(base_path, asked).commit_in(commits)  # None for a folder, or for a name that the run had not
     with blamed_on(f"{folder} holds only an adapter, whose base `rlcore convert --base` can name"):
-        base = open_base(hf_folder.fetch(base_path, weights=True), model)
+        base = open_base(hf_folder.fetch(base_path, revision, weights=True), model)
         if base.fingerprint(SliceMap.of(model)) != origin["adapter"]["fingerprint"]:
             raise UserError(f"{base_path} has other weights than those that it was trained on")
     tensors = {
         own: StoredTensor(each.name, FLOAT_TYPES[origin["tensors"][own][1]]) for own, each in base.tensors.items()
     }
-    return AdaptedWeights(tensors, base.tied_copy, base.unused, base, base_path, adapter, lora)
+    return AdaptedWeights(tensors, base.tied_copy, base.unused, base, base_path, revision, adapter, lora)

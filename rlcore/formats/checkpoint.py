@@ -17,6 +17,7 @@ from rlcore.core.version import __version__
 FORMAT_VERSION = 2  # 1 is the same without groups, open draws or a store
 MANIFEST_FILE = "checkpoint.json"
 RECIPE_FILE = "recipe.yaml"
+INTERIM_FILE = "interim"  # marks one that was saved only by the clock; it is empty, and not in the manifest
 FOLDER = "checkpoints"  # in a run folder
 
 

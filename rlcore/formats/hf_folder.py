@@ -2,15 +2,14 @@
 
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.utils import disable_progress_bars
 
-from rlcore.core.errors import UserError, first_line
+from rlcore.core.errors import UserError
 from rlcore.core.files import expanded, read_json
+from rlcore.formats.hub import Repository, fetching
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -30,38 +29,33 @@ def resolve_path(path: str) -> str:
     return str(folder.absolute()) if folder.exists() or path.startswith((".", "~")) else path
 
 
-def fetch(path: str, *, weights: bool, code: bool = False) -> Path:
+def is_hub_name(path: str) -> bool:
+    return not Path(resolve_path(path)).is_absolute()
+
+
+def fetch(path: str, revision: str | None = None, *, weights: bool, code: bool = False) -> Path:
     """A model's folder. For a hub name, the small files can come first, so mistakes show early."""
-    folder = fetch_config(path)
-    if Path(resolve_path(path)).is_dir():
+    folder = fetch_config(path, revision)
+    if not is_hub_name(path):
         return folder
     patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES]
     patterns += [INDEX_FILE, "model*.safetensors"] * weights + [_CODE_FILES] * code
-    with _fetching(path, shows_progress=weights and sys.stderr.isatty()):
+    with fetching(Repository(path, revision), shows_progress=weights and sys.stderr.isatty()):
         # Take the commit from a file, as transformers does: a mirror's metadata can lag behind its files.
         return Path(snapshot_download(path, revision=folder.name, allow_patterns=patterns))
 
 
-def fetch_config(path: str) -> Path:
-    """A folder that holds at least the model's config.json."""
+def fetch_config(path: str, revision: str | None = None) -> Path:
+    """A folder that holds at least the model's config.json. For a hub name, the folder's name is the commit."""
+    if is_hub_name(path):
+        with fetching(Repository(path, revision)):
+            return Path(hf_hub_download(path, "config.json", revision=revision)).parent
     folder = Path(resolve_path(path))
-    if folder.is_dir():
-        return folder
-    if folder.is_absolute():
+    if not folder.is_dir():
         raise UserError(f"{path} is not a folder")
-    with _fetching(path, shows_progress=False):
-        return Path(hf_hub_download(path, "config.json")).parent
-
-
-@contextmanager
-def _fetching(path: str, *, shows_progress: bool) -> Iterator[None]:
-    try:
-        with nullcontext() if shows_progress else disable_progress_bars():
-            yield
-    except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-        raise UserError(
-            f"{path} is not a folder, and could not be fetched from Hugging Face: {first_line(error)}"
-        ) from None
+    if revision:
+        raise UserError(f"{path} is a folder, so the revision {revision} has no effect; set it to null")
+    return folder
 
 
 def code_files(folder: Path) -> list[Path]:

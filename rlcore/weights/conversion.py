@@ -33,7 +33,7 @@ class Conversion:
             if isinstance(weights := self.source.weights, AdaptedWeights):
                 factors = weights.lora.slice_map
                 adapter = whole_tensors(weights.adapter.read(factors.whole()), factors)
-                write_peft_adapter(adapter, weights.lora, weights.base_path, partial / "adapter")
+                write_peft_adapter(adapter, weights.lora, weights.base_path, weights.base_revision, partial / "adapter")
             write_small_files(self.source, self.dtype, partial)
 
     def to_megatron(self, folder: Path) -> None:

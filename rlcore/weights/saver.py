@@ -37,7 +37,7 @@ def write_hf_weights(
     write_json({"metadata": {"total_size": total}, "weight_map": weight_map}, folder / INDEX_FILE)
 
 
-def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, folder: Path) -> None:
+def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, commit: str | None, folder: Path) -> None:
     is_inside = lora.model.text_config is not None
     folder.mkdir()
     named = {f"base_model.model.{name_in_memory(name) if is_inside else name}": tensor for name, tensor in tensors}
@@ -46,6 +46,7 @@ def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, folder: Pat
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": commit,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         # A vision tower has modules of the same names.

@@ -11,6 +11,7 @@ from rlcore.core.files import new_folder, writing
 from rlcore.core.roles import Role
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
+from rlcore.formats.hf_folder import is_hub_name
 from rlcore.formats.merged import MergedWeights
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import Read
@@ -74,7 +75,8 @@ class TrainerRank(ModelRank):
             write_hf_weights(whole_tensors(weights, self._slice_map), source, dtype, partial, SHARD_BYTES)
             if lora:
                 base = self._setup.recipe.model.path
-                write_peft_adapter(whole_tensors(adapter, lora.slice_map), lora, base, partial / "adapter")
+                commit = source.folder.name if is_hub_name(base) else None
+                write_peft_adapter(whole_tensors(adapter, lora.slice_map), lora, base, commit, partial / "adapter")
             write_small_files(source, dtype, partial)
 
     def _is_adapter(self, role: Role) -> bool:

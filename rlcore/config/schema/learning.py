@@ -167,6 +167,8 @@ class SftWarmupConfig:
     """Null is `train.prompts_per_step`."""
     path: str | None = setting(None, NOT_EMPTY)
     """The rows with replies; null is `data.path`."""
+    revision: str | None = setting(None, NOT_EMPTY)
+    """A branch, tag or commit, where that path is a hub name; null is `data.revision` for `data.path`, else `main`."""
     table: str | None = setting(None, NOT_EMPTY)
     """Null is `data.table`."""
     prompt_key: str | None = setting(None, NOT_EMPTY)

@@ -23,6 +23,8 @@ class LoraConfig:
 class ModelConfig:
     path: str = setting(MISSING, NOT_EMPTY, basic=True)
     """A Hugging Face name or folder, or a Megatron checkpoint."""
+    revision: str | None = setting(None, NOT_EMPTY)
+    """A branch, tag or commit, where the path is a name on the Hub; null is `main`."""
     dtype: str = setting("auto", one_of("auto", "float32", "bfloat16"))
     """`auto` is bf16 where the hardware has it. Gradients, master weights and Adam's state are always fp32."""
     kernels: str = setting("auto", one_of("auto", "pytorch", "transformer_engine", "apex"))
@@ -79,6 +81,8 @@ class SideModelConfig:
 
     path: str | None = setting(None, NOT_EMPTY)
     """A Hugging Face name or folder. For a critic, null is `model.path`, also after an SFT warm-up."""
+    revision: str | None = setting(None, NOT_EMPTY)
+    """A branch, tag or commit, where the path is a name on the Hub; null is `main`."""
     placement: str = setting("colocated", one_of("colocated", "separate"))
     """On the policy's ranks, or on Ray on further ones."""
     parallel: SplitConfig = field(default_factory=SplitConfig)

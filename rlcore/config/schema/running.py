@@ -1,11 +1,16 @@
 """Where a run goes, and what it saves and logs."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlcore.config.rules import NOT_EMPTY, Rule, above, at_least, at_most, below, one_of, setting
 
 _DEADLINE = above(0), at_most(500_000)  # below the timeout of a collective
+
+
+def _is_commit_entry(entry: str) -> bool:
+    return bool(re.fullmatch(r".+@.+=[0-9a-f]{40}", entry))
 
 
 @dataclass
@@ -15,7 +20,9 @@ class RayConfig:
     min_nodes: int = setting(1, at_least(1))
     """Wait until the cluster has this many nodes."""
     wait_seconds: float = setting(60.0, above(0), below(1_000_000))
-    """How long to wait for nodes, and for free devices."""
+    """How long to wait for nodes, and for free devices. The time in which an autoscaler starts nodes does not count."""
+    device: str = setting("auto", one_of("auto", "cuda", "cpu"))
+    """What the ranks run on; `auto` is `cuda` if there is a GPU, or an autoscaler that may start one."""
 
 
 @dataclass
@@ -24,6 +31,8 @@ class CheckpointConfig:
     """False saves none, so the run cannot resume or restart."""
     every: int = setting(50, at_least(0))
     """Steps between saves, or 0 for none; there is always one at a stop and at the end."""
+    every_minutes: float = setting(30.0, at_least(0))
+    """The most work that a kill may cost, or 0 for no limit. A save for this reason alone is replaced by the next."""
     keep: int | None = setting(2, Rule(lambda count: count > 0, "must be at least 1, or null to keep all"))
     """How many of the newest stay; null keeps all."""
     best: str | None = setting(None, NOT_EMPTY)
@@ -100,5 +109,7 @@ class RunConfig:
     """Save and stop this long before a Slurm allocation ends, but not in the first half of it."""
     profile_steps: list[int] = setting([], at_least(1))
     """The steps of which each rank writes a trace."""
+    commits: list[str] = setting([], Rule(_is_commit_entry, "must each be NAME@REVISION=COMMIT, as a run saves them"))
+    """The commit that each name on the Hub has led to. A run fills it in, and a resume keeps to it."""
     deadline: DeadlineConfig = field(default_factory=DeadlineConfig)
     """A call to the ranks that takes longer counts as a hang."""

@@ -22,6 +22,8 @@ class Location:
 
     path: str | None = setting(None, NOT_EMPTY, basic=True)
     """A file, a pattern, a folder, a hub name or a database URL."""
+    revision: str | None = setting(None, NOT_EMPTY)
+    """A branch, tag or commit, where the path is a hub name; null is `main`."""
     subset: str | None = setting(None, NOT_EMPTY)
     """The subset of a data set of the hub or of `save_to_disk`."""
     split: str | None = setting(None, NOT_EMPTY)

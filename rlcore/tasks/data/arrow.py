@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from rlcore.config.schema.tasks import Location
-from rlcore.core.errors import UserError, first_line, suggest
+from rlcore.core.errors import UserError, blamed_on, first_line, suggest
+from rlcore.formats.hub import Repository, not_fetched
+from rlcore.tasks.data.hub_sets import commit_of_data_set, load_from_hub
 from rlcore.tasks.data.rows import Rows, numbered
 
 
@@ -31,14 +33,22 @@ def read_data_set(config: Location, key: str, usual_split: str | None) -> Rows:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a call to a server that holds no data
     if is_saved and config.subset:
         raise UserError(f"{key}.subset={config.subset} has no effect: {path} has no subsets")
+    repository, commit = None if Path(path).is_dir() else Repository(path, config.revision, is_data_set=True), None
+    if repository:
+        with blamed_on(f"{key}.path"):
+            commit = commit_of_data_set(repository)
     try:
-        found = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, config.subset)
+        if repository:
+            found = load_from_hub(path, config.subset, commit)
+        else:
+            found = datasets.load_from_disk(path) if is_saved else datasets.load_dataset(path, config.subset)
     except Exception as error:  # it passes on the errors of Arrow, the hub client and its HTTP library
         if "Config name is missing" in str(error):
             choices = str(error).partition("configs:")[2].partition("\n")[0]
             raise UserError(f"{key}.path={path} has several subsets; set {key}.subset to one of{choices}") from None
-        what = "cannot be read" if Path(path).is_dir() else "is no file, and could not be fetched from Hugging Face"
-        raise UserError(f"{key}.path={path} {what}: {first_line(error)}") from None
+        if repository:
+            raise UserError(f"{key}.path: {not_fetched(repository, error)}") from None
+        raise UserError(f"{key}.path={path} cannot be read: {first_line(error)}") from None
     if not isinstance(found, dict):
         if config.split:
             raise UserError(f"{key}.split={config.split} has no effect: {path} has no splits")

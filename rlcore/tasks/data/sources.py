@@ -26,7 +26,7 @@ from rlcore.tasks.data.sql_table import read_sql_table
 from rlcore.tasks.data.tables import read_table
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
-_SELECTORS = ("subset", "split", "table")
+_SELECTORS = ("revision", "subset", "split", "table")
 _FORMATS = ("jsonl", "ndjson", "json", "parquet", *_SEPARATORS)
 _DATABASES = ("db", "sqlite", "sqlite3")
 _UNREAD = ("xlsx", "xls", "ods", "numbers", "zip", "arrow", "pkl")
@@ -39,6 +39,11 @@ def resolve_path(path: str, *, has_loader: bool = False) -> str:
     local = expanded(path)
     is_a_name = has_loader or path.startswith("builtin:") or _is_hub_name(path)
     return path if is_a_name and not os.path.exists(local) else str(local.absolute())  # noqa: PTH110 (or a long name)
+
+
+def is_on_the_hub(config: DataConfig) -> bool:
+    path = str(config.path)
+    return not config.loader and _is_hub_name(path) and not os.path.exists(path)  # noqa: PTH110 (or a long name)
 
 
 def read_rows(config: DataConfig, key: str) -> Rows:
@@ -56,6 +61,8 @@ def _rows(config: DataConfig, key: str) -> Rows:
     if config.loader:
         _refuse(config, key, ["separator"], "a loader reads this set")
         return _from_loader(config, key)
+    if not is_on_the_hub(config):
+        _refuse(config, key, ["revision"], "this set is not fetched from the hub")
     if isinstance(config.path, Url):
         _refuse(config, key, ["subset", "split", "separator"], "this set is in a database")
         return read_sql_table(config.path, config.table, key)
@@ -68,7 +75,7 @@ def _rows(config: DataConfig, key: str) -> Rows:
         _refuse(config, key, ["subset", "split", "separator"], "this set is built in")
         return numbered(ages.rows(path), path)
     is_data_set = arrow.is_saved_data_set(Path(path)) or _has_data_card(Path(path))
-    if is_data_set or (_is_hub_name(path) and not Path(path).exists()):
+    if is_data_set or is_on_the_hub(config):
         _refuse(config, key, ["separator"], "it is for CSV and TSV files")
         return arrow.read_data_set(config, key, None if key.startswith("eval.") else "train")
     _refuse(config, key, ["subset", "split"], f"{path} is no data set of the hub or of save_to_disk")
