@@ -6,6 +6,7 @@
 #
 # HEAD is node 0's address and a free port. Only node 0's exit status tells how the run went.
 # After SIGTERM, the other nodes stay until node 0 has saved, for at most WAIT_SECONDS (default 300).
+# A scheduler may kill them sooner.
 # RANKS_PER_NODE limits the ranks of a node without GPUs.
 # Every node needs the same token: a shared ~/.ray/auth_token, which node 0 makes if need be, or RAY_AUTH_TOKEN.
 set -euo pipefail
@@ -18,10 +19,8 @@ host=${HEAD%:*} port=${HEAD##*:} wait_seconds=${WAIT_SECONDS:-300}
 [[ $host =~ ^[0-9.]+$ ]] || host=$(getent ahostsv4 "$host" | awk '$1 !~ /^127\./ && !found++ { print $1 }' || true)
 : "${host:?HEAD resolves to no address that other nodes can reach; give the IP address of node 0}"
 
-# Ray asks cloud metadata addresses where it runs unless its home holds this file, and reports even "disabled".
-ray_home=$(mktemp -d)
-echo '{}' >"$ray_home/ray_bootstrap_config.yaml"
-export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:0 RAY_AUTH_MODE=token
+ray_home=$(mktemp -d) # rlcore.compat.ray_start says why Ray gets its own
+export RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_MODE=token
 
 # `ray stop` would end every Ray on this machine, other people's too.
 clean_up() {
@@ -35,11 +34,9 @@ start_ray() {
     if [[ -z ${RAY_AUTH_TOKEN:-} ]]; then
         export RAY_AUTH_TOKEN_PATH=${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}
     fi
-    # A scheduler sends SIGTERM to every process, and the run still needs Ray to save.
-    local deaf='import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])'
     set -m # for a process group of its own
-    HOME=$ray_home python -c "$deaf; os.execvp('ray', ['ray', *sys.argv[1:]])" \
-        start --block --disable-usage-stats ${RANKS_PER_NODE:+"--num-cpus=$RANKS_PER_NODE"} \
+    python -m rlcore.compat.ray_start "$ray_home" \
+        --block --disable-usage-stats ${RANKS_PER_NODE:+"--num-cpus=$RANKS_PER_NODE"} \
         --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "$@" </dev/null >/dev/null &
     node=$!
     set +m
@@ -66,7 +63,7 @@ if [[ $NODE_RANK == 0 ]]; then
         echo "error: $HEAD is in use; choose another port" >&2
         exit 1
     fi
-    ray get-auth-token --generate >/dev/null
+    python -m ray.scripts.scripts get-auth-token --generate >/dev/null
     start_ray --head --node-ip-address="$host" --port="$port" --include-dashboard=false
     wait_for_head
     python -m rlcore train "$@" "ray.address=$host:$port" "ray.min_nodes=$NODES" "ray.wait_seconds=$wait_seconds" &

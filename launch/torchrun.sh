@@ -8,7 +8,8 @@
 # After a rank's failure, torchrun starts all of them anew, up to MAX_RESTARTS times (default 3).
 set -euo pipefail
 
-# The seconds that torchrun gives its ranks after a signal, in which they save. Its own default is 30.
+# The seconds that torchrun gives its ranks after a signal, in which they save. Its own default is 30, and older
+# releases such as 2.11 have no other. A scheduler may kill them sooner.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
 
 ranks=${RANKS_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}

@@ -16,6 +16,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded
 from rlcore.core.layout import Layout, Placement
+from rlcore.core.machine import Machine
 from rlcore.core.roles import Role
 from rlcore.core.urls import Url
 from rlcore.core.user_code import resolve_reference
@@ -84,6 +85,7 @@ def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> P
 
     recipe = copy.deepcopy(recipe)
     rollout = recipe.rollout
+    _check_nodes_agree(recipe, machine)
     if recipe.generates:
         family = models["policy"].config["model_type"]
         rollout.engine, engine = choose_engine(rollout, policy, machine, family, family in recipe.model.families)
@@ -110,6 +112,17 @@ def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> P
     if recipe.generates:
         summary.append(f"engine  {engine}; {placement.replicas} replica(s) at TP {rollout.tp}, {rollout.placement}")
     return PlacedModels(recipe, models, placement, devices.kind, summary)
+
+
+def _check_nodes_agree(recipe: Recipe, machine: Machine) -> None:
+    """One odd node may cost some speed. It must not swap vLLM for the built-in engine, which costs most of it."""
+    if recipe.generates and recipe.rollout.engine != "builtin" and (text := machine.differences.get("vllm")):
+        raise UserError(
+            f"the cluster's nodes differ: {text}; install the same vLLM on each, or set rollout.engine=builtin"
+        )
+    for key, value in {"dtype": recipe.model.dtype, "kernels": recipe.model.kernels}.items():
+        if value == "auto" and (text := machine.differences.get(key)):
+            warn(f"the cluster's nodes differ: {text}. So model.{key}=auto takes what all of them can run")
 
 
 def check_critic_context(placed: PlacedModels, longest_sequence: int) -> None:

@@ -1,7 +1,7 @@
 """Fitting a recipe's ranks to the devices that there are."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rlcore.config.schema import Recipe
@@ -18,6 +18,7 @@ class Devices:
     kind: str  # "cuda" or "cpu"
     per_node: tuple[int, ...] | None = None  # None for this machine's cores, which any number of ranks can share
     are_processes: bool = False  # torchrun has started a rank on each
+    can_grow: bool = False  # an autoscaler adds nodes when a run asks for more
 
     @property
     def count(self) -> int:
@@ -52,7 +53,7 @@ def place(recipe: Recipe, models: Mapping[Role, Architecture], devices: Devices)
         placement = replace(placement, others=placement.others | {role: site})
     if devices.are_processes:
         _check_processes(placement, devices)
-    elif devices.per_node is not None:
+    elif devices.per_node is not None and not devices.can_grow:
         _check_room(placement, devices, devices.per_node, separate_keys)
     return placement
 
@@ -106,12 +107,18 @@ def _check_room(placement: Placement, devices: Devices, per_node: tuple[int, ...
             f"{keys} needs {placement.size} {unit}, and there are {devices.count}; lower them, or try the layout "
             'on this machine\'s CPUs, with CUDA_VISIBLE_DEVICES="" and no ray.address'
         )
-    free = list(per_node)
-    for block in sorted(placement.blocks, reverse=True):
-        roomiest = free.index(max(free))
-        free[roomiest] -= block
-        if free[roomiest] < 0:
-            raise UserError(
-                f"each TP group must stay on one node, and groups of {block} do not fit into nodes with "
-                f"{', '.join(map(str, per_node))} {unit}; lower parallel.tp or rollout.tp"
-            )
+    if not fits(placement.blocks, devices):
+        raise UserError(
+            f"each TP group must stay on one node, and groups of {max(placement.blocks)} do not fit into nodes with "
+            f"{', '.join(map(str, per_node))} {unit}; lower parallel.tp or rollout.tp"
+        )
+
+
+def fits(blocks: Sequence[int], devices: Devices) -> bool:
+    """Whether each block of ranks finds room on a single node."""
+    free = list(devices.per_node or [0])
+    if devices.can_grow:
+        return max(blocks) <= max(free)
+    for block in sorted(blocks, reverse=True):
+        free[free.index(max(free))] -= block
+    return min(free) >= 0

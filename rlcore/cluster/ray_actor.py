@@ -32,11 +32,13 @@ class Job:
 class RankActor:
     _worker: Worker
 
-    def __init__(self, rank: int, home: str) -> None:
+    def __init__(self, rank: int, home: str, default_variables: dict[str, str]) -> None:
         import ray
 
         self._rank, self._presence = rank, Presence(ray.util.get_node_ip_address())
         os.environ["HOME"] = home  # Ray may run with a temporary one
+        for name, value in default_variables.items():
+            os.environ.setdefault(name, value)
 
     def contact(self) -> Contact:
         return self._presence.contact

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,13 +13,20 @@ from rlcore.cluster import hardware
 from rlcore.cluster.launcher import WorkerFactory
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.ray_actor import Job, RankActor
+from rlcore.cluster.ray_bundles import bundle_of_each_rank, bundle_sizes
+from rlcore.cluster.ray_environment import Forwarded, forwarded_variables
 from rlcore.cluster.ray_group import RayGroup
+from rlcore.cluster.ray_nodes import RESOURCES, cluster_devices, cluster_machine, is_granted
 from rlcore.compat.ray_cluster import joined_ray
 from rlcore.compat.ray_local import local_ray
+from rlcore.compat.ray_start import temporary_folder
 from rlcore.config.schema.running import DeadlineConfig, RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
 from rlcore.core.workers import WorkerGroup
+
+# Any number of ranks can share this machine's cores, so each reserves next to nothing.
+_SHARE_OF_A_LOCAL_CPU = 0.001
 
 
 @contextmanager
@@ -39,17 +45,16 @@ class RayLauncher:
         self._address = config.address or os.environ.get("RAY_ADDRESS")
         if self._address:
             cleanup.enter_context(joined_ray(self._address))
-            self.devices = _cluster_devices(config)
-        elif hardware.device_type() == "cuda":
-            self.devices = Devices("cuda", (torch.cuda.device_count(),))
+            self.devices = cluster_devices(config, deadlines.start)
+            self.machine = cluster_machine(self.devices.kind, deadlines.start)
         else:
-            self.devices = Devices("cpu")
-        self.machine = hardware.this_machine(self.devices.kind)
+            self.devices = _local_devices(config.device)
+            self.machine = hardware.this_machine(self.devices.kind)
 
     def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
         self._ranks.close()
         if not self._address and not self._has_started:
-            # Ray's CPUs only count slots: ranks may share cores.
+            # Ray starts a process in advance for each of its CPUs.
             self._cleanup.enter_context(local_ray(cpus=placement.size, gpus=self.devices.count))
         self._has_started = True
         group = RayGroup(dict(enumerate(self._place_actors(placement))), self._deadlines)
@@ -58,47 +63,47 @@ class RayLauncher:
         if self._address:
             (meeting_point,) = group.subset(range(1)).set_up("open_store")
         else:
-            meeting_point = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlcore-"))) / "store"
+            folder = tempfile.TemporaryDirectory(prefix="rlcore-", dir=temporary_folder())
+            meeting_point = Path(self._cleanup.enter_context(folder)) / "store"
         device = torch.device("cuda", 0) if self.devices.kind == "cuda" else torch.device("cpu")
         addresses = [contact.address for contact in group.contacts.values()]
         group.set_up("start", Job(factory, placement, device, threads, addresses, meeting_point))
         return group
 
     def _place_actors(self, placement: Placement) -> list[Any]:
-        """All or nothing, with a bundle for each TP group: Ray never splits a bundle over nodes."""
+        """All or nothing."""
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        resource = "GPU" if self.devices.kind == "cuda" else "CPU"
-        group = ray.util.placement_group([{resource: float(block)} for block in placement.blocks], strategy="PACK")
+        resource, sizes = RESOURCES[self.devices.kind], bundle_sizes(placement, self.devices)
+        share = 1.0 if self.devices.per_node else _SHARE_OF_A_LOCAL_CPU
+        group = ray.util.placement_group([{resource: round(size * share, 4)} for size in sizes], strategy="PACK")
         self._ranks.callback(ray.util.remove_placement_group, group)  # which kills its actors, even stopped ones
-        if not group.wait(self._wait_seconds):
+        if not is_granted(group, self._wait_seconds, self._deadlines.start):
             free = ray.available_resources().get(resource, 0)
+            together = f", in groups of up to {max(sizes)} on one node" * (max(sizes) > 1)
             raise UserError(
-                f"the run needs {placement.size} {resource}(s), and only {free:g} "
+                f"the run needs {placement.size} {resource}(s){together}, and only {free:g} "
                 f"came free within ray.wait_seconds={self._wait_seconds:g}; end other jobs, or wait longer"
             )
-        options: dict[str, Any] = {"num_cpus": int(resource == "CPU"), "num_gpus": int(resource == "GPU")}
+        node_of = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        bundles = bundle_of_each_rank(sizes, [node_of[bundle] for bundle in range(len(sizes))])
+        # A local instance has inherited the whole environment.
+        variables = forwarded_variables() if self._address else Forwarded({}, {})
+        options: dict[str, Any] = {"num_cpus": share * (resource == "CPU"), "num_gpus": int(resource == "GPU")}
         options["enable_task_events"] = False  # Ray's head would remember every call, and grow with each step
+        if variables.overrides:  # some libraries read theirs on import, so the process must start with them
+            options["runtime_env"] = {"env_vars": variables.overrides}
         actor_class: Any = ray.remote(**options)(RankActor)
-        bundles = [bundle for bundle, block in enumerate(placement.blocks) for _ in range(block)]
         strategies = [PlacementGroupSchedulingStrategy(group, bundle) for bundle in bundles]
         return [
-            actor_class.options(scheduling_strategy=strategy).remote(rank, str(Path.home()))
+            actor_class.options(scheduling_strategy=strategy).remote(rank, str(Path.home()), variables.defaults)
             for rank, strategy in enumerate(strategies)
         ]
 
 
-def _cluster_devices(config: RayConfig) -> Devices:
-    import ray
-
-    deadline = time.monotonic() + config.wait_seconds
-    while len(nodes := [node["Resources"] for node in ray.nodes() if node["Alive"]]) < config.min_nodes:
-        if time.monotonic() > deadline:
-            raise UserError(
-                f"only {len(nodes)} of ray.min_nodes={config.min_nodes} nodes joined the cluster within "
-                f"ray.wait_seconds={config.wait_seconds:g}; check the others, or wait longer"
-            )
-        time.sleep(1)
-    kind, resource = ("cuda", "GPU") if any(node.get("GPU") for node in nodes) else ("cpu", "CPU")
-    return Devices(kind, tuple(int(node.get(resource, 0)) for node in nodes))
+def _local_devices(wanted: str) -> Devices:
+    if wanted == "cuda" and hardware.device_type() != "cuda":
+        raise UserError(f"ray.device=cuda, and PyTorch {torch.__version__} sees no GPU here; set ray.device=auto")
+    is_on_gpus = wanted != "cpu" and hardware.device_type() == "cuda"
+    return Devices("cuda", (torch.cuda.device_count(),)) if is_on_gpus else Devices("cpu")

@@ -1,10 +1,5 @@
-"""A private Ray instance that contacts nothing but loopback.
+"""A private Ray instance that contacts nothing but loopback."""
 
-Even with usage statistics off, a Ray head asks cloud metadata addresses where it runs, unless it finds
-`ray_bootstrap_config.yaml` in its home folder. So Ray gets a temporary home with an empty one.
-"""
-
-import logging
 import os
 import secrets
 import signal
@@ -12,25 +7,25 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging import ERROR
 from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 
+from rlcore.compat.ray_start import did_not_start, node_settings, starting_node
 from rlcore.compat.ray_token import forget_token
 
 
 @contextmanager
 def local_ray(cpus: int, gpus: int) -> Iterator[None]:
     """Actors inherit the temporary `HOME`, and must put the real one back."""
-    switches = {
-        "RAY_USAGE_STATS_ENABLED": "0",
+    switches = node_settings() | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
     }
     with tempfile.TemporaryDirectory(prefix="rlcore-ray-") as home, patch.dict(os.environ, switches):
         import ray  # it reads the switches on import
 
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         token = Path(home) / ".ray" / "auth_token"  # Ray would make one itself, and announce it
         token.parent.mkdir(mode=0o700)
         token.touch(mode=0o600)
@@ -38,13 +33,15 @@ def local_ray(cpus: int, gpus: int) -> Iterator[None]:
         on_sigterm = signal.getsignal(signal.SIGTERM)
         not_rays, rays = set(psutil.Process().children(recursive=True)), set[psutil.Process]()
         try:
-            with patch.dict(os.environ, HOME=home), _children_deaf_to_sigterm():
-                forget_token()
-                ray.init(
-                    address="local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
-                )
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler with a bare exit
-            rays = set(psutil.Process().children(recursive=True)) - not_rays
+            try:
+                with starting_node(Path(home)):
+                    forget_token()
+                    ray.init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=ERROR)
+            except Exception as error:  # Ray raises a bare Exception for some
+                raise did_not_start(error) from None
+            finally:
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler with a bare exit
+                rays = set(psutil.Process().children(recursive=True)) - not_rays
             with _ended_if_we_are_killed(rays):
                 yield
         finally:
@@ -62,16 +59,6 @@ def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             found.update(process.children(recursive=True))
     return found
-
-
-@contextmanager
-def _children_deaf_to_sigterm() -> Iterator[None]:
-    """A scheduler sends it to every process, and the run still needs Ray to save. They inherit the mask."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

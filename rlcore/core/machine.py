@@ -10,3 +10,5 @@ class Machine:
     has_fast_bfloat16: bool = True
     vllm_version: str | None = None  # None if it is not installed
     kernel_obstacles: Mapping[str, str] = field(default_factory=dict)  # why each unusable kernel library is unusable
+    # If a cluster's nodes differ, the above is what all can run, and this says how: by "vllm", "kernels" or "dtype".
+    differences: Mapping[str, str] = field(default_factory=dict)

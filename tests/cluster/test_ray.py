@@ -19,13 +19,18 @@ from tests.support.runs import (
 
 @pytest.fixture(scope="module")
 def traced_run(tiny_recipe, tiny_model, tmp_path_factory):
-    """Two ranks on Ray, with relative paths and a reward file that is called like a standard module."""
+    """Two ranks on Ray, with relative paths and a reward file that is called like a standard module.
+
+    Its TMPDIR is too long for Ray's sockets, as a cluster's scratch folder often is.
+    """
     folder = tmp_path_factory.mktemp("elsewhere")
     shutil.copytree(tiny_model, folder / "model")
     shutil.copy(tiny_recipe.parent / "reward.py", folder / "math.py")
     shutil.copy(tiny_recipe.parent / "train.jsonl", folder)
     paths = ["model.path=model", "data.path=train.jsonl", "reward.name=math.py:lowercase", "run.dir=run"]
-    result = rlcore("train", tiny_recipe, "parallel.tp=2", *paths, cwd=folder, prefix=traced())
+    (scratch := folder / ("scratch" * 6)).mkdir()
+    prefix = ["env", f"TMPDIR={scratch}", *traced()]
+    result = rlcore("train", tiny_recipe, "parallel.tp=2", *paths, cwd=folder, prefix=prefix)
     return folder, result
 
 
@@ -61,13 +66,3 @@ def test_two_runs_in_one_process(tiny_recipe, tmp_path):
     result = subprocess.run(words, capture_output=True, text=True, env=environment(), cwd=tmp_path)
     assert (result.returncode, without_findings(result.stderr)) == (0, "")
     assert_same_run(*(tmp_path / "runs").iterdir())
-
-
-def test_devices_that_never_come_free(tiny_recipe, tmp_path):
-    script = (
-        "import sys; from rlcore.cli.main import main; from rlcore.cluster import ray_launcher as module; "
-        "start = module.local_ray; module.local_ray = lambda cpus, gpus: start(cpus - 1, gpus); sys.exit(main())"
-    )
-    words = [sys.executable, "-c", script, "train", tiny_recipe, "parallel.pp=2", "ray.wait_seconds=2"]
-    result = subprocess.run(words, capture_output=True, text=True, env=environment(), cwd=tmp_path)
-    assert result.returncode == 2 and "needs 2 CPU(s), and only 1 came free" in result.stderr
