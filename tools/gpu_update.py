@@ -7,7 +7,6 @@ H100 stays under 30,000 tokens/s at 2,048 tokens per sequence.
 """
 
 import argparse
-import gc
 import sys
 import tempfile
 import traceback
@@ -15,34 +14,25 @@ from pathlib import Path
 
 import torch
 
+from rlcore.api.proofs.random_work import update_throughput
 from rlcore.cluster import hardware
 from rlcore.cluster.kernels import choose_kernels
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
-from rlcore.core.workers import Worker
-from tools.random_model import random_groups, random_setup
+from tools.lone_policy import lone_policy
+from tools.random_model import random_setup
 from tools.shapes import SHAPES
-from tools.timed_updates import lone_policy, median_seconds
 
 H100_TARGET = 30_000
 
 
 def measure(shape: str, kernels: str, length: int, tokens: int) -> float:
-    config, prompt = SHAPES[shape], length // 8
-    groups = random_groups(max(1, tokens // length), prompt, 1, length - prompt, config["vocab_size"])
+    config = SHAPES[shape]
     settings = ["model.dtype=bfloat16", f"model.kernels={kernels}", "train.max_tokens_per_microbatch=16384"]
     with tempfile.TemporaryDirectory() as folder, lone_policy(random_setup(Path(folder), config, settings)) as policy:
-
-        def update() -> None:
-            policy.compute_gradients(groups, "reinforcement")
-            policy.apply_gradients(1e-6)
-
-        update()
-        flops, seconds = policy.flops, median_seconds(update, 5)
-        (peak,), (memory,) = (policy.ranks.call_all(each).result() for each in (Worker.peak_flops, Worker.peak_memory))
-    rate = len(groups) * length / seconds
-    print(f"{kernels:19}{length:7,}: {rate:9,.0f} tokens/s, MFU {flops / seconds / peak:.0%}, {memory / 2**30:.1f} GiB")
-    return rate
+        speed = update_throughput(policy, max(1, tokens // length), length, config["vocab_size"], repeats=5)
+    print(f"{kernels:19}{length:7,}: {speed}")
+    return speed.tokens_per_second
 
 
 def main() -> int:
@@ -67,9 +57,6 @@ def main() -> int:
             except Exception:
                 has_failed = True
                 print(f"FAILED {kernels} at {length} tokens:\n{traceback.format_exc()}")
-            gc.collect()
-            if device == "cuda":
-                torch.cuda.reset_peak_memory_stats()
     is_judged = device == "cuda" and "H100" in torch.cuda.get_device_name() and options.shape == "qwen3_600m"
     return int(has_failed or (is_judged and best.get(2048, H100_TARGET) < H100_TARGET))
 

@@ -12,10 +12,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from rlcore.api.proofs.random_work import median_seconds, random_groups
 from rlcore.cluster import hardware
-from tools.random_model import random_groups, random_setup
+from tools.lone_policy import lone_policy
+from tools.random_model import random_setup
 from tools.shapes import SHAPES
-from tools.timed_updates import lone_policy, median_seconds
 
 MIN_GAIN = 4.0
 

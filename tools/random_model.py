@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -12,8 +11,6 @@ from rlcore.algorithms.registry import algorithm_for
 from rlcore.api.model_files import read_architectures
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.load import recipe_for_model
-from rlcore.core.batch import TrainGroup, TrainSample
-from rlcore.core.trajectory import Trajectory
 from rlcore.families.lora import lora_for
 from rlcore.families.registry import read_architecture
 from rlcore.formats.pretrained import Pretrained, open_weights
@@ -37,21 +34,6 @@ def random_setup(folder: Path, config: dict[str, Any], overrides: list[str], lon
         lora = lora_for(recipe.model.lora, model) if role in ("policy", "reference") else None
         sources[role] = Pretrained(folder, config, model, open_weights(folder, model), model.vocab, lora=lora)
     return WorkerSetup(recipe, sources, place(recipe, architectures, Devices("cpu")), longest)
-
-
-def random_groups(count: int, prompt: int, samples: int, reply: int, vocab: int) -> list[TrainGroup]:
-    """With all that any loss reads."""
-    generator, ones = np.random.default_rng(0), np.ones(reply, np.float32)
-
-    def sample(key: int) -> TrainSample:
-        ids = generator.integers(vocab, size=reply, dtype=np.int32)
-        trajectory = Trajectory(ids, ones > 0, -ones, np.zeros(reply, np.int32), "length")
-        return TrainSample(key, trajectory, ones * (-1) ** key, None, -ones, ones, ones)
-
-    prompts = generator.integers(vocab, size=(count, prompt), dtype=np.int32)
-    return [
-        TrainGroup(ids, tuple(map(sample, range(at * samples, (at + 1) * samples)))) for at, ids in enumerate(prompts)
-    ]
 
 
 def write_word_tokenizer(folder: Path, vocab: int) -> None:

@@ -1,26 +1,21 @@
 """A whole PPO recipe on a tiny random model, for the drills. It has every kind of state that a checkpoint holds."""
 
 import json
-import string
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.utils.logging import disable_progress_bar
+
+from rlcore.formats.random_model import CHARACTERS, write_character_tokenizer
 
 
 def write_tiny_recipe(folder: Path) -> Path:
-    vocabulary = {token: number for number, token in enumerate(["</s>", *string.printable])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.decoder = decoders.Fuse()
-    template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    saved = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=template)
-    saved.save_pretrained(folder / "model")
+    write_character_tokenizer(folder / "model")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     disable_progress_bar()
     torch.manual_seed(0)
-    LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=len(vocabulary), eos_token_id=0)).save_pretrained(folder / "model")
+    LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=len(CHARACTERS), eos_token_id=0)).save_pretrained(folder / "model")
     rows = folder / "rows.jsonl"
     rows.write_text("".join(json.dumps({"prompt": f"say {'ab' * size}", "response": "ab"}) + "\n" for size in range(7)))
     (folder / "reward.py").write_text("def digits(response): return sum(map(str.isdigit, response)) / 12")

@@ -1,7 +1,7 @@
 """All that a run reads and checks before it fetches weights or writes a file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,10 +35,11 @@ class Prepared:
 
 
 @contextmanager
-def prepared(recipe: Recipe, path: Path, stop: StopRequest) -> Iterator[Prepared]:
+def prepared(recipe: Recipe, path: Path, stop: StopRequest, open_launcher: Launcher | None = None) -> Iterator[Prepared]:
     """`path` is the run's folder."""
     recipe = with_absolute_paths(recipe)
-    with launcher_for(recipe, stop) as launcher, reward_pool(recipe, stop.check) as pool:
+    launching = nullcontext(open_launcher) if open_launcher else launcher_for(recipe, stop)
+    with launching as launcher, reward_pool(recipe, stop.check) as pool:
         algorithm = checked_algorithm(recipe)
         placed = place_models(with_commits(recipe, algorithm.roles, path), algorithm.roles, launcher)
         recipe = placed.recipe

@@ -13,6 +13,7 @@ from rlcore.api.resume import find_start
 from rlcore.api.run_data import RunData
 from rlcore.api.summary import method, sizes
 from rlcore.buffer.store import Store
+from rlcore.cluster.launcher import Launcher
 from rlcore.config.load import to_yaml
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import RayConfig, RunConfig
@@ -28,10 +29,10 @@ from rlcore.formats.checkpoint import by_step
 from rlcore.monitor.console import say, warn
 
 
-def train(recipe: Recipe, name: str) -> RunFolder:
-    """`name` goes into the default `run.dir`."""
+def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFolder:
+    """`name` goes into the default `run.dir`. Without a `launcher`, the run opens the recipe's."""
     path, stop = path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
-    with prepared(recipe, path, stop) as run:
+    with prepared(recipe, path, stop, launcher) as run:
         recipe, contents = run.placed.recipe, _contents(run.placed, run.data, run.store)
         _advise_on_experts(recipe, run.placed.models["policy"].architecture)
         summary = [method(recipe, run.algorithm), *run.placed.summary, *sizes(recipe, run.data, run.store)]

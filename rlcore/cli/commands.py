@@ -51,9 +51,16 @@ def run_verify(options: argparse.Namespace) -> None:
 
     recipe = recipe_for_model(options.model, options.overrides)
     with heavy_imports():
-        from rlcore.api.verify import verify
+        from rlcore.api.proofs.verify import verify
 
     verify(recipe)
+
+
+def run_selftest(options: argparse.Namespace) -> None:
+    with heavy_imports():
+        from rlcore.api.proofs.selftest import selftest
+
+    selftest(options.overrides)
 
 
 def run_plan(options: argparse.Namespace) -> None:
@@ -79,7 +86,7 @@ def run_rehearse(options: argparse.Namespace) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before PyTorch looks
     os.environ.pop("RAY_ADDRESS", None)
     with heavy_imports():
-        from rlcore.api.rehearse import rehearse
+        from rlcore.api.proofs.rehearse import rehearse
 
     rehearse(recipe)
 

@@ -11,7 +11,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.core.torchrun import hosts_controller, started_by_torchrun
 
-_WITH_RANKS = ("train", "eval", "verify")
+_WITH_RANKS = ("train", "eval", "verify", "selftest")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

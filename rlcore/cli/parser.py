@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     _plan(command(commands.run_plan, "list the layouts that fit some GPUs"))
     _takes_a_recipe(command(commands.run_rehearse, "try a cluster's recipe on this machine's CPUs"), "parallel.tp=4")
     _verify(command(commands.run_verify, "compare Megatron and the engine with transformers"))
+    _takes_overrides(command(commands.run_selftest, "prove this installation on its devices"), "ray.address=auto")
     _convert(command(commands.run_convert, "convert a model's format"))
     return parser
 

@@ -10,7 +10,7 @@ from rlcore.config.schema.running import DeadlineConfig
 from rlcore.core.errors import RunError, first_line
 
 _METHODS = {
-    "start": ("start", "load_state", "load_policy"),
+    "start": ("start", "replace_worker", "load_state", "load_policy"),
     "rollout": ("submit", "poll", "abort", "pause", "resume"),
     "forward": ("forward", "layer_outputs", "compute_loss"),
     "weight_sync": ("sync_weights",),

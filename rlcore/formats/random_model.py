@@ -1,5 +1,6 @@
 """Models with random weights, and tiny relatives of real ones."""
 
+import string
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.hf_folder import TOKENIZER_FILES, WEIGHTS_FILE, copy_small_files
 
+CHARACTERS = ("</s>", *string.printable)
 # vLLM's CPU kernels take these, and every degree of parallelism can be 2.
 _SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -32,11 +34,13 @@ def shrunk_config(config: dict[str, Any], model: Architecture, layers: int) -> d
     return small
 
 
-def write_random_model(config: dict[str, Any], model: Architecture, folder: Path, dtype: torch.dtype) -> None:
+def write_random_model(
+    config: dict[str, Any], model: Architecture, folder: Path, dtype: torch.dtype, spread: float = 0.02
+) -> None:
     generator, tensors = torch.Generator().manual_seed(0), {}
     for name, shape in SliceMap.of(model).hf_shapes.items():
         is_gain = len(shape) == 1 and name.endswith(".weight") and not model.zero_centered_norms
-        tensors[name] = torch.empty(shape).normal_(float(is_gain), 0.02, generator=generator).to(dtype)
+        tensors[name] = torch.empty(shape).normal_(float(is_gain), spread, generator=generator).to(dtype)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
     write_json(config, folder / "config.json")
@@ -44,3 +48,15 @@ def write_random_model(config: dict[str, Any], model: Architecture, folder: Path
 
 def copy_tokenizer(source: Path, folder: Path) -> None:
     copy_small_files(source, (*TOKENIZER_FILES, "generation_config.json"), folder)
+
+
+def write_character_tokenizer(folder: Path) -> None:
+    """Each of `CHARACTERS` is a token, and the first one ends a reply."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(CHARACTERS)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+    saved = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=CHARACTERS[0], chat_template=template)
+    saved.save_pretrained(folder)

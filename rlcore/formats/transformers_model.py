@@ -1,11 +1,14 @@
-"""The model as transformers runs it, in fp32 on the CPU: what `rlcore verify` takes for the truth."""
+"""The model as transformers runs it, on the CPU: what `rlcore verify` and `rlcore selftest` take for the truth."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from rlcore.core.batch import Counts, TrainGroup
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import TokenIds, TokenValues
 
@@ -21,23 +24,55 @@ def check_that_transformers_knows(config: dict[str, Any], trust_remote_code: boo
         raise UserError("transformers needs this model's own code; if you trust it, add model.trust_remote_code=true")
 
 
+def by_stored_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """In memory, transformers fuses a layer's experts and nests a multimodal model's text model. Its files do not."""
+    stored = {}
+    for name, tensor in tensors.items():
+        name = name.replace("model.language_model.", "model.")
+        if name.endswith("experts.gate_up_proj"):
+            for expert, both in enumerate(tensor):
+                for part, own in zip(["gate", "up"], both.chunk(2), strict=True):
+                    stored[name.replace("gate_up_proj", f"{expert}.{part}_proj.weight")] = own
+        elif name.endswith("experts.down_proj"):
+            stored |= {name.replace("down_proj", f"{at}.down_proj.weight"): own for at, own in enumerate(tensor)}
+        elif "vision_tower" not in name and "multi_modal_projector" not in name:
+            stored[name] = tensor
+    return stored
+
+
 class TransformersModel:
-    def __init__(self, folder: Path, usable_vocab: int, trust_remote_code: bool) -> None:
+    def __init__(
+        self, folder: Path, usable_vocab: int, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32
+    ) -> None:
         from transformers import AutoModelForCausalLM
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-        self._model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=trust_remote_code
-        )
+        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
         self._usable_vocab = usable_vocab
 
     @torch.no_grad()
     def logprobs(self, prompt: TokenIds, reply: TokenIds, temperature: float) -> TokenValues:
+        return self._logprobs(prompt, reply, temperature).numpy()
+
+    def policy_gradient(self, groups: Sequence[TrainGroup]) -> dict[str, Tensor]:
+        """Of the mean of -advantage x log-prob over the scored tokens. Each sequence runs alone; sums are fp32."""
+        weights, tokens = dict(self._model.named_parameters()), Counts.of(groups).tokens
+        sums = {name: torch.zeros_like(weight, dtype=torch.float32) for name, weight in weights.items()}
+        for group in groups:
+            for sample in group.samples:
+                assert sample.advantages is not None
+                pull = torch.from_numpy(sample.advantages * sample.trajectory.mask)
+                loss = -(pull * self._logprobs(group.prompt_ids, sample.trajectory.ids, 1.0)).sum() / tokens
+                own = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+                for total, gradient in zip(sums.values(), own, strict=True):
+                    total += gradient
+        return by_stored_names(sums)
+
+    def _logprobs(self, prompt: TokenIds, reply: TokenIds, temperature: float) -> Tensor:
         ids = torch.from_numpy(np.concatenate([prompt, reply])).long()
-        logits = self._model(ids[None]).logits[0, len(prompt) - 1 : -1, : self._usable_vocab]
-        values: TokenValues = (logits / temperature).log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0].numpy()
-        return values
+        logits: Tensor = self._model(ids[None]).logits[0, len(prompt) - 1 : -1, : self._usable_vocab]
+        return (logits.float() / temperature).log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0]
 
     @torch.no_grad()
     def layer_outputs(self, ids: TokenIds) -> list[TokenValues]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
@@ -69,6 +70,15 @@ class Optimizer:
 
     def gradient_buffers(self) -> list[torch.Tensor]:
         return [buffer.grad_data for ddp in self.ddps for buffer in [*ddp.buffers, *ddp.expert_parallel_buffers]]
+
+    def gather_gradients(self) -> None:
+        """A backward pass leaves each DP rank with one reduced part of every bucket. This gives it all of them."""
+        dense, experts = parallel_state.get_data_parallel_group(), parallel_state.get_expert_data_parallel_group()
+        for ddp in self.ddps:
+            for group, buffers in [(dense, ddp.buffers), (experts, ddp.expert_parallel_buffers)]:
+                for bucket in (bucket for buffer in buffers for bucket in buffer.buckets):
+                    parts = bucket.grad_data.chunk(group.size())
+                    torch.distributed.all_gather(list(parts), parts[group.rank()].clone(), group=group)
 
     def state(self) -> list[torch.Tensor]:
         """Adam's moments, and the master weights where they are not the model's own."""

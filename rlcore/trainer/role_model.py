@@ -9,6 +9,7 @@ from rlcore.algorithms.objectives import LossInputs, Objective
 from rlcore.config.schema.learning import OptimConfig
 from rlcore.core.batch import LossReport, Share, TrainSample
 from rlcore.core.trajectory import TokenValues
+from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats.pretrained import Pretrained
 from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, transformer_config, use_kernels
@@ -20,6 +21,7 @@ from rlcore.trainer.pipeline import Pipeline
 from rlcore.trainer.state import Blocks, StateLoader, Weights, frozen_blocks, trained_blocks
 from rlcore.weights.blocks import find_shards
 from rlcore.weights.loader import load_pretrained
+from rlcore.weights.local_shards import LocalShards
 
 _PackReport = tuple[list[TrainSample], Tensor, list[tuple[str, Tensor, int]]]
 
@@ -79,6 +81,14 @@ class RoleModel:
         if self._balances_load and routings:  # every rank has a part of this loss, and one counts the mini-batch
             loss = sum(part.item() for routing in routings for part in routing.losses.values())
             report.sums.append(("load_balancing_loss", loss, int(torch.distributed.get_rank() == 0)))
+
+    def gradients(self) -> list[tuple[Slice, Tensor]]:
+        """The last backward pass's, for each slice of a trained tensor that this rank holds. Every rank must ask."""
+        source = self._pipeline.source
+        slice_map = source.lora.slice_map if source.lora else SliceMap.of(source.architecture)
+        self.optimizer.gather_gradients()
+        shards = LocalShards(self.chunks, lambda weight: vars(weight).get("main_grad", weight.detach()))
+        return [(piece, shards.view(piece)) for piece in slice_map.held_at(self._pipeline.layout, self._pipeline.at)]
 
     @torch.no_grad()
     def copy_weights_of(self, other: "RoleModel") -> None:

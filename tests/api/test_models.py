@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer, MinistralConfig, MinistralForCausalLM
 
 from rlcore.api.model_files import read_models
-from rlcore.api.verify import verify
+from rlcore.api.proofs.verify import verify
 from rlcore.cli.main import main
 from rlcore.config.load import recipe_for_model
 from tests.support import families, oracle, tiny

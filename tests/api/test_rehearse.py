@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from rlcore.algorithms.checks import checked_algorithm
-from rlcore.api.miniature import Miniature
 from rlcore.api.model_files import read_models
-from rlcore.api.rehearse import rehearse
+from rlcore.api.proofs.miniature import Miniature
+from rlcore.api.proofs.rehearse import rehearse
 from rlcore.config.combinations import check_combinations
 from rlcore.config.compose import shipped_recipes
 from rlcore.config.load import load_recipe

@@ -3,7 +3,7 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
-from rlcore.api.verify import verify
+from rlcore.api.proofs.verify import verify
 from rlcore.config.load import recipe_for_model
 from rlcore.core.errors import RunError
 from rlcore.rollout.builtin.decoder import Decoder

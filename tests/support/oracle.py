@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from rlcore.formats.transformers_model import by_stored_names
 from tests.support import formulas
 
 TOLERANCE = 1e-4
@@ -16,19 +17,7 @@ def load(folder):
 
 
 def gradients(model):
-    """By the names that the files have: in memory, transformers fuses the experts and nests a multimodal text model."""
-    by_name = {}
-    for name, weight in model.named_parameters():
-        name = name.replace("model.language_model.", "model.")
-        if name.endswith("experts.gate_up_proj"):
-            for expert, both in enumerate(weight.grad):
-                for part, gradient in zip(["gate", "up"], both.chunk(2), strict=True):
-                    by_name[name.replace("gate_up_proj", f"{expert}.{part}_proj.weight")] = gradient
-        elif name.endswith("experts.down_proj"):
-            by_name |= {name.replace("down_proj", f"{at}.down_proj.weight"): own for at, own in enumerate(weight.grad)}
-        elif "vision_tower" not in name and "multi_modal_projector" not in name:
-            by_name[name] = weight.grad
-    return by_name
+    return by_stored_names({name: weight.grad for name, weight in model.named_parameters()})
 
 
 def token_logprobs(model, prompt_ids, response_ids, temperature=1.0, vocab=None):

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from rlcore.algorithms.registry import algorithm_for
 from rlcore.cluster.placement import Devices, place
@@ -83,11 +82,4 @@ def own_slices(setup, worker, select=torch.Tensor.detach, role="policy"):
 
 
 def own_gradients(setup, worker, role="policy"):
-    """The distributed optimizer leaves each DP rank with one reduced part, so the parts are put together first."""
-    dense, experts = parallel_state.get_data_parallel_group(), parallel_state.get_expert_data_parallel_group()
-    for ddp in worker.models[role].optimizer.ddps:
-        for group, buffers in [(dense, ddp.buffers), (experts, ddp.expert_parallel_buffers)]:
-            for bucket in (bucket for buffer in buffers for bucket in buffer.buckets):
-                parts = bucket.grad_data.chunk(group.size())
-                dist.all_gather(list(parts), parts[group.rank()].clone(), group=group)
-    return own_slices(setup, worker, lambda weight: weight.main_grad if weight.requires_grad else weight.data, role)
+    return [(piece, own.to("cpu", copy=True).numpy()) for piece, own in worker.models[role].gradients()]

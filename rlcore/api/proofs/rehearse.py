@@ -1,24 +1,22 @@
 """`rlcore rehearse`: two steps of a cluster's recipe on this machine's CPUs, with a tiny random model."""
 
 import copy
-import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.api.experience import open_store
-from rlcore.api.miniature import Miniature
 from rlcore.api.model_files import ModelFiles, read_models
 from rlcore.api.preflight import check_for_a_cluster, check_kv_cache, with_absolute_paths
+from rlcore.api.proofs.miniature import Miniature
+from rlcore.api.proofs.short_runs import train_in_parts
 from rlcore.api.reward_trial import try_reward
 from rlcore.api.run_data import DataReader, reward_pool
 from rlcore.api.summary import check_length
-from rlcore.api.train import train
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.combinations import check_combinations
 from rlcore.config.schema import Recipe
-from rlcore.controller.run_files import read_metrics
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 from rlcore.monitor.console import say
@@ -36,10 +34,7 @@ def rehearse(recipe: Recipe) -> None:
         small = miniature.recipe
         check_combinations(small)
         _try_rewards(recipe, small, models["policy"])
-        for steps in (1, 2):  # the second start resumes the first
-            small.train.steps = steps
-            train(small, "rehearsal")
-            _check_metrics(Path(folder, "run"))
+        train_in_parts(small, [1, 2], "rehearsal")
     say("\n".join(["", "The rehearsal has passed. It covered:", *(f"  - {line}" for line in _covered(recipe, small))]))
     say("\n".join(["It did not cover:", *(f"  - {line}" for line in miniature.untried)]))
 
@@ -70,16 +65,6 @@ def _try_rewards(recipe: Recipe, small: Recipe, policy: ModelFiles) -> None:
         ]
     if errors:
         raise UserError("\n".join(errors))
-
-
-def _check_metrics(run: Path) -> None:
-    """What a run only warns of."""
-    for row in read_metrics(run).rows:
-        for name, value in row.items():
-            if name.endswith("/reward_failures") and value:
-                raise UserError(f"the rehearsal has failed: {name} is {value}; the warning above has the cause")
-            if name.endswith(("/grad_norm", "/loss")) and not math.isfinite(math.nan if value is None else value):
-                raise UserError(f"the rehearsal has failed: {name} is not finite at step {row['step']}")
 
 
 def _covered(recipe: Recipe, small: Recipe) -> list[str]:

@@ -1,6 +1,6 @@
 """`rlcore verify`: do transformers, Megatron at a layout and the engine give one model the same log-probs?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,16 +10,15 @@ import numpy as np
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.api.launch import launcher_for
 from rlcore.api.preflight import place_models, with_absolute_paths, worker_setup
+from rlcore.api.proofs.logprobs import compare_logprobs, sync_and_draw, transformers_logprobs
 from rlcore.api.wiring import remote_models
 from rlcore.config.schema import Recipe
-from rlcore.controller.engine_pool import EnginePool
 from rlcore.controller.guard import logprob_bound
 from rlcore.controller.remote_model import RemoteModel
-from rlcore.core.batch import Counts, Share, TrainGroup, TrainSample
-from rlcore.core.engine import Request, Sampling, Stream, generate
+from rlcore.core.batch import Counts, Share, TrainGroup
 from rlcore.core.errors import RunError, UserError
-from rlcore.core.trajectory import TokenIds, TokenValues
-from rlcore.core.workers import Worker, WorkerGroup
+from rlcore.core.trajectory import TokenValues
+from rlcore.core.workers import Worker
 from rlcore.formats.megatron_weights import is_megatron_checkpoint
 from rlcore.formats.transformers_model import TransformersModel, check_that_transformers_knows
 from rlcore.monitor.console import say
@@ -31,7 +30,6 @@ _QUESTIONS = (
     "A train covers 180 km in 2.5 hours. How long does it take for 288 km? Explain each step.",
     "Write a short story about a lighthouse keeper who finds a letter in a bottle. " * 3,
 )
-_SAMPLES = 2
 _LAYER_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}  # of a token's hidden state, relative to its norm
 
 
@@ -51,7 +49,7 @@ def verify(recipe: Recipe) -> None:
         setup = worker_setup(placed, max(map(len, prompts)) + recipe.rollout.max_new_tokens)
         say("\n".join(placed.summary))
         workers = launcher.start(setup, setup.placement, recipe.parallel.threads)
-        groups = _draw(setup, workers, prompts)
+        groups = sync_and_draw(setup, workers, prompts)
         megatron, layers = _run_megatron(remote_models(placed, workers)["policy"], groups)
     with _as_hf_folder(setup) as folder:
         oracle = TransformersModel(folder, setup.source.usable_vocab, recipe.model.trust_remote_code)
@@ -70,18 +68,6 @@ def _as_hf_folder(setup: WorkerSetup) -> Iterator[Path]:
         yield Path(name, "model")
 
 
-def _draw(setup: WorkerSetup, workers: WorkerGroup, prompts: Sequence[TokenIds]) -> list[TrainGroup]:
-    workers.call_all(Worker.sync_weights, 0).result()
-    sampling = Sampling(setup.recipe.rollout.max_new_tokens, setup.recipe.rollout.temperature)
-    requests = [
-        Request(draw * _SAMPLES + sample, prompt, sampling, Stream(setup.recipe.train.seed, draw, sample))
-        for draw, prompt in enumerate(prompts)
-        for sample in range(_SAMPLES)
-    ]
-    samples = [TrainSample(*pair) for pair in enumerate(generate(EnginePool(workers, setup.placement), requests))]
-    return [TrainGroup(ids, tuple(samples[draw * _SAMPLES :][:_SAMPLES])) for draw, ids in enumerate(prompts)]
-
-
 def _run_megatron(
     policy: RemoteModel, groups: list[TrainGroup]
 ) -> tuple[dict[int, TokenValues], dict[int, TokenValues]]:
@@ -89,11 +75,6 @@ def _run_megatron(
     logprobs = policy.forward(groups).result()
     layers = policy.ranks.call_all(Worker.layer_outputs, Share([groups[-1:]], Counts.of(groups[-1:]))).result()
     return logprobs, {depth: states for answer in layers for depth, states in answer.items()}
-
-
-def _typical_gap(gaps: TokenValues) -> float:
-    """The 90th percentile, but never the largest: one outlier cannot move it."""
-    return float(np.sort(gaps)[::-1][max(1, len(gaps) // 10)])
 
 
 def _compare(
@@ -104,21 +85,12 @@ def _compare(
     layers: dict[int, TokenValues],
 ) -> None:
     bound = logprob_bound(setup.recipe)
-    pairs = [(group.prompt_ids, sample) for group in groups for sample in group.samples]
-    temperature = setup.recipe.rollout.temperature
-    values = {
-        "transformers": np.concatenate([oracle.logprobs(ids, each.trajectory.ids, temperature) for ids, each in pairs]),
-        "Megatron": np.concatenate([megatron[sample.key] for _, sample in pairs]),
-        "engine": np.concatenate([sample.trajectory.logprobs for _, sample in pairs]),
-    }
-    say(f"\nlog-prob gaps over {len(values['engine'])} tokens        mean   90th pct.     largest")
-    failed = []
-    for first, second in [("Megatron", "transformers"), ("engine", "transformers"), ("engine", "Megatron")]:
-        gaps = np.abs(values[first] - values[second])
-        fits = _typical_gap(gaps) <= bound and gaps.max() <= 10 * bound
-        figures = f"{gaps.mean():12.2e}{_typical_gap(gaps):12.2e}{gaps.max():12.2e}"
-        say(f"{f'{first} - {second}':29}{figures}  {'ok' if fits else 'TOO LARGE'}")
-        failed += [] if fits else [(first, second)]
+    pairs = compare_logprobs(groups, megatron, transformers_logprobs(oracle, groups, setup.recipe.rollout.temperature))
+    say(f"\nlog-prob gaps over {len(pairs[0].values)} tokens        mean   90th pct.     largest")
+    for gaps in pairs:
+        figures = f"{gaps.values.mean():12.2e}{gaps.typical:12.2e}{gaps.values.max():12.2e}"
+        say(f"{f'{gaps.first} - {gaps.second}':29}{figures}  {'ok' if gaps.are_within(bound) else 'TOO LARGE'}")
+    failed = [(gaps.first, gaps.second) for gaps in pairs if not gaps.are_within(bound)]
     if ("Megatron", "transformers") in failed:
         expected = oracle.layer_outputs(
             np.concatenate([groups[-1].prompt_ids, groups[-1].samples[0].trajectory.ids[:-1]])

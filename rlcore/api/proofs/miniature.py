@@ -2,7 +2,6 @@
 
 import copy
 import re
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 from rlcore.api.model_files import ModelFiles
+from rlcore.api.proofs.short_runs import JITTER
 from rlcore.cluster.hardware import this_machine
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import SplitConfig
@@ -26,11 +26,6 @@ from rlcore.formats.random_model import copy_tokenizer, shrunk_config, write_ran
 from rlcore.rollout.choice import choose_engine
 
 ROWS, HELD_OUT_ROWS, PROMPTS, SAMPLES, NEW_TOKENS, LAYERS = 256, 4, 4, 4, 16, 4
-
-
-def jitter(response: str) -> float:
-    """A random model earns the same for every reply, and would then get no gradient."""
-    return zlib.crc32(response.encode(errors="replace")) / 2**32
 
 
 @dataclass
@@ -156,7 +151,7 @@ class Miniature:
         recipe = self.recipe
         for rule in [recipe.reward, *(own.reward for own in recipe.data.sets.values())]:
             if rule.name or rule.parts:
-                rule.parts["rehearsal"] = RewardPartConfig(f"{__file__}:jitter", weight=1e-3)
+                rule.parts["rehearsal"] = RewardPartConfig(JITTER, weight=1e-3)
 
 
 def _halve(split: SplitConfig, *, has_dp: bool) -> None:

@@ -1,0 +1,97 @@
+"""The models and layouts of `rlcore selftest`."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rlcore.cluster.placement import Devices
+from rlcore.config.schema.models import ParallelConfig
+
+Config = dict[str, Any]  # a model's config.json
+
+FAMILIES = {"qwen3": "Qwen3", "gemma3_text": "Gemma 3", "qwen3_moe": "Qwen3-MoE"}
+_RANKS_ON_CPUS = 2  # under Ray; the fewest with which TP, PP, DP and EP all do something
+
+
+class Case(NamedTuple):
+    family: str
+    parallel: ParallelConfig
+    obstacle: str | None = None  # why the devices cannot hold it
+
+    def __str__(self) -> str:
+        sizes = {name.upper(): getattr(self.parallel, name) or 1 for name in ("tp", "pp", "vpp", "dp", "ep")}
+        layout = " x ".join(f"{name}{size}" for name, size in sizes.items() if size > 1)
+        return f"{FAMILIES[self.family]}, {layout or 'one rank'}"
+
+
+def cases_for(devices: Devices, given: ParallelConfig) -> list[Case]:
+    """The first three cases always fit, and have one family each. DP fills the devices that a layout leaves."""
+    own_layout = replace(given, dp=None, threads=None) != ParallelConfig()
+    if own_layout:
+        dense = replace(given, ep=1, expert_tp=1, dp=given.dp or _ranks(devices, given) // (given.tp * given.pp) or 1)
+        return [Case(family, replace(given, dp=dense.dp) if "moe" in family else dense) for family in FAMILIES]
+    ranks = given.dp or _ranks(devices, given)
+    node = math.gcd(ranks, *devices.per_node or ()) if devices.kind == "cuda" or devices.are_processes else ranks
+
+    def case(family: str, **degrees: int) -> Case:
+        parallel = replace(given, dp=None, sequence_parallel=degrees.get("tp", 1) > 1, **degrees)  # type: ignore[arg-type]
+        needed = parallel.tp * parallel.pp * parallel.dp_step
+        if ranks % needed:
+            return Case(family, parallel, f"needs a multiple of {needed} ranks")
+        if node % parallel.tp:
+            return Case(family, parallel, f"needs a multiple of {parallel.tp} ranks on each node")
+        return Case(family, replace(parallel, dp=ranks // (parallel.tp * parallel.pp)))
+
+    split = [case("gemma3_text", tp=2), case("qwen3_moe", ep=2)]
+    cases = [case("qwen3"), *(case(each.family) if each.obstacle else each for each in split)]
+    cases += [each for each in split if each.obstacle]
+    cases += [case("qwen3", pp=2, vpp=2), case("qwen3_moe", tp=2, pp=2, ep=2)]
+    return cases + [case("qwen3", tp=math.gcd(node, 8))] * (node % 4 == 0)
+
+
+def _ranks(devices: Devices, given: ParallelConfig) -> int:
+    if devices.kind == "cuda" or devices.are_processes:
+        return devices.count
+    return max(_RANKS_ON_CPUS, given.tp * given.pp * given.dp_step)
+
+
+def tiny_model(case: Case, dtype: str, vocab: int, engine_tp: int = 1) -> Config:
+    """Just large enough for the layout, with sizes that every engine's kernels take."""
+    parallel = case.parallel
+    kv_heads, layers = math.lcm(2, parallel.tp, parallel.expert_tp, engine_tp), max(4, parallel.pp * parallel.vpp)
+    config = _decoder(case.family, 128, 96 * kv_heads, layers, 2 * kv_heads, kv_heads, 32, vocab)
+    if case.family == "gemma3_text":  # with heads as wide as the real models', and a window shorter than a prompt
+        kinds = [("sliding_attention", "full_attention")[layer % 2] for layer in range(layers)]
+        return config | {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 24, "layer_types": kinds}
+    if case.family == "qwen3_moe":
+        count = math.lcm(4, parallel.ep)
+        # Rounding to bf16 changes which experts win, and that would drown every other error. So there all of them win.
+        experts = {"num_experts": count, "num_experts_per_tok": 2 if dtype == "float32" else count}
+        return config | experts | {"moe_intermediate_size": 32 * kv_heads, "norm_topk_prob": True}
+    return config
+
+
+def model_to_time(memory_gib: float | None) -> tuple[str, Config]:
+    """A description and a config, for a GPU with that much memory, or for a CPU."""
+    if memory_gib is None:
+        return "4M parameters", _decoder("qwen3", 256, 768, 4, 4, 2, 64, 4096)
+    layers = 28 if memory_gib > 22 else 4
+    return f"Qwen3-0.6B{', 4 layers' * (layers == 4)}", _decoder("qwen3", 1024, 3072, layers, 16, 8, 128, 151_936)
+
+
+def _decoder(
+    family: str, hidden: int, ffn: int, layers: int, heads: int, kv_heads: int, head_dim: int, vocab: int
+) -> Config:
+    return {
+        "model_type": family,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "vocab_size": vocab,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": family != "qwen3_moe",
+        "eos_token_id": 0,
+    }
