@@ -27,7 +27,7 @@ from rlcore.formats.chat_template import read_chat_template
 from rlcore.formats.database import resolve_url
 from rlcore.monitor.console import warn
 from rlcore.rollout.builtin.kv_cache import Shape
-from rlcore.rollout.choice import check_vllm_settings, choose_engine
+from rlcore.rollout.choice import check_engine_settings, check_vllm_settings, choose_engine
 from rlcore.tasks.data.sources import resolve_path
 from rlcore.workers.setup import WorkerSetup
 
@@ -162,7 +162,9 @@ def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
 def check_for_a_cluster(recipe: Recipe, policy: Architecture) -> None:
     """It will have vLLM, whatever this machine has."""
     check_policy_layout(recipe, policy)
-    if recipe.generates and recipe.rollout.engine != "builtin":
+    if recipe.generates and recipe.rollout.engine == "builtin":
+        check_engine_settings(recipe.rollout, policy)
+    elif recipe.generates:
         check_vllm_settings(recipe.rollout, policy)
 
 
