@@ -14,6 +14,16 @@ def qwen3(*sizes: int, tied: bool = False) -> dict[str, Any]:
     return llama(*sizes, vocab=151_936, tied=tied) | {"model_type": "qwen3", "head_dim": 128}
 
 
+def qwen2(*sizes: int, vocab: int = 151_936, tied: bool = False) -> dict[str, Any]:
+    return llama(*sizes, vocab=vocab, tied=tied) | {"model_type": "qwen2", "max_position_embeddings": 32_768}
+
+
+def gemma3(*sizes: int) -> dict[str, Any]:
+    own = {"model_type": "gemma3_text", "head_dim": 256, "query_pre_attn_scalar": 256, "pad_token_id": 0}
+    windows = {"sliding_window": 512, "sliding_window_pattern": 6, "max_position_embeddings": 32_768}
+    return llama(*sizes, vocab=262_144, tied=True) | own | windows
+
+
 def with_experts(config: dict[str, Any], count: int, per_token: int, ffn: int) -> dict[str, Any]:
     experts = {"num_experts": count, "num_experts_per_tok": per_token, "moe_intermediate_size": ffn}
     return config | experts | {"model_type": "qwen3_moe", "norm_topk_prob": True}
@@ -31,4 +41,22 @@ SHAPES = {
     "qwen3_30b_a3b": with_experts(qwen3(2048, 6144, 48, 32, 4), 128, 8, 768),
     "qwen3_235b_a22b": with_experts(qwen3(4096, 12_288, 94, 64, 4), 128, 8, 1536),
     "llama3_70b": llama(8192, 28_672, 80, 64, 8, vocab=128_256),
+    "qwen2_5_500m": qwen2(896, 4864, 24, 14, 2, tied=True),
+    "qwen2_5_1500m": qwen2(1536, 8960, 28, 12, 2, tied=True),
+    "qwen2_5_32b": qwen2(5120, 27_648, 64, 40, 8, vocab=152_064),
+    "gemma3_1b": gemma3(1152, 6912, 26, 4, 1),
+}
+
+PUBLISHED = {  # the shape of each `model.path`
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2_135m",
+    "Qwen/Qwen3-0.6B": "qwen3_600m",
+    "Qwen/Qwen3-1.7B": "qwen3_1700m",
+    "Qwen/Qwen3-4B": "qwen3_4b",
+    "Qwen/Qwen3-8B": "qwen3_8b",
+    "Qwen/Qwen3-32B": "qwen3_32b",
+    "Qwen/Qwen3-30B-A3B": "qwen3_30b_a3b",
+    "Qwen/Qwen2.5-0.5B-Instruct": "qwen2_5_500m",
+    "Qwen/Qwen2.5-1.5B-Instruct": "qwen2_5_1500m",
+    "Qwen/Qwen2.5-32B": "qwen2_5_32b",
+    "google/gemma-3-1b-it": "gemma3_1b",
 }

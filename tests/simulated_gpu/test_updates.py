@@ -1,0 +1,92 @@
+"""Whole updates of the real trainer rank. The simulation raises an error for a tensor on the wrong device."""
+
+from dataclasses import replace
+
+import pytest
+
+from rlcore.core.batch import Counts, Share
+from tests.simulated_gpu.expected_waits import assert_only_expected_waits, expected_waits, place_of
+from tests.simulated_gpu.planned_memory import assert_planned
+from tests.support.workers import random_groups
+from tools.simulated_gpu.job import Job
+from tools.simulated_gpu.rank import simulated_rank
+
+pytestmark = pytest.mark.simulated
+
+
+def job(overrides, **options):
+    return Job("gsm8k", ("rollout.max_new_tokens=1024", *overrides.split()), **options)
+
+
+_8B = "model=qwen3_8b parallel.tp=2 parallel.pp=2"
+_EP8 = "model=qwen3_30b_a3b parallel.ep=8"
+_LORA = "model.lora.rank=16 algorithm.kl_coef=0.1"
+JOBS = {
+    "0.6B": job("model=qwen3_600m", layers=4),
+    "0.6B, fp32": job("model=qwen3_600m model.dtype=float32", layers=4),
+    "0.6B, fp32, no shared prompt": Job("sft", ("model=qwen3_600m", "model.dtype=float32"), layers=4),
+    "0.6B, DPO": Job("dpo", ("model=qwen3_600m",), layers=2),
+    "8B, LoRA": job(f"{_8B} {_LORA} parallel.sequence_parallel=true", gpus=8, layers=4),
+    "8B, critic, offload": job(f"{_8B} algorithm.name=ppo algorithm.kl_coef=0.1 train.offload=true", rank=2, layers=2),
+    "8B, interleaved, first": job(f"{_8B} parallel.vpp=2", gpus=8, layers=4),
+    "8B, interleaved, last": job(f"{_8B} parallel.vpp=2", gpus=8, rank=7, layers=4),
+    "30B-A3B, EP8": job(f"{_EP8} train.load_balancing_coef=0.01", gpus=8, rank=3, layers=2),
+    "30B-A3B, EP8, LoRA": job(f"{_EP8} {_LORA}", gpus=8, layers=1),
+    "30B-A3B, EP8, fp32": job(f"{_EP8} model.dtype=float32", gpus=8, layers=1),
+    "30B-A3B, expert TP": job(f"{_EP8} parallel.tp=2 parallel.expert_tp=2", gpus=16, layers=1),
+    "Gemma 3": job("model=gemma3_1b", layers=6),  # five layers with a window, and one without
+    "Gemma 3, fp32": job("model=gemma3_1b model.dtype=float32 algorithm.group_size=2", layers=6),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_an_update_runs_with_the_planned_memory_and_no_new_wait(update_of, name):
+    assert_only_expected_waits(update := update_of(JOBS[name]))
+    assert_planned(update)
+
+
+@pytest.mark.accept
+@pytest.mark.parametrize("name", ["0.6B", "8B, LoRA", "8B, interleaved, first", "30B-A3B, EP8", "Gemma 3"])
+def test_so_does_one_of_all_layers(update_of, name):
+    assert_only_expected_waits(update := update_of(replace(JOBS[name], layers=None)))
+    assert_planned(update)
+
+
+@pytest.mark.parametrize("rank", [0, 2], ids=["first stage", "last stage"])
+def test_a_whole_grpo_update_of_qwen3_8b_at_tp2_x_pp2(update_of, rank):
+    update = update_of(job(f"{_8B} parallel.sequence_parallel=true algorithm.kl_coef=0.1", rank=rank))
+    assert update.layers == 18
+    launched = {call: {kernel.name for kernel in trace.kernels} for call, trace in update.traces.items()}
+    assert "_flash_attention_forward" in launched["reference forward"]
+    assert {"_flash_attention_backward", "_fused_rms_norm_backward"} <= launched["policy gradients"]
+    assert "_fused_adamw_" in launched["policy step"]
+    assert {"send", "recv_", "_allgather_base_"} <= set(update.traces["policy gradients"].collectives)
+    assert_only_expected_waits(update)
+    assert_planned(update)
+
+
+def test_every_expected_wait_happens(update_of):
+    updates = [update_of(JOBS[name]) for name in ("8B, critic, offload", "30B-A3B, EP8")]
+    assert {place_of(wait) for update in updates for wait in update.waits} == set(expected_waits(updates[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("Gemma 3", "_flash_attention_backward"), ("30B-A3B, EP8", "_grouped_mm")]
+)
+def test_an_h100_gets_the_fast_kernel(update_of, name, kernel):
+    assert kernel in {each.name for each in update_of(JOBS[name]).traces["policy gradients"].kernels}
+
+
+def _outputs_of_uneven_shares(job):
+    groups = random_groups([(5, [700, 3, 1]), (40, [9])])
+    totals = Counts.of(groups)
+    shares = [Share([groups, []], totals), Share([groups[:1]], totals, inert=[groups[1:]]), Share([], totals)]
+    with simulated_rank(job) as rank:
+        reports = [rank.worker.compute_gradients(share) for share in shares]
+        return [sorted(map(len, report.outputs.values())) for report in reports]
+
+
+@pytest.mark.parametrize("name", ["0.6B", "Gemma 3, fp32", "30B-A3B, EP8"])
+def test_uneven_replies_and_empty_packs_run(simulating, name):
+    lengths = simulating(_outputs_of_uneven_shares, replace(JOBS[name], layers=1))
+    assert lengths == [[1, 3, 9, 700], [1, 3, 9, 700], []]

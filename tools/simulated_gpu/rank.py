@@ -1,0 +1,113 @@
+"""Building one real trainer rank of a job on a simulated GPU."""
+
+import gc
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from rlcore.api.plan import Hardware, Planner
+from rlcore.api.proofs.random_work import random_groups
+from rlcore.cluster.placement import Devices, place
+from rlcore.compat.megatron_groups import destroy_megatron_groups
+from rlcore.config.load import recipe_to_plan
+from rlcore.controller.balance import Balancer
+from rlcore.core.batch import Share
+from rlcore.core.errors import UserError
+from rlcore.core.files import read_json
+from rlcore.core.layout import Placement
+from rlcore.core.seat import Seat
+from rlcore.families.slice_map import Slice
+from rlcore.formats.hf_folder import fetch_config
+from rlcore.formats.pretrained import Pretrained
+from rlcore.formats.stored_weights import StoredWeights
+from rlcore.workers.setup import WorkerSetup
+from tools.shapes import PUBLISHED, SHAPES
+from tools.simulated_gpu.gpu import Gpu
+from tools.simulated_gpu.job import Job
+from tools.simulated_gpu.rules import DEVICE
+
+
+class _NoWeights(StoredWeights):
+    def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, torch.Tensor]]:
+        return ((piece, torch.zeros((), dtype=torch.bfloat16).expand(piece.shape)) for piece in pieces)
+
+
+@dataclass
+class SimulatedRank:
+    gpu: Gpu
+    worker: Any  # a `TrainerRank`
+    setup: WorkerSetup
+    planner: Planner
+    placement: Placement  # the job's, with its engines
+    share: Share  # of one mini-batch
+
+
+@contextmanager
+def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[SimulatedRank]:
+    """`with_engine` gives a colocated rank the built-in engine, which can take weights here but cannot generate."""
+    planner = _planner(job)
+    devices = Hardware(job.gpus, 0).devices if job.gpus else Devices("cuda")
+    placement = place(planner.recipe, planner.sizer.models, devices)
+    if job.rank not in placement.trainer_ranks:
+        raise UserError(f"--rank {job.rank} is none of the trainer's, which are 0 to {placement.trainer_ranks[-1]}")
+    setup = _setup(planner, placement if with_engine or not placement.colocated else replace(placement, replicas=0))
+    share, layout = _share(planner, setup, job.rank), placement.layout
+    bridge = None if placement.colocated else dist.ProcessGroup(FakeStore(), job.rank, len(placement.sync_ranks))
+    dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=layout.world_size)
+    try:
+        with Gpu() as gpu:
+            tokens = sum(group.tokens for group in share.microbatches[0])
+            own_tokens = -(-tokens // layout.tp) if layout.sequence_parallel else tokens
+            gpu.stage_shape = own_tokens, 1, setup.source.architecture.hidden
+            yield SimulatedRank(gpu, setup(Seat(DEVICE, job.rank, bridge)), setup, planner, placement, share)
+    finally:
+        destroy_megatron_groups()
+        dist.destroy_process_group()
+        gc.collect()
+
+
+def _planner(job: Job) -> Planner:
+    path = recipe_to_plan(job.recipe, job.overrides).model.path
+    name = PUBLISHED.get(path, path)
+    config = SHAPES[name] if name in SHAPES else read_json(fetch_config(path) / "config.json")
+    if job.layers:
+        config = config | {"num_hidden_layers": job.layers}
+        config |= {"layer_types": kinds[: job.layers]} if (kinds := config.get("layer_types")) else {}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        recipe = recipe_to_plan(job.recipe, [*job.overrides, f"model.path={folder}"])
+        return Planner.of(recipe, job.prompt_tokens, job.reply_tokens)
+
+
+def _setup(planner: Planner, placement: Placement) -> WorkerSetup:
+    recipe, sizer = planner.recipe, planner.sizer
+    if recipe.model.kernels not in ("auto", "pytorch"):
+        raise UserError(f"model.kernels={recipe.model.kernels} cannot be simulated: its kernels bypass PyTorch")
+    model = replace(recipe.model, dtype="float32" if sizer.itemsize == 4 else "bfloat16")
+    rollout = replace(recipe.rollout, engine="builtin", kv_cache_gib=recipe.rollout.kv_cache_gib or 1.0)
+    sources = {}
+    for role, architecture in sizer.models.items():
+        lora = sizer.lora if role in ("policy", "reference") else None
+        sources[role] = Pretrained(Path(), {}, architecture, _NoWeights({}, None, {}), architecture.vocab, lora=lora)
+    return WorkerSetup(replace(recipe, model=model, rollout=rollout), sources, placement, sizer.work.length(1))
+
+
+def _share(planner: Planner, setup: WorkerSetup, rank: int) -> Share:
+    """The balancer's largest micro-batch, repeated until the pipeline is full and one has followed another."""
+    work, model, layout = planner.sizer.work, setup.source.architecture, setup.layout
+    groups = random_groups(-(-work.prompts // work.minibatches), work.prompt, work.group_size, work.reply, model.vocab)
+    groups = [replace(group, inseparable=work.in_pairs) for group in groups]
+    shares = Balancer(model, layout, setup.recipe.train.max_tokens_per_microbatch).shares(groups)
+    batches = max((share.microbatches for share in shares), key=len)
+    largest = max(batches, key=lambda batch: sum(group.tokens for group in batch))
+    count = len(batches) + -len(batches) % layout.pp if layout.vpp > 1 else len(batches)
+    enough = (layout.vpp + 1) * layout.pp if layout.vpp > 1 else layout.pp - layout.coordinates(rank).pp + 1
+    return Share([largest] * min(count, enough), shares[0].totals)
