@@ -33,7 +33,7 @@ def _status() -> Any:
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
     reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
-    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)
+    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]  # generated
 
 
 def _report_of_version_1() -> dict[str, Any]:

@@ -55,8 +55,8 @@ def three_nodes(tmp_path_factory):
     with ray_cluster(folder) as cluster:
         cluster.start_head("--num-cpus=0")
         own = {"PYTHONPATH": f"{ROOT}:{package.parent}", "NCCL_IB_HCA": "own", "NCCL_DEBUG": "WARN"}
-        cluster.add_node("--num-cpus=2", NODE="a", **own)
-        cluster.add_node("--num-cpus=2", NODE="b")
+        cluster.add_node(2, NODE="a", **own)
+        cluster.add_node(2, NODE="b")
         yield cluster
 
 

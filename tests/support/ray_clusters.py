@@ -7,14 +7,31 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.runs import environment
 
 ROOT = Path(__file__).parents[2]
 _HEAD_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # which Ray's fake provider expects
+_NODE = """
+import os, pathlib, signal, sys
+from rlcore.compat.ray_start import node_settings, starting_node
+
+home, address, cpus = sys.argv[1:]
+os.environ.update(node_settings())
+with starting_node(pathlib.Path(home)):
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+    settings = {"gcs_address": address, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8}
+    node = Node(RayParams(num_cpus=int(cpus), num_gpus=0, **ports, **settings), head=False, spawn_reaper=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 class RayCluster:
@@ -30,7 +47,10 @@ class RayCluster:
         }
 
     def start_head(self, *arguments, **variables):
-        self._start("--head", f"--port={self.port}", "--include-dashboard=false", *arguments, **variables)
+        words = ["--head", f"--port={self.port}", "--include-dashboard=false", "--block", "--disable-usage-stats"]
+        words += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0", *arguments]
+        words += ["--dashboard-agent-listen-port=0", "--object-store-memory=100000000"]
+        self._start(["-m", "rlcore.compat.ray_start"], words, **variables)
 
     def start_autoscaling_head(self, version, node_resources):
         """Ray's real autoscaler, whose fake provider starts each node as further processes here."""
@@ -42,7 +62,9 @@ class RayCluster:
                 "max_workers": 2,
             },
         }
-        provider = {"type": "fake_multinode", "gcs_address": self.address, "use_node_id_as_ip": True}
+        # By its own type, fake_multinode, version 2 would look for a file that Ray's wheel lacks.
+        fake = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = {"type": "external", "module": fake, "gcs_address": self.address, "use_node_id_as_ip": True}
         provider |= {
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
@@ -59,8 +81,9 @@ class RayCluster:
             variables |= dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], _HEAD_ID)
         self.start_head("--num-cpus=1", f"--autoscaling-config={file}", **variables)
 
-    def add_node(self, *arguments, **variables):
-        self._start(f"--address={self.address}", *arguments, **variables)
+    def add_node(self, cpus, **variables):
+        """The way `ray.cluster_utils` does: `ray start` refuses to join a cluster that is kept on loopback."""
+        self._start(["-c", _NODE], [self.address, str(cpus)], **variables)
 
     def run(self, function, *arguments, **variables):
         """Calls a function of a test's module in a new process on the head's machine. Returns what it prints."""
@@ -71,11 +94,9 @@ class RayCluster:
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def _start(self, *arguments, **variables):
+    def _start(self, program, arguments, **variables):
         (home := self.folder / f"node{len(self.nodes)}").mkdir()
-        words = [sys.executable, "-u", "-m", "rlcore.compat.ray_start", home, "--block", "--disable-usage-stats"]
-        words += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0", *arguments]
-        words += ["--dashboard-agent-listen-port=0", "--object-store-memory=100000000"]
+        words = [sys.executable, "-u", *program, home, *arguments]
         with (home / "output").open("w") as output:
             node = subprocess.Popen(
                 words, env=self.variables | variables, stdout=output, stderr=output, start_new_session=True
@@ -88,10 +109,13 @@ class RayCluster:
 
 @contextmanager
 def ray_cluster(folder):
-    cluster = RayCluster(folder)
+    cluster, temporary = RayCluster(folder), tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+    cluster.variables["RAY_TMPDIR"] = temporary.name  # or its head would become the machine's `ray.address=auto`
     try:
         yield cluster
     finally:
         for node in cluster.nodes:
-            os.killpg(node.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.killpg(node.pid, signal.SIGKILL)
             node.wait()
+        temporary.cleanup()
