@@ -15,7 +15,7 @@ VLLM_VENV ?= .venv-vllm
 PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python))
 
-.PHONY: quickstart studio docs install install-vllm install-newest test test-faults test-browser test-gpu test-vllm test-newest lint accept drill bench bench-gpu nightly
+.PHONY: quickstart studio docs install install-vllm install-newest test test-faults test-browser test-simulated test-gpu test-vllm test-newest lint accept drill bench bench-gpu nightly
 
 quickstart: install
 	$(BIN)/rlcore train quickstart $(ARGS)
@@ -40,12 +40,18 @@ test-faults: $(VENV)/.dev
 test-browser: $(VENV)/.dev
 	$(BIN)/pytest -m browser tests/studio $(ARGS)
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/pytest -m gpu $(ARGS)
+test-simulated: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m 'simulated and not accept' $(ARGS)
+
+# It runs in vLLM's environment, because some of the GPU tests are vLLM's.
+test-gpu: install-vllm
+	$(VLLM_VENV)/bin/pytest -m gpu -rs $(ARGS)
 
 # vLLM gets an environment of its own: wherever it is installed, it becomes the default engine.
+# With Python 3.12, that environment also has the newest megatron-core, as a cluster's would.
+IN_VLLM_VENV = $(MAKE) VENV=$(VLLM_VENV) PYTHON=$(or $(PYTHON312),$(PYTHON))
 install-vllm:
-	$(MAKE) VENV=$(VLLM_VENV) $(VLLM_VENV)/.vllm
+	$(IN_VLLM_VENV) $(VLLM_VENV)/.vllm
 
 test-vllm: install-vllm
 	$(VLLM_VENV)/bin/$(PYTEST) -m 'vllm and not accept' $(ARGS)
@@ -55,11 +61,12 @@ ON_MEGATRON := tests/weights tests/compat tests/api/test_stored_formats.py tests
 	$(patsubst %,tests/trainer/test_%.py,parity families optimizer) \
 	tests/api/test_convert.py::test_stock_megatron_gives_the_oracles_logits
 install-newest:
-	@test -n "$(PYTHON312)" || { echo "this needs Python 3.12; name it with PYTHON312=<path>" >&2; exit 1; }
-	$(MAKE) .venv-312/.test VENV=.venv-312 PYTHON=$(PYTHON312)
+	$(IN_VLLM_VENV) $(VLLM_VENV)/.test
+	@$(VLLM_VENV)/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+		{ echo "this needs Python 3.12; delete $(VLLM_VENV), and name one with PYTHON312=<path>" >&2; exit 1; }
 
 test-newest: install-newest
-	.venv-312/bin/$(PYTEST) $(ON_MEGATRON) $(ARGS)
+	$(VLLM_VENV)/bin/$(PYTEST) $(ON_MEGATRON) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -72,7 +79,7 @@ lint: $(VENV)/.dev
 accept: $(VENV)/.dev $(VENV)/.bench install-vllm install-newest
 	GSM8K="$(GSM8K)" $(BIN)/pytest -m 'accept and not vllm' -s -rs $(ARGS)
 	$(VLLM_VENV)/bin/pytest -m 'accept and vllm' -s -rs $(ARGS)
-	.venv-312/bin/$(PYTEST) tests/trainer tests/api/test_train.py tests/api/test_convert.py
+	$(VLLM_VENV)/bin/$(PYTEST) tests/trainer tests/api/test_train.py tests/api/test_convert.py
 	$(MAKE) drill bench
 
 drill: install
@@ -103,7 +110,7 @@ nightly: $(VENV)/.dev
 $(VENV)/.rlcore: pyproject.toml setup.py constraints.txt
 	@test -n "$(PYTHON)" || { echo "rlcore needs Python 3.11 or 3.12; name one with PYTHON=<path>" >&2; exit 1; }
 	@echo "Installing rlcore into $(VENV). The first time, this takes a few minutes."
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) .
 	touch $@
 

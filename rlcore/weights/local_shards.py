@@ -22,10 +22,11 @@ def shards_of(chunks: Any, select: Select) -> Iterator[tuple[Tensor, ShardedTens
     for chunk in chunks:
         entries = chunk.sharded_state_dict(metadata=metadata)
         for name, parameter in chunk.named_parameters():
-            entry = replace(entries[name], data=select(parameter))
-            # A factory stands for gate and up: two distant regions of the global tensor.
-            for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
-                yield parameter, shard
+            entry, data = entries[name], select(parameter)
+            if isinstance(entry, ShardedTensorFactory):  # gate and up: two distant regions of the global tensor
+                yield from ((parameter, shard) for shard in replace(entry, data=data).build())
+            else:
+                yield parameter, replace(entry, data=data, dtype=data.dtype)
 
 
 class LocalShards:

@@ -1,25 +1,53 @@
 """The committed code installs into a new environment, and runs away from the checkout."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.runs import environment
+
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
 CHECKOUT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_install(tmp_path, source):
-    def run(*words):
-        subprocess.run(words, check=True, cwd=tmp_path)
+def install(folder, source):
+    """Returns a function that runs a program of the new environment."""
 
-    run(sys.executable, "-m", "venv", "env")
+    def run(program, *words, cwd=folder, **options):
+        return subprocess.run([folder / "env/bin" / program, *words], cwd=cwd, **{"check": True} | options)
+
+    subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
     requirement = f"git+{CHECKOUT.as_uri()}"
     if source == "wheel":
-        run("env/bin/pip", "wheel", "--quiet", "--no-deps", requirement)
-        (requirement,) = tmp_path.glob("rlcore-*.whl")
-    run("env/bin/pip", "install", "--quiet", "--constraint", CHECKOUT / "constraints.txt", requirement)
-    run("env/bin/rlcore", "train", "quickstart", "train.steps=2")
+        run("pip", "wheel", "--quiet", "--no-deps", requirement)
+        (requirement,) = folder.glob("rlcore-*.whl")
+    run("pip", "install", "--quiet", "--constraint", CHECKOUT / "constraints.txt", requirement)
+    return run
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install(tmp_path, source):
+    install(tmp_path, source)("rlcore", "train", "quickstart", "train.steps=2")
     assert len(list(tmp_path.glob("runs/quickstart-*/final/model.safetensors"))) == 1
+
+
+@pytest.mark.vllm
+def test_the_selftest_passes_from_a_wheel_and_finds_a_planted_fault(tmp_path):
+    run, offline = install(tmp_path, "wheel"), environment() | {"HF_HOME": str(tmp_path / "empty")}
+    run("python", "-m", "tools.install_vllm", cwd=CHECKOUT)
+
+    def results(name, *settings):
+        status = run("rlcore", "selftest", f"run.dir={name}", *settings, env=offline, check=False).returncode
+        rows = json.loads((tmp_path / name / "selftest.json").read_text())["rows"]
+        return status, *({row["check"] for row in rows if row["status"] == each} for each in ("passed", "failed"))
+
+    status, passed, failed = results("sound")
+    assert (status, failed) == (0, set()) and {"built-in engine", "vLLM at TP2", "separate vLLM"} <= passed
+
+    (file,) = tmp_path.glob("env/lib/*/site-packages/rlcore/models/attention.py")
+    file.write_text(file.read_text().replace("Scoring(model.softmax_scale,", "Scoring(1.01 * model.softmax_scale,"))
+    status, passed, failed = results("faulty", "launcher=torchrun", "rollout.engine=builtin")
+    assert status == 1 and "fp32 gradients" in failed - passed

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore.algorithms.objectives import needs_advantages
+from rlcore.api.proofs.gradients import gradient_error, save_expected_gradients
 from rlcore.cluster.hardware import this_machine
 from rlcore.cluster.kernels import choose_kernels
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
@@ -19,7 +20,6 @@ from rlcore.controller.remote_model import RemoteModel
 from rlcore.core.batch import mean_metrics
 from rlcore.core.errors import UserError
 from rlcore.core.workers import Worker
-from rlcore.families.slice_map import as_index
 from rlcore.models import experts
 from rlcore.trainer.pipeline import Pipeline
 from tests.support import oracle
@@ -129,17 +129,26 @@ def test_grouped_products_of_experts(cpu_ranks, family_model, layout):
     assert min(calls) > 0
 
 
-@pytest.mark.gpu
-def test_bf16_on_a_gpu_stays_near_the_oracle(pool_of, device_type, family_model, kernels):
-    """Only bf16 takes the flash kernel and the grouped products."""
-    if device_type == "cpu":
-        pytest.skip("needs a GPU")
-    setup = setup_for(family_model("qwen3_moe"), f"{kernels} model.dtype=bfloat16")
-    ((slices, _),) = pool_of(1, device_type).run(_with_grouped_products, setup)
-    oracle.backward(model := oracle.load(setup.source.folder), GROUPS, setup.recipe)
-    whole = oracle.gradients(model)
-    pairs = [(own.ravel(), whole[piece.hf_name][as_index(piece.hf_region)].numpy().ravel()) for piece, own in slices]
-    assert np.corrcoef(*map(np.concatenate, zip(*pairs, strict=True)))[0, 1] > 0.95
+def _bf16_error(setup, file):
+    worker = build(setup)
+    worker.compute_gradients(own_share(setup, GROUPS))
+    return gradient_error(worker, file, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3_text", {"head_dim": 256}),
+        # Every expert wins, so that rounding cannot change the routes. The grouped products need aligned sizes.
+        ("qwen3_moe", {"num_experts_per_tok": 4, "moe_intermediate_size": 24}),
+    ],
+)
+def test_bf16_errs_about_as_much_as_in_transformers(ranks, family_model, kernels, family, changes, tmp_path):
+    """On a GPU, only bf16 takes the flash kernel and the grouped products."""
+    setup = setup_for(family_model(family, **changes), f"{kernels} model.dtype=bfloat16")
+    save_expected_gradients(setup.source, GROUPS, "bfloat16", tmp_path / "expected")
+    (worst,) = ranks(1).run(_bf16_error, setup, tmp_path / "expected")
+    assert 0.3 < worst.size < 3, worst
 
 
 def _skipping(setup, groups, may_skip):
