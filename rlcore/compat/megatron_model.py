@@ -36,6 +36,16 @@ def mark_expert_weights(model: torch.nn.Module) -> None:
                 vars(parameter).update(allreduce=False)
 
 
+def drop_routing_after_forward(model: torch.nn.Module) -> None:
+    """0.16's dispatcher keeps the router's output until its next call.
+
+    Under recompute, the graph behind it keeps each layer's input and that input's gradient on the GPU.
+    """
+    for module in model.modules():
+        if isinstance(module, MoELayer):
+            module.register_forward_hook(lambda layer, *_: setattr(layer.token_dispatcher, "probs", None))
+
+
 def mark_split_weights(model: torch.nn.Module) -> None:
     """0.16 marks a weight as split over TP only while it initialises it, which we skip.
 

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from rlcore.compat.megatron_cpu import tensors_pass_for_cuda
-from rlcore.compat.megatron_model import mark_expert_weights, mark_split_weights
+from rlcore.compat.megatron_model import drop_routing_after_forward, mark_expert_weights, mark_split_weights
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
@@ -85,6 +85,7 @@ def build_chunks(
         chunks.append(gpt)
     mark_split_weights(chunks)
     mark_expert_weights(chunks)
+    drop_routing_after_forward(chunks)
     return chunks.to(device)
 
 

@@ -90,3 +90,9 @@ def _outputs_of_uneven_shares(job):
 def test_uneven_replies_and_empty_packs_run(simulating, name):
     lengths = simulating(_outputs_of_uneven_shares, replace(JOBS[name], layers=1))
     assert lengths == [[1, 3, 9, 700], [1, 3, 9, 700], []]
+
+
+def test_recomputed_expert_layers_leave_no_hidden_states_behind(update_of):
+    update = update_of(job(f"{_EP8} train.recompute=true", gpus=8, layers=2))
+    left_over = update.traces["policy step"].start - update.traces["policy gradients"].start
+    assert left_over < update.tokens * 2048 * 2
