@@ -1,26 +1,35 @@
-# rlcore for a GPU cluster. NVIDIA's image brings PyTorch, Transformer Engine, Apex and NCCL, built for one another.
-# This file has never been built.
+# rlcore and vLLM for NVIDIA GPUs, from released wheels at the versions that rlcore's CI tests. Nothing is compiled here.
+# No image has been built from this file yet. docs/installation.md says what has been checked.
 #
 #   docker build -t rlcore .
-#   docker run --rm --gpus all --ipc=host rlcore sh -c 'pytest -m gpu && python -m tools.gpu_update'
+#   docker run --rm --gpus all --ipc=host rlcore rlcore selftest
 #
-# Choose a release whose PyTorch is nearest to the one that vLLM names, which for 0.32 is 2.13.
-ARG BASE=nvcr.io/nvidia/pytorch:26.07-py3
+# PyTorch's wheel is built for CUDA 13.0. The `devel` image has nvcc and the CUDA headers, with which vLLM's kernel
+# libraries compile at run time.
+ARG BASE=nvidia/cuda:13.0.3-devel-ubuntu24.04
 FROM ${BASE}
 
-# pip must not replace the image's PyTorch: the compiled libraries would no longer load.
-RUN pip list --format=freeze | grep -iE '^(torch|torchvision|triton|transformer.engine|apex)==' > /opt/image.txt
-ENV PIP_CONSTRAINT=/opt/image.txt
+# Triton and torch.compile build C extensions at run time, so they need a compiler and Python's headers.
+# NCCL reaches InfiniBand through libibverbs and its providers.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        build-essential ca-certificates ibverbs-providers libibverbs1 python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/*
 
-# For the same reason vLLM is compiled here, which takes an hour or more. An empty VLLM leaves it out.
-ARG VLLM=0.32.0
-ARG MAX_JOBS=8
-RUN if [ -n "$VLLM" ]; then \
-        git clone --depth 1 --branch "v$VLLM" https://github.com/vllm-project/vllm.git /tmp/vllm && cd /tmp/vllm \
-        && python use_existing_torch.py && pip install --no-cache-dir -r requirements/build/cuda.txt \
-        && pip install --no-cache-dir --no-build-isolation . && rm -rf /tmp/vllm; \
-    fi
+RUN python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PIP_CONSTRAINT=/opt/rlcore/constraints.txt PIP_NO_CACHE_DIR=1
+
+# The large wheels have a layer of their own, which a change to rlcore's code does not rebuild.
+COPY constraints.txt /opt/rlcore/
+ARG VLLM=0.36.0
+RUN pip install "vllm==$VLLM"
+
+# vLLM would otherwise download or compile FlashInfer's kernels as it starts. This takes them from FlashInfer's own
+# index; --build-arg FLASHINFER_KERNELS= leaves them out.
+ARG FLASHINFER_KERNELS=yes
+RUN if [ -n "$FLASHINFER_KERNELS" ]; then flashinfer download-kernels; fi
 
 COPY . /opt/rlcore
 WORKDIR /opt/rlcore
-RUN pip install --no-cache-dir --editable ".[postgres]" pytest pytest-timeout peft matplotlib
+RUN pip install --editable ".[vllm,postgres,test]"
+CMD ["rlcore", "selftest"]
