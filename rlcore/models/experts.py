@@ -42,7 +42,8 @@ class GroupedExperts(MegatronModule):
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         """In Megatron's checkpoints, all experts of a layer form one tensor, with an axis for the expert's number."""
-        metadata, count, entries = ensure_metadata_has_dp_cp_group(metadata), len(self.local_experts), {}
+        metadata, count = ensure_metadata_has_dp_cp_group(metadata), len(self.local_experts)
+        entries: dict[str, Any] = {}
         for local, expert in enumerate(self.local_experts):
             own_prefix, number = f"{prefix}local_experts.{local}.", self._groups.ep.rank() * count + local
             expert_axis = len(sharded_offsets), number, self._groups.ep.size() * count
