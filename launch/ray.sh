@@ -71,7 +71,10 @@ if [[ $NODE_RANK == 0 ]]; then
     wait "$trainer"
 else
     wait_for_head
-    start_ray --address="$host:$port"
+    # Ray would take the address of the route to a public DNS server, which may be on another network than the head.
+    towards='import sys; from rlcore.cluster.network import own_address_towards as own; print(own(sys.argv[1]))'
+    own_address=$(python -c "$towards" "$host")
+    start_ray --address="$host:$port" --node-ip-address="$own_address"
     leave_at=''
     trap 'leave_at=${leave_at:-$((SECONDS + wait_seconds))}' TERM # node 0 may be saving, with this node's ranks
     while head_answers || { sleep 2 || true; head_answers; }; do

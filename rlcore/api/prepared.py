@@ -35,7 +35,9 @@ class Prepared:
 
 
 @contextmanager
-def prepared(recipe: Recipe, path: Path, stop: StopRequest, open_launcher: Launcher | None = None) -> Iterator[Prepared]:
+def prepared(
+    recipe: Recipe, path: Path, stop: StopRequest, open_launcher: Launcher | None = None
+) -> Iterator[Prepared]:
     """`path` is the run's folder."""
     recipe = with_absolute_paths(recipe)
     launching = nullcontext(open_launcher) if open_launcher else launcher_for(recipe, stop)
