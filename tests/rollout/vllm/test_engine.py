@@ -1,6 +1,7 @@
 """The engine protocol on the real vLLM, against transformers."""
 
 from dataclasses import fields
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -67,11 +68,30 @@ def _exercise(setup, newer):
     engine.close()
 
 
-def test_sampling_stopping_aborting_and_updating(vllm_ranks, tmp_path):
+def _exercise_with_async_scheduling(setup, newer):
+    """On GPUs, vLLM schedules a step while the one before still runs. Its CPU platform switches that off."""
+    with vllm_engine.starting_vllm(own_device()):
+        from vllm.platforms.cpu import CpuPlatform
+
+    check_config, configs = CpuPlatform.check_and_update_config, []
+
+    def switch_it_on(config):
+        check_config(config)
+        config.scheduler_config.async_scheduling = True
+        configs.append(config)
+
+    with patch.object(CpuPlatform, "check_and_update_config", staticmethod(switch_it_on)):
+        _exercise(setup, newer)
+    assert configs[0].max_concurrent_batches == 2
+
+
+def test_sampling_stopping_aborting_and_updating(vllm_ranks, on_gpus, tmp_path):
     sizes = {"head_dim": 32, "intermediate_size": 96, "vocab_size": 131, "tie_word_embeddings": False}
     older, newer = (tiny.save_model(tmp_path / str(seed), seed, **sizes) for seed in range(2))
     setup = setup_for(older, "rollout.kv_cache_gib=0.05 rollout.vllm.max_num_batched_tokens=300", vocab=101)
     vllm_ranks(1, _exercise, setup, newer)
+    if not on_gpus:
+        vllm_ranks(1, _exercise_with_async_scheduling, setup, newer)
 
 
 def _tokens_per_step(setup):

@@ -99,7 +99,7 @@ def _train_with(fault, recipe):
 
     def faulty_stream(manager, read):
         sent.append([(piece, values.clone()) for piece, values in stream(manager, read)])
-        dropped = "model.layers.2.self_attn.k_proj.weight"
+        dropped = "model.layers.0.self_attn.v_proj.weight"
         for (piece, values), (_, first) in zip(sent[-1], sent[0], strict=True):
             if piece.hf_name != dropped or len(sent) == 1:
                 yield piece, values
@@ -120,7 +120,7 @@ def _train_with(fault, recipe):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("dropped tensor", "did not deliver exactly one copy of model.layers.2.self_attn.k_proj.weight"),
+        ("dropped tensor", "did not deliver exactly one copy of model.layers.0.self_attn.v_proj.weight"),
         ("stale tensor", "disagree at step 2, so its update was not applied"),
         ("cache", "disagree at step 2, so its update was not applied"),
     ],
