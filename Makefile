@@ -54,7 +54,7 @@ install-vllm:
 	$(IN_VLLM_VENV) $(VLLM_VENV)/.vllm
 
 test-vllm: install-vllm
-	$(VLLM_VENV)/bin/$(PYTEST) -m 'vllm and not accept' $(ARGS)
+	$(VLLM_VENV)/bin/$(PYTEST) -m 'vllm and not accept and not gpu' $(ARGS)
 
 # Only Python 3.12 gets the newest megatron-core. `make accept` runs the rest of what touches it.
 ON_MEGATRON := tests/weights tests/compat tests/api/test_stored_formats.py tests/api/test_train.py::test_run_folder \

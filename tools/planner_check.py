@@ -17,6 +17,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from rlcore.api.proofs.random_work import random_groups
 from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.config.schema.running import RayConfig
 from rlcore.controller.balance import Balancer
@@ -31,7 +32,7 @@ from rlcore.planning.workload import Workload
 from rlcore.weights.sync_plan import plan_sync
 from rlcore.workers.setup import WorkerSetup
 from tools.allocations import peak_allocated
-from tools.random_model import random_groups, random_setup
+from tools.random_model import random_setup
 from tools.shapes import SHAPES, with_experts
 
 _BATCH = Workload(prompt=128, reply=96, group_size=4, prompts=8, minibatches=1)

@@ -25,8 +25,7 @@ def use_native_model_classes() -> None:
 
 def config_for_vllm(config: dict[str, Any], model: Architecture) -> dict[str, Any]:
     """vLLM's Llama reads Qwen2's biases from a field that Qwen2's config does not have."""
-    is_qwen2 = config.get("architectures") == ["Qwen2ForCausalLM"]
-    return config | {"qkv_bias": model.qkv_bias} if is_qwen2 else config
+    return config | {"qkv_bias": model.qkv_bias} if config.get("model_type") == "qwen2" else config
 
 
 @contextmanager

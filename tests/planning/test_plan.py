@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from rlcore.api.plan import Hardware, Planner
 from rlcore.api.preflight import check_kv_cache
+from rlcore.api.proofs.random_work import random_groups
 from rlcore.cli.main import main
 from rlcore.cluster.placement import place
 from rlcore.config.load import recipe_to_plan
@@ -16,7 +17,6 @@ from rlcore.families.registry import read_architecture
 from rlcore.planning.weights import model_bytes, state_bytes
 from rlcore.planning.workload import Workload
 from tests.support.workers import build, setup_for
-from tools.random_model import random_groups
 from tools.shapes import SHAPES
 
 
