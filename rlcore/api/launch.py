@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
+from rlcore.cluster.hardware import unusable_gpus
 from rlcore.cluster.launcher import Launcher
 from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
@@ -21,10 +22,16 @@ Result = TypeVar("Result")
 def launcher_for(recipe: Recipe, stop: StopRequest | None = None) -> AbstractContextManager[Launcher]:
     if recipe.launcher != "torchrun" and not started_by_torchrun():
         return ray_launcher(recipe.ray, recipe.run.deadline)
-    if recipe.launcher == "ray" or recipe.ray.address:
-        setting = "ray.address" if recipe.ray.address else "launcher=ray"
+    of_ray = {"ray.address": recipe.ray.address, "ray.device": recipe.ray.device != "auto"}
+    for setting in (name for name, is_set in (of_ray | {"launcher=ray": recipe.launcher == "ray"}).items() if is_set):
         raise UserError(f"{setting} does not go with torchrun; drop one of them")
     return torchrun_launcher(recipe.run.deadline, stop)
+
+
+def unused_gpus(recipe: Recipe, launcher: Launcher) -> str | None:
+    """Why the ranks are on CPUs though this machine has GPUs, if that was not asked for."""
+    is_by_default = launcher.devices.kind == "cpu" and recipe.ray.device == "auto" and not recipe.ray.address
+    return unusable_gpus() if is_by_default else None
 
 
 def serve() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.algorithms.registry import Algorithm
 from rlcore.api.experience import check_store_suffices, open_store, replay_queue
-from rlcore.api.launch import launcher_for
+from rlcore.api.launch import launcher_for, unused_gpus
 from rlcore.api.model_files import warn_of_models_that_may_be_deleted
 from rlcore.api.preflight import PlacedModels, check_critic_context, place_models, with_absolute_paths
 from rlcore.api.revisions import with_commits
@@ -20,6 +20,7 @@ from rlcore.cluster.launcher import Launcher
 from rlcore.config.schema import Recipe
 from rlcore.core.stop import StopRequest
 from rlcore.formats.checkpoint import by_step
+from rlcore.monitor.console import warn
 from rlcore.monitor.loggers.fan_out import Makers, logger_makers
 
 
@@ -42,6 +43,8 @@ def prepared(
     recipe = with_absolute_paths(recipe)
     launching = nullcontext(open_launcher) if open_launcher else launcher_for(recipe, stop)
     with launching as launcher, reward_pool(recipe, stop.check) as pool:
+        if not open_launcher and (reason := unused_gpus(recipe, launcher)):
+            warn(f"this run is on CPUs: {reason}")
         algorithm = checked_algorithm(recipe)
         placed = place_models(with_commits(recipe, algorithm.roles, path), algorithm.roles, launcher)
         recipe = placed.recipe

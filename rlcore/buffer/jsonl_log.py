@@ -1,10 +1,10 @@
-"""A store in one JSON Lines file. Writers take turns by a lease beside it."""
+"""A store in one JSON Lines file. Its users take turns by a lease beside it."""
 
 import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -79,30 +79,20 @@ class JsonlLog:
     def _up_to_date(self, use: Literal["read", "append", "create"]) -> Iterator[BinaryIO]:
         """Under the lock no write is under way, so a line that is cut off will stay so."""
         with self._reporting(), ExitStack() as locks:
-            file = (
-                self._open_to_read(locks) if use == "read" else self._open_to_write(locks, may_create=use == "create")
-            )
+            # `flock` may work on only some machines, or only within each, as under Lustre's localflock.
+            # So everyone takes the lease, but for a reader who may not write to the folder.
+            with suppress(OSError) if use == "read" else nullcontext():
+                locks.enter_context(lease_on(self._path.resolve()))
+            if use != "create":
+                self._path.stat()
+            # It is opened only now, because NFS shows others' writes on opening.
+            file: BinaryIO = self._path.open("rb") if use == "read" else self._path.open("a+b")
+            locks.enter_context(file)
+            flock_if_supported(file, fcntl.LOCK_SH if use == "read" else fcntl.LOCK_EX)  # for that reader
             if file.seek(0, os.SEEK_END) < self._end:
                 raise self._failure(f"buffer.store={self._path} has become shorter while it was in use")
             self._scan(file)
             yield file
-
-    def _open_to_write(self, locks: ExitStack, *, may_create: bool) -> BinaryIO:
-        """Always with the lease: `flock` may work on only some machines, or only within each (Lustre's localflock)."""
-        locks.enter_context(lease_on(self._path.resolve()))
-        if not may_create:
-            self._path.stat()
-        file = locks.enter_context(self._path.open("a+b"))  # only now, because NFS shows others' writes on opening
-        flock_if_supported(file, fcntl.LOCK_EX)  # which keeps readers away without their writing anything
-        return file
-
-    def _open_to_read(self, locks: ExitStack) -> BinaryIO:
-        file = locks.enter_context(self._path.open("rb"))
-        if flock_if_supported(file, fcntl.LOCK_SH):
-            return file
-        with suppress(OSError):  # in a read-only folder, it can only meet a last line that is not whole yet
-            locks.enter_context(lease_on(self._path.resolve()))
-        return locks.enter_context(self._path.open("rb"))
 
     def _scan(self, file: BinaryIO) -> None:
         file.seek(self._end)
@@ -132,7 +122,8 @@ class JsonlLog:
     def _meet_broken(self, line: bytes, file: BinaryIO, *, is_cut_off: bool) -> None:
         if not self._notes and not _FIRST_BYTES.startswith(line.strip()[: len(_FIRST_BYTES)]):
             raise self._not_a_store()
-        if not is_cut_off or any(rest.strip() for rest in file):
+        # A line without a line feed was the last when it was read, even if a writer has gone on since.
+        if not is_cut_off or (line.endswith(b"\n") and any(rest.strip() for rest in file)):
             raise self._failure(f"{self._where} is not one JSON object that ends in a line feed; mend or delete it")
         if self._reported != self._end:
             warn(f"{self._where} is torn, as by a kill in mid-write; that record is left out, and the others are whole")

@@ -10,6 +10,8 @@ import torch
 from rlcore.cluster.kernels import kernel_obstacles
 from rlcore.core.machine import Machine
 
+_DRIVER = Path("/dev/nvidiactl")
+
 
 def usable_cores() -> int:
     """Physical cores, within this process's affinity and its container's quota. More threads only get in the way."""
@@ -28,6 +30,24 @@ def threads_per_rank(ranks_on_machine: int) -> int:
 
 def device_type() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def unusable_gpus() -> str | None:
+    """Why a run would take the CPUs of a machine that is meant to have GPUs, unless the user has hidden those."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if _DRIVER.exists():
+        cause = (
+            "install a build for CUDA"
+            if torch.version.cuda is None
+            else f"it needs a visible GPU, and a driver for CUDA {torch.version.cuda}"
+        )
+        problem = f"this machine has NVIDIA's driver, and PyTorch {torch.__version__} sees no GPU; {cause}"
+    elif os.environ.get("NVIDIA_VISIBLE_DEVICES") not in (None, "", "none", "void"):  # NVIDIA's images set it
+        problem = "this container is made for GPUs, and has none; start it with `--gpus all`"
+    else:
+        return None
+    return f'{problem}. To use the CPUs on purpose, set CUDA_VISIBLE_DEVICES=""'
 
 
 def this_machine(device_kind: str) -> Machine:

@@ -67,7 +67,7 @@ class Checkpoints:
         if saved := checkpoint.by_step(self.run).get(step):  # if the clock has saved it, now there is a better reason
             with writing(saved):
                 (saved / checkpoint.INTERIM_FILE).unlink(missing_ok=True)
-            return
+            return self.prune()
         self._saved_at = time.monotonic()
         folder = partial_name(self.run / checkpoint.FOLDER / "saving")
         self._pending = _Pending(folder, progress, self._saved_at, is_interim)
@@ -108,12 +108,11 @@ class Checkpoints:
                 new.replace(link)
             elif link.is_symlink():
                 link.unlink()
-        for step in list(folders)[:-1]:  # first these, so that they push out none that the recipe has asked for
-            if step != best and (folders[step] / checkpoint.INTERIM_FILE).exists():
-                remove_folder(folders.pop(step))
-        for step in list(folders)[: -self.config.keep] if self.config.keep else ():
-            if step != best:
-                remove_folder(folders[step])
+        # The clock's checkpoints do not count towards `keep`, so they push out none that the recipe has asked for.
+        asked_for = [step for step, folder in folders.items() if not (folder / checkpoint.INTERIM_FILE).exists()]
+        kept = {best, max(folders, default=None), *asked_for[-(self.config.keep or len(folders)) :]}
+        for step in (step for step in folders if step not in kept):
+            remove_folder(folders[step])
 
     def newest(self) -> Path | None:
         return next(reversed(checkpoint.by_step(self.run).values()), None)

@@ -62,7 +62,7 @@ def locked(lock: TextIO, path: Path) -> Iterator[None]:
         try:
             if not _flock_patiently(lock):
                 # Only by waiting can it tell a run on another machine from one that was killed there.
-                cleanup.enter_context(locks.lease_on(path / LOCK_FILE).acquire(timeout=1.25 * locks.LEASE_SECONDS))
+                cleanup.enter_context(locks.lease_on(path / LOCK_FILE, timeout=1.25 * locks.LEASE_SECONDS))
         except (BlockingIOError, TimeoutError):
             lock.seek(0)
             owner = lock.read() or "another process"

@@ -86,6 +86,8 @@ def _cause(repository: Repository, error: BaseException) -> str:
     if refusal := next((each for each in chain if isinstance(each, errors.HfHubHTTPError)), None):
         status = refusal.response.status_code
         remedy = f"check your token, or {_LOG_IN}" if status in (401, 403) else "try again later"
+        if status == 404:  # a mirror may not say which of the two it lacks
+            remedy = f"check the name, and the revision {repository.revision or 'main'}"
         return f"the Hub answers {status} {refusal.server_message or refusal.response.reason_phrase}; {remedy}"
     if constants.HF_HUB_OFFLINE:
         return f"HF_HUB_OFFLINE is set, and {uncached}; unset that, or download it first, with the same HF_HOME"

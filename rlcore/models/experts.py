@@ -63,10 +63,14 @@ class GroupedExperts(MegatronModule):
         if has_adapters or not (has_grouped_kernel(hidden) and is_aligned and len(hidden)):
             parts = zip(self.local_experts, hidden.split(sizes), weights.split(sizes), strict=True)
             return torch.cat([expert(tokens, scale)[0] for expert, tokens, scale in parts]), None
-        ends = on_device(np.cumsum(sizes, dtype=np.int32), hidden.device)
-        gate_and_up = _GroupedLinear.apply(hidden, ends, sizes, *(first.weight for first, _ in layers))
+        gate_and_up = grouped_linear(hidden, sizes, [first.weight for first, _ in layers])
         inner = (self.local_experts[0].activation_func(gate_and_up) * weights.unsqueeze(-1)).to(hidden.dtype)
-        return _GroupedLinear.apply(inner, ends, sizes, *(second.weight for _, second in layers)), None
+        return grouped_linear(inner, sizes, [second.weight for _, second in layers]), None
+
+
+def grouped_linear(hidden: Tensor, sizes: Sequence[int], weights: Sequence[Tensor]) -> Tensor:
+    """The first `sizes[0]` rows of `hidden` go through the first weight, the next `sizes[1]` through the second."""
+    return _GroupedLinear.apply(hidden, on_device(np.cumsum(sizes, dtype=np.int32), hidden.device), sizes, *weights)
 
 
 class _GroupedLinear(torch.autograd.Function):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from contextlib import nullcontext
 from importlib.metadata import version
@@ -8,14 +9,18 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoConfig
 
 from rlcore.api.proofs import selftest as command
-from rlcore.api.proofs.selftest_cases import cases_for
+from rlcore.api.proofs.selftest_cases import case_to_time, cases_for, model_to_time, tiny_model
 from rlcore.cluster.placement import Devices
 from rlcore.compat.kernel_libraries import BROKEN
 from rlcore.config.schema.models import ParallelConfig
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.machine import Machine
+from rlcore.families.layouts import check_split
+from rlcore.families.registry import read_architecture
+from rlcore.models import experts
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.trainer.state import StateLoader
 from rlcore.weights.sharding_manager import ShardingManager
@@ -45,6 +50,7 @@ def test_the_layouts_fill_the_devices():
     [
         ("model.path=mine", "selftest does not take model.path"),
         ("parallel.tp=2", "does not match the number of processes, 1"),
+        ("ray.device=cuda", "ray.device does not go with torchrun"),
         ("model.kernels=apex", "model.kernels=apex cannot be used"),
     ],
 )
@@ -62,6 +68,8 @@ def _refusal(overrides):
 def _planted(fault):
     gather, stream, first = Optimizer.gather_gradients, ShardingManager.stream, {}
 
+    grouped = experts.grouped_linear
+
     def slightly_wrong_on_the_last_rank(optimizer):
         gather(optimizer)
         if dist.get_rank() == dist.get_world_size() - 1:
@@ -74,7 +82,12 @@ def _planted(fault):
             is_stale = first["count"] < 3 and piece.hf_name == "model.layers.1.mlp.down_proj.weight"
             yield piece, first.setdefault(piece, values.clone()) if is_stale else values
 
+    def with_wrong_offsets(hidden, sizes, weights):
+        return grouped(hidden, [len(hidden) - 5, *[1] * 5] if len(sizes) == 6 else sizes, weights)
+
     faults = {
+        "grouped": patch.multiple(experts, has_grouped_kernel=lambda _: True, grouped_linear=with_wrong_offsets),
+        "sound grouped": patch.object(experts, "has_grouped_kernel", lambda _: True),
         "fp32": patch.object(Optimizer, "gather_gradients", slightly_wrong_on_the_last_rank),
         "bf16": patch.object(Optimizer, "gather_gradients", slightly_wrong_on_the_last_rank),
         "norm": patch("rlcore.compat.megatron_optimizer.accurate_l2_norm", lambda *_: (torch.ones(1), None)),
@@ -91,7 +104,8 @@ def _first_row_of(checks, fault, folder):
 
     def fewer_rows(*arguments):
         rows = list(plan(*arguments))
-        return [next(each for each in rows if each[0].check == check) for check in ("devices", *checks)]
+        named = [(f"{row.check} {row.case}", (row, check)) for row, check in rows]
+        return [next(each for name, each in named if name.startswith(start)) for start in ("devices", *checks)]
 
     with patch.object(command, "planned_rows", fewer_rows), _planted(fault):
         try:
@@ -106,6 +120,7 @@ def _first_row_of(checks, fault, folder):
         ("fp32", 2, "fp32 gradients", "worst in model.norm.weight on rank 1"),
         ("norm", 1, "fp32 gradients", "worst in the gradient's norm"),
         ("bf16", 1, "bf16 gradients", "worst in model.norm.weight on rank 0"),
+        ("grouped", 1, "bf16 gradients Qwen3-MoE", "worst in the experts' grouped product"),
         ("stale", 1, "built-in engine", "engine departs from transformers"),
         ("moments", 1, "resume", "the resumed run ends with other weights"),
     ],
@@ -115,6 +130,43 @@ def test_a_planted_fault_fails_its_row(cpu_ranks, tmp_path, fault, size, check, 
     report = json.loads((tmp_path / "selftest.json").read_text())
     assert [row["status"] for row in report["rows"]] == ["passed", "failed"] and report["passed"] is False
     assert detail in report["rows"][1]["detail"]
+
+
+def test_sound_grouped_products_pass(cpu_ranks, tmp_path):
+    assert cpu_ranks(1).run(_first_row_of, ["bf16 gradients Qwen3-MoE"], "sound grouped", tmp_path) == [None]
+
+
+@pytest.mark.parametrize("given", [{"tp": 3}, {"tp": 16}, {"pp": 4, "vpp": 2}, {"ep": 3, "expert_tp": 2}])
+def test_every_model_fits_a_users_layout(given):
+    cases = cases_for(Devices("cpu"), ParallelConfig(**given))
+    timed = case_to_time(cases[0], "cpu")
+    for case, config in [
+        *((case, tiny_model(case, "float32", 101)) for case in cases),
+        (timed, model_to_time(None)[1]),
+    ]:
+        AutoConfig.for_model(**config)
+        check_split(case.parallel, read_architecture(config, "config.json"))
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_driver", "cause"),
+    [
+        ({}, True, "has NVIDIA's driver, and PyTorch"),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, False, "--gpus all"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, True, None),
+        ({}, False, None),
+    ],
+)
+def test_falling_back_on_cpus_beside_gpus_fails(tmp_path, variables, has_driver, cause):
+    ranks = SimpleNamespace(devices=Devices("cpu"), machine=Machine("cpu"))
+    checks = command.Checks(command._recipe([]), ranks, None)
+    with (
+        patch.dict(os.environ, variables, clear=True),
+        patch("torch.cuda.is_available", lambda: False),
+        patch("rlcore.cluster.hardware._DRIVER", tmp_path if has_driver else tmp_path / "none"),
+    ):
+        failed = [row.detail for row, _ in command.planned_rows(checks) if row.status == "failed"]
+    assert [cause in each for each in failed] == [True] * bool(cause)
 
 
 def test_after_a_crash_the_other_rows_still_run(cpu_ranks, tmp_path):

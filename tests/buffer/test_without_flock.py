@@ -68,6 +68,16 @@ def test_a_killed_writer_holds_up_nobody(tmp_path, monkeypatch):
     assert log.append({"whole": {}}) == 1 and JsonlLog(path).read(0, 9) == [{"group": "whole"}]
 
 
+def test_a_writer_that_died_before_it_signed_its_lease_holds_up_nobody(tmp_path):
+    log = created(path := tmp_path / "groups.jsonl")
+    lease_file(path).touch()
+    with pytest.raises(TimeoutError), lease_on(path, timeout=0.5):  # its holder may be about to sign it
+        pass
+    assert lease_file(path).read_bytes() == b""
+    os.utime(lease_file(path), (0, 0))
+    assert log.append({"whole": {}}) == 1 and not lease_file(path).exists()
+
+
 def test_a_run_folder_has_one_owner(tmp_path, monkeypatch):
     refuse_flock(monkeypatch, errno.ENOSYS)
     monkeypatch.setattr("rlcore.core.locks.LEASE_SECONDS", 1.5)

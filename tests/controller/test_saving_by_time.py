@@ -31,9 +31,10 @@ def test_by_default_a_kill_costs_at_most_half_an_hour_or_one_step(after_each_ste
     assert max(step + 1 - max(saved, default=0) for step, saved in enumerate(history, start=1)) == steps_at_risk
 
 
-@pytest.mark.parametrize(("keep", "kept"), [(None, [3, 6, 8]), (2, [6, 8]), (1, [8])])
-def test_the_clocks_saves_do_not_pile_up_or_push_out_others(after_each_step, keep, kept):
+@pytest.mark.parametrize(("keep", "kept"), [(None, [3, 6, 8]), (2, [3, 6, 8]), (1, [6, 8])])
+def test_the_clocks_saves_do_not_pile_up_or_push_out_others(after_each_step, tmp_path, keep, kept):
     assert after_each_step(8, 45, every=3, keep=keep)[-1] == kept
+    assert saved_steps(tmp_path) == kept[-(keep or 3) :], "after the stop, the last one counts"
 
 
 def test_a_stop_keeps_what_the_clock_has_saved(after_each_step, tmp_path):

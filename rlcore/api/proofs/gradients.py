@@ -6,7 +6,7 @@ does not grow with the cluster.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,35 @@ def gradient_error(worker: Any, file: Path, dtype: str) -> Error:
         ours, scale = (torch.linalg.vector_norm(torch.cat(each), order) for each in zip(*parts, strict=True))
         errors.append(Error(_ratio(float(ours), float(scale)), name))
     return max(errors)
+
+
+def uneven_experts_error(worker: Any) -> Error:
+    """On a rank: the experts' grouped product against one product for each, in multiples of that loop's bf16 error.
+
+    The bf16 check of the whole model gives every expert the same load, so this one has uneven loads and idle experts.
+    """
+    from rlcore.models import experts  # only a rank has imported Megatron
+
+    sizes, generator = [0, 37, 1, 0, 90, 3], torch.Generator().manual_seed(0)
+    device = next(worker.models["policy"].chunks.parameters()).device
+    shapes = [(sum(sizes), 96), (sum(sizes), 64), *[(96, 64)] * len(sizes)]
+    pull, *inputs = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
+    name = "the experts' grouped product"
+    if not experts.has_grouped_kernel(pull):
+        return Error(0.0, name)
+
+    def looped(hidden: torch.Tensor, sizes: list[int], weights: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([rows @ weight.T for rows, weight in zip(hidden.split(sizes), weights, strict=True)])
+
+    def results(linear: Callable[..., torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+        hidden, *weights = (each.detach().to(dtype).requires_grad_() for each in inputs)
+        output = linear(hidden, sizes, weights)
+        grads = torch.autograd.grad(output, [hidden, *weights], pull.to(dtype))
+        return torch.cat([each.flatten().float() for each in (output.detach(), *grads)])
+
+    truth = results(looped, torch.float32)
+    ours, loops = (float((results(each, torch.bfloat16) - truth).norm()) for each in (experts.grouped_linear, looped))
+    return Error(_ratio(ours, loops), name)
 
 
 def norm_error(norm: float, file: Path, dtype: str) -> Error:

@@ -59,7 +59,9 @@ def tiny_model(case: Case, dtype: str, vocab: int, engine_tp: int = 1) -> Config
     """Just large enough for the layout, with sizes that every engine's kernels take."""
     parallel = case.parallel
     kv_heads, layers = math.lcm(2, parallel.tp, parallel.expert_tp, engine_tp), max(4, parallel.pp * parallel.vpp)
-    config = _decoder(case.family, 128, 96 * kv_heads, layers, 2 * kv_heads, kv_heads, 32, vocab)
+    config = _decoder(
+        case.family, math.lcm(128, 2 * kv_heads), 96 * kv_heads, layers, 2 * kv_heads, kv_heads, 32, vocab
+    )
     if case.family == "gemma3_text":  # with heads as wide as the real models', and a window shorter than a prompt
         kinds = [("sliding_attention", "full_attention")[layer % 2] for layer in range(layers)]
         return config | {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 24, "layer_types": kinds}
@@ -69,6 +71,15 @@ def tiny_model(case: Case, dtype: str, vocab: int, engine_tp: int = 1) -> Config
         experts = {"num_experts": count, "num_experts_per_tok": 2 if dtype == "float32" else count}
         return config | experts | {"moe_intermediate_size": 32 * kv_heads, "norm_topk_prob": True}
     return config
+
+
+def case_to_time(case: Case, device_kind: str) -> Case:
+    """The timed model's sizes are fixed. If the layout does not divide them, the same ranks run as pure DP."""
+    parallel, (_, smallest) = case.parallel, model_to_time(1 if device_kind == "cuda" else None)
+    if smallest["num_key_value_heads"] % parallel.tp or parallel.pp * parallel.vpp > smallest["num_hidden_layers"]:
+        ranks = parallel.tp * parallel.pp * (parallel.dp or 1)
+        return Case(case.family, ParallelConfig(dp=ranks, threads=parallel.threads))
+    return case
 
 
 def model_to_time(memory_gib: float | None) -> tuple[str, Config]:

@@ -79,6 +79,8 @@ class Checks:
         # The loss is a mean over tokens, so copies of the batch leave the gradient as it is, and keep every rank busy.
         policy.compute_gradients(_copies(groups, math.ceil(setup.layout.dp / 2)), "reinforcement").result()
         errors = self.ranks.on_each_rank(gradients.gradient_error, file, dtype)
+        if dtype == "bfloat16" and setup.source.architecture.experts:
+            errors = list(map(max, errors, self.ranks.on_each_rank(gradients.uneven_experts_error)))
         worst, tolerance = max(errors), gradients.TOLERANCES[dtype]
         place = f"{worst.tensor} on rank {errors.index(worst)}"
         norm = gradients.norm_error(policy.apply_gradients(0.0).result(), file, dtype)
@@ -100,6 +102,10 @@ class Checks:
         advantages = {each.key: np.full_like(each.trajectory.logprobs, (-1) ** each.key) for each in samples_of(first)}
         policy.compute_gradients(annotated(first, "advantages", advantages), "reinforcement").result()
         policy.apply_gradients(_SPREAD).result()  # so large that nothing of the old policy could pass for the new
+        # Without a cache size, vLLM has taken most of the GPU, and by now it should have given that back.
+        free = min(self.ranks.on_each_rank(_free_share_of_the_gpu)) if rollout.kv_cache_gib is None else 1.0
+        if free < 0.5:
+            return Outcome(False, f"the engine sleeps, and only {free:.0%} of its GPU is free", {"free": free})
         groups = sync_and_draw(setup, workers, prompts, version=1)
         megatron, updated = policy.forward(groups).result(), setup.source.folder / "updated"
         policy.ranks.call_all(Worker.save_policy, updated).result()
@@ -182,6 +188,11 @@ class Checks:
     def _start(self, placed: PlacedModels, setup: WorkerSetup) -> tuple[WorkerGroup, RemoteModel]:
         workers = self.ranks.start(setup, setup.placement, setup.recipe.parallel.threads)
         return workers, remote_models(placed, workers)["policy"]
+
+
+def _free_share_of_the_gpu(_worker: Worker) -> float:
+    free, total = torch.cuda.mem_get_info()
+    return free / total
 
 
 def _uneven_groups() -> list[TrainGroup]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from rlcore.api.proofs.selftest_cases import Case, cases_for, tiny_model
+from rlcore.api.launch import unused_gpus
+from rlcore.api.proofs.selftest_cases import Case, case_to_time, cases_for, tiny_model
 from rlcore.api.proofs.selftest_checks import VOCAB, Checks, Outcome
 from rlcore.api.proofs.selftest_report import Row
 from rlcore.cluster.kernels import broken_kernels, choose_kernels, usable_kernels
@@ -29,12 +30,15 @@ def planned_rows(checks: Checks) -> Iterator[Planned]:
     is_auto = recipe.model.kernels == "auto"
     libraries = usable_kernels(ranks.machine) if is_auto else [recipe.model.kernels]
     dense, _, sparse = cases[:3]
+    timed = case_to_time(dense, ranks.devices.kind)
     # A CPU without bf16 instructions is only slow in bf16. A GPU without them lacks the kernels.
     has_bfloat16 = ranks.machine.has_fast_bfloat16 or ranks.devices.kind == "cpu"
     usual_dtype = "bfloat16" if ranks.machine.has_fast_bfloat16 else "float32"
     engine_cases = [(dense, "float32"), (sparse, "bfloat16" if has_bfloat16 else "float32")]
 
     yield Row("devices", "every rank starts"), partial(checks.devices, dense)
+    if reason := unused_gpus(recipe, ranks):
+        yield Row("devices", "the GPUs can be used", "", "failed", reason), None
     for library, reason in broken_kernels(ranks.machine).items() if is_auto else ():
         yield Row("kernels", "the library loads", library, "failed", reason), None
     for library in libraries:
@@ -45,8 +49,8 @@ def planned_rows(checks: Checks) -> Iterator[Planned]:
             row, obstacle = Row("bf16 gradients", str(case), library), None if has_bfloat16 else "this GPU has no bf16"
             yield _unless(obstacle, row, partial(checks.gradients, case, library, "bfloat16"))
         yield (
-            Row("throughput", _named(dense, usual_dtype), library),
-            partial(checks.throughput, dense, library, usual_dtype),
+            Row("throughput", _named(timed, usual_dtype), library),
+            partial(checks.throughput, timed, library, usual_dtype),
         )
     for library in libraries:  # after every throughput, because deterministic mode leaves NCCL with a slower algorithm
         yield Row("resume", _named(dense, usual_dtype), library), partial(checks.resume, dense, library, usual_dtype)
@@ -76,6 +80,8 @@ def _vllm_and_bridge(checks: Checks, library: str, engine_cases: list[tuple[Case
     sizes = [rollout.tp, rollout.tp if rollout.tp > 1 else math.gcd(2, size, *ranks.devices.per_node or ())]
     for (case, dtype), tp in zip(engine_cases, sizes, strict=True) if engine == "vllm" else ():
         own = replace(rollout, engine="vllm", tp=tp)
+        if case is not dense and ranks.devices.kind == "cuda":  # as in a run, vLLM then sizes its cache itself
+            own.kv_cache_gib = None
         yield Row(f"vLLM at TP{tp}", _named(case, dtype), library), partial(checks.engine, case, library, dtype, own)
     apart = Case("qwen3", ParallelConfig(dp=max(1, size // 2), threads=checks.base.parallel.threads))
     own = _separate(rollout, engine, replicas=max(1, size - size // 2))
