@@ -24,8 +24,13 @@ def use_native_model_classes() -> None:
 
 
 def config_for_vllm(config: dict[str, Any], model: Architecture) -> dict[str, Any]:
-    """vLLM's Llama reads Qwen2's biases from a field that Qwen2's config does not have."""
-    return config | {"qkv_bias": model.qkv_bias} if config.get("model_type") == "qwen2" else config
+    """With the fields that vLLM needs and transformers does not."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    kind = config.get("model_type")
+    if not config.get("architectures") and kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config = config | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]]}  # else it builds no output layer
+    return config | {"qkv_bias": model.qkv_bias} if kind == "qwen2" else config  # it runs as a Llama
 
 
 @contextmanager
