@@ -91,6 +91,7 @@ def _set_variables(device: torch.device) -> None:
     )
     logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR"))  # it logs while importing
     if device.type == "cpu":
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # reports a missing GPU when imported
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
     else:
         os.environ.update(_CUDA_DEFAULTS | os.environ)
