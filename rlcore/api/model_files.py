@@ -101,7 +101,8 @@ def _read(recipe: Recipe, role: Role) -> ModelFiles:
             place.name, place.pinned(recipe.run.commits), weights=False, code=model.trust_remote_code
         )
         config, architecture = _described(recipe, role, folder)
-        chat = ChatFormat(folder, config, None if role == "reward" else model.chat_template, model.trust_remote_code)
+        template = None if role == "reward" else model.chat_template
+        chat = ChatFormat(folder, config, template, model.trust_remote_code, recipe.run.date)
     lora = lora_for(model.lora, architecture) if role == "policy" else None
     commit = folder.name if hf_folder.is_hub_name(place.name) else None
     return ModelFiles(key, place.name, commit, config, architecture, chat, lora)

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,9 @@ class ChatFormat:
         config: dict[str, Any] | None = None,
         template: str | None = None,
         trust_remote_code: bool = False,
+        date: str | None = None,
     ) -> None:
-        """`config` is the model's, and `template` replaces the tokenizer's own."""
+        """`config` is the model's, and `template` replaces the tokenizer's own. To the template, today is `date`."""
         with heavy_imports():
             from transformers import AutoTokenizer
 
@@ -50,7 +52,8 @@ class ChatFormat:
             raise UserError(f"{folder} has no tokenizer files")
         self.vocab_size: int = max(ids) + 1
         self.has_template = self._tokenizer.chat_template is not None
-        self._args: dict[str, Any] = {}
+        today = datetime.fromisoformat(date) if date else datetime.now()
+        self._args: dict[str, Any] = {"strftime_now": today.strftime}  # transformers' own reads the clock
         turn_end_ids = self._turn_end_ids()
         self.stop_ids = frozenset(self._declared_stop_ids(folder, config or {}) | turn_end_ids)
         stops = {token: number for token, number in self.vocabulary.items() if number in self.stop_ids}
@@ -63,8 +66,9 @@ class ChatFormat:
     def for_set(self, config: DataConfig, key: str) -> "ChatFormat":
         """As a data block wants its prompts rendered."""
         own = copy.copy(self)
-        own.has_template, own._args = self.has_template and config.use_chat_template, config.chat_template_args
-        for name in own._args:
+        own.has_template = self.has_template and config.use_chat_template
+        own._args = self._args | config.chat_template_args
+        for name in config.chat_template_args:
             if not own.has_template or not re.search(rf"\b{re.escape(name)}\b", self.template_text):
                 reason = "the chat template does not use it" if own.has_template else "no chat template applies"
                 raise UserError(f"{key}.chat_template_args.{name} has no effect: {reason}")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from rlcore.config.rules import NOT_EMPTY, Rule, above, at_least, at_most, below, one_of, setting
@@ -11,6 +12,14 @@ _DEADLINE = above(0), at_most(500_000)  # below the timeout of a collective
 
 def _is_commit_entry(entry: str) -> bool:
     return bool(re.fullmatch(r".+@.+=[0-9a-f]{40}", entry))
+
+
+def _is_date(text: str) -> bool:
+    try:
+        datetime.fromisoformat(text)
+    except ValueError:
+        return False
+    return True
 
 
 @dataclass
@@ -111,5 +120,7 @@ class RunConfig:
     """The steps of which each rank writes a trace."""
     commits: list[str] = setting([], Rule(_is_commit_entry, "must each be NAME@REVISION=COMMIT, as a run saves them"))
     """The commit that each name on the Hub has led to. A run fills it in, and a resume keeps to it."""
+    date: str | None = setting(None, Rule(_is_date, "must be a date such as 2026-03-31, and may have a time"))
+    """What a chat template writes as today's date. A run fills it in at its start, and a resume keeps to it."""
     deadline: DeadlineConfig = field(default_factory=DeadlineConfig)
     """A call to the ranks that takes longer counts as a hang."""
