@@ -13,8 +13,9 @@ import numpy as np
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, first_line
 from rlcore.core.files import read_json
-from rlcore.core.imports import heavy_imports
 from rlcore.core.trajectory import TokenIds
+from rlcore.formats.tokenizer import load_tokenizer
+from rlcore.tasks.chat_dialect import PROBE, PROBE_QUESTION, PROBE_TOOL, Dialect, Tool, probe_call, probe_result
 
 Message = dict[str, Any]
 
@@ -34,34 +35,24 @@ class ChatFormat:
         date: str | None = None,
     ) -> None:
         """`config` is the model's, and `template` replaces the tokenizer's own. To the template, today is `date`."""
-        with heavy_imports():
-            from transformers import AutoTokenizer
-
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except Exception as error:  # each tokenizer back end has its own
-            if "trust_remote_code" in str(error):
-                raise UserError(
-                    f"the tokenizer in {folder} has code of its own; if you trust it, add model.trust_remote_code=true"
-                ) from None
-            raise UserError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        self._tokenizer = load_tokenizer(folder, trust_remote_code)
         self.template, self._tokenizer.chat_template = template, template or self._tokenizer.chat_template
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
-        ids = set(self.vocabulary.values())
-        if ids <= set(self._tokenizer.all_special_ids):  # without its files, transformers makes an empty tokenizer
-            raise UserError(f"{folder} has no tokenizer files")
-        self.vocab_size: int = max(ids) + 1
+        self.vocab_size: int = max(self.vocabulary.values()) + 1
         self.has_template = self._tokenizer.chat_template is not None
         today = datetime.fromisoformat(date) if date else datetime.now()
         self._args: dict[str, Any] = {"strftime_now": today.strftime}  # transformers' own reads the clock
         turn_end_ids = self._turn_end_ids()
-        self.stop_ids = frozenset(self._declared_stop_ids(folder, config or {}) | turn_end_ids)
+        self.dialect = Dialect.of(self._probe)
+        self.stop_ids = frozenset(self._declared_stop_ids(folder, config or {}) | turn_end_ids | self._call_end_ids())
         stops = {token: number for token, number in self.vocabulary.items() if number in self.stop_ids}
         self.any_stop = "|".join(map(re.escape, stops)) or "(?!)"
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self.special_token = re.compile("|".join(map(re.escape, special)) or "(?!)")
         closers = [token for token, number in stops.items() if number in turn_end_ids]
-        self._turn_end: str | None = next(iter(closers), self._tokenizer.eos_token or next(iter(stops), None))
+        # These end a reply, and a reply with calls, where the template writes no stop token after it.
+        self.turn_end: str | None = next(iter(closers), self._tokenizer.eos_token or next(iter(stops), None))
+        self.call_end = self._stop_before_results() or self.turn_end
 
     def for_set(self, config: DataConfig, key: str) -> "ChatFormat":
         """As a data block wants its prompts rendered."""
@@ -72,6 +63,8 @@ class ChatFormat:
             if not own.has_template or not re.search(rf"\b{re.escape(name)}\b", self.template_text):
                 reason = "the chat template does not use it" if own.has_template else "no chat template applies"
                 raise UserError(f"{key}.chat_template_args.{name} has no effect: {reason}")
+        if config.chat_template_args:
+            own.dialect = Dialect.of(own._probe)
         return own
 
     @property
@@ -82,14 +75,13 @@ class ChatFormat:
         """The text up to where the model's reply begins. Without a template, the messages are just joined."""
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
-        args = self._args | args
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **args))
+        return self._apply(messages, args | {"add_generation_prompt": True})
 
     def render_finished(self, messages: list[Message], /, **args: Any) -> str:
         """A chat that ends with a reply."""
         if not self.has_template:
             return self.render(messages[:-1]) + str(messages[-1]["content"])
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._args | args))
+        return self._apply(messages, args)
 
     def encode_part(self, text: str, **options: bool) -> TokenIds:
         """Text in the middle of a sequence. Alone, some tokenizers would put a space before it."""
@@ -111,9 +103,9 @@ class ChatFormat:
         quoted = len(re.findall(self.any_stop, content))
         if stops := list(re.finditer(self.any_stop, text))[quoted:]:
             return text[: stops[0].end()]
-        if self._turn_end is None:
+        if self.turn_end is None:
             raise UserError("the model has no EOS token with which a reply could end")
-        return text + self._turn_end
+        return text + self.turn_end
 
     def encode_reply(self, prompt: str, reply: str) -> tuple[TokenIds, TokenIds]:
         """The prompt's ids are those that generation would get, even where a token could span both texts."""
@@ -142,6 +134,39 @@ class ChatFormat:
     def decode(self, ids: TokenIds) -> str:
         """Special tokens stay: a reward may look for tags that are such tokens."""
         return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _apply(self, messages: list[Message], args: dict[str, Any]) -> str:
+        """Every chat goes through here, whether it comes from a row or from an episode."""
+        args = self._args | args
+        if args.get("tools"):
+            args["tools"] = self.dialect.tools(args["tools"])
+        return str(self._tokenizer.apply_chat_template(self.dialect.messages(messages), tokenize=False, **args))
+
+    def _probe(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        """The template's text for messages exactly as they are given, or "" if it does not take them."""
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._args | {"tools": tools}))
+        except Exception:  # a template can raise anything
+            return ""
+
+    def _call_end_ids(self) -> set[int]:
+        """The special token that ends a turn of one call, where a turn can have no second: GPT-OSS's <|call|>."""
+        message = probe_call()
+        message["tool_calls"] *= 2
+        calls = self._probe(self.dialect.messages([PROBE_QUESTION, message]), [PROBE_TOOL]).partition(PROBE)[2].rstrip()
+        if PROBE in calls:
+            return set()
+        added = self._tokenizer.added_tokens_decoder
+        return {number for number, token in added.items() if token.special and calls.endswith(token.content)}
+
+    def _stop_before_results(self) -> str | None:
+        """GLM ends a turn with the token that opens the next one, which after a call is <|observation|>."""
+        chat = self.dialect.messages([PROBE_QUESTION, probe_call(), probe_result()])
+        called, answered = self._probe(chat[:-1], [PROBE_TOOL]), self._probe(chat, [PROBE_TOOL])
+        found = (
+            re.match(self.any_stop, answered.removeprefix(called)) if called and answered.startswith(called) else None
+        )
+        return found[0] if found else None
 
     def _declared_stop_ids(self, folder: Path, config: dict[str, Any]) -> set[int]:
         declared, file = [self._tokenizer.eos_token_id], folder / "generation_config.json"
