@@ -13,7 +13,7 @@ from rlcore.core.trajectory import Group
 def shaped_batch(
     groups: Sequence[Group], config: AlgorithmConfig, max_new_tokens: int
 ) -> tuple[list[TrainGroup], list[float]]:
-    """The samples to train on, and the reward of each, by its key. A sample whose reward failed is left out."""
+    """The samples to train on, and the reward of each, by its key. A sample without a score is left out."""
     batch: list[TrainGroup] = []
     rewards: list[float] = []
     for group in groups:

@@ -56,7 +56,9 @@ class Attempt:
             source = Sources(parts, run.store, run.replay, self.folder, self.stop, cleanup).main()
             phases = parts.phases(run.algorithm, source)
             profiler = Profiler(workers, recipe.run.profile_steps, self.folder.path / "traces")
-            loop = Loop(phases, parts.learner, parts.evaluator(), checkpoints, self.folder, log, self.stop, profiler)
+            loop = Loop(
+                phases, parts.learner, parts.evaluator(), parts.floors, checkpoints, self.folder, log, self.stop, profiler
+            )
             if start.checkpoint:
                 loop.restore(read_groups(start.checkpoint.progress, start.checkpoint.folder))
             loop.run()

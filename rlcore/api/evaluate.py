@@ -46,6 +46,7 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
                 trainers, loaded = workers.subset(placed.placement.trainer_ranks), candidate.path
                 trainers.call_all(Worker.load_policy, sources[loaded]).result()
             parts.learner.sync_weights(candidate.step)
+            parts.floors.restore({})  # a model's figures must not depend on the models before it
             for name, run in parts.evaluator().sets.items():
                 sampling = data.eval_tasks[name].spec.sampling if name in data.eval_tasks else None
                 total = len(data.held_out[name]) * (sampling.samples if sampling else 1)

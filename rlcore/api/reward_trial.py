@@ -7,15 +7,14 @@ from statistics import fmean
 
 import numpy as np
 
-from rlcore.controller.failure_watch import described
 from rlcore.core.trajectory import Score
 from rlcore.monitor.console import say, warn
 from rlcore.tasks.data.rows import question_of
 from rlcore.tasks.data.tasks import Task, is_blank
 from rlcore.tasks.scoring.answers import is_text
 from rlcore.tasks.scoring.conventions import RewardInputs
+from rlcore.tasks.scoring.failures import Failure
 from rlcore.tasks.scoring.forms import FORMS
-from rlcore.tasks.scoring.function import Failure
 from rlcore.tasks.task_set import TaskSet
 
 _WRONG = "I do not know."
@@ -67,7 +66,7 @@ def _warn_of_text(own: TaskSet, tasks: list[Task]) -> None:
 
 def _report_failures(key: str, tasks: list[Task], outcomes: Outcomes, strict: bool) -> list[str]:
     failures = [
-        described(each, task.where) for task, each in zip(tasks, outcomes, strict=False) if isinstance(each, Failure)
+        each.described(task.where) for task, each in zip(tasks, outcomes, strict=False) if isinstance(each, Failure)
     ]
     if len(failures) == len(outcomes):
         return [f"{key}: every trial of the reward has failed; first {failures[0]}"]

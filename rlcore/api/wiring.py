@@ -15,6 +15,7 @@ from rlcore.controller.batches import AdvantageEstimation
 from rlcore.controller.engine_pool import EnginePool
 from rlcore.controller.engine_relay import EngineRelay
 from rlcore.controller.evaluation import Evaluator, SetResult, held_out_loss, sampled_reward
+from rlcore.controller.floors import Floors
 from rlcore.controller.guard import LogprobGuard, logprob_bound
 from rlcore.controller.learner import Learner
 from rlcore.controller.phases import Exploration, Phase, Reinforcement, Supervised
@@ -47,6 +48,7 @@ class Wiring:
     ) -> None:
         self.recipe, self.data, self._models = placed.recipe, data, remote_models(placed, workers)
         self._placed, self.meanwhile, placement = placed, meanwhile, placed.placement
+        self.floors = Floors()
         self._relay = EngineRelay(EnginePool(workers, placement)) if placement.replicas else None
         is_corrected = not self._relay and self.recipe.algorithm.behave_imp_weight_cap
         guard = LogprobGuard(math.inf if is_corrected else logprob_bound(self.recipe), only_warns=not self._relay)
@@ -58,7 +60,7 @@ class Wiring:
         if "reward" in self._models:
             learned = RewardModel(self._models["reward"], placed.models["reward"].chat, self.recipe.reward.model.weight)
         assert self._relay
-        return Rollouts(self.recipe, self._relay, learned, self.meanwhile)
+        return Rollouts(self.recipe, self._relay, learned, self.meanwhile, floors=self.floors)
 
     def phases(self, algorithm: Algorithm, source: Source) -> list[Phase]:
         steps = self.recipe.train.steps

@@ -6,7 +6,7 @@ from typing import Protocol
 from rlcore.buffer.records import Record
 from rlcore.core.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is the same, but its samples do not say how they have failed
 HEADER = "store"  # the first note
 
 
@@ -36,7 +36,7 @@ class Log(Protocol):
 
 def check_format(header: Record, name: str) -> None:
     """Before anything else is read: a later format may lay that out in any way."""
-    if (version := header.get("format")) != FORMAT_VERSION:
+    if (version := header.get("format")) not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"buffer.store={name} has format {version!r}; this rlcore reads {FORMAT_VERSION}, so upgrade it"
+            f"buffer.store={name} has format {version!r}; this rlcore reads up to {FORMAT_VERSION}, so upgrade it"
         )

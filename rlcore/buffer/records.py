@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from rlcore.core.trajectory import FinishReason, Group, Sample, Score, Trajectory
+from rlcore.core.trajectory import FailureKind, FinishReason, Group, Sample, Score, Trajectory
 
 Record = dict[str, Any]
 
@@ -46,6 +46,7 @@ def _sample_record(sample: Sample) -> Record:
         "response": sample.response,
         "reward": score.reward if score else None,
         "parts": score.parts if score else {},
+        "failure": sample.failure,
         "finish_reason": trajectory.finish_reason,
         "turns": sample.turns,
         "replica": trajectory.replica,
@@ -63,11 +64,16 @@ def _sample(record: Record) -> Sample:
         raise ValueError(f"a sample's {', '.join(kinds)} differ in length")
     if record["finish_reason"] not in get_args(FinishReason):
         raise ValueError(f"{record['finish_reason']!r:.40} is no finish_reason")
-    score = None
-    if record["reward"] is not None:
-        score = Score(_finite(record["reward"]), {name: _finite(value) for name, value in record["parts"].items()})
+    score, failure = None, record.get("failure")  # format 1 names no failure, and leaves out each sample that had one
+    if failure not in (None, *get_args(FailureKind)):
+        raise ValueError(f"{failure!r:.40} is no kind of failure")
+    if record["reward"] is None:
+        failure = "unavailable"
+    else:
+        parts = {name: value for name, value in record["parts"].items() if math.isfinite(value)}  # format 1 has NaNs
+        score = Score(_finite(record["reward"]), parts)
     trajectory = Trajectory(ids, mask, logprobs, versions, record["finish_reason"], int(record["replica"]))
-    return Sample(trajectory, str(record["response"]), score, int(record["turns"]))
+    return Sample(trajectory, str(record["response"]), score, int(record["turns"]), failure=failure)
 
 
 def _numbers(record: Record, name: str, kind: type) -> NDArray[Any]:

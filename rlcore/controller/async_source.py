@@ -9,6 +9,7 @@ from rlcore.buffer.admission import GroupQueue
 from rlcore.controller.draws import Draws
 from rlcore.controller.dynamic_sampling import GroupFilter
 from rlcore.controller.episodes import Episodes
+from rlcore.controller.failure_watch import Outcome
 from rlcore.controller.rollouts import Rollouts, warn_of_failures
 from rlcore.controller.source import Demand, State, Taken
 from rlcore.controller.witnesses import Witnesses
@@ -34,7 +35,7 @@ class AsyncSource:
         self._playing: dict[Work, Episodes] = {}
         self._restored: list[Group] = []
         self._dropped: list[Group] = []  # since the last step, like the next two
-        self._failures: list[str] = []
+        self._failures: list[Outcome] = []
         self._most_dropped = math.inf
 
     def take(self, demand: Demand, clock: Stopwatch) -> Taken:
@@ -55,7 +56,8 @@ class AsyncSource:
     def state(self) -> State:
         """A group with a failed sample is played again: the cause may be the very signal that has ended the run."""
         with self._lock:
-            whole = [group for group in self._queue.finished if all(each.score for each in group.samples)]
+            finished = self._queue.finished
+            whole = [group for group in finished if all(each.failure in (None, "limit") for each in group.samples)]
             return self._draws.state() | {"finished": self._restored + whole}
 
     def restore(self, state: State) -> None:

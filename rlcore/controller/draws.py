@@ -36,7 +36,7 @@ class Draws:
         for group in groups:
             draw = self._open.pop(group.draw)
             if rates := self.mix.orders[draw.set].pass_rates:
-                rates.note(draw.row, [each.score.passes(self.pass_score) for each in group.samples if each.score])
+                rates.note(draw.row, [each.passes(self.pass_score) for each in group.samples if each.score])
 
     def state(self) -> dict[str, Any]:
         return self.mix.state() | ({"open": sorted(self._open.values())} if self._open else {})

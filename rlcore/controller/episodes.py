@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from rlcore.config.schema import Recipe
 from rlcore.controller.engine_relay import EngineRelay
-from rlcore.controller.failure_watch import FailureWatch
+from rlcore.controller.failure_watch import FailureWatch, Outcome
 from rlcore.core.engine import Sampling, Stream
 from rlcore.core.trajectory import Score, TokenIds, Trajectory
 from rlcore.tasks.data.tasks import Task
 from rlcore.tasks.episodes.episode import EpisodeState
 from rlcore.tasks.episodes.play import play
-from rlcore.tasks.scoring.function import Failure, Value
+from rlcore.tasks.scoring.failures import Failure
+from rlcore.tasks.scoring.values import Value
 from rlcore.tasks.task_set import TaskSet, reward_inputs
 
 OnTurn = Callable[[TokenIds, Trajectory], None]  # gets what the model has read, and what it wrote
@@ -31,6 +32,10 @@ class Assignment(NamedTuple):
 class Played:
     episode: EpisodeState
     outcome: Score | Failure | None = None  # None in the end: only a reward model scores it
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.outcome if isinstance(self.outcome, Failure) else None
 
 
 class Episodes:
@@ -81,7 +86,7 @@ class Episodes:
             for played in unscored:
                 played.outcome = _without_reward(played.episode)
         for played in batch:
-            self._watch.note(own.spec.key, played.outcome, played.episode.task.where)
+            self._watch.note(Outcome(own.spec.key, played.episode.task.where, played.failure))
 
     async def _play(self, own: TaskSet, played: Played) -> None:
         async with self._room if own.spec.is_multi_turn else nullcontext():
@@ -94,11 +99,11 @@ class Episodes:
 def _without_reward(episode: EpisodeState) -> Failure:
     if not episode.limit_hit:
         return Failure("it returned no reward, and reward.name is not set", "the workflow")
-    return Failure(
-        f"{episode.limit_hit} ended it before it returned a reward. Leaving such episodes out flatters the model: "
-        "catch workflows.LimitReached, and return what they are worth",
-        "the workflow",
+    reason = (
+        f"{episode.limit_hit} ended it before it returned a reward. "
+        "To score such an episode yourself, catch workflows.LimitReached"
     )
+    return Failure(reason, "the workflow", "limit")
 
 
 async def _together(work: Iterable[Awaitable[None]]) -> None:

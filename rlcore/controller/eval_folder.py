@@ -17,7 +17,7 @@ from rlcore.core.version import __version__
 from rlcore.monitor.eval_table import Results
 from rlcore.monitor.metrics import for_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, a sample that had failed had no reward, and was in no figure of the reward
 
 
 @dataclass

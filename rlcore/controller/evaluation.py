@@ -11,7 +11,7 @@ from rlcore.controller.episodes import Assignment
 from rlcore.controller.failure_watch import RewardBroken
 from rlcore.controller.rollouts import Rollouts
 from rlcore.core.batch import mean_metrics
-from rlcore.core.trajectory import Group, Score
+from rlcore.core.trajectory import Group, Sample
 from rlcore.monitor.console import warn
 from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
 from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
@@ -61,16 +61,15 @@ class Evaluator:
                     if step == 0:  # no training is lost yet
                         raise
                     warn(f"the evaluation of {name} is skipped: {error}")
-                    own = {"reward_failures": error.failures}
+                    own = {"reward_failures": error.failures, "incomplete": 1}
             metrics |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
         return metrics | clock.metrics
 
 
 def sampled_reward(rollouts: Rollouts, own: TaskSet) -> SetResult:
     tasks = list(own.rows.items)
-    groups = rollouts.run(
-        [Assignment(draw, own, task) for draw, task in enumerate(tasks)], rollouts.new_watch(), Stopwatch()
-    )
+    watch = rollouts.new_watch(len(tasks) * own.spec.sampling.samples)
+    groups = rollouts.run([Assignment(draw, own, task) for draw, task in enumerate(tasks)], watch, Stopwatch())
     problems = zip(own.rows.identities, (group.variant for group in groups), strict=True)
     rows, by_source = list(map(Row, tasks, problems, groups)), defaultdict(list)
     for row in rows:
@@ -87,27 +86,27 @@ def held_out_loss(models: Models, objective: Literal["sft", "dpo"], examples: Ro
 
 
 def summary(rows: Sequence[Row], reply_format: str | None, pass_score: float) -> Metrics:
-    """A sample that has failed is counted as such, and is in no other figure of the reward."""
+    """A sample with the floor is in every figure. One that is left out is in none of the reward's."""
     samples = [sample for row in rows for sample in row.group.samples]
     metrics = sample_metrics([row.group for row in rows]) | {
         "rows": len(rows),
         "problems": len({row.problem for row in rows}),
+        "incomplete": int(not all(sample.score for sample in samples)),
     }
     if reply_format and "format_accuracy" not in metrics:
         metrics["format_accuracy"] = fmean(FORMS[reply_format].holds(sample.last_turn) for sample in samples)
-    scores: dict[Hashable, list[Score]] = defaultdict(list)
+    scored: dict[Hashable, list[Sample]] = defaultdict(list)
     for row in rows:
-        for score in filter(None, (sample.score for sample in row.group.samples)):
-            scores[row.problem].append(score)
-    if not scores:
+        for sample in (sample for sample in row.group.samples if sample.score):
+            scored[row.problem].append(sample)
+    if not scored:
         return metrics
-    metrics["reward_low"], metrics["reward_high"] = mean_interval(
-        [[each.reward for each in own] for own in scores.values()]
-    )
-    accuracies = [[each.parts["accuracy"] for each in own if "accuracy" in each.parts] for own in scores.values()]
+    scores = [[sample.score for sample in own if sample.score] for own in scored.values()]
+    metrics["reward_low"], metrics["reward_high"] = mean_interval([[each.reward for each in own] for own in scores])
+    accuracies = [[each.parts["accuracy"] for each in own if "accuracy" in each.parts] for own in scores]
     if any(accuracies):
         metrics["accuracy_low"], metrics["accuracy_high"] = share_interval(list(filter(None, accuracies)))
-    passed = [[float(each.passes(pass_score)) for each in own] for own in scores.values()]
+    passed = [[float(sample.passes(pass_score)) for sample in own] for own in scored.values()]
     fewest = min(Counter(row.problem for row in rows for _ in row.group.samples).values())
     return metrics | {
         f"pass@{k}": pass_at(k, passed) for k in sorted({fewest, *(2**power for power in range(fewest.bit_length()))})

@@ -1,11 +1,13 @@
 """Deciding when the failures of a reward or a workflow are no longer accidents."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from rlcore.core.errors import SourceFailed
-from rlcore.tasks.scoring.function import Failure
+from rlcore.tasks.scoring.failures import Failure
 
-MAX_FAILURES_IN_A_ROW = 64  # so that a reward that always hangs does not cost its deadline for a whole batch
+MAX_FAILURES_IN_A_ROW = 64
 WINDOW = 256
 
 
@@ -19,30 +21,60 @@ class RewardBroken(SourceFailed):
         self.failures = failures
 
 
-def described(failure: Failure, where: str) -> str:
-    return f"{failure.of} on {where}:\n{failure.reason}"
+class Outcome(NamedTuple):
+    set: str  # its key in the recipe
+    where: str  # the sample's row
+    failure: Failure | None
 
 
 class FailureWatch:
-    """Each set has a record of its own, across steps: one set's successes must not hide another's failures."""
+    """Each set has a record of its own, across steps: one set's successes must not hide another's failures.
 
-    def __init__(self, max_ratio: float) -> None:
-        self._max_ratio = max_ratio
-        self._recent: dict[str, deque[str | None]] = defaultdict(lambda: deque(maxlen=WINDOW))
+    A sample that has only hit a limit is no failure here.
+    """
 
-    def note(self, name: str, outcome: object, where: str) -> None:
-        recent = self._recent[name]
-        recent.append(described(outcome, where) if isinstance(outcome, Failure) else None)
+    def __init__(self, max_ratio: float, batch: int) -> None:
+        """`batch` is the number of samples in a step, or in an evaluation."""
+        self._max_ratio, self._batch = max_ratio, batch
+        self._as_they_end: dict[str, deque[str | None]] = defaultdict(lambda: deque(maxlen=WINDOW))
+        self._by_set: dict[str, deque[str | None]] = defaultdict(lambda: deque(maxlen=max(WINDOW, batch)))
+        self._last_batch: deque[str | None] = deque(maxlen=batch)
+
+    def note(self, outcome: Outcome) -> None:
+        """Call it as each sample ends. A judge that hangs or is down must not cost its waits for a whole batch.
+
+        Other failures wait for `judge`, because they come in runs: the replies that were cut off, say, all end last.
+        """
+        recent = self._as_they_end[outcome.set]
+        recent.append(_description(outcome, kinds=("timeout", "unavailable")))
         if recent[-1] is None:
             return
-        last, failures = list(recent)[-MAX_FAILURES_IN_A_ROW:], list(filter(None, recent))
+        last = list(recent)[-MAX_FAILURES_IN_A_ROW:]
         if len(last) == MAX_FAILURES_IN_A_ROW and all(last):
-            raise RewardBroken(
-                f"{MAX_FAILURES_IN_A_ROW} samples of {name} in a row have failed; first {last[0]}", len(failures)
-            )
-        if len(failures) > self._max_ratio * WINDOW:
+            raise RewardBroken(f"{len(last)} samples of {outcome.set} in a row have failed; first {last[0]}", len(last))
+        self._check_ratio(outcome.set, recent, WINDOW)
+
+    def judge(self, outcomes: Iterable[Outcome]) -> None:
+        """Call it with whole groups. A set is judged once it has had a batch's worth of samples, or `WINDOW`."""
+        for outcome in outcomes:
+            self._last_batch.append(_description(outcome, kinds=("error", "timeout", "unavailable")))
+            self._by_set[outcome.set].append(self._last_batch[-1])
+        if len(self._last_batch) == self._batch and all(self._last_batch):
+            raise RewardBroken(f"all {self._batch} sample(s) have failed; first {self._last_batch[0]}", self._batch)
+        for name, recent in self._by_set.items():
+            if len(recent) >= min(WINDOW, self._batch):
+                self._check_ratio(name, recent, len(recent))
+
+    def _check_ratio(self, name: str, recent: deque[str | None], count: int) -> None:
+        failures = list(filter(None, recent))
+        if len(failures) > self._max_ratio * count:
             raise RewardBroken(
                 f"{len(failures)} of the last {len(recent)} samples of {name} have failed, which is over "
                 f"reward.max_failure_ratio={self._max_ratio:g}; first {failures[0]}",
                 len(failures),
             )
+
+
+def _description(outcome: Outcome, kinds: tuple[str, ...]) -> str | None:
+    failure = outcome.failure
+    return failure.described(outcome.where) if failure and failure.kind in kinds else None

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from rlcore.controller.checkpoints import Checkpoints
 from rlcore.controller.evaluation import Evaluator
+from rlcore.controller.floors import Floors
 from rlcore.controller.learner import Learner
 from rlcore.controller.phases import Phase
 from rlcore.controller.profiling import Profiler
@@ -27,6 +28,7 @@ class Loop:
     phases: Sequence[Phase]
     learner: Learner
     evaluator: Evaluator
+    floors: Floors
     checkpoints: Checkpoints
     folder: RunFolder
     log: RunLog
@@ -39,6 +41,7 @@ class Loop:
 
     def restore(self, progress: State) -> None:
         self.learner.restore(progress["learner"])
+        self.floors.restore(progress.get("floors", {}))
         for phase, state in zip(self.phases, progress["phases"], strict=True):
             phase.restore(state)
         self._progress = self._progress_at(progress["step"])
@@ -111,6 +114,7 @@ class Loop:
         try:
             if step in (0, *self._ends) or self.evaluator.is_due(step):
                 metrics |= self.evaluator.run(step)
+                self._progress = self._progress | {"floors": self.floors.state()}  # held-out sets have theirs too
         finally:
             if metrics:
                 self.log.write_metrics(step, metrics)
@@ -127,4 +131,5 @@ class Loop:
                 self.learner.save_policy(new)
 
     def _progress_at(self, step: int) -> State:
-        return {"step": step, "learner": self.learner.state(), "phases": [phase.state() for phase in self.phases]}
+        phases = [phase.state() for phase in self.phases]
+        return {"step": step, "learner": self.learner.state(), "phases": phases, "floors": self.floors.state()}

@@ -1,6 +1,5 @@
 """A learned reward: a sequence classifier on Megatron reads each finished chat."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,7 +12,8 @@ from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.errors import first_line
 from rlcore.core.trajectory import TokenIds, Trajectory
 from rlcore.tasks.chat import ChatFormat, Message
-from rlcore.tasks.scoring.function import Failure
+from rlcore.tasks.scoring.failures import Failure
+from rlcore.tasks.scoring.values import MAX_REWARD
 
 
 @dataclass(frozen=True)
@@ -58,4 +58,4 @@ def _sharing(sequences: dict[int, TokenIds]) -> list[TrainGroup]:
 
 
 def _finite(score: float) -> float | Failure:
-    return score if math.isfinite(score) else Failure(f"the reward model's score is {score}")
+    return score if abs(score) <= MAX_REWARD else Failure(f"the reward model's score is {score}")

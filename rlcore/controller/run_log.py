@@ -85,6 +85,7 @@ def sample_record(group: Group, sample: Sample) -> dict[str, Any]:
         "response_ids": sample.trajectory.ids.tolist(),
         "finish_reason": sample.trajectory.finish_reason,
         "reward": sample.score.reward if sample.score else None,
+        **({"failure": sample.failure} if sample.failure else {}),
         **({} if group.task_set == "data" else {"set": group.task_set}),
         **({} if mask.all() else {"response_mask": mask.astype(int).tolist()}),
     }

@@ -51,8 +51,7 @@ class RolloutSource:
         self._watch = self.rollouts.new_watch()
 
     def take(self, demand: Demand, clock: Stopwatch) -> Taken:
-        whole_batch = self.rollouts.recipe.train.prompts_per_step
-        groups = self.rollouts.run(self.draws.assign(demand.groups), self._watch, clock, whole_batch)
+        groups = self.rollouts.run(self.draws.assign(demand.groups), self._watch, clock)
         self.draws.close(groups)
         return Taken(groups, groups, rollout_metrics(groups, groups))
 

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 TokenIds = NDArray[np.int32]
 TokenValues = NDArray[np.float32]
 FinishReason = Literal["stop", "length", "abort"]
+# Why a sample has no reward of its own. With "unavailable", the reply is not to blame, and the sample is left out.
+# With the others it gets the floor; "limit" means that a limit ended it, and that nothing scored it.
+FailureKind = Literal["error", "timeout", "limit", "unavailable"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Trajectory:
 class Score:
     reward: float
     parts: dict[str, float] = field(default_factory=dict)  # further numbers, which do not add to it
+    lacks_a_part: bool = field(default=False, compare=False)  # one of the reward's functions does not apply to it
 
     def passes(self, pass_score: float) -> bool:
         return self.parts["accuracy"] >= 1 if "accuracy" in self.parts else self.reward >= pass_score
@@ -42,9 +46,13 @@ class Score:
 class Sample:
     trajectory: Trajectory
     response: str  # the trajectory's text, with what a workflow has added
-    score: Score | None  # None when the reward or the workflow failed, and for a reply from the data
+    score: Score | None  # None for a sample that is left out, and for a reply from the data
     turns: int = 1
     last_turn: str = ""  # what the model wrote after the last observation
+    failure: FailureKind | None = None
+
+    def passes(self, pass_score: float) -> bool:
+        return self.score is not None and not self.failure and self.score.passes(pass_score)
 
 
 @dataclass(frozen=True)
@@ -66,5 +74,5 @@ class Group:
 
     @property
     def has_failed(self) -> bool:
-        """No sample has a reward."""
-        return not any(sample.score for sample in self.samples)
+        """There is nothing to train on: each sample is left out, or has failed before the model's first token."""
+        return not any(sample.score and sample.trajectory.mask.any() for sample in self.samples)

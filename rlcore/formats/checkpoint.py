@@ -14,7 +14,8 @@ from rlcore.core.files import write_json
 from rlcore.core.roles import Role
 from rlcore.core.version import __version__
 
-FORMAT_VERSION = 2  # 1 is the same without groups, open draws or a store
+# Format 2 lacks the floors, the kinds of failure and some fingerprints. Format 1 also lacks groups, draws and a store.
+FORMAT_VERSION = 3
 MANIFEST_FILE = "checkpoint.json"
 RECIPE_FILE = "recipe.yaml"
 INTERIM_FILE = "interim"  # marks one that was saved only by the clock; it is empty, and not in the manifest

@@ -69,14 +69,16 @@ class StepDisplay:
         if "time/step" in metrics:
             left = timedelta(seconds=round(self._seconds_per_step(step, metrics) * (self._steps - step)))
             name, key = ("reward", "rollout/reward") if "rollout/reward" in metrics else ("loss", "actor/loss")
-            status = f"{name} {metrics[key]:.3f}  {metrics['time/step']:.1f} s/step  {left} left"
+            status = f"{name} {metrics[key]:.3f}{_failures(metrics, 'rollout')}"
+            status += f"  {metrics['time/step']:.1f} s/step  {left} left"
             self._bar.update(self._task, completed=step, status=status)
             if self._bar.disable:
                 say(f"step {step}/{self._steps}  {status}")
         for name in dict.fromkeys(key.split("/")[1] for key in metrics if key.startswith("eval/")):
             for headline, form in _HEADLINES.items():
                 if (value := metrics.get(f"eval/{name}/{headline}")) is not None:
-                    say(f"step {step}/{self._steps}  eval {name}: {headline} {value:{form}}")
+                    score = f"{headline} {value:{form}}{_failures(metrics, f'eval/{name}')}"
+                    say(f"step {step}/{self._steps}  eval {name}: {score}")
                     break
 
     def _seconds_per_step(self, step: int, metrics: Metrics) -> float:
@@ -86,6 +88,15 @@ class StepDisplay:
             return metrics["time/step"]
         first, then = self._first_step
         return (time.monotonic() - then) / (step - first)
+
+
+def _failures(metrics: Metrics, prefix: str) -> str:
+    """What a reader must know beside a score, such as " (3 failed, incomplete)"."""
+    counts = {"failed": "reward_failures", "at a limit": "unscored_at_limit"}
+    notes = [f"{count:.0f} {label}" for label, name in counts.items() if (count := metrics.get(f"{prefix}/{name}"))]
+    if metrics.get(f"{prefix}/incomplete"):
+        notes.append("incomplete")
+    return f" ({', '.join(notes)})" if notes else ""
 
 
 @contextmanager

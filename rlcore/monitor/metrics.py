@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
@@ -27,9 +27,12 @@ class Stopwatch:
 def sample_metrics(groups: Sequence[Group]) -> Metrics:
     samples = [sample for group in groups for sample in group.samples]
     scores = [sample.score for sample in samples if sample.score]
+    failures = Counter(sample.failure for sample in samples)
     metrics = {
         "reward": fmean(score.reward for score in scores) if scores else math.nan,
-        "reward_failures": len(samples) - len(scores),
+        "reward_failures": failures["error"] + failures["timeout"] + failures["unavailable"],
+        "left_out": failures["unavailable"],
+        "unscored_at_limit": failures["limit"],
         "no_eos_ratio": fmean(sample.trajectory.finish_reason == "length" for sample in samples),
         "response_len": fmean(sample.trajectory.mask.sum() for sample in samples),
         "seq_len": token_count(groups) / len(samples),

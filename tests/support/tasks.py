@@ -52,9 +52,8 @@ def roll_out(recipe, engine, meanwhile=lambda: None):
     with data_of(recipe) as data:
         rollouts = Rollouts(recipe, EngineRelay(engine), None, meanwhile)
         tasks = [(own, task) for own in data.tasks.values() for task in own.rows.items]
-        return rollouts.run(
-            [Assignment(draw, *pair) for draw, pair in enumerate(tasks)], rollouts.new_watch(), Stopwatch()
-        )
+        watch = rollouts.new_watch(len(tasks) * recipe.algorithm.group_size)
+        return rollouts.run([Assignment(draw, *pair) for draw, pair in enumerate(tasks)], watch, Stopwatch())
 
 
 def marked(trajectory):

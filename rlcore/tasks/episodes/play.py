@@ -4,10 +4,10 @@ import asyncio
 from typing import Any
 
 from rlcore.config.schema.tasks import WorkflowConfig
-from rlcore.core.user_code import users_traceback
 from rlcore.tasks.episodes.episode import Episode, EpisodeState, LimitReached
 from rlcore.tasks.episodes.workflow import Workflow
-from rlcore.tasks.scoring.function import Failure, Result, checked_value
+from rlcore.tasks.scoring.failures import Failure
+from rlcore.tasks.scoring.values import Result, checked_value
 
 CLEANUP_SECONDS = 10.0  # for the `finally` blocks of a workflow that is cancelled
 _WORKFLOW = "the workflow"
@@ -21,7 +21,8 @@ async def play(workflow: Workflow, state: EpisodeState, config: WorkflowConfig) 
         while not running.done() and (left := config.timeout - state.own_seconds) > 0:
             await asyncio.wait([running], timeout=max(left, 0.1))
         if not running.done():
-            return Failure(f"it did not end within workflow.timeout={config.timeout:g} seconds of its own", _WORKFLOW)
+            reason = f"it did not end within workflow.timeout={config.timeout:g} seconds of its own"
+            return Failure(reason, _WORKFLOW, "timeout")
         return running.result()
     finally:
         state.is_over = True
@@ -37,9 +38,9 @@ async def _outcome(workflow: Workflow, state: EpisodeState, args: dict[str, Any]
         pass
     except BaseException as error:  # even SystemExit, which would end the event loop
         if not (isinstance(error, BaseExceptionGroup) and error.split(LimitReached)[1] is None):
-            return Failure(users_traceback(error), _WORKFLOW)
-    if not state.conversation.tokens.turns:
-        cause = f"its first observation filled {state.limit_hit}" if state.limit_hit else "it never awaited generate()"
-        return Failure(f"the model had no turn: {cause}", _WORKFLOW)
-    value = None if returned is None else checked_value(returned)
-    return Failure(value.reason, _WORKFLOW) if isinstance(value, Failure) else value
+            return Failure.raised(error, _WORKFLOW)
+    if state.conversation.tokens.turns:
+        return None if returned is None else checked_value(returned, of=_WORKFLOW)
+    if state.limit_hit:
+        return Failure(f"the model had no turn: its first observation filled {state.limit_hit}", _WORKFLOW, "limit")
+    return Failure("the model had no turn: it never awaited generate()", _WORKFLOW)

@@ -1,24 +1,18 @@
-"""Calling one reward function, and checking what it returns."""
+"""Calling one reward function with the arguments that it names."""
 
 import asyncio
 import functools
 import inspect
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, SupportsFloat
+from typing import Any, Literal, NamedTuple
 
 from rlcore.core.errors import UserError, first_line, suggest
-from rlcore.core.user_code import load_function, users_traceback
+from rlcore.core.user_code import load_function
 from rlcore.tasks.scoring.builtin import BUILTIN_REWARDS
 from rlcore.tasks.scoring.conventions import OWN, TRL, VERL, RewardInputs, batch_arguments, sample_arguments
-
-
-@dataclass(frozen=True)
-class Failure:
-    reason: str
-    of: str = "the reward"
+from rlcore.tasks.scoring.failures import Failure
+from rlcore.tasks.scoring.values import Result, Value, checked_value, value_of
 
 
 class Needs(NamedTuple):
@@ -26,14 +20,6 @@ class Needs(NamedTuple):
     answer: Literal["nothing", "anything", "comparable"] = "nothing"
     columns: tuple[str, ...] = ()
     whole_group: bool = False
-
-
-class Value(NamedTuple):
-    reward: float
-    parts: dict[str, float]  # further numbers, as in a `Score`
-
-
-Result = Value | Failure | None  # None: the function does not apply to the sample
 
 
 class RewardFunction:
@@ -79,11 +65,12 @@ class RewardFunction:
         try:
             return self._many(batch) if self.needs.whole_group else [self._one(inputs) for inputs in batch]
         except (Exception, asyncio.CancelledError) as error:
-            return [Failure(users_traceback(error))] * len(batch)
+            return [Failure.raised(error)] * len(batch)
 
     def _one(self, inputs: RewardInputs) -> Value:
         wanted = self._named.union(self._for_all * self._takes_all)
-        return value_of(self._call({name: own for name, own in sample_arguments(inputs).items() if name in wanted}))
+        returned = self._call({name: own for name, own in sample_arguments(inputs).items() if name in wanted})
+        return value_of(returned, has_extra_info=self._for_all is VERL)
 
     def _many(self, batch: Sequence[RewardInputs]) -> list[Result]:
         logged: dict[str, float] = {}
@@ -105,35 +92,3 @@ class RewardFunction:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for the life of the process, so that an HTTP client may keep its connections."""
     return asyncio.new_event_loop()
-
-
-def checked_value(result: Any, more_parts: dict[str, float] | None = None) -> Value | Failure:
-    try:
-        reward, parts = value_of(result)
-    except (TypeError, ValueError) as error:
-        return Failure(str(error))
-    return Value(reward, (more_parts or {}) | parts)
-
-
-def value_of(result: Any) -> Value:
-    if not isinstance(result, dict):
-        return Value(_finite(result, "the reward"), {})
-    numbers = {str(key): value for key, value in result.items() if _is_number(value)}
-    if "score" in result:
-        parts = {key: float(value) for key, value in numbers.items() if key != "score"}
-        as_verl_names_it = {"accuracy": parts["acc"]} if "acc" in parts else {}
-        return Value(_finite(result["score"], "the reward's score"), as_verl_names_it | parts)
-    if not numbers or any(value is None for value in result.values()):
-        raise TypeError(f"the reward returned {result!r:.200}; without a score, it must hold numbers and no None")
-    parts = {key: _finite(value, f"the reward's part {key!r}") for key, value in numbers.items()}
-    return Value(_finite(sum(parts.values()), "the reward"), parts)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, SupportsFloat) and not isinstance(value, str) and getattr(value, "ndim", 0) == 0
-
-
-def _finite(value: Any, what: str) -> float:
-    if not _is_number(value) or not math.isfinite(value):
-        raise ValueError(f"{what} is {value!r:.200}, not a finite number")
-    return float(value)

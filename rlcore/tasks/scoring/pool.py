@@ -10,8 +10,10 @@ from typing import Self
 from rlcore.config.schema.tasks import RewardConfig
 from rlcore.config.sets import RewardPart
 from rlcore.tasks.scoring.conventions import RewardInputs
-from rlcore.tasks.scoring.function import Failure, Needs, Result
+from rlcore.tasks.scoring.failures import Failure
+from rlcore.tasks.scoring.function import Needs
 from rlcore.tasks.scoring.process import Function, RewardProcess
+from rlcore.tasks.scoring.values import Result
 
 _PATIENCE_SECONDS = 0.5  # a call waits this long before it gets a new process, so a quick reward only ever has one
 
