@@ -14,7 +14,9 @@ from typing import Any
 
 from rlcore.core.errors import UserError
 from rlcore.tasks.scoring.conventions import RewardInputs
-from rlcore.tasks.scoring.function import Failure, Needs, Result
+from rlcore.tasks.scoring.failures import Failure
+from rlcore.tasks.scoring.function import Needs
+from rlcore.tasks.scoring.values import Result
 
 Function = tuple[str, str, dict[str, Any]]  # its block in the recipe, its name, and its arguments
 _IMPORT_SECONDS = 600.0  # a reward's file may load a model
@@ -63,7 +65,7 @@ class RewardProcess:
             if self._process is None:
                 self.start()
         except (UserError, OSError) as error:
-            return [Failure(f"its process could not be started: {error}")] * len(batch)
+            return [Failure(f"its process could not be started: {error}", kind="unavailable")] * len(batch)
         too_late = f"it did not return within reward.timeout={self._timeout:g} seconds"
         answer = self._ask((function, batch), self._timeout, too_late)
         return answer if isinstance(answer, list) else [answer] * len(batch)
@@ -86,7 +88,7 @@ class RewardProcess:
             meanwhile()  # a scheduler's SIGTERM reaches every process, and is not the reward's failure
             return Failure(f"it ended its process, with status {self._stop(grace=1)}")
         self._stop()
-        return Failure(too_late)
+        return Failure(too_late, kind="timeout")
 
     def _stop(self, grace: float = 0) -> int | None:
         if process := self._process:
