@@ -65,9 +65,9 @@ def weight_sync(history: History, recipe: Recipe) -> Symptom | None:
 
 def failing_reward(recipe: Recipe, since: int, evidence: str) -> Symptom:
     advice = (
-        "Such samples are left out, so the model learns nothing about them. The run's output has the first "
-        "traceback, and `rlcore check` tries the reward on the data. More time and retries help only a slow or "
-        "remote reward."
+        "Such samples count as wrong, even if they are right, or are left out after an outage. The run's output has "
+        "the first traceback, and `rlcore check` tries the reward on the data. More time and retries help only a "
+        "slow or remote reward."
     )
     reward = recipe.reward
     overrides: dict[str, object] = {"reward.timeout": min(4 * reward.timeout, 3600), "reward.retries": 3}
