@@ -118,7 +118,7 @@ class RewardConfig(RuleConfig):
     retry_seconds: float = setting(1.0, at_least(0), at_most(3600))
     """The wait before the first repeat; it doubles."""
     max_failure_ratio: float = setting(0.5, above(0), at_most(1))
-    """The run stops when a larger share of a set's last 256 samples has failed."""
+    """The run stops when a larger share of a set's recent samples has failed. Those that only hit a limit are fine."""
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
     """A learned reward."""
 
