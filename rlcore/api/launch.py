@@ -10,6 +10,7 @@ from rlcore.cluster.hardware import unusable_gpus
 from rlcore.cluster.launcher import Launcher
 from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
+from rlcore.cluster.watchdog import watched_rank
 from rlcore.cluster.world import joined_world
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
@@ -43,7 +44,7 @@ def on_the_controller(work: Callable[[], Result]) -> Result:
     """Under torchrun, every rank calls this, and gets rank 0's result."""
     if not started_by_torchrun():
         return work()
-    with joined_world():
+    with watched_rank(), joined_world():
         results: list[Any] = [None]
         if hosts_controller():
             results[0] = work()

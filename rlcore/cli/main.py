@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from rlcore.cli.parser import parse
+from rlcore.cluster.watchdog import watched_rank
 from rlcore.core.endings import run_to_its_end
 from rlcore.core.errors import UserError
 from rlcore.core.imports import heavy_imports
@@ -18,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # prompts and replies are printed in any locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    return run_to_its_end(lambda: _run(options)).status
+    with watched_rank():  # a rank may freeze while it imports, or while it reads the data
+        return run_to_its_end(lambda: _run(options)).status
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """Deadlines under torchrun, where the controller hangs with its rank, so that only a thread can end the wait.
 
-Rank 0 watches every call. Rank 1 watches rank 0, which could not report that it is itself stopped.
+Rank 0 watches every call. Rank 1 watches rank 0, whose threads cannot report that it hangs with the GIL.
+A frozen rank is found sooner, by its watchdog.
 """
 
 import os
@@ -9,11 +10,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from ipaddress import ip_address
 from typing import NoReturn
 
 from rlcore.cluster.call_phases import Deadline
 from rlcore.cluster.giving_up import give_up_with_other_nodes
+from rlcore.cluster.network import can_reach
 from rlcore.cluster.roll_call import REPLY_SECONDS, Contact, Reply, ask, describe_hang
 
 _TICK_SECONDS = 0.5  # ticks are counted, not the clock, so a job that is suspended as a whole misses no deadline
@@ -30,8 +31,7 @@ class HangWatch:
         self._contacts, self._closed = dict(enumerate(contacts)), threading.Event()
         self._call: _Wait | None = None
         self._last = first
-        # Node 0 may know itself only by a loopback address, which on another node would lead elsewhere.
-        if rank < 2 and len({ip_address(contacts[each].address).is_loopback for each in (0, rank)}) == 1:
+        if rank < 2 and can_reach(contacts[rank].address, contacts[0].address):
             threading.Thread(target=self._watch_rank_0 if rank else self._watch_calls, daemon=True).start()
 
     @contextmanager

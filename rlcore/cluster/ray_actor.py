@@ -44,13 +44,8 @@ class RankActor:
         return self._presence.contact
 
     def open_store(self) -> int:
-        address = self._presence.contact.address
-        listener = network.listen_on(address)
-        port: int = listener.getsockname()[1]
-        self._server = dist.TCPStore(
-            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return port
+        self._server = network.store_on(self._presence.contact.address)
+        return self._server.port
 
     def start(self, job: Job) -> None:
         with self._working_on("start"):

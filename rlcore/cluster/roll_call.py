@@ -1,11 +1,13 @@
 """Finding out where the ranks are when a deadline has passed.
 
-A rank that hangs cannot be reached through its launcher. So a thread in each one tells whoever connects to its port
-what the rank is doing. It reads nothing from the connection.
+A rank that hangs cannot be reached through its launcher. So a thread in each one listens on a port, and says what the
+rank is doing to a connection that begins with its secret. The secret is part of the rank's `Contact`, which only the
+launcher passes on.
 """
 
+import hmac
 import json
-import os
+import secrets
 import socket
 import sys
 import threading
@@ -18,6 +20,7 @@ from typing import NamedTuple
 
 from rlcore.cluster.call_phases import Deadline
 from rlcore.cluster.network import listen_on
+from rlcore.cluster.watchdog import this_process
 
 REPLY_SECONDS = 2.0
 _FRAMES = 12
@@ -26,6 +29,7 @@ _FRAMES = 12
 class Contact(NamedTuple):
     address: str
     port: int
+    secret: bytes
     process: str  # for messages
 
 
@@ -39,8 +43,7 @@ class Presence:
 
     def __init__(self, address: str) -> None:
         self._listener, self._thread, self._is_busy = listen_on(address), threading.get_ident(), False
-        process = f"process {os.getpid()} on {socket.gethostname()}"
-        self.contact = Contact(address, self._listener.getsockname()[1], process)
+        self.contact = Contact(address, self._listener.getsockname()[1], secrets.token_bytes(32), this_process())
         threading.Thread(target=self._serve, daemon=True).start()
 
     @contextmanager
@@ -58,7 +61,13 @@ class Presence:
 
     def _serve(self) -> None:
         while self._listener.fileno() >= 0:
-            with suppress(OSError), self._listener.accept()[0] as connection:
+            with suppress(OSError, RuntimeError):  # a thread for each, so that a silent stranger holds nobody up
+                threading.Thread(target=self._reply, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _reply(self, connection: socket.socket) -> None:
+        with suppress(OSError), connection, connection.makefile("rb") as stream:
+            connection.settimeout(REPLY_SECONDS)
+            if hmac.compare_digest(stream.read(len(self.contact.secret)), self.contact.secret):
                 stack = traceback.format_stack(sys._current_frames().get(self._thread), _FRAMES)
                 connection.sendall(json.dumps(Reply(self._is_busy, "".join(stack).rstrip())).encode())
 
@@ -67,6 +76,7 @@ def ask(contact: Contact) -> Reply:
     """A process that is gone refuses at once. That is no hang, and its launcher reports it."""
     try:
         with socket.create_connection(contact[:2], REPLY_SECONDS) as connection, connection.makefile() as stream:
+            connection.sendall(contact.secret)
             return Reply(*json.load(stream))
     except TimeoutError:
         return Reply(True, None)

@@ -15,9 +15,11 @@ from rlcore.cluster.giving_up import announce_giving_up, give_up_with_other_node
 from rlcore.cluster.hang_watch import HangWatch
 from rlcore.cluster.hosted_worker import HOSTED
 from rlcore.cluster.launcher import PeerLost, WorkerFactory, failures_named_after
+from rlcore.cluster.network import can_reach
 from rlcore.cluster.node_watch import watching_other_nodes
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.roll_call import Presence
+from rlcore.cluster.watchdog import Hub, Watchdog, watched_rank
 from rlcore.cluster.world import joined_world
 from rlcore.config.schema.running import DeadlineConfig
 from rlcore.core.errors import RankFailure, RunError, UserError
@@ -105,6 +107,14 @@ class TorchrunLauncher(WorkerGroup):
         self._worker = HOSTED.replace(factory, Seat(self._device, self._rank))
 
 
+def _link_watchdogs(own: Watchdog, address: str, group: dist.ProcessGroup) -> None:
+    is_first = dist.get_rank() == 0
+    hubs: list[Hub | None] = [own.listen(address) if is_first else None]
+    dist.broadcast_object_list(hubs, src=0, group=group)
+    if (hub := hubs[0]) and not is_first and can_reach(address, hub.address):
+        own.connect(hub)
+
+
 @contextmanager
 def torchrun_launcher(
     deadlines: DeadlineConfig | None = None, stop: StopRequest | None = None
@@ -114,13 +124,15 @@ def torchrun_launcher(
     Leaving it releases the last worker. A rank that fails just exits: that breaks its peers' collectives, and torchrun
     ends whoever is left.
     """
-    with joined_world() as (device, ranks_on_machine, local_rank, address):
+    with watched_rank() as watchdog, joined_world() as (device, ranks_on_machine, local_rank, address):
         rank, size, stopped = dist.get_rank(), dist.get_world_size(), None
         try:
             # A lone rank's errors stay untouched, for a debugger.
             with failures_named_after(rank) if size > 1 else nullcontext(), watching_other_nodes(ranks_on_machine):
                 settings = deadlines or DeadlineConfig(), stop or StopRequest()
                 with closing(TorchrunLauncher(device, ranks_on_machine, address, *settings)) as launcher:
+                    if watchdog and size > 1:
+                        _link_watchdogs(watchdog, address, launcher.control)
                     try:
                         yield launcher
                     except Stopped as error:  # between two calls, so the other ranks can leave in good order

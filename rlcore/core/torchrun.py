@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+_AGENTS = {"torchrun", "torch.distributed.run", "rlcore.cluster.torchrun"}
+
 
 def started_by_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
@@ -28,7 +30,7 @@ def restarting_agent() -> psutil.Process | None:
     """torchrun's own process, if it restarts failed ranks. A wrapper script may stand in between."""
     with suppress(psutil.Error):
         for parent in psutil.Process().parents() if max_restarts() else ():
-            if {"torchrun", "torch.distributed.run"} & {Path(word).name for word in parent.cmdline()[:4]}:
+            if _AGENTS & {Path(word).name for word in parent.cmdline()[:4]}:
                 return parent
     return None
 
