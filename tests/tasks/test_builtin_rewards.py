@@ -1,6 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from rlcore import rewards
+from rlcore.tasks.scoring import symbolic
 
 SOLUTION = "She has 2 * 617 = <<2*617=1234>>1,234 eggs.\n#### 1,234"
 
@@ -43,7 +46,7 @@ SOLUTION = "She has 2 * 617 = <<2*617=1234>>1,234 eggs.\n#### 1,234"
         ("#### Step 1\nAdd them.\nThe sum is 12", 12, 1),
         ("<think>Lyon?</think>\n\nParis", "Paris", 1),
         ("<think>\\boxed{3}?</think>\n\nIt is 4", 4, 1),
-        ("<think>It is 4</think>", 4, 1),
+        ("<think>It is 4</think>", 4, 0),
         (r"\boxed{\textbf{B}}", "B", 1),
         ("The answer is B) 12", "B", 1),
         ("The answer is A) B", "B", 0),
@@ -73,6 +76,117 @@ SOLUTION = "She has 2 * 617 = <<2*617=1234>>1,234 eggs.\n#### 1,234"
 )
 def test_math(response, answer, score):
     assert rewards.math(response=response, answer=answer) == score
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        ("#### 1. **Add**\nThen 3.\n#### 2. Multiply\nSo $\\boxed{12}$", 12, 2),
+        ("So $\\boxed{12}$\n#### 2. $x<0$\nNothing more.", 12, 2),
+        ("So $\\boxed{12}$\n#### (b) Check\n3 fits.", 12, 3),
+        ("#### 3\nNo, wait: \\boxed{4}", 4, 3),
+        ("\\boxed{3}\nNo, wait.\n#### 4", 4, 3),
+        ("<answer>3</answer> No, wait: \\boxed{4}", 4, 3),
+        ("\\boxed{3} No, wait: <answer>It is 4</answer>", 4, 3),
+        ("The final answer is $\\boxed{12}$. I hope it is correct.\nWait, no. It is $\\boxed{14}$.", 14, 12),
+        ("\\boxed{3} is too small.\n**Final Answer:** 4", 4, 3),
+        ("**Answer:**\n$$4$$\nIt took 3 steps.", 4, 3),
+        ("Answer: 4\\sqrt{7}", r"4\sqrt7", 4),
+        ("Answer: $(5, -2)$.", "(5,-2)", -2),
+        ("Answer: \\dfrac{7}{9}", r"\frac79", 9),
+        ("Answer: 2 + 3i", "3i+2", 2),
+        ("Answer: x^2 - 1", "(x-1)(x+1)", 1),
+        ("Answer: 2√3", r"\sqrt{12}", 2),
+        ("Answer: Evelyn", r"\text{Evelyn}", "Carla"),
+        ("Answer: (C)", r"\text{(C)}", "B"),
+        ("Answer: 90", r"90^\circ", 9),
+        ("Answer: Let us add 3 and 4.\nThat makes 7.", 7, 3),
+        ("To answer it, add 3 and 4 to get 7.", 7, 3),
+        ("The answer is 18, since 3 fits 6 times.", 18, 6),
+        ("\\boxed{12}. Let me check the answer: 12 - 4 = 8.", 12, 8),
+        ("\\boxed{12}, which I put in \\boxed{}.", 12, 1),
+        ("$x = \\boxed{1}$ or $x = \\boxed{2}$", "2, 1", 2),
+        ("$\\boxed{A}$ or $\\boxed{B}$", "A, B", "B"),
+        ("\\boxed{3} or maybe \\boxed{4}", "3, 4", 4),
+        ("Answer: 3 or 4", "3, 4", 4),
+        ("The answer is 3 or 4.", "3, 4", 3),
+        ("\\boxed{12}\n\\boxed{12}", 12, 1),
+        ("\\boxed{\\{1, 2\\}}", r"\{2,1\}", 2),
+        ("\\boxed 5", 5, 6),
+        ("\\boxed{yx}", "xy", "xz"),
+        ("\\boxed{ab - c}", "ab-c", "ab"),
+        ("\\boxed{act}", "act", "cat"),
+        ("\\boxed{9}", "9 (apples)", "19 (apples)"),
+        ("\\boxed{0.75}", "3/4 (cup)", "3 (cups)"),
+        ("\\boxed{5}", "5 (m)", "5(x)"),
+        ("\\boxed{18 dollars}", 18, 1),
+        ("\\boxed{8.7 \\times 10^{8}}", "8.7e8", "8.7e7"),
+        ("\\boxed{1.6 \\times 10^{-19}}", "1.6e-19", "3.2e-19"),
+        ("\\boxed{2^{-99}}", r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}"),
+        ("\\boxed{10\\%}", 10, 11),
+        ("\\boxed{5!}", 120, 5),
+        ("\\boxed{[1, 2)}", "[1,2)", "(1, 2)"),
+        (
+            "\\boxed{\\frac{1}{10}\\begin{bmatrix}1&0\\\\3&9\\end{bmatrix}}",
+            r"\frac{1}{10}\begin{bmatrix}1&0\\3&9\end{bmatrix}",
+            1,
+        ),
+    ],
+)
+def test_only_the_final_answer_is_graded(response, right, wrong):
+    assert (rewards.math(response, right), rewards.math(response, wrong)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "<think>3 boxes of 4, so 12. But we also",
+        "<think>Maybe \\boxed{12}? No, let me",
+        "<think>Hm.</think>\\boxed{12}<think>Or else",
+        "\\boxed{12}. No, it is \\boxed{1",
+    ],
+)
+def test_a_reply_that_was_cut_off_has_no_answer(response):
+    assert rewards.math(response, 12) == rewards.partial_accuracy(response, 12) == 0
+
+
+def test_a_hedge_between_letters_is_wrong():
+    replies = ["The answer is A or B", "The answer is B) 12 or C) 13", "Answer: B, C", "\\boxed{A}\n\\boxed{B}"]
+    assert [rewards.math(reply, "B") for reply in replies] == [0] * 4
+
+
+LONG = 100_000
+RUNAWAY = {
+    "tower": r"\boxed{10^{10^{10}}}",
+    "bare tower": "It is 9^9^9^9",
+    "factorial": r"\boxed{1000000!}",
+    "fractions": r"\boxed{" + r"\frac{1}{1+" * 150 + "x" + "}" * 151,
+    "brackets": r"\boxed{" + "(" * 900 + "1" + ")" * 900 + "}",
+    "digits": "#### " + "9" * LONG,
+    "surrogate": "\\boxed{\ud800}",
+    **{
+        repr(piece): "1 " + piece * LONG + "x"
+        for piece in [" ", "$", "#", "\n", "{", "1 ", "\\", "#### ", "Answer: ", "a"]
+    },
+    "boxes": r"\boxed{" * LONG + "1" + "}" * LONG,
+}
+
+
+@pytest.mark.parametrize("name", RUNAWAY)
+def test_a_runaway_reply_is_decided(name):
+    assert rewards.math(RUNAWAY[name], [r"\frac{1}{7}", "B"]) == 0
+
+
+def test_a_comparison_that_runs_out_of_time_spoils_no_other_in_any_thread():
+    replies = [r"\boxed{x+10^{10^{10}}}", *[r"\boxed{1+x}", r"\boxed{2+x}"] * 4]
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(lambda reply: rewards.math(reply, "x+1"), replies)) == [0, *[1, 0] * 4]
+
+
+def test_a_helper_that_was_killed_costs_no_reward():
+    assert rewards.math(r"\boxed{1+x}", "x+1") == 1
+    symbolic._idle[-1].kill()
+    assert rewards.math(r"\boxed{1+x}", "x+1") == 1
 
 
 @pytest.mark.parametrize(
@@ -128,7 +242,8 @@ def test_gsm8k_strict(response, score):
 )
 def test_format(response, score):
     assert rewards.format(response) == score
-    assert (rewards.math(response, 5), rewards.math(response, 5, tags=True)) == (1, 1 + score)
+    right = not response.endswith("</think>")
+    assert (rewards.math(response, 5), rewards.math(response, 5, tags=True)) == (right, right + score)
 
 
 def test_length_penalty():

@@ -1,111 +1,130 @@
-"""Finding the final result in a reply or a worked solution, and comparing two results."""
+"""Comparing a reply's final answer with reference answers: as text, as plain numbers, or as maths."""
 
-import logging
-import math
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
 
-_NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d{1,3})?")
-_HEADING = re.compile(r"\**(\d+[.)] )?[^\W\d]{2}")  # in Markdown, "#### Step 1" and "#### 2. Add" are no results
+from rlcore.tasks.scoring import symbolic
+from rlcore.tasks.scoring.final_answer import (
+    MAX_ANSWER_CHARACTERS,
+    Answer,
+    final_answer,
+    is_result,
+    is_sentence,
+    without_unit,
+)
+from rlcore.tasks.scoring.symbolic_process import NEAR, decimals_for
+
+_NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d{1,3})?", re.ASCII)
 # As maths, a word is a product of letters, a date a difference and a time a ratio.
 _NOT_MATHS = re.compile(
     r"(?!pi$|inf$)[^\W\d]{2}[\w\s,.:'!?-]*|[A-Z]|\d+([-/.])\d+\1\d+|\d\d?:[0-5]\d(:\d\d)?( ?[aApP][mM])?"
 )
+_VARIABLES = re.compile(r"(?!no$)[a-z]{1,3}( ?- ?\d*[a-z]{0,3})*")
 _SENTENCE = re.compile(rf"\S+ .* \$?({_NUMBER.pattern})( [a-z]+)*\.")  # that ends with its result
-_WITH_UNIT = re.compile(rf"({_NUMBER.pattern})( (?!(pi|hundred|thousand|[a-z]+illion)\b)[a-z]{{3,}})+\.?")
-_CHOICE = re.compile(r"([A-Z])[).:]\**\s.*", re.DOTALL)  # B) twelve
+_CHOICE = re.compile(r"([A-Z])[).:]\**\s(?!.*\b(or|and) \(?[A-Z]\b).*")  # B) twelve
+_ANNOUNCEMENT = re.compile(r"(?i)answer(?: is:?|\**:)\**\s*|#{4,}+")
+_TEXT_COMMAND = re.compile(r"\\(?:text[a-z]*|math(?:rm|bf|it)|mbox) ?\{([^{}]*)\}")
+_PROSE = re.compile(r"\n|[.:] |(?<![\\\w])[a-zA-Z]{2} ")
+_DELIMITERS = re.compile(r"(?<!\\)(\$|\\[()\[\]])")
 _BARE_PI = re.compile(r"(?<![\\a-zA-Z])pi\b|π")
+_BARE_ROOT = re.compile(r"(?:(?<!\\)sqrt|√) ?(?:\(([^()]*)\)|(\d+))")
 _UNSPACED_SCRIPTS = re.compile(r"[\u3000-\u9fff\uac00-\ud7af]+")  # math-verify finds no number that touches a letter
 
 
-def same_result(response: str, answer: str) -> bool:
-    from math_verify import verify
-
-    result, truth = _marked_result(response), _truth(answer)
-    if _NOT_MATHS.fullmatch(truth):
-        stated = _stated(result)
-        return (_CHOICE.sub(r"\1", stated) if len(truth) == 1 else stated).casefold() == truth.casefold()
-    if result == truth:
-        return True
-    wanted = _parse_truth(truth)
-    return bool(verify(wanted, _parse_result(result), float_rounding=_decimals(wanted), timeout_seconds=None))
-
-
-def is_near(response: str, answer: str) -> bool:
-    """Both results are numbers, and the response's lies within a tenth of the answer."""
-    if is_text(answer):
+def is_right(response: str, references: Sequence[str], *, or_near: bool = False) -> bool:
+    """With `or_near`, a number within a tenth of a reference is right too."""
+    given, undecided = final_answer(response), []
+    if not given.text:
         return False
-    wanted, given = _number(_parse_truth(_truth(answer))), _number(_parse_result(_marked_result(response)))
-    return wanted is not None and given is not None and abs(given - wanted) <= abs(wanted) / 10
+    number = _plain_number(given)
+    for wanted in map(_reference, references):
+        if wanted.text and _same_words(given, wanted):
+            return True
+        if _is_text(wanted):
+            continue
+        if number is None or (truth := _plain_number(wanted)) is None:
+            undecided.append(_for_math_verify(wanted))
+        elif _same_number(number, truth) or (or_near and abs(number - truth) <= abs(truth) * NEAR):
+            return True
+    if not undecided or (given.is_marked and len(given.text) > MAX_ANSWER_CHARACTERS):
+        return False
+    return symbolic.equals_any(_for_math_verify(given), undecided, or_near)
 
 
-def is_text(answer: str) -> bool:
-    """It is compared as text, and not as maths."""
-    return bool(_NOT_MATHS.fullmatch(_truth(answer)))
+def is_text(reference: str) -> bool:
+    """Whether it is compared as text only, and not as maths."""
+    return _is_text(_reference(reference))
 
 
-def _truth(answer: str) -> str:
-    truth = _marked_result(answer)
-    if _NOT_MATHS.fullmatch(truth):
-        truth = sentence[1] if (sentence := _SENTENCE.fullmatch(truth)) else _stated(truth)
-    return quantity[1] if (quantity := _WITH_UNIT.fullmatch(truth)) else truth
+def _is_text(wanted: Answer) -> bool:
+    text = _TEXT_COMMAND.sub(r"\1", wanted.text).strip()
+    # Products of variables are written in the alphabet's order, as in `xy`, and words seldom are.
+    if _VARIABLES.fullmatch(wanted.text) and all(list(run) == sorted(run) for run in re.findall("[a-z]+", text)):
+        return False
+    return bool(_NOT_MATHS.fullmatch(re.sub(r"^\(([A-Z])\)$", r"\1", text)))
 
 
-def _decimals(wanted: list[Any]) -> int:
-    """math-verify compares six, by which all small numbers are equal."""
-    size = _number(wanted)
-    return 6 if size is None else 6 + max(0, -math.floor(math.log10(abs(size) or 1e-9)) - 3)
+def _reference(reference: str) -> Answer:
+    text, is_marked = final_answer(reference)
+    if not is_marked and _NOT_MATHS.fullmatch(text) and (sentence := _SENTENCE.fullmatch(text)):
+        return Answer(sentence[1], is_marked=True)
+    if not is_marked and "####" in text:
+        text = _words(Answer(text, is_marked))
+    return Answer(text, is_marked or not (is_sentence(text) or "\n" in text))  # a bare answer needs no mark
 
 
-def _number(parsed: list[Any]) -> Fraction | None:
-    try:
-        return Fraction(f"{float(parsed[0]):.15g}")  # in decimals, so that 1.1 is exactly a tenth from 1
-    except (IndexError, TypeError, ValueError, OverflowError):
+def _same_words(given: Answer, wanted: Answer) -> bool:
+    if given.text == wanted.text:
+        return True
+    truth, stated = _words(wanted), _words(given)
+    if not (_is_text(wanted) or truth.isalpha()):  # a formula would have lost its brackets or its factorial sign
+        return False
+    return (_CHOICE.sub(r"\1", stated) if len(truth) == 1 else stated).casefold() == truth.casefold()
+
+
+def _words(answer: Answer) -> str:
+    """Without the punctuation around them. If they are not marked, the line that follows the last "answer is"."""
+    text = answer.text
+    if not answer.is_marked and len(pieces := _ANNOUNCEMENT.split(text.rstrip("#\n "))) > 1:
+        text = pieces[-1].strip().partition("\n")[0]
+    for _ in range(2):  # as in \text{\textbf{B}}
+        text = _TEXT_COMMAND.sub(r"\1", text[:MAX_ANSWER_CHARACTERS])
+    return _DELIMITERS.sub("", text).strip(" \n.:!*()\"'")
+
+
+def _formula(answer: Answer) -> str | None:
+    """The answer as bare LaTeX, or None if it stands in a sentence."""
+    if len(answer.text) > MAX_ANSWER_CHARACTERS or is_sentence(answer.text):
         return None
+    if not answer.is_marked and (_PROSE.search(answer.text) or not is_result(answer.text)):
+        return None
+    return without_unit(_DELIMITERS.sub("", answer.text).strip(" \n*").removesuffix(".").strip(" *"))
 
 
-def _marked_result(text: str) -> str:
-    """After the thinking: what the last <answer> block holds, or the last #### line; else all of the text."""
-    text = (text.rpartition("</think>")[2].strip() or text).replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r"-\\?\$(?=\d)", "-", text).strip().rstrip("#").strip() or text
-    if blocks := re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL):
-        text = blocks[-1].strip()
-    if "####" in text:
-        line = text.rpartition("####")[2].strip().partition("\n")[0].strip()
-        if not _HEADING.match(line) or (text.endswith(line) and r"\boxed" not in text):
-            return re.sub(r"^<(.+)>$", r"\1", line)
-    return text
+def _plain_number(answer: Answer) -> Fraction | None:
+    formula = _formula(answer) or ""
+    return Fraction(Decimal(formula.replace(",", ""))) if _NUMBER.fullmatch(formula) else None
 
 
-def _stated(text: str) -> str:
-    """The words in the last box, or after the last "answer is", without the punctuation around them."""
-    boxes = re.findall(r"\\boxed\{(?:\\(?:text|math)[a-z]*\{)*([^{}]*)", text)
-    words = boxes[-1] if boxes else re.split(r"(?i)answer(?: is|:)", text)[-1]
-    return words.strip(" \n.:!*()\"'")
+def _same_number(given: Fraction, wanted: Fraction) -> bool:
+    decimals = decimals_for(wanted)
+    return round(given, decimals) == round(wanted, decimals)
 
 
-def _parse(text: str) -> list[Any]:
-    from math_verify import parse
-
-    # math-verify's own time limits use signals, and count a slow check as a wrong answer. The caller has a deadline.
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    return list(parse(_UNSPACED_SCRIPTS.sub(r" \g<0> ", _BARE_PI.sub(r"\\pi ", text)), parsing_timeout=None))
-
-
-def _parse_result(result: str) -> list[Any]:
-    """Outside LaTeX's delimiters, math-verify would read `2pi` or `2x+1` as a number."""
-    if _NUMBER.fullmatch(result):
-        return _parse_truth(result)
-    words = re.sub(r"\\[a-zA-Z]+", "", _BARE_PI.sub("", result))
-    is_formula = re.search(r"[a-zπ]", result) and re.fullmatch(r"[\w\\{}()^+*/. -]+", result) and words.isascii()
-    return (is_formula and not re.search(r"[a-zA-Z]{2}", words) and _parse(f"${result}$")) or _parse(result)
-
-
-def _parse_truth(truth: str) -> list[Any]:
-    if _NUMBER.fullmatch(truth):
-        return _parse(f"{Decimal(truth.replace(',', '')):f}")
-    # A bare answer such as \frac{1}{2} or x+1 is LaTeX without its delimiters; a worked solution is prose.
-    is_prose = "$" in truth.replace(r"\$", "") or r"\boxed" in truth or re.search(r"[a-zA-Z]{3} [a-zA-Z]{2}", truth)
-    return _parse(truth if is_prose else f"${truth}$")
+def _for_math_verify(answer: Answer) -> str:
+    """math-verify has its own ideas of where an answer stands. It is given a text in which they agree with ours."""
+    formula = _formula(answer)
+    if formula and _NUMBER.fullmatch(formula):
+        return f"{Decimal(formula.replace(',', '')):f}"
+    text = _BARE_ROOT.sub(r"\\sqrt{\1\2}", _BARE_PI.sub(r"\\pi ", formula or answer.text))
+    if formula:
+        text = re.sub(r",? (and|or) ", ", ", text.replace("\n", " "))
+        return "$" + re.sub(r"([-+*/=]) ", r"\1", text) + "$"  # after a space, the `c` of `ab - c` would be a unit
+    start, pieces = "", _ANNOUNCEMENT.split(text)
+    if len(pieces) > 1 and re.match(r"[-\d$\\(]", pieces[-1]):
+        start, text = "answer: ", pieces[-1][:MAX_ANSWER_CHARACTERS]
+    text = re.sub(r"(?i)answer|\\boxed", "result", text[-MAX_ANSWER_CHARACTERS:])
+    text = re.sub(r"(?<![\d.$])(-?\d[\d./]{0,20}) or (-?\d[\d/]{0,20}(?:\.\d+)?)", r"$\1, \2$", text)  # a hedge
+    return start + _UNSPACED_SCRIPTS.sub(r" \g<0> ", text)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlcore.tasks.scoring.answers import is_near, same_result
+from rlcore.tasks.scoring.answers import is_right
 from rlcore.tasks.scoring.forms import has_tags, hashed_number
 
 
@@ -14,12 +14,12 @@ def exact(response: str, answer: Any) -> float:
 
 def accuracy(response: str, answer: Any) -> float:
     """1 if the response's final result equals the answer: mathematically, or as text for words and dates; else 0."""
-    return float(any(same_result(response, truth) for truth in _answers(answer)))
+    return float(is_right(response, _answers(answer)))
 
 
 def partial_accuracy(response: str, answer: Any) -> float:
     """1 if the response's final result is right, or a number within 10% of the answer; else 0."""
-    return float(any(is_near(response, truth) or same_result(response, truth) for truth in _answers(answer)))
+    return float(is_right(response, _answers(answer), or_near=True))
 
 
 def gsm8k_strict(response: str, answer: Any) -> float:

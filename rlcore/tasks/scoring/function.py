@@ -57,7 +57,7 @@ class RewardFunction:
             self.needs = Needs("comparable" if is_builtin else "anything")
         if is_builtin:  # so that its imports do not count against the first deadline, and bad arguments show now
             try:
-                self._one(RewardInputs("", "1.0", "1", {}, [], "stop"))
+                self._one(RewardInputs("", "2/2", "1", {}, [], "stop"))
             except (TypeError, ValueError) as error:
                 raise UserError(f"{key}.args do not fit {name}: {first_line(error)}") from None
 
