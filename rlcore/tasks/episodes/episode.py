@@ -4,13 +4,14 @@ import copy
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rlcore.core.engine import Sampling, Stream
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 from rlcore.tasks.data.rows import question_of
 from rlcore.tasks.data.tasks import Task
+from rlcore.tasks.episodes import thoughts
 from rlcore.tasks.episodes.conversation import Conversation
 from rlcore.tasks.episodes.tool_format import ToolCall, ToolFormat
 
@@ -28,12 +29,12 @@ class LimitReached(BaseException):
 class Reply:
     text: str  # without the token that ended it, but with a stop string
     finish_reason: str  # "stop" or "length"
-    _format: ToolFormat = field(repr=False)
+    _read_calls: Callable[[], list[ToolCall]] = field(repr=False, compare=False)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """The well-formed calls in the text, in the model's own format."""
-        return self._format.calls_in(self.text)
+        """The well-formed calls in the text, in the model's own format. A call inside a thought is none."""
+        return self._read_calls()
 
 
 @dataclass
@@ -52,6 +53,9 @@ class EpisodeState:
     limit_hit: str | None = None
     has_read: set[str] = field(default_factory=set)  # of "seed" and "row", which can make one prompt many problems
     is_over: bool = False
+    last_reply: Reply | None = None
+    results: int = 0  # how many results of tools the workflow has added
+    results_before_reply: int = 0
     _own_seconds: float = 0.0
     _own_since: float | None = None  # None while the model writes
 
@@ -88,7 +92,17 @@ class EpisodeState:
             turn = await self.generate(tokens.ids, sampling, self.stream._replace(turn=len(tokens.turns)))
         finally:
             self._own_since = time.monotonic()
-        return Reply(self.conversation.add_turn(turn), turn.finish_reason, self.tool_format)
+        # The turn may go on with a thought that an earlier one has opened.
+        was_thinking = self.conversation.is_thinking
+        text = self.conversation.add_turn(turn)
+        calls = partial(self.tool_format.calls_in, thoughts.OPEN * was_thinking + text, self.task.tools, self.results)
+        self.last_reply, self.results_before_reply = Reply(text, turn.finish_reason, calls), self.results
+        return self.last_reply
+
+    def next_unanswered_call(self) -> ToolCall | None:
+        """Of the last reply, if its calls are answered in their order."""
+        calls = self.last_reply.tool_calls if self.last_reply and self.tool_format.syntax else []
+        return next(iter(calls[self.results - self.results_before_reply :]), None)
 
 
 class Episode:
@@ -149,15 +163,23 @@ class Episode:
     def add_message(self, role: str, content: str, **fields: Any) -> None:
         """End the model's turn, and add a message as the chat template writes it."""
         self._state.check_is_free()
-        self._conversation.add_message({"role": role, "content": _text(content), **fields})
+        message = {"role": role, "content": _text(content), **fields}
+        if role == "tool":  # some templates write which call a result answers
+            if (call := self._state.next_unanswered_call()) and call.id:
+                message = {"name": _text(call.name), "tool_call_id": call.id} | message
+            self._state.results += 1
+        self._conversation.add_message(message)
 
     def add_tool_result(self, call: ToolCall, result: str) -> None:
         """Answer a call in the form that the model expects."""
-        self._state.check_is_free()
-        self._conversation.add_message(self._state.tool_format.result_message(call, _text(result)))
+        state = self._state
+        state.check_is_free()
+        message = state.tool_format.result_message(replace(call, name=_text(call.name)), _text(result), state.results)
+        self._conversation.add_result(message)
+        state.results += 1
 
     def add_text(self, text: str) -> None:
-        """Add text as it is, within the model's turn. Special tokens in it count as such."""
+        """Add text to the model's turn; if that has ended, the text begins the next. Special tokens count as such."""
         self._state.check_is_free()
         self._conversation.add_text(_text(text))
 

@@ -3,48 +3,68 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from rlcore.tasks.chat import ChatFormat, Message
+from rlcore.tasks.chat import ChatFormat, Message, opened_thought
+from rlcore.tasks.episodes import call_syntax, thoughts
+from rlcore.tasks.episodes.call_syntax import CallSyntax, ToolCall
+
+__all__ = ["ToolCall", "ToolFormat", "call_id", "calling"]
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_PROBE = "rlcore_probe"
+_PROBE = ToolCall("rlcore_probe", {"x": "y"})
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": _PROBE.name, "description": "x", "parameters": _PARAMETERS}}]
+_QUESTION: Message = {"role": "user", "content": "question"}
+# For a template that writes no calls itself, these show which form its instructions ask for.
+_MENTIONS = {
+    "<function=": call_syntax.FUNCTION_TAGS,
+    "<arg_key>": call_syntax.KEY_VALUE_TAGS,
+    _OPEN: call_syntax.TOOL_CALL_JSON,
+}
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any]
+def call_id(number: int) -> str:
+    """Mistral's templates refuse any id that is not nine letters or digits."""
+    return f"call{number % 100_000:05d}"
+
+
+def calling(calls: list[ToolCall]) -> Message:
+    """A reply that consists of these calls, as a chat template takes it."""
+    listed = [
+        {"type": "function", "id": call.id or call_id(at), "function": {"name": call.name, "arguments": call.arguments}}
+        for at, call in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed}
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A template that knows no tools gets the widespread <tool_call> form, explained in the system message."""
+    """A template that does not list tools gets the widespread <tool_call> form, explained in the system message."""
 
-    is_native: bool = False
-    marker: str | None = _OPEN  # what precedes a call's JSON; None if its calls are no JSON
+    is_native: bool = False  # the template lists the tools
+    syntax: CallSyntax | None = None  # the template's own, if rlcore can read it; DeepSeek's has one but lists no tools
+    has_tool_role: bool = False
 
     @classmethod
     def of(cls, chat: ChatFormat) -> "ToolFormat":
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tools = [{"type": "function", "function": {"name": _PROBE, "description": "x", "parameters": parameters}}]
-        call = {"type": "function", "id": "call00000", "function": {"name": _PROBE, "arguments": {"x": "y"}}}
-        question: list[Message] = [{"role": "user", "content": "question"}]
-        prompt = reply = ""
+        call = calling([_PROBE])
+        result = {"role": "tool", "name": _PROBE.name, "tool_call_id": call_id(0), "content": "rlcore_result"}
+        prompt = reply = answered = ""
         with suppress(Exception):  # a template can raise anything
-            prompt = chat.render(question, tools=tools)
-            text = chat.render_finished(
-                [*question, {"role": "assistant", "content": "", "tool_calls": [call]}], tools=tools
-            )
-            reply = text[len(commonprefix([prompt, text])) :].rpartition("</think>")[2]  # noqa: RUF071 (no paths)
-        if _PROBE not in prompt:
-            return cls()
-        if _PROBE not in reply:  # it only explains the form
-            return cls(True, _OPEN if _OPEN in prompt else "")
-        found = cls(True, re.split(r'\[?\s*\{\s*"', reply)[0].strip())
-        return found if found.calls_in(reply) == [ToolCall(_PROBE, {"x": "y"})] else cls(True, None)
+            prompt = chat.render([_QUESTION], tools=_TOOLS)
+            text = chat.render_finished([_QUESTION, call], tools=_TOOLS)
+            before = commonprefix([prompt.removesuffix(opened_thought(prompt)), text])  # noqa: RUF071 (no paths)
+            reply = text.removeprefix(before).rpartition(thoughts.CLOSE)[2]
+            answered = chat.render([_QUESTION, call, result], tools=_TOOLS)
+        is_native, syntax = _PROBE.name in prompt, None
+        if _PROBE.name in reply:
+            syntax = _syntax_of(reply)
+        elif is_native:
+            syntax = next((form for mention, form in _MENTIONS.items() if mention in prompt), call_syntax.BARE_JSON)
+        return cls(is_native, syntax, result["content"] in answered)
 
     def instructions(self, tools: list[dict[str, Any]]) -> str:
         if self.is_native or not tools:
@@ -57,27 +77,34 @@ class ToolFormat:
         """A model that has not learned the form would go on to invent the result."""
         return (_CLOSE,) if tools and not self.is_native else ()
 
-    def calls_in(self, reply: str) -> list[ToolCall]:
-        """Those that are well formed, and not merely thought of."""
-        if self.marker is None:
-            raise ValueError("this model's chat template does not write tool calls as JSON; parse the reply's text")
-        said = reply.rpartition("</think>")[2].partition("<think>")[0]
-        calls = []
-        for text in said.split(self.marker)[1:] if self.marker else [said.strip().removeprefix("<|python_tag|>")]:
-            with suppress(ValueError, RecursionError):
-                value, _ = json.JSONDecoder().raw_decode(text.lstrip())
-                calls += [call for each in (value if isinstance(value, list) else [value]) if (call := _call(each))]
-        return calls
+    def calls_in(self, reply: str, tools: list[dict[str, Any]] | None = None, number: int = 0) -> list[ToolCall]:
+        """Those that are well formed, and not merely thought of.
 
-    def result_message(self, call: ToolCall, result: str) -> Message:
-        if self.is_native:
-            return {"role": "tool", "name": call.name, "tool_call_id": "call00000", "content": result}
+        A call in the template's own form has an id: the model's if every template takes it, or else one that counts on
+        from `number`.
+        """
+        if self.is_native and not self.syntax:
+            raise ValueError(
+                "this model's chat template does not write tool calls as JSON, nor in another form that rlcore knows; "
+                "parse the reply's text"
+            )
+        own = self.syntax.calls_in(reply, tools or []) if self.syntax else []
+        if own or self.is_native:
+            return [
+                call if re.fullmatch("[A-Za-z0-9]{9}", call.id or "") else replace(call, id=call_id(at))
+                for at, call in enumerate(own, number)
+            ]
+        return [replace(call, id=None) for call in call_syntax.TOOL_CALL_JSON.calls_in(reply, [])]
+
+    def result_message(self, call: ToolCall, result: str, number: int = 0) -> Message:
+        """The user answers a call in the explained form, and any call if the template has no role for tools."""
+        if self.has_tool_role and (self.is_native or call.id):
+            return {"role": "tool", "name": call.name, "tool_call_id": call.id or call_id(number), "content": result}
         return {"role": "user", "content": f"<tool_response>{result}</tool_response>"}
 
 
-def _call(value: Any) -> ToolCall | None:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return None
-    arguments = value.get("arguments", value.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return ToolCall(value["name"], arguments) if isinstance(arguments, dict) else None
+def _syntax_of(reply: str) -> CallSyntax | None:
+    """The first form that reads the probe back. A JSON call may follow any marker, such as [TOOL_CALLS]."""
+    marker = re.split(r'\[?\s*\{\s*"', reply)[0].strip()
+    forms = [*call_syntax.KNOWN, *([call_syntax.json_after(marker)] if marker else [])]
+    return next((form for form in forms if form.calls_in(reply, _TOOLS) == [_PROBE]), None)
