@@ -93,9 +93,16 @@ def _idle_in_reinforcement(recipe: Recipe, algorithm: Algorithm) -> Idle:
     if not config.kl_target:
         yield ["algorithm.kl_horizon"], "algorithm.kl_target is not set"
     if not config.behave_imp_weight_cap and not recipe.may_be_stale:
-        yield ["algorithm.behave_imp_weight_mode"], "algorithm.behave_imp_weight_cap is not set"
+        reason = "algorithm.behave_imp_weight_cap is not set; for fresh tokens, see algorithm.fresh_imp_weight_clamp"
+        yield ["algorithm.behave_imp_weight_mode"], reason
     if config.behave_imp_weight_mode == "none":
-        yield ["algorithm.behave_imp_weight_cap"], "algorithm.behave_imp_weight_mode is none"
+        limits = ["algorithm.behave_imp_weight_cap", "algorithm.fresh_imp_weight_clamp"]
+        yield limits, "algorithm.behave_imp_weight_mode is none"
+    # The clamp is accepted in fp32, because a recipe with model.dtype=auto is saved with the dtype that it got.
+    if config.behave_imp_weight_cap:
+        yield ["algorithm.fresh_imp_weight_clamp"], "algorithm.behave_imp_weight_cap applies to fresh tokens too"
+    if "engine_logprobs" in loss.names:
+        yield ["algorithm.fresh_imp_weight_clamp"], f"the loss {loss.name} names engine_logprobs, so it weights tokens"
     if not config.overlong_penalty:
         yield ["algorithm.overlong_tokens"], "algorithm.overlong_penalty is 0"
     elif not config.overlong_tokens and recipe.rollout.max_new_tokens < 5:

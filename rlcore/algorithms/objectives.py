@@ -13,10 +13,11 @@ from torch.nn import functional
 
 from rlcore.algorithms import policy_losses
 from rlcore.algorithms.formula import Formula
+from rlcore.algorithms.importance import ImportanceWeights
 from rlcore.algorithms.kl import token_kl
 from rlcore.algorithms.registry import policy_loss_for
 from rlcore.config.schema import Recipe
-from rlcore.config.schema.learning import STALE_WEIGHT_CAP, AlgorithmConfig
+from rlcore.config.schema.learning import AlgorithmConfig
 from rlcore.core.batch import Counts, TrainSample
 from rlcore.core.devices import on_device
 from rlcore.core.errors import RunError
@@ -55,7 +56,9 @@ class Objective:
 def objectives_for(recipe: Recipe, folder: Path | None = None) -> dict[ObjectiveName, Objective]:
     """`folder` is where a package with the user's loss is looked for."""
     config, rollout = recipe.algorithm, recipe.rollout
-    reinforcement = partial(_reinforcement, policy_loss_for(config, folder), config, rollout.max_new_tokens)
+    policy_loss = policy_loss_for(config, folder)
+    weights = ImportanceWeights.of(recipe, policy_loss)
+    reinforcement = partial(_reinforcement, policy_loss, weights, config, rollout.max_new_tokens)
     per_token = config.aggregation == "token"
     return {
         "reinforcement": Objective(
@@ -74,7 +77,9 @@ def needs_advantages(recipe: Recipe) -> bool:
     return ":" not in (config.loss or "") and not any(others)
 
 
-def _reinforcement(policy_loss: Formula, config: AlgorithmConfig, max_new_tokens: int, inputs: LossInputs) -> Terms:
+def _reinforcement(
+    policy_loss: Formula, weights: ImportanceWeights, config: AlgorithmConfig, max_new_tokens: int, inputs: LossInputs
+) -> Terms:
     logprobs, old = inputs.outputs, inputs.gather(lambda sample: sample.old_logprobs)
     old = logprobs.detach() if old is None else old
     engine = inputs.require(lambda sample: sample.trajectory.logprobs)
@@ -84,8 +89,9 @@ def _reinforcement(policy_loss: Formula, config: AlgorithmConfig, max_new_tokens
     lengths = [len(logprobs)] if is_per_token else inputs.lengths
     terms = _reply_by_reply(policy_loss, dict(zip(policy_losses.INPUTS, columns, strict=True)), lengths)
 
-    loss, behave_weight = terms.pop("loss"), torch.exp(old - engine)
-    loss = _decoupled(loss, behave_weight, inputs, config)
+    behave_weight = torch.exp(old - engine)
+    stale = inputs.gather(lambda sample: None if sample.stale is None else sample.stale.astype(np.float32))
+    loss = terms.pop("loss") * weights(behave_weight, stale)
     if config.entropy_coef:
         loss = loss - config.entropy_coef * inputs.entropy
     if config.kl_coef and config.kl_in == "loss":
@@ -100,16 +106,6 @@ def _reinforcement(policy_loss: Formula, config: AlgorithmConfig, max_new_tokens
     elif config.aggregation != "token":
         loss = inputs.reply_sums(loss) / (max_new_tokens if config.aggregation == "constant" else 1)
     return terms | {"loss": loss, "entropy": inputs.entropy}
-
-
-def _decoupled(loss: Tensor, weight: Tensor, inputs: LossInputs, config: AlgorithmConfig) -> Tensor:
-    """With a cap, every token is weighted. Without one, only those that older weights drew."""
-    cap = config.behave_imp_weight_cap or STALE_WEIGHT_CAP
-    weight = torch.where(weight > cap, cap if config.behave_imp_weight_mode == "clamp" else 0.0, weight)
-    if config.behave_imp_weight_cap:
-        return loss * weight
-    stale = inputs.gather(lambda sample: None if sample.stale is None else sample.stale.astype(np.float32))
-    return loss if stale is None or config.behave_imp_weight_mode == "none" else loss * weight.where(stale > 0, 1.0)
 
 
 def _reply_by_reply(policy_loss: Formula, columns: dict[str, Tensor | None], lengths: list[int]) -> Terms:

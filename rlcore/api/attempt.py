@@ -57,7 +57,15 @@ class Attempt:
             phases = parts.phases(run.algorithm, source)
             profiler = Profiler(workers, recipe.run.profile_steps, self.folder.path / "traces")
             loop = Loop(
-                phases, parts.learner, parts.evaluator(), parts.floors, checkpoints, self.folder, log, self.stop, profiler
+                phases,
+                parts.learner,
+                parts.evaluator(),
+                parts.floors,
+                checkpoints,
+                self.folder,
+                log,
+                self.stop,
+                profiler,
             )
             if start.checkpoint:
                 loop.restore(read_groups(start.checkpoint.progress, start.checkpoint.folder))

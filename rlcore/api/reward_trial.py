@@ -9,7 +9,7 @@ import numpy as np
 
 from rlcore.core.trajectory import Score
 from rlcore.monitor.console import say, warn
-from rlcore.tasks.data.rows import question_of
+from rlcore.tasks.data.prompts import question_of
 from rlcore.tasks.data.tasks import Task, is_blank
 from rlcore.tasks.scoring.answers import is_text
 from rlcore.tasks.scoring.conventions import RewardInputs

@@ -18,7 +18,6 @@ from rlcore.tasks.data.row_set import Item, Reading, RowSet
 from rlcore.tasks.data.sources import is_on_the_hub
 from rlcore.tasks.data.tasks import TaskParser
 from rlcore.tasks.episodes.registry import workflow_of
-from rlcore.tasks.episodes.tool_format import ToolFormat
 from rlcore.tasks.episodes.workflow import Workflow
 from rlcore.tasks.scoring.pool import RewardPool
 from rlcore.tasks.scoring.rule import Rule, parts_to_call
@@ -112,7 +111,7 @@ class DataReader:
     def _tasks(self, spec: SetSpec, workflow: Workflow, reading: Reading) -> TaskSet:
         model, rollout, own = self.policy.architecture, self.recipe.rollout, spec.sampling
         chat, rule = self.policy.chat.for_set(spec.data, spec.key), Rule(spec, self.pool)
-        parser = TaskParser(spec, chat, ToolFormat.of(chat), workflow, rule.needs, model.vocab, model.context)
+        parser = TaskParser(spec, chat, workflow, rule.needs, model.vocab, model.context)
         stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
         sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)
         rows = _counted(RowSet(parser, reading))

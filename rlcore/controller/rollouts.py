@@ -68,7 +68,9 @@ class Rollouts:
         outcomes = [Outcome(name, played.episode.task.where, played.failure) for name, played in everyone]
         watch.judge(outcomes)
         for assignment, group in pairs:
-            self.floors.note(assignment.set.spec.key, (each.outcome for each in group if isinstance(each.outcome, Score)))
+            self.floors.note(
+                assignment.set.spec.key, (each.outcome for each in group if isinstance(each.outcome, Score))
+            )
         return [self._group(*pair) for pair in pairs], [outcome for outcome in outcomes if outcome.failure]
 
     def _drive(self, episodes: Episodes, clock: Stopwatch) -> None:
@@ -115,7 +117,8 @@ class Rollouts:
             conversation, score = played.episode.conversation, self._score(own.spec.key, played)
             trajectory = conversation.tokens.trajectory(len(prompt_ids), played.episode.finish_reason)
             turns, failure = len(conversation.tokens.turns), played.failure.kind if played.failure else None
-            samples.append(Sample(trajectory, conversation.transcript, score, turns, conversation.response, failure))
+            text = conversation.text_after(len(prompt_ids))
+            samples.append(Sample(trajectory, text, score, turns, conversation.response, failure))
         prompt = task.prompt if len(prompt_ids) == len(task.prompt_ids) else own.chat.decode(prompt_ids)
         read = {name for played in group for name in played.episode.has_read if own.spec.is_held_out}
         variant = str(draw) if "seed" in read else repr(task.row) if "row" in read else ""

@@ -4,7 +4,6 @@ import copy
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,6 @@ from rlcore.formats.tokenizer import load_tokenizer
 from rlcore.tasks.chat_dialect import PROBE, PROBE_QUESTION, PROBE_TOOL, Dialect, Tool, probe_call, probe_result
 
 Message = dict[str, Any]
-
-
-def opened_thought(prompt: str) -> str:
-    """The think tag with which a template has begun the reply, if it has."""
-    return found[0] if (found := re.search(r"<think>\s*\Z", prompt[-32:])) else ""
 
 
 class ChatFormat:
@@ -89,23 +83,6 @@ class ChatFormat:
             ["\n", f"\n{text}", text], add_special_tokens=False, verbose=False, **options
         )["input_ids"]
         return np.array(joined[len(line) :] if joined[: len(line)] == line else alone, np.int32)
-
-    def reply_text(self, messages: list[Message], prompt: str) -> str:
-        """What the model must write after `prompt` to give the last message, up to and with the token that ends it."""
-        finished = self.render_finished(messages)
-        if finished.startswith(prompt):
-            text = finished.removeprefix(prompt)
-        else:  # the prompt opens the reply, with a think tag for example, in a way that the finished chat does not show
-            opening = prompt[len(commonprefix([prompt, finished])) :]  # noqa: RUF071 (these are no paths)
-            text = messages[-1]["content"].removeprefix(opening)
-        # A reply may quote stop tokens. The first one after those ends it, whatever the template writes next.
-        content = re.sub(rf"(?:{self.any_stop})(?:\s|{self.any_stop})*\Z", "", messages[-1]["content"])
-        quoted = len(re.findall(self.any_stop, content))
-        if stops := list(re.finditer(self.any_stop, text))[quoted:]:
-            return text[: stops[0].end()]
-        if self.turn_end is None:
-            raise UserError("the model has no EOS token with which a reply could end")
-        return text + self.turn_end
 
     def encode_reply(self, prompt: str, reply: str) -> tuple[TokenIds, TokenIds]:
         """The prompt's ids are those that generation would get, even where a token could span both texts."""

@@ -7,8 +7,8 @@ import numpy as np
 from rlcore.config.sets import SetSpec
 from rlcore.core.engine import Sampling, Stream
 from rlcore.tasks.chat import ChatFormat
+from rlcore.tasks.data.prompts import question_of
 from rlcore.tasks.data.row_set import RowSet
-from rlcore.tasks.data.rows import question_of
 from rlcore.tasks.data.tasks import Task, TaskParser
 from rlcore.tasks.episodes.conversation import Conversation
 from rlcore.tasks.episodes.episode import EpisodeState, Generate
@@ -48,7 +48,9 @@ class TaskSet:
         limits = self.spec.workflow.max_turns, self.max_length(len(task.prompt_ids))
         # Held-out rows and training's draws both count from 0, and must not get the same environments.
         seed = int(np.random.SeedSequence([stream.seed, stream.draw, self.spec.is_held_out]).generate_state(1)[0])
-        return EpisodeState(task, conversation, self.parser.tool_format, self.sampling, stream, seed, *limits, generate)
+        return EpisodeState(
+            task, conversation, self.parser.prompts.tool_format, self.sampling, stream, seed, *limits, generate
+        )
 
 
 def reward_inputs(episode: EpisodeState, steps: int) -> RewardInputs:

@@ -1,9 +1,35 @@
-"""A reply's reasoning, which stands between think tags at the start of its text, or in a field of its own."""
+"""A reply's reasoning. It stands between think tags at the start of the text, or in a field of the message.
+
+The template, the recipe, a workflow or the model may open it.
+"""
 
 import re
 
 OPEN, CLOSE = "<think>", "</think>"
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+def opened_by(prompt: str) -> str:
+    """The think tag with which a template has begun the reply, if it has."""
+    return found[0] if (found := re.search(rf"{OPEN}\s*\Z", prompt[-32:])) else ""
+
+
+def is_open(reply: str) -> bool:
+    """Whether the text ends inside a thought."""
+    return reply.rfind(OPEN) > reply.rfind(CLOSE)
+
+
+def is_all_thought(reply: str) -> bool:
+    """Whether the text begins with a thought and never leaves it."""
+    return reply.lstrip().startswith(OPEN) and CLOSE not in reply
+
+
+def continuation(reply: str, text: str) -> str:
+    """`text` as it can follow `reply`: it does not open a thought that is open already."""
+    if not (is_open(reply) and text.lstrip().startswith(OPEN)):
+        return text
+    rest = text.lstrip().removeprefix(OPEN)
+    return rest.removeprefix("\n") if reply.endswith("\n") else rest
 
 
 def split_thought(content: str) -> tuple[str, str]:

@@ -65,11 +65,15 @@ class AlgorithmConfig:
     """Where the advantage is negative, the ratio counts up to this; 3 is usual."""
     entropy_coef: float = setting(0.0, at_least(0))
     """The weight of the entropy bonus."""
+    fresh_imp_weight_clamp: float | None = setting(2.0, above(1))
+    """In bf16, a token of the current weights is weighted by the trainer's probability over the engine's, clamped at
+    this. Null leaves such tokens unweighted, as they are in fp32."""
     behave_imp_weight_cap: float | None = setting(None, above(1))
-    """Set, it applies decoupled PPO's weight w to every token, up to this; 5 is usual."""
+    """Set, it applies decoupled PPO's weight w to every token, up to this, in place of the default rules for fresh
+    and older tokens; 5 is usual."""
     behave_imp_weight_mode: str = setting("drop", one_of("drop", "clamp", "none"))
     """With `drop`, a w above the cap is 0 and the token stays in the denominator; with `clamp`, it is the cap; with
-    `none`, w is 1 even for older tokens."""
+    `none`, w is 1 for all tokens, fresh or older."""
     kl_coef: float = setting(0.0, at_least(0), basic=True)
     """The weight of the KL from the reference; above 0, a frozen copy of the policy is kept."""
     kl_in: str = setting("loss", one_of("loss", "reward"))

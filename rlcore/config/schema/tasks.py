@@ -33,7 +33,7 @@ class Location:
     loader: str | None = setting(None, NOT_EMPTY)
     """`file.py:function` that reads the rows."""
     separator: str | None = setting(None, _SEPARATOR)
-    """Between a table's cells: one character, or `tab`; null goes by the file's name."""
+    """Between a table's cells: one character, or `tab`; null goes by the header."""
     max_rows: int | None = setting(None, at_least(1))
     """Read only the first rows."""
 
@@ -62,6 +62,8 @@ class DataConfig(Filters, Location):
     """The column of preferred replies for DPO."""
     rejected_key: str = setting("rejected", NOT_EMPTY, basic=True)
     """The column of rejected replies for DPO."""
+    ignore_columns: list[str] = field(default_factory=list)
+    """Columns such as `input`, `system` or `tools` that are not meant for the model."""
     system_prompt: str | None = setting(None, NO_CONTROL_CHARACTERS, basic=True)
     """Added to prompts that have no system message."""
     prompt_suffix: str | None = setting(None, NO_CONTROL_CHARACTERS)

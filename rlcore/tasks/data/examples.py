@@ -1,7 +1,7 @@
 """From rows to the replies that SFT imitates and DPO compares."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -10,14 +10,15 @@ import numpy as np
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Group, Sample, Trajectory
-from rlcore.monitor.console import warn
+from rlcore.tasks import thoughts
 from rlcore.tasks.chat import ChatFormat, Message
+from rlcore.tasks.data.messages import is_learned
+from rlcore.tasks.data.prompts import PromptReader, question_of, rendering
 from rlcore.tasks.data.row_set import Entry, Overlong, check_prompt_length
-from rlcore.tasks.data.rows import ABSENT, Row, as_messages, checked_prompt, column, lookup, question_of, rendering
+from rlcore.tasks.data.rows import ABSENT, CHAT_COLUMNS, REPLY_COLUMNS, Row, column, lookup
+from rlcore.tasks.reply_text import reply_text
 
 Example = list[Group]  # one row: several groups only where a template rewrites the earlier turns of a chat
-_CHAT_COLUMNS = ("messages", "conversations")
-_CONTEXT_COLUMNS = ("system", "input", "tools")  # part of the prompt for other trainers
 
 
 @dataclass
@@ -31,7 +32,9 @@ class ExampleParser:
     config: DataConfig
     key: str  # the block's name in the recipe
     _has_a_preference: bool = False
-    _unread: dict[str, str] = field(default_factory=dict)  # a column, and the first row that fills it
+
+    def __post_init__(self) -> None:
+        self._prompts = PromptReader(self.chat, self.config, self.key)
 
     def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Example] | UserError]:
         return [self._entry(where, row) for where, row in rows]
@@ -41,12 +44,8 @@ class ExampleParser:
             raise UserError(
                 f"{self.key}.path={self.config.path}: chosen equals rejected in every row, so dpo cannot learn"
             )
-        for name, where in self._unread.items():
-            if name not in asdict(self.config).values():
-                warn(f"{where}: the model does not see the column {name!r}; if it should, put that text in the prompt")
 
     def _entry(self, where: str, row: Row) -> Entry[Example] | UserError:
-        self._unread = {name: where for name in _CONTEXT_COLUMNS if row.get(name)} | self._unread
         try:
             prompt, example = self._demonstration(row, where) if self.objective == "sft" else self._pair(row, where)
         except UserError as error:
@@ -60,16 +59,19 @@ class ExampleParser:
         return Entry(example, length, question_of(prompt), tokens, tokens)
 
     def _demonstration(self, row: Row, where: str) -> tuple[list[Message], Example]:
-        if self.config.response_key == DataConfig.response_key and "completion" in row:  # as TRL names it
-            row = {DataConfig.response_key: row["completion"]} | row
+        if self.config.response_key == DataConfig.response_key:
+            usual = REPLY_COLUMNS if "instruction" in row and row.keys().isdisjoint(CHAT_COLUMNS) else REPLY_COLUMNS[:2]
+            if name := next((name for name in usual if name in row), None):
+                row = row | {DataConfig.response_key: row[name]}
         if (messages := self._whole_chat(row, where)) is not None:
             prompt = list(takewhile(lambda message: message["role"] != "assistant", messages))
             rest = messages[len(prompt) :]
         else:
             prompt, rest = self._prompt(row, where), self._reply(row, "response_key", where)
-        if not any(message["role"] == "assistant" and message["content"].strip() for message in rest):
+        replies = [message for message in rest if message["role"] == "assistant" and is_learned(message, where)]
+        if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
             raise UserError(f"{where} has no reply of the assistant to learn from")
-        return prompt, self._scored_turns(prompt, rest, where)
+        return prompt, self._scored_turns(prompt, rest, row, where)
 
     def _whole_chat(self, row: Row, where: str) -> list[Message] | None:
         """None where the row has a prompt and a reply, whose few-shot turns must not be taken for replies."""
@@ -77,18 +79,17 @@ class ExampleParser:
         if lookup(row, config.response_key) not in (ABSENT, None):
             reply = self._reply(row, "response_key", where)
             return self._after_prompt(reply, row, where) if reply and reply[0]["role"] != "assistant" else None
-        usual = _CHAT_COLUMNS if config.prompt_key == DataConfig.prompt_key else ()
+        usual = CHAT_COLUMNS if config.prompt_key == DataConfig.prompt_key else ()
         name = next((name for name in usual if name in row), config.prompt_key)
-        if config.response_key != DataConfig.response_key or not isinstance(value := lookup(row, name), list):
+        if config.response_key != DataConfig.response_key or (messages := self._chat(row, name, where)) is None:
             return None
-        messages = as_messages(value, "user", name, where, self.chat)
         ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
-        return messages if ends_with_reply or (name in _CHAT_COLUMNS and config.response_key not in row) else None
+        return messages if ends_with_reply or (name in CHAT_COLUMNS and config.response_key not in row) else None
 
     def _after_prompt(self, chat: list[Message], row: Row, where: str) -> list[Message]:
         """A whole chat leaves the prompt's column unread, so that may hold nothing else."""
         name = self.config.prompt_key
-        if isinstance(lookup(row, name), list):
+        if self._chat(row, name, where) is not None:
             prompt, turns = (
                 [(each["role"], each["content"]) for each in own] for own in (self._prompt(row, where), chat)
             )
@@ -115,43 +116,60 @@ class ExampleParser:
                     f"{where}: chosen and rejected must be replies, or chats that differ only in the last one"
                 )
             replies = [reply[-1:] for reply in replies]
-        sides = [self._scored_turns(prompt, reply, where) for reply in replies]
+        sides = [self._scored_turns(prompt, reply, row, where) for reply in replies]
         if any(len(side) != 1 for side in sides):
             raise UserError(f"{where}: chosen and rejected must each be one reply of the assistant")
         (chosen,), (rejected,) = sides
         return prompt, [replace(chosen, samples=chosen.samples + rejected.samples)]
 
     def _prompt(self, row: Row, where: str) -> list[Message]:
-        name = self.config.prompt_key
-        return as_messages(column(row, name, f"{self.key}.prompt_key", where), "user", name, where, self.chat)
+        return self._prompts.messages(row, where)[0]
+
+    def _chat(self, row: Row, name: str, where: str) -> list[Message] | None:
+        value = lookup(row, name)
+        return self._prompts.chat_in(value, name, where) if isinstance(value, list | str) else None
 
     def _reply(self, row: Row, setting: str, where: str) -> list[Message]:
         name = getattr(self.config, setting)
         value: Any = column(row, name, f"{self.key}.{setting}", where)
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        return as_messages(str(value) if is_number else value, "assistant", name, where, self.chat)
+        messages = None if is_number else self._prompts.chat_in(value, name, where)
+        return [{"role": "assistant", "content": str(value)}] if messages is None else messages
 
-    def _scored_turns(self, prompt: list[Message], rest: list[Message], where: str) -> list[Group]:
+    def _scored_turns(self, start: list[Message], rest: list[Message], row: Row, where: str) -> list[Group]:
         """Each of the assistant's turns in `rest`, in the very context in which the model would generate it."""
-        messages = checked_prompt(prompt, self.config, where) + rest
+        prompt = self._prompts.complete(start, row, where)
+        messages, first = prompt.messages + rest, len(prompt.messages)
+        learned = [at for at, each in enumerate(rest, first) if each["role"] == "assistant" and is_learned(each, where)]
+        if not learned:
+            return []
+        if prompt.tools and not self._prompts.tool_format.is_native and any("tool_calls" in each for each in messages):
+            raise UserError(
+                f"{where} has tools and calls, but the chat template does not list tools; set model.chat_template to "
+                f"one that does"
+            )
+        self._prompts.check_all_is_shown(prompt._replace(messages=messages), where, learned)
         groups: list[Group] = []
-        for end in range(len(messages) - len(rest), len(messages)):
-            if messages[end]["role"] == "assistant":
-                turn = self._turn(messages[: end + 1], where)
-                if groups and (longer := self._continued(groups[-1], turn)):
-                    groups[-1] = longer
-                else:
-                    groups.append(turn)
-        if groups:
-            check_prompt_length(len(groups[0].prompt_ids), self.config, self.key, where)
+        for at in learned:
+            turn = self._turn(messages[: at + 1], prompt.template_args, where)
+            if groups and (longer := self._continued(groups[-1], turn)):
+                groups[-1] = longer
+            else:
+                groups.append(turn)
+        check_prompt_length(len(groups[0].prompt_ids), self.config, self.key, where)
         return groups
 
-    def _turn(self, messages: list[Message], where: str) -> Group:
-        prefix = self.config.reply_prefix or ""
+    def _turn(self, messages: list[Message], args: dict[str, Any], where: str) -> Group:
         with rendering(where):
-            prompt = self.chat.render(messages[:-1])
-            prompt, reply = prompt + prefix, self.chat.reply_text(messages, prompt).removeprefix(prefix)
+            prompt = self.chat.render(messages[:-1], **args)
+            opened = thoughts.opened_by(prompt) * self.chat.has_template
+            prefix = thoughts.continuation(opened, self.config.reply_prefix or "")
+            reply = reply_text(self.chat, messages, prompt, args)
+            reply = reply.removeprefix(prefix) if reply.startswith(prefix) else thoughts.continuation(prefix, reply)
+            prompt += prefix
             (prompt + reply).encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        if thoughts.is_all_thought(prefix + reply):
+            raise UserError(f"{where}: the recipe's reply_prefix opens a thought, which the reply does not close")
         prompt_ids, ids = self.chat.encode_reply(prompt, reply)
         if (length := len(prompt_ids) + len(ids)) > self.context:
             raise Overlong(f"{where} has {length} tokens, over the model's context of {self.context}", length)

@@ -6,6 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from rlcore.formats.database import resolve_url
 from rlcore.tasks.data import ages, arrow
 from rlcore.tasks.data.json_files import read_json, read_jsonl
 from rlcore.tasks.data.lines import SizeLimit
-from rlcore.tasks.data.rows import Rows, numbered
+from rlcore.tasks.data.prompts import PROMPT_COLUMNS
+from rlcore.tasks.data.rows import ANSWER_COLUMNS, CHAT_COLUMNS, REPLY_COLUMNS, Rows, numbered
 from rlcore.tasks.data.sql_table import read_sql_table
 from rlcore.tasks.data.tables import read_table
 
@@ -101,8 +103,9 @@ def _from_file(file: Path, config: DataConfig, key: str) -> Rows:
     if kind in _FORMATS and kind not in _SEPARATORS:
         _refuse(config, key, ["separator"], "it is for CSV and TSV files")
     try:
-        if separator := config.separator or _SEPARATORS.get(kind):
-            yield from read_table(file, limit, "\t" if separator == "tab" else separator)
+        if config.separator or kind in _SEPARATORS:
+            separator = "\t" if config.separator == "tab" else config.separator
+            yield from read_table(file, limit, separator, _SEPARATORS.get(kind, ","), _columns_looked_for(config))
         elif kind == "parquet":
             yield from arrow.read_parquet(file)
         else:
@@ -110,6 +113,12 @@ def _from_file(file: Path, config: DataConfig, key: str) -> Rows:
     except (OSError, EOFError, zlib.error) as error:
         cause = os.strerror(number) if (number := getattr(error, "errno", None)) else error
         raise UserError(f"{key}.path: {file} cannot be read: {cause}") from None
+
+
+def _columns_looked_for(config: DataConfig) -> list[str]:
+    """The recipe's own spellings come last, so that they win."""
+    named = [getattr(config, field.name) for field in fields(config) if field.name.endswith("_key")]
+    return [*PROMPT_COLUMNS, *ANSWER_COLUMNS, *CHAT_COLUMNS, *REPLY_COLUMNS, *named, *config.ignore_columns]
 
 
 def _from_loader(config: DataConfig, key: str) -> Rows:

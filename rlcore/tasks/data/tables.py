@@ -4,8 +4,9 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,15 @@ from rlcore.tasks.data.lines import SizeLimit, read_lines
 from rlcore.tasks.data.rows import TITLE_ADVICE
 
 _SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}  # each as an override spells it
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def read_table(path: Path, limit: SizeLimit, separator: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_table(
+    path: Path, limit: SizeLimit, separator: str | None, usual: str, wanted: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Without a `separator`, the header shows it; `usual` is the first guess. `wanted` are the columns looked for."""
+    separator = separator or _separator_of(path, limit, usual, wanted)
     with closing(_records(path, limit, separator, spaced=False)) as records:
         first, header = next(records, (0, []))
     # Where the header is typed as `prompt, answer`, the space belongs to the separator.
@@ -26,7 +32,8 @@ def read_table(path: Path, limit: SizeLimit, separator: str) -> Iterator[tuple[s
     for line, cells in _records(path, limit, separator, spaced=spaced):
         where = f"{path}, line {line}"
         if not names:
-            names = _column_names(cells, where, limit.key, separator)
+            header = _column_names(cells, where, limit.key, separator)
+            names = _as_wanted(header, wanted)
         elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             remedy = (
                 TITLE_ADVICE if len(names) == 1 else f"put a cell that holds {separator!r} or a line break in quotes"
@@ -39,10 +46,30 @@ def read_table(path: Path, limit: SizeLimit, separator: str) -> Iterator[tuple[s
                 f'{where}: a cell begins with ", which joins the next lines to it, but each looks like a row; put that '
                 f"cell in quotes and double those inside, or save the rows as JSON Lines"
             )
-        elif len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names:
+        elif len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == header:
             raise UserError(f"{where} repeats the header; remove it, or name the files by a pattern such as *.csv")
         else:
             yield where, {name: cell_value(cell, name, where) for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _separator_of(path: Path, limit: SizeLimit, usual: str, wanted: Collection[str]) -> str:
+    """The one that splits the header into the most columns that are looked for, or else splits it at all."""
+    header = next((line for line in read_lines(path, limit) if line.strip()), "")
+    if hint := _EXCELS_HINT.fullmatch(header):
+        return hint[1]
+    csv.field_size_limit(limit.bytes)
+
+    def fit(separator: str) -> tuple[int, bool]:
+        names = [name.strip() for name in next(csv.reader([header], delimiter=separator, skipinitialspace=True), [])]
+        return sum(name in wanted for name in _as_wanted(names, wanted)), len(names) > 1
+
+    return max([usual, *_SEPARATORS], key=fit)
+
+
+def _as_wanted(names: list[str], wanted: Collection[str]) -> list[str]:
+    """A header in other capitals names the same column, unless that would leave two of one name."""
+    spellings, counts = {name.casefold(): name for name in wanted}, Counter(name.casefold() for name in names)
+    return [spellings.get(name.casefold(), name) if counts[name.casefold()] == 1 else name for name in names]
 
 
 def _records(
@@ -50,7 +77,10 @@ def _records(
 ) -> Generator[tuple[int, list[str]], None, None]:
     """Those that are not empty, each with the line on which it begins."""
     csv.field_size_limit(limit.bytes)
-    reader, line = csv.reader(read_lines(path, limit), delimiter=separator, strict=True, skipinitialspace=spaced), 1
+    lines = read_lines(path, limit)
+    first = next(lines, "")
+    lines = chain(["\n" if _EXCELS_HINT.fullmatch(first) else first], lines)
+    reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -78,7 +108,7 @@ def _column_names(cells: list[str], where: str, key: str, separator: str) -> lis
     if len(names) == 1:
         for other, spelled in _SEPARATORS.items():
             if other != separator and other in names[0]:
-                remedy = "remove this line, and " * names[0].startswith("sep=") + f"set {key}.separator={spelled}"
+                remedy = f"set {key}.separator={spelled}"
                 raise UserError(f"{where} names one column, {names[0]!r:.80}; if {other!r} separates cells, {remedy}")
     for name in (name for name, count in Counter(filter(None, names)).items() if count > 1):
         raise UserError(f"{where} names the column {name!r} twice; rename one")

@@ -12,26 +12,23 @@ from rlcore.config.schema.tasks import DataConfig
 from rlcore.config.sets import SetSpec
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import TokenIds
-from rlcore.tasks.chat import ChatFormat, Message, opened_thought
+from rlcore.tasks import thoughts
+from rlcore.tasks.chat import ChatFormat, Message
+from rlcore.tasks.data.prompts import PromptReader, question_of, rendering
 from rlcore.tasks.data.row_set import Entry, Faults, Overlong, check_prompt_length
 from rlcore.tasks.data.rows import (
     ABSENT,
+    ANSWER_COLUMNS,
     Row,
-    as_messages,
-    checked_prompt,
     column,
     column_names,
     lookup,
     missing_column,
-    question_of,
-    rendering,
     spelled_otherwise,
 )
-from rlcore.tasks.episodes.tool_format import ToolFormat
 from rlcore.tasks.episodes.workflow import Workflow
 from rlcore.tasks.scoring.function import Needs
 
-_ANSWER_COLUMNS = ("answer", "reward_model.ground_truth", "ground_truth", "solution")  # verl's and TRL's names too
 _NO_IDS = np.zeros(0, np.int32)
 
 
@@ -56,7 +53,6 @@ class TaskParser:
 
     spec: SetSpec
     chat: ChatFormat
-    tool_format: ToolFormat
     workflow: Workflow
     needs: Needs
     vocab: int  # the model's
@@ -69,6 +65,8 @@ class TaskParser:
     def __post_init__(self) -> None:
         named = {self.spec.data.answer_key, self.spec.data.source_key} - {DataConfig.answer_key, DataConfig.source_key}
         self._unseen = named | set(self.needs.columns)
+        has_users_code = any(":" in name for name in [self.spec.workflow.name, *(part.name for part in self.spec.reward)])
+        self.prompts = PromptReader(self.chat, self.spec.data, self.spec.key, has_users_code)
 
     def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Task] | UserError]:
         self._first = self._first or rows[0]
@@ -86,33 +84,31 @@ class TaskParser:
             raise UserError(f"the reward needs the column {name!r}, and no row has it; {where} has {columns}")
 
     def _draft(self, where: str, row: Row) -> Task | UserError:
-        config, key = self.spec.data, self.spec.key
+        config = self.spec.data
         self._unseen -= {name for name in self._unseen if lookup(row, name) is not ABSENT}
         try:
-            prompt = column(row, config.prompt_key, f"{key}.prompt_key", where)
-            messages = checked_prompt(as_messages(prompt, "user", config.prompt_key, where, self.chat), config, where)
-            answer, tools = self._answer(row, where), _json_column(row, "tools", list, where) or self.workflow.tools
-            args = _json_column(row, "chat_template_kwargs", dict, where)
+            messages, is_chat = self.prompts.messages(row, where)
+            prompt = self.prompts.complete(messages, row, where, self.workflow.tools, self.workflow.instructions)
+            answer = self._answer(row, where)
             with rendering(where):
-                args |= {"tools": tools} if tools and self.tool_format.is_native else {}
-                messages = _instructed(messages, [self.workflow.instructions, self.tool_format.instructions(tools)])
-                text = self.chat.render(messages, **args)
+                text = self.chat.render(prompt.messages, **prompt.template_args)
                 text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+            self.prompts.check_all_is_shown(prompt, where)
         except UserError as error:
             return error
-        source, prefix = lookup(row, config.source_key), config.reply_prefix or ""
+        source = lookup(row, config.source_key)
         source = self.spec.name if source in (ABSENT, None, "") else str(source)
-        opening = opened_thought(text) * self.chat.has_template + prefix
-        return Task(
-            where, row, answer, source, isinstance(prompt, list), messages, tools, args, opening, text + prefix, _NO_IDS
-        )
+        opened = thoughts.opened_by(text) * self.chat.has_template
+        prefix = thoughts.continuation(opened, config.reply_prefix or "")
+        return Task(where, row, answer, source, is_chat, *prompt, opened + prefix, text + prefix, _NO_IDS)
 
     def _answer(self, row: Row, where: str) -> Any:
         key, named = f"{self.spec.key}.answer_key", self.spec.data.answer_key
         if self.answer_key is None:
             if lookup(row, named) is ABSENT and spelled_otherwise(row, named):
                 raise missing_column(row, named, key, where)
-            names = _ANSWER_COLUMNS if named == DataConfig.answer_key else [named]
+            alpacas = ["output"] * ("instruction" in row)
+            names = [*ANSWER_COLUMNS, *alpacas] if named == DataConfig.answer_key else [named]
             self.answer_key = next((name for name in names if lookup(row, name) is not ABSENT), None)
         name = self.answer_key or named
         if self.needs.answer == "nothing":
@@ -153,27 +149,3 @@ def _canonical(row: Row) -> bytes:
         return json.dumps(row, sort_keys=True, default=str).encode()
     except (TypeError, ValueError):  # a loader's keys need be neither text nor comparable
         return ascii(row).encode()
-
-
-def _json_column(row: Row, name: str, kind: type, where: str) -> Any:
-    """Tables often hold these as JSON text, because the rows' own differ in shape."""
-    value = row.get(name) or kind()
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(each, dict) for each in value)):
-        wanted = "a list of JSON schemas" if kind is list else "a dict"
-        raise UserError(f"{where}: {name} goes to the chat template, and must be {wanted}; else rename the column")
-    return kind(value)
-
-
-def _instructed(messages: list[Message], instructions: list[str]) -> list[Message]:
-    """They join the system message."""
-    if not any(instructions):
-        return messages
-    system, rest = (messages[0], messages[1:]) if messages[0]["role"] == "system" else ({"content": ""}, messages)
-    return [
-        system | {"role": "system", "content": "\n\n".join(filter(None, [system["content"], *instructions]))},
-        *rest,
-    ]

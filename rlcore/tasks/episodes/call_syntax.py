@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlcore.tasks.episodes import thoughts
+from rlcore.tasks import thoughts
 from rlcore.tasks.episodes.argument_types import typed_arguments
 
 

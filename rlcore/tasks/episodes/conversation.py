@@ -3,9 +3,9 @@
 from os.path import commonprefix
 
 from rlcore.core.trajectory import Trajectory
+from rlcore.tasks import thoughts
 from rlcore.tasks.chat import ChatFormat, Message
 from rlcore.tasks.data.tasks import Task
-from rlcore.tasks.episodes import thoughts
 from rlcore.tasks.episodes.observations import NewMessages
 from rlcore.tasks.episodes.tokens import TokenLog
 
@@ -101,10 +101,8 @@ class Conversation:
         text = self._opening + written
         if not self._is_observed:
             self.response += text
-        elif self.is_thinking and not thoughts.is_open(
-            self._opening
-        ):  # else a reward would take thoughts for an answer
-            self.response = thoughts.OPEN + text
+        elif self.is_thinking and not thoughts.is_open(self._opening):
+            self.response = thoughts.OPEN + text  # or a reward would take thoughts for an answer
         else:
             self.response = text
         self._reply["content"] += written

@@ -9,9 +9,9 @@ from typing import Any
 
 from rlcore.core.engine import Sampling, Stream
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
-from rlcore.tasks.data.rows import question_of
+from rlcore.tasks import thoughts
+from rlcore.tasks.data.prompts import question_of
 from rlcore.tasks.data.tasks import Task
-from rlcore.tasks.episodes import thoughts
 from rlcore.tasks.episodes.conversation import Conversation
 from rlcore.tasks.episodes.tool_format import ToolCall, ToolFormat
 

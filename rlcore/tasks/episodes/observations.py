@@ -9,8 +9,8 @@ import numpy as np
 
 from rlcore.core.errors import UserError, first_line
 from rlcore.core.trajectory import TokenIds
-from rlcore.tasks.chat import ChatFormat, Message, opened_thought
-from rlcore.tasks.episodes import thoughts
+from rlcore.tasks import thoughts
+from rlcore.tasks.chat import ChatFormat, Message
 from rlcore.tasks.episodes.tool_format import ToolCall, calling
 
 _REPLY = "rlcore-reply"
@@ -28,14 +28,12 @@ class NewMessages:
         messages = [*prompt, *self._messages]
         text = self._render(messages)
         self._check_are_shown(messages, len(prompt), is_whole=True)
-        opened = opened_thought(text) * self._chat.has_template
+        opened = thoughts.opened_by(text) * self._chat.has_template
         prefix = thoughts.continuation(opened, reply_prefix)
         first, *rest = self._pieces(text + prefix)
         return np.concatenate([*self._chat.encode([first]), self._encode(["", *rest])]), opened + prefix
 
-    def after_reply(
-        self, prompt: list[Message], since: list[Message], stop_token: str | None
-    ) -> tuple[TokenIds, str]:
+    def after_reply(self, prompt: list[Message], since: list[Message], stop_token: str | None) -> tuple[TokenIds, str]:
         """What the template writes between the reply that ends `since` and the next; and a thought that it opens.
 
         Nothing before that is taken from it, so it may rewrite earlier turns as it likes. `stop_token` is the one
@@ -46,7 +44,7 @@ class NewMessages:
             try:
                 text = self._after(earlier)
                 text = text if stop_token is None else self._without_end(text, stop_token)
-                return self._encode(self._pieces(text)), opened_thought(text) * self._chat.has_template
+                return self._encode(self._pieces(text)), thoughts.opened_by(text) * self._chat.has_template
             except UserError as refusal:
                 refusals.append(refusal)
         raise refusals[0]

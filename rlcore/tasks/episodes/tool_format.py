@@ -7,17 +7,15 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from rlcore.tasks.chat import ChatFormat, Message, opened_thought
-from rlcore.tasks.episodes import call_syntax, thoughts
+from rlcore.tasks import thoughts
+from rlcore.tasks.chat import ChatFormat, Message
+from rlcore.tasks.chat_dialect import PROBE, PROBE_QUESTION, PROBE_TOOL
+from rlcore.tasks.episodes import call_syntax
 from rlcore.tasks.episodes.call_syntax import CallSyntax, ToolCall
 
-__all__ = ["ToolCall", "ToolFormat", "call_id", "calling"]
-
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_PROBE = ToolCall("rlcore_probe", {"x": "y"})
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-_TOOLS = [{"type": "function", "function": {"name": _PROBE.name, "description": "x", "parameters": _PARAMETERS}}]
-_QUESTION: Message = {"role": "user", "content": "question"}
+_PROBE = ToolCall(PROBE, {"x": "y"})
+_TOOLS = [PROBE_TOOL | {"function": PROBE_TOOL["function"] | {"name": PROBE}}]
 # For a template that writes no calls itself, these show which form its instructions ask for.
 _MENTIONS = {
     "<function=": call_syntax.FUNCTION_TAGS,
@@ -54,11 +52,11 @@ class ToolFormat:
         result = {"role": "tool", "name": _PROBE.name, "tool_call_id": call_id(0), "content": "rlcore_result"}
         prompt = reply = answered = ""
         with suppress(Exception):  # a template can raise anything
-            prompt = chat.render([_QUESTION], tools=_TOOLS)
-            text = chat.render_finished([_QUESTION, call], tools=_TOOLS)
-            before = commonprefix([prompt.removesuffix(opened_thought(prompt)), text])  # noqa: RUF071 (no paths)
+            prompt = chat.render([PROBE_QUESTION], tools=_TOOLS)
+            text = chat.render_finished([PROBE_QUESTION, call], tools=_TOOLS)
+            before = commonprefix([prompt.removesuffix(thoughts.opened_by(prompt)), text])  # noqa: RUF071 (no paths)
             reply = text.removeprefix(before).rpartition(thoughts.CLOSE)[2]
-            answered = chat.render([_QUESTION, call, result], tools=_TOOLS)
+            answered = chat.render([PROBE_QUESTION, call, result], tools=_TOOLS)
         is_native, syntax = _PROBE.name in prompt, None
         if _PROBE.name in reply:
             syntax = _syntax_of(reply)
