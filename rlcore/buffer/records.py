@@ -64,7 +64,8 @@ def _sample(record: Record) -> Sample:
         raise ValueError(f"a sample's {', '.join(kinds)} differ in length")
     if record["finish_reason"] not in get_args(FinishReason):
         raise ValueError(f"{record['finish_reason']!r:.40} is no finish_reason")
-    score, failure = None, record.get("failure")  # format 1 names no failure, and leaves out each sample that had one
+    score = None
+    failure: Any = record.get("failure")  # format 1 names no failure, and leaves out each sample that had one
     if failure not in (None, *get_args(FailureKind)):
         raise ValueError(f"{failure!r:.40} is no kind of failure")
     if record["reward"] is None:

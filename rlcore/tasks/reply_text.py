@@ -16,6 +16,17 @@ from rlcore.tasks.thoughts import CLOSE, OPEN, THOUGHT_FIELDS
 _EMPTY_THOUGHT = rf"(?:{OPEN}\s*)?{CLOSE}\s*"
 
 
+def prompt_before(chat: ChatFormat, messages: list[Message], args: dict[str, Any]) -> str:
+    """The generation prompt for the last message.
+
+    Nemotron's opens a thought with a line break, but its template writes a reply that does not think without one.
+    """
+    prompt = chat.render(messages[:-1], **args)
+    if thoughts.opened_by(prompt) and chat.render_finished(messages, **args).startswith(prompt.rstrip() + CLOSE):
+        return prompt.rstrip()
+    return prompt
+
+
 def reply_text(chat: ChatFormat, messages: list[Message], prompt: str, args: dict[str, Any]) -> str:
     """For the last message, up to and with the token that ends it. Raises ValueError if it cannot follow `prompt`."""
     reply, opened = messages[-1], thoughts.opened_by(prompt) * chat.has_template

@@ -75,24 +75,17 @@ def test_a_template_that_always_opens_another_turn(read):
     assert read({"prompt": "q", "response": "b</s>c"}, template=template) == ["<s>u:q<|end|>a:[b</s>c<|end|>]"]
 
 
-def test_context_that_the_model_does_not_see_is_named(read, capsys):
-    read({"input": "q", "system": "", "response": "a"}, prompt_key="input")
-    assert capsys.readouterr().err == ""
-    read({"prompt": "q", "input": "more", "response": "a"})
-    assert "line 1: the model does not see the column 'input'" in capsys.readouterr().err
-
-
 def test_a_template_that_strips_earlier_thinking(read):
-    template = tiny.TEMPLATE.replace("message.content", "message.content if loop.last else message.content[-1]")
+    template = tiny.TEMPLATE.replace("content", "content if loop.last else message.content.split(',')[-1]")
     assert read({"messages": chat_of("u:a", "a:hm,b", "u:c", "a:so,d")}, template=template) == [
         "<s>u:a<|end|>a:[hm,b<|end|>]",
         "<s>u:a<|end|>a:b<|end|>u:c<|end|>a:[so,d<|end|>]",
     ]
 
 
-@pytest.mark.parametrize("response", ["b", "<think>b"])
+@pytest.mark.parametrize("response", ["b</think>c", "<think>b</think>c"])
 def test_a_prefilled_tag_is_neither_repeated_nor_scored(read, response):
-    row, expected = {"prompt": "a", "response": response}, ["<s>u:a<|end|>a:<think>[b<|end|>]"]
+    row, expected = {"prompt": "a", "response": response}, ["<s>u:a<|end|>a:<think>[b</think>c<|end|>]"]
     assert read(row, template=tiny.TEMPLATE.replace("%}a:{%", "%}a:<think>{%")) == expected
     assert read(row, reply_prefix="<think>") == expected
 

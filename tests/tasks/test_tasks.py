@@ -13,7 +13,6 @@ from rlcore.tasks.data import spool
 from rlcore.tasks.data.row_set import Reading, RowSet
 from rlcore.tasks.data.tasks import TaskParser
 from rlcore.tasks.episodes.registry import workflow_of
-from rlcore.tasks.episodes.tool_format import ToolFormat
 from rlcore.tasks.scoring.function import Needs
 from tests.support import tiny
 from tests.support.runs import write_jsonl
@@ -34,7 +33,7 @@ def read(chat, tmp_path):
         recipe = load_recipe("quickstart", [f"data.path={file}", "rollout.max_new_tokens=10", *overrides])
         (spec,) = training_sets(recipe)
         chat = chat.for_set(spec.data, "data")
-        parser = TaskParser(spec, chat, ToolFormat.of(chat), workflow_of(spec, {}), Needs(need, columns), 101, context)
+        parser = TaskParser(spec, chat, workflow_of(spec, {}), Needs(need, columns), 101, context)
         return RowSet(parser, Reading(spec.data, "data", recipe.data.curriculum))
 
     return tasks

@@ -5,7 +5,8 @@ from transformers import PreTrainedTokenizerFast
 from rlcore import workflows
 from rlcore.tasks.chat import ChatFormat
 from rlcore.tasks.episodes.calculator import calculate
-from rlcore.tasks.episodes.tool_format import ToolCall, ToolFormat
+from rlcore.tasks.episodes.call_syntax import ToolCall
+from rlcore.tasks.episodes.tool_format import ToolFormat
 from tests.support import tiny
 
 CALL = '{"name": "add", "arguments": {"a": "}"}}'

@@ -16,7 +16,7 @@ from rlcore.tasks.data.messages import is_learned
 from rlcore.tasks.data.prompts import PromptReader, question_of, rendering
 from rlcore.tasks.data.row_set import Entry, Overlong, check_prompt_length
 from rlcore.tasks.data.rows import ABSENT, CHAT_COLUMNS, REPLY_COLUMNS, Row, column, lookup
-from rlcore.tasks.reply_text import reply_text
+from rlcore.tasks.reply_text import prompt_before, reply_text
 
 Example = list[Group]  # one row: several groups only where a template rewrites the earlier turns of a chat
 
@@ -161,7 +161,7 @@ class ExampleParser:
 
     def _turn(self, messages: list[Message], args: dict[str, Any], where: str) -> Group:
         with rendering(where):
-            prompt = self.chat.render(messages[:-1], **args)
+            prompt = prompt_before(self.chat, messages, args)
             opened = thoughts.opened_by(prompt) * self.chat.has_template
             prefix = thoughts.continuation(opened, self.config.reply_prefix or "")
             reply = reply_text(self.chat, messages, prompt, args)

@@ -135,7 +135,7 @@ class PromptReader:
             if any(str(value).strip() in message["content"] for message in messages):
                 continue
             text = (
-                f"{where}: the model would not see the column {name!r}; put it in the prompt, or {self._remedy(name)}"
+                f"{where}: the model would not see the column {name!r}; move it to the prompt, or {self._remedy(name)}"
             )
             if not self.has_users_code:
                 raise UserError(text)

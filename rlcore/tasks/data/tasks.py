@@ -65,7 +65,9 @@ class TaskParser:
     def __post_init__(self) -> None:
         named = {self.spec.data.answer_key, self.spec.data.source_key} - {DataConfig.answer_key, DataConfig.source_key}
         self._unseen = named | set(self.needs.columns)
-        has_users_code = any(":" in name for name in [self.spec.workflow.name, *(part.name for part in self.spec.reward)])
+        has_users_code = any(
+            ":" in name for name in [self.spec.workflow.name, *(part.name for part in self.spec.reward)]
+        )
         self.prompts = PromptReader(self.chat, self.spec.data, self.spec.key, has_users_code)
 
     def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Task] | UserError]:

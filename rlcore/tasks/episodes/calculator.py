@@ -6,8 +6,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from rlcore.tasks.episodes.call_syntax import ToolCall
 from rlcore.tasks.episodes.episode import Episode
-from rlcore.tasks.episodes.tool_format import ToolCall
 from rlcore.tasks.episodes.workflow import workflow
 
 _MAX_CHARACTERS, _MAX_BITS = 500, 4096

@@ -12,8 +12,9 @@ from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 from rlcore.tasks import thoughts
 from rlcore.tasks.data.prompts import question_of
 from rlcore.tasks.data.tasks import Task
+from rlcore.tasks.episodes.call_syntax import ToolCall
 from rlcore.tasks.episodes.conversation import Conversation
-from rlcore.tasks.episodes.tool_format import ToolCall, ToolFormat
+from rlcore.tasks.episodes.tool_format import ToolFormat
 
 Generate = Callable[[TokenIds, Sampling, Stream], Awaitable[Trajectory]]
 

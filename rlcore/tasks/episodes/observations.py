@@ -11,7 +11,8 @@ from rlcore.core.errors import UserError, first_line
 from rlcore.core.trajectory import TokenIds
 from rlcore.tasks import thoughts
 from rlcore.tasks.chat import ChatFormat, Message
-from rlcore.tasks.episodes.tool_format import ToolCall, calling
+from rlcore.tasks.episodes.call_syntax import ToolCall
+from rlcore.tasks.episodes.tool_format import calling
 
 _REPLY = "rlcore-reply"
 

@@ -21,9 +21,9 @@ _TWO_WORDS = re.compile(r"[^\W\d_]{2} [^\W\d_]{2}|[\u3000-\u9fff\uac00-\ud7af]")
 _NUMBERED_HEADING = re.compile(r"\**\(?\w{1,2}[.):]\** \S")
 _ONE_WORD_OR_CHOICE = re.compile(r"\W*(\w+\W*|[A-Z][).:]\** .*)")
 _SCALES = r"pi|hundred|thousand|[a-z]+illion|percent"
-_QUANTITY = re.compile(
-    rf"(?P<amount>[^a-zA-Z]*\d)(?: ?\((?:[a-zA-Z. /]{{2,}}\^?[23]?|(?<= \()[a-zA-Z$])\)|( (?!({_SCALES})\b)[a-z]{{3,}}){{1,3}})\.?"
-)
+_UNIT_IN_BRACKETS = r" ?\((?:[a-zA-Z. /]{2,}\^?[23]?|(?<= \()[a-zA-Z$])\)"
+_UNIT_IN_WORDS = rf"( (?!({_SCALES})\b)[a-z]{{3,}}){{1,3}}"
+_QUANTITY = re.compile(rf"(?P<amount>[^a-zA-Z]*\d)(?:{_UNIT_IN_BRACKETS}|{_UNIT_IN_WORDS})\.?")
 # What may stand between the parts of one answer, as in `$x = \boxed{1}$ or $x = \boxed{2}$`.
 _FILLER = re.compile(r"\\text[a-z]*|\\q?quad|\b[a-zA-Z](_\{?\w\}?)? ?=|[\s$\\()\[\]{}*,;/&]")
 _JOINING_WORDS = re.compile(r"(and)?(or(maybe|perhaps|possibly|else)?)?")
