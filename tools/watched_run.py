@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+TORCHRUN = ("-m", "rlcore.cluster.torchrun")
 
 
 class WatchedRun:

@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from rlcore.algorithms.checks import checked_algorithm
+from rlcore.api.data_warnings import warn_of_data
 from rlcore.api.experience import check_store_suffices, open_store, replay_queue
 from rlcore.api.model_files import read_models, warn_of_models_that_may_be_deleted
 from rlcore.api.preflight import check_policy_layout, with_absolute_paths
 from rlcore.api.reward_trial import try_reward
-from rlcore.api.run_data import DataReader, RunData, reward_pool
+from rlcore.api.run_data import DataReader, reward_pool
 from rlcore.api.summary import method, settle_length, sizes
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
-from rlcore.monitor.console import printable, say, warn
+from rlcore.monitor.console import printable, say
 from rlcore.monitor.loggers.fan_out import logger_makers
 from rlcore.rollout.choice import check_engine_settings
 from rlcore.tasks.chat import ChatFormat
@@ -40,11 +41,12 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
         data = DataReader(recipe, policy, pool, goes_on=True).read()
         task_sets = {own.spec.key: own for own in data.task_sets}
         for rows in [*data.trained_on, *data.held_out.values()]:
-            errors += _report(rows, data)
+            errors += _report(rows)
             for index in range(min(shown, len(rows))):
                 _show(rows.items[index], policy.chat)
             if (own := task_sets.get(rows.reading.key)) and rows:
                 errors += try_reward(own, tried, recipe.reward.pass_score)
+    warn_of_data(data)
     if errors:
         raise UserError("\n".join(errors))
     settle_length(recipe, data, store)
@@ -56,7 +58,7 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
     say("\n".join(lines))
 
 
-def _report(rows: RowSet[Any], data: RunData) -> list[str]:
+def _report(rows: RowSet[Any]) -> list[str]:
     """Returns what would stop a run."""
     config, key = rows.reading.config, rows.reading.key
     say(f"\n{key}: {len(rows):,} usable row(s) in {config.path}")
@@ -66,16 +68,6 @@ def _report(rows: RowSet[Any], data: RunData) -> list[str]:
         say(f"  tokens  {', '.join(f'{label} {cut:,.0f}' for label, cut in zip(labels, cuts, strict=True))}")
     _list(rows.overlong, "too long")
     _list(rows.bad, "not valid")
-    if repeats := len(rows) - len(np.unique(rows.identities)):
-        advice = (
-            "intervals and pass@k count them as one problem"
-            if key.startswith("eval.")
-            else f"{key}.deduplicate=true drops them"
-        )
-        warn(f"{key}: {repeats:,} row(s) repeat an earlier row's prompt and answer; {advice}")
-    if key.startswith("eval."):
-        for trained in data.trained_on:
-            _warn_of_overlap(rows, trained)
     errors = (
         [f"{key} has {rows.bad.count:,} row(s) that are not valid; first {rows.bad.first[0]}"] if rows.bad.count else []
     )
@@ -89,14 +81,6 @@ def _list(faults: Faults, what: str) -> None:
     if faults.count:
         say(f"  {faults.count:,} row(s) are {what}:")
         say("\n".join(f"    {line}" for line in [*faults.first, *["..."] * (faults.count > len(faults.first))]))
-
-
-def _warn_of_overlap(held_out: RowSet[Any], trained: RowSet[Any]) -> None:
-    (shared,) = np.nonzero(np.isin(np.array(held_out.questions), np.array(trained.questions)))
-    if len(shared):
-        first = held_out.items[int(shared[0])]
-        where = first.where if isinstance(first, Task) else f"its usable row {shared[0] + 1}"
-        warn(f"{held_out.reading.key}: {len(shared):,} prompt(s) are also in {trained.reading.key}, first {where}")
 
 
 def _show(item: Any, chat: ChatFormat) -> None:

@@ -19,6 +19,7 @@ from rlcore.formats import hf_folder
 from rlcore.formats.adapted_weights import holds_adapter
 from rlcore.formats.chat_template import read_chat_template
 from rlcore.formats.megatron_weights import is_megatron_checkpoint
+from rlcore.formats.peft_adapter import base_of
 from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.monitor.console import progress, say, warn
 from rlcore.tasks.chat import ChatFormat
@@ -61,15 +62,18 @@ def convert(
 def _open_source(direction: Direction, model: ModelConfig, base: str | None) -> Pretrained:
     template = model.chat_template and read_chat_template(model.chat_template)
     path = str(chosen_checkpoint(expanded(model.path)).folder) if is_of_a_run(model.path) else model.path
-    folder = hf_folder.fetch(path, model.revision, weights=False, code=model.trust_remote_code)
-    _check_direction(direction, folder)
+    adapter = expanded(path) if (under := base_of(path)) else None
+    path, revision = (under.name, under.revision) if under else (path, model.revision)
+    folder = hf_folder.fetch(path, revision, weights=False, code=model.trust_remote_code)
+    if not adapter:  # that is merged, in either direction
+        _check_direction(direction, folder)
     if base and not holds_adapter(folder):
         raise UserError(f"--base has no effect: {folder} is not the checkpoint of a LoRA run")
     config, where = read_config(folder, model.config_overrides)
     architecture = (read_scalar_architecture if is_classifier(config) else read_architecture)(config, where, model)
     _check_small_files(folder, config, template, model.trust_remote_code)
     folder = hf_folder.fetch(path, folder.name if hf_folder.is_hub_name(path) else None, weights=True)
-    weights = open_weights(folder, architecture, base)
+    weights = open_weights(adapter or folder, architecture, base)
     return Pretrained(folder, config, architecture, weights, architecture.vocab, chat_template=template)
 
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlcore.api.candidates import Candidate, Target
+from rlcore.api.data_warnings import warn_of_data
+from rlcore.api.identity import snapshot_code
 from rlcore.api.launch import launcher_for
 from rlcore.api.model_files import ModelFiles, read_models
 from rlcore.api.preflight import place_models, with_absolute_paths, worker_setup
-from rlcore.api.revisions import with_commits
+from rlcore.api.revisions import with_commits, with_date
 from rlcore.api.run_data import DataReader, reward_pool
 from rlcore.api.wiring import Wiring
 from rlcore.config.load import to_yaml
@@ -24,17 +26,18 @@ from rlcore.monitor.eval_table import print_table
 
 def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalFolder:
     """The workers start once, and take each model's weights in turn."""
-    recipe, candidates = with_absolute_paths(target.recipe), target.candidates(wanted)
-    roles = _roles(recipe)
+    recipe, candidates = with_date(with_absolute_paths(target.recipe)), target.candidates(wanted)
+    roles, code = _roles(recipe), snapshot_code(recipe)
     folder = EvalFolder.at(output, target.name)
-    with launcher_for(recipe) as launcher, reward_pool(recipe) as pool:
+    with launcher_for(recipe) as launcher, reward_pool(recipe, code=code) as pool:
         # DPO's loss needs the starting model as its reference, so the ranks begin with that one.
         first = recipe.model.path if "reference" in roles else candidates[0].path
         placed = place_models(with_commits(_with_model(recipe, first), roles), roles, launcher)
         policy = placed.models["policy"]
         others = {each.path: _read_alike(recipe, each, policy) for each in candidates if each.path != first}
         data = DataReader(placed.recipe, policy, pool).read()
-        setup = replace(worker_setup(placed, data.longest_sequence), trains=False)
+        warn_of_data(data)
+        setup = replace(worker_setup(placed, data.longest_sequence), trains=False, code=code)
         sources = {path: files.with_weights() for path, files in others.items()} | {first: setup.source}
         shared = setup.shared_files | {each.label: sources[each.path].folder / "config.json" for each in candidates}
         say("\n".join(placed.summary[1:]))

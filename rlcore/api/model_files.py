@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, blamed_on
-from rlcore.core.files import read_json
+from rlcore.core.files import expanded, read_json
 from rlcore.core.roles import Role
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora, lora_for
@@ -16,6 +17,7 @@ from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import is_classifier, read_scalar_architecture
 from rlcore.formats import checkpoint, hf_folder
 from rlcore.formats.hub import Repository
+from rlcore.formats.peft_adapter import base_of, with_peft_adapter
 from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.monitor.console import warn
 from rlcore.tasks.chat import ChatFormat
@@ -30,6 +32,7 @@ class ModelFiles:
     architecture: Architecture
     chat: ChatFormat
     lora: Lora | None
+    adapter: Path | None = None  # a PEFT adapter that the recipe names; `path` is then its base
 
     @property
     def usable_vocab(self) -> int:
@@ -40,6 +43,8 @@ class ModelFiles:
         with blamed_on(self.key):
             folder = hf_folder.fetch(self.path, self.commit, weights=True)
             weights = open_weights(folder, model)
+            if self.adapter:
+                weights = with_peft_adapter(weights, Repository(self.path, self.commit), self.adapter, model)
         return Pretrained(
             folder, self.config, model, weights, self.usable_vocab, chat.stop_ids, chat.template, self.lora
         )
@@ -80,14 +85,20 @@ def read_architectures(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, Arch
 
 
 def place_of(recipe: Recipe, role: Role) -> tuple[str, Repository]:
-    """The key of a model's path, and that path with its revision."""
+    """The key of a model's path, and where its config, tokenizer and weights are. For an adapter, that is its base."""
+    key, named = _named(recipe, role)
+    with blamed_on(key):
+        return key, base_of(named.name) or named
+
+
+def _named(recipe: Recipe, role: Role) -> tuple[str, Repository]:
     if (side := recipe.side_models.get(role)) and side.config.path:
         return f"{side.key}.path", Repository(side.config.path, side.config.revision)
     return "model.path", Repository(recipe.model.path, recipe.model.revision)
 
 
 def _described(recipe: Recipe, role: Role, folder: Path) -> tuple[dict[str, Any], Architecture]:
-    model, path = recipe.model, place_of(recipe, role)[1].name
+    model, path = recipe.model, _named(recipe, role)[1].name
     config, where = read_config(folder, model.config_overrides if path == model.path else {})
     if role == "reward" and not is_classifier(config):
         raise UserError(f"{path} is not a sequence classifier, so it has no head that gives a score")
@@ -102,10 +113,17 @@ def _read(recipe: Recipe, role: Role) -> ModelFiles:
         )
         config, architecture = _described(recipe, role, folder)
         template = None if role == "reward" else model.chat_template
-        chat = ChatFormat(folder, config, template, model.trust_remote_code, recipe.run.date)
+        read_chat = partial(ChatFormat, config=config, trust_remote_code=model.trust_remote_code, date=recipe.run.date)
+        chat, named = read_chat(folder, template=template), _named(recipe, role)[1]
+        adapter = None if named == place else expanded(named.name)
+        if adapter and (adapter / "tokenizer_config.json").is_file():  # trainers save theirs beside it
+            if (own := read_chat(adapter, template=template)).vocabulary != chat.vocabulary:
+                raise UserError(f"{adapter} has other tokens than its base, {place.name}; merge it with PEFT first")
+            if own.has_template and own.template_text != chat.template_text:
+                chat = read_chat(folder, template=own.template_text)
     lora = lora_for(model.lora, architecture) if role == "policy" else None
     commit = folder.name if hf_folder.is_hub_name(place.name) else None
-    return ModelFiles(key, place.name, commit, config, architecture, chat, lora)
+    return ModelFiles(key, place.name, commit, config, architecture, chat, lora, adapter)
 
 
 def _is_checkpoint(path: str) -> bool:

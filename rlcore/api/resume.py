@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.api.checkpoint_contents import CheckpointContents
+from rlcore.api.identity import CONFIG, users_functions
 from rlcore.config.changes import FIXED, guarded_changes
 from rlcore.config.keys import as_typed
 from rlcore.config.load import load_recipe
@@ -13,11 +14,14 @@ from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import CheckpointConfig
 from rlcore.controller.run_folder import MARKER_FILE, RunFolder
 from rlcore.core.errors import UserError, blamed_on
-from rlcore.core.files import expanded, replace_text, writing
+from rlcore.core.files import expanded, read_json, replace_text, writing
+from rlcore.formats import hf_folder, peft_adapter
 from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
-from rlcore.monitor.console import warn
+from rlcore.formats.hf_weights import open_hf_weights, read_headers
+from rlcore.monitor.console import say, warn
 
-_CONTENTS = {"data": "rows or tokens", "sft": "rows or tokens", "buffer": "groups"}
+_CONTENTS = {"data": "rows or tokens", "sft": "rows or tokens", "buffer": "groups", "eval": "rows, tokens or scores"}
+_MODELS = ("model.path", "model.revision", "model.config_overrides", "critic.path", "critic.revision")
 _IF_MEANT = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
 
 
@@ -66,6 +70,8 @@ def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
             raise UserError(f"{folder.path} holds a run of run.mode={before.run.mode}; set another run.dir")
         changes = _checked_changes(before, contents, checkpoint, folder.path)
     lacks_its_last_checkpoint = checkpoint and checkpoint.step < last and recipe.checkpoint.enabled
+    if finished_at == last and recipe.trains:
+        _check_final(folder, contents, can_be_mended=checkpoint is not None)
     if finished_at == last and (folder.final.exists() or not recipe.trains) and not lacks_its_last_checkpoint:
         if changes:
             raise UserError(f"{folder.path} is finished, so the changes would have no effect; raise train.steps")
@@ -78,7 +84,8 @@ def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
     if chosen and not checkpoint:
         with blamed_on("checkpoint.start_from"):
             checkpoint = chosen_checkpoint(Path(chosen))
-        _checked_changes(_saved_recipe(checkpoint.folder / RECIPE_FILE), contents, checkpoint, checkpoint.folder)
+        origin = _saved_recipe(checkpoint.folder / RECIPE_FILE)
+        _checked_changes(origin, contents, checkpoint, checkpoint.folder, is_branch=True)
     if checkpoint and (reached := max(checkpoint.step, finished_at or 0)) > last:
         where, steps = folder.path if is_own else checkpoint.folder, reached - recipe.sft.steps
         raise UserError(f"{where} is past train.steps={recipe.train.steps}; set it to {steps} or more")
@@ -99,6 +106,24 @@ def record_start(folder: RunFolder, start: Start, recipe_yaml: str) -> None:
         replace_text(folder.recipe, recipe_yaml)
 
 
+def _check_final(folder: RunFolder, contents: CheckpointContents, *, can_be_mended: bool) -> None:
+    """Sets a damaged final/ aside, so that it is written again. Users edit its small files, and that is no damage."""
+    final, source = folder.final, contents.setup.source
+    if not final.exists():
+        return
+    try:
+        open_hf_weights(final, source.architecture)
+        if source.lora:
+            read_headers(final / "adapter" / peft_adapter.WEIGHTS_FILE)
+        for name in ["config.json", *(name for name in hf_folder.TOKENIZER_FILES if name.endswith(".json"))]:
+            if (source.folder / name).exists() and name not in hf_folder.TEMPLATE_FILES:
+                read_json(final / name)
+    except UserError as fault:
+        if not can_be_mended:
+            raise UserError(f"{final} is damaged, and the run has no checkpoint to write it from: {fault}") from None
+        _set_aside(final, str(fault), "it is written again")
+
+
 def _check_what_stays(before: CheckpointConfig, recipe: Recipe, run: Path) -> None:
     """One forgotten override must not cost the checkpoints that the run has kept."""
     now, lines = recipe.checkpoint, []
@@ -114,11 +139,11 @@ def _decays(recipe: Recipe) -> bool:
     return {recipe.optim.schedule, recipe.critic.optim.schedule} != {"constant"}
 
 
-def _set_aside(damaged: Path, fault: str) -> None:
+def _set_aside(damaged: Path, fault: str, remedy: str = "an earlier checkpoint is used") -> None:
     aside = damaged.with_name(f"damaged-{damaged.name}-{secrets.token_hex(3)}")
     with writing(aside):
         damaged.rename(aside)
-    warn(f"{damaged} is damaged: {fault}. It is set aside as {aside}, and an earlier checkpoint is used")
+    warn(f"{damaged} is damaged: {fault}. It is set aside as {aside}, and {remedy}")
 
 
 def _saved_recipe(file: Path) -> Recipe:
@@ -127,8 +152,9 @@ def _saved_recipe(file: Path) -> Recipe:
 
 
 def _checked_changes(
-    before: Recipe, contents: CheckpointContents, checkpoint: Checkpoint | None, where: Path
+    before: Recipe, contents: CheckpointContents, checkpoint: Checkpoint | None, where: Path, *, is_branch: bool = False
 ) -> list[str]:
+    """A branch is a new experiment, so it may change anything but the models, which its checkpoint builds on."""
     recipe = contents.setup.recipe
     changes = guarded_changes(before, recipe)
     if checkpoint:
@@ -137,19 +163,30 @@ def _checked_changes(
             moved = "; ".join(line for line in changes if line.startswith(place))
             changes = [line for line in changes if not line.startswith(place)]
             if checkpoint.fingerprints[key] != contents.fingerprints[key]:
-                what = _CONTENTS.get(key.partition(".")[0], "weights")
-                changes.append(f"{moved or f'{key}: the same path'}, which gives other {what}")
+                changes.append(_described(key, moved, recipe))
         lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
         if misfits := guarded_changes(before, recipe, FIXED) + lacking:
             remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."
             raise UserError(_listed(f"{checkpoint.folder} does not fit this recipe:", misfits, remedy))
-    if changes and not recipe.run.allow_changes:
+    is_meant = is_branch and not any(line.startswith(_MODELS) for line in changes)
+    if changes and not (recipe.run.allow_changes or is_meant):
         raise UserError(
             _listed(f"this recipe changes the model, the algorithm or the data of {where}:", changes, _IF_MEANT)
         )
-    if changes:
+    if changes and is_meant:
+        say(_listed(f"branch  from {where}, with these changes:", changes))
+    elif changes:
         warn(_listed(f"{where} goes on with these changes:", changes))
     return changes
+
+
+def _described(key: str, moved: str, recipe: Recipe) -> str:
+    """A fingerprint's change. `moved` is the change of its key, if there is one."""
+    if reference := users_functions(recipe).get(key):
+        return moved or f"{key}: {reference}, or a file that it imports, has been edited"
+    if key.endswith(CONFIG):
+        return f"{key.removesuffix(CONFIG)}.path: its config.json has other values"
+    return f"{moved or f'{key}: the same path'}, which gives other {_CONTENTS.get(key.partition('.')[0], 'weights')}"
 
 
 def _listed(heading: str, lines: list[str], *ending: str) -> str:

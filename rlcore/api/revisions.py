@@ -1,7 +1,8 @@
-"""Recording the commit of each model and data set from the Hub, so that a run keeps its files when a branch moves."""
+"""Recording what could move while a run lasts: the commit of each model and data set from the Hub, and the date."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 from rlcore.api.model_files import place_of
@@ -29,6 +30,13 @@ def with_commits(recipe: Recipe, roles: Sequence[Role], run: Path | None = None)
                 commit = commit_of_data_set(repository) if repository.is_data_set else _commit_of_model(repository)
             commits += [repository.entry(commit)] if commit else []
     return replace(recipe, run=replace(recipe.run, commits=commits))
+
+
+def with_date(recipe: Recipe, run: Path | None = None) -> Recipe:
+    """A copy with `run.date` filled in. That of the run in the folder `run`, or of its starting point, stays."""
+    folders = [Path(folder) for folder in (run, recipe.checkpoint.start_from) if folder]
+    dates = [recipe.run.date, *(recorded_in(folder).date for folder in folders)]
+    return replace(recipe, run=replace(recipe.run, date=next(filter(None, dates), date.today().isoformat())))
 
 
 def _commit_of_model(repository: Repository) -> str:

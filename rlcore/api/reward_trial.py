@@ -1,7 +1,6 @@
 """For `rlcore check`: does a set's reward tell its reference answers from a wrong reply?"""
 
 import asyncio
-import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -10,8 +9,7 @@ import numpy as np
 from rlcore.core.trajectory import Score
 from rlcore.monitor.console import say, warn
 from rlcore.tasks.data.prompts import question_of
-from rlcore.tasks.data.tasks import Task, is_blank
-from rlcore.tasks.scoring.answers import is_text
+from rlcore.tasks.data.tasks import Task
 from rlcore.tasks.scoring.conventions import RewardInputs
 from rlcore.tasks.scoring.failures import Failure
 from rlcore.tasks.scoring.forms import FORMS
@@ -28,7 +26,7 @@ def try_reward(own: TaskSet, count: int, pass_score: float, *, strict: bool = Fa
     if not own.spec.reward or not count:
         return []
     tasks = [own.rows.items[int(row)] for row in np.linspace(0, size - 1, min(count, size)).round()]
-    answered = [task for task in tasks if _reference(task)]
+    answered = [task for task in tasks if task.reference]
     wrong = _score(own, (answered or tasks)[:_ROWS_TO_FIND_THE_FORM], _WRONG)
     if not answered:
         say(f"  reward  no row has an answer to try; the reply {_WRONG!r} gets {_mean(wrong):.3g}")
@@ -51,17 +49,7 @@ def try_reward(own: TaskSet, count: int, pass_score: float, *, strict: bool = Fa
         warn(f"{key}: the reward does not prefer the reference answers to a wrong reply")
     elif low:
         warn(f"{key}: {len(low)} reference answer(s) do not pass, first {low[0].where}: {low[0].answer!r:.200}")
-    _warn_of_text(own, answered)
     return _report_failures(key, answered, right, strict)
-
-
-def _warn_of_text(own: TaskSet, tasks: list[Task]) -> None:
-    """Such an answer passes when it is replayed word for word, but a reply with only its number does not."""
-    if any(part.name in ("math", "accuracy") for part in own.spec.reward):
-        texts = [task for task in tasks if is_text(text := _reference(task)) and re.search(r"[^\W\d] \d", text)]
-        if texts:
-            first = f"{texts[0].where}: {texts[0].answer!r:.200}"
-            warn(f"{own.spec.key}: {len(texts)} answer(s) with a number in them are compared as text, first {first}")
 
 
 def _report_failures(key: str, tasks: list[Task], outcomes: Outcomes, strict: bool) -> list[str]:
@@ -76,15 +64,10 @@ def _report_failures(key: str, tasks: list[Task], outcomes: Outcomes, strict: bo
     return some
 
 
-def _reference(task: Task) -> str:
-    answer = task.answer[0] if isinstance(task.answer, list) and task.answer else task.answer
-    return "" if is_blank(answer) or isinstance(answer, dict | list) else str(answer)
-
-
 def _score(own: TaskSet, tasks: list[Task], form: str) -> Outcomes:
     batch = []
     for task in tasks:
-        reference = _reference(task)
+        reference = task.reference
         reply = form.replace("%s", reference if form == "%s" else reference.rpartition("####")[2].strip())
         messages = [*task.messages, {"role": "assistant", "content": reply}]
         ids, prompt_messages = own.chat.encode_part(reply).tolist(), len(task.messages) if task.is_chat else None

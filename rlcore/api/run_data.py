@@ -10,6 +10,7 @@ from rlcore.api.model_files import ModelFiles
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.tasks import DataConfig, Location
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
+from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.engine import Sampling
 from rlcore.formats.hub import Repository
 from rlcore.monitor.console import say, warn
@@ -77,9 +78,11 @@ def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:
     return "dpo" if recipe.algorithm.name == "dpo" else "sft"
 
 
-def reward_pool(recipe: Recipe, meanwhile: Callable[[], None] = lambda: None) -> RewardPool:
+def reward_pool(
+    recipe: Recipe, meanwhile: Callable[[], None] = lambda: None, code: CodeSnapshot | None = None
+) -> RewardPool:
     return RewardPool(
-        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, meanwhile
+        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, meanwhile, code
     )
 
 

@@ -1,6 +1,7 @@
 """The sizes that a recipe and its data imply, and the lines that tell the user."""
 
 import math
+import shlex
 from collections.abc import Iterator
 
 from rlcore.algorithms.registry import Algorithm
@@ -8,7 +9,10 @@ from rlcore.api.experience import stored_steps
 from rlcore.api.run_data import RunData
 from rlcore.buffer.store import Store
 from rlcore.config.schema import Recipe
+from rlcore.controller.run_folder import RunFolder
 from rlcore.core.errors import UserError
+from rlcore.core.files import read_json
+from rlcore.formats.checkpoint import by_step
 
 
 def settle_length(recipe: Recipe, data: RunData, store: Store | None) -> None:
@@ -87,3 +91,18 @@ def _buffer(recipe: Recipe, store: Store | None) -> Iterator[str]:
         yield f"store   {store.name}, which holds {store.count():,} group(s)"
     if recipe.eval.sets and mode != "both":
         yield f"eval    none with run.mode={mode}; `rlcore eval` does it"
+
+
+def outcome(recipe: Recipe, folder: RunFolder) -> str:
+    """A finished run's last lines."""
+    if not recipe.trains:
+        return f"The groups are in {recipe.buffer.store}"
+    lines, last = [], by_step(folder.path).get(folder.finished_at or 0)
+    if "bfloat16" in map(read_json(folder.final / "config.json").get, ("dtype", "torch_dtype")):
+        if last:
+            export = ["rlcore", "convert", "megatron-to-hf", str(last), f"{folder.final}-fp32", "--dtype", "float32"]
+            lines += [f"The fp32 master weights, which keep updates too small for bf16, are in {last}"]
+            lines += [f"To export them: {shlex.join(export)}"]
+        else:
+            lines += ["Without a checkpoint, the fp32 master weights are gone; only their bf16 rounding is kept."]
+    return "\n".join([*lines, f"The trained model is in {folder.final}"])

@@ -5,14 +5,13 @@ import time
 from dataclasses import replace
 from itertools import count
 
+from rlcore.api import identity
 from rlcore.api.attempt import Attempt
 from rlcore.api.checkpoint_contents import CheckpointContents
-from rlcore.api.preflight import PlacedModels, worker_setup
-from rlcore.api.prepared import prepared
+from rlcore.api.preflight import worker_setup
+from rlcore.api.prepared import Prepared, prepared
 from rlcore.api.resume import find_start
-from rlcore.api.run_data import RunData
 from rlcore.api.summary import method, sizes
-from rlcore.buffer.store import Store
 from rlcore.cluster.launcher import Launcher
 from rlcore.config.load import to_yaml
 from rlcore.config.schema import Recipe
@@ -23,7 +22,6 @@ from rlcore.core import scheduler
 from rlcore.core.errors import RankFailure, RunError
 from rlcore.core.files import NotWritten
 from rlcore.core.stop import StopRequest
-from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.checkpoint import by_step
 from rlcore.monitor.console import say, warn
@@ -33,8 +31,7 @@ def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFol
     """`name` goes into the default `run.dir`. Without a `launcher`, the run opens the recipe's."""
     path, stop = path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
     with prepared(recipe, path, stop, launcher) as run:
-        recipe, contents = run.placed.recipe, _contents(run.placed, run.data, run.store)
-        _advise_on_experts(recipe, run.placed.models["policy"].architecture)
+        recipe, contents = run.placed.recipe, _contents(run)
         summary = [method(recipe, run.algorithm), *run.placed.summary, *sizes(recipe, run.data, run.store)]
         with claim(path) as folder:
             _run_with_restarts(Attempt(run, contents, folder, stop), [*summary, f"folder  {path}"])
@@ -72,8 +69,10 @@ def _time_to_stop(config: RunConfig) -> float:
     return min(limit, scheduler.time_to_stop(60 * config.margin_minutes))
 
 
-def _contents(placed: PlacedModels, data: RunData, store: Store | None) -> CheckpointContents:
-    setup, fingerprints = worker_setup(placed, data.longest_sequence), data.fingerprints()
+def _contents(run: Prepared) -> CheckpointContents:
+    placed, data, store = run.placed, run.data, run.store
+    setup = replace(worker_setup(placed, data.longest_sequence), code=run.code)
+    fingerprints = data.fingerprints() | identity.fingerprints(placed.recipe, run.code, placed.models, data)
     for role, source in setup.sources.items():
         if (key := placed.models[role].key) not in fingerprints:
             fingerprints[key] = source.weights.fingerprint(SliceMap.of(source.architecture))
@@ -83,12 +82,3 @@ def _contents(placed: PlacedModels, data: RunData, store: Store | None) -> Check
     # A cluster's address and the leave to change a run belong to one launch, like the folder.
     saved = replace(placed.recipe, ray=RayConfig(), run=replace(placed.recipe.run, allow_changes=False))
     return CheckpointContents(setup, to_yaml(saved), fingerprints)
-
-
-def _advise_on_experts(recipe: Recipe, policy: Architecture) -> None:
-    is_rounded = recipe.model.dtype == "bfloat16" and not recipe.is_supervised
-    if policy.experts and is_rounded and not recipe.algorithm.behave_imp_weight_cap:
-        warn(
-            "in bf16, engine and trainer send some tokens to different experts; "
-            "algorithm.behave_imp_weight_cap=5 corrects for that"
-        )

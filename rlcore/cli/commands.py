@@ -19,13 +19,11 @@ def run_train(options: argparse.Namespace) -> None:
         sys.stdout.buffer.write(to_yaml(recipe).encode())  # a recipe is UTF-8 in any locale
         return
     with heavy_imports():
+        from rlcore.api.summary import outcome
         from rlcore.api.train import train
 
     folder = train(recipe, Path(options.recipe).stem)
-    print(
-        f"The trained model is in {folder.final}" if recipe.trains else f"The groups are in {recipe.buffer.store}",
-        flush=True,
-    )
+    print(outcome(recipe, folder), flush=True)
 
 
 def run_check(options: argparse.Namespace) -> None:

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlcore.config.defaults import drop_spelled_out_defaults
 from rlcore.config.keys import allows_null, leaves, type_of, without_null
+from rlcore.config.limits import check_references, check_yaml
 from rlcore.config.text import escape
 from rlcore.core.errors import UserError, first_line, suggest
 from rlcore.core.files import expanded
@@ -55,6 +56,7 @@ def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bo
         drop_spelled_out_defaults(values)
         for override in overrides:
             _apply(values, override, folders)
+        check_references(OmegaConf.to_container(values), recipe)
         return cast(dict[str, Any], OmegaConf.to_container(values, resolve=resolve))
     except OmegaConfBaseException as error:
         raise UserError(f"{recipe}: {error.full_key}: {first_line(error)}; write \\${{ for a literal ${{") from None
@@ -66,6 +68,8 @@ def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bo
         missing = str(error.missing_cfg_file)
         advice = suggest(missing.rpartition("/")[2], error.options or shipped_recipes())
         raise UserError(f"{recipe}: defaults names {missing}, which does not exist; {advice}") from None
+    except RecursionError:
+        raise UserError(f"{recipe}: its values, references or defaults are nested too deeply") from None
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{recipe}: {first_line(error)}") from None
 
@@ -80,20 +84,40 @@ def _find(recipe: str) -> Path:
 
 
 def _read(file: Path) -> DictConfig:
-    if file.stat().st_size > MAX_RECIPE_BYTES:
-        raise UserError(f"{file} is larger than 1 MiB, so it is not a recipe")
-    try:
-        values = OmegaConf.load(file)
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    _check_size(file)
+    values = OmegaConf.load(file)
     if not isinstance(values, DictConfig):
         raise UserError(f"{file} must hold keys and values, such as `model: {{path: ...}}`")
     return values
 
 
+def _check_size(file: Path) -> None:
+    if file.stat().st_size > MAX_RECIPE_BYTES:
+        raise UserError(f"{file} is larger than 1 MiB, so it is not a recipe")
+    try:
+        check_yaml(file.read_text(encoding="utf-8"), str(file))
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _check_defaults(values: Any, folders: list[Path], seen: set[Path]) -> None:
+    """Hydra opens the files that `defaults` names by itself, so they are checked first."""
+    entries = values.get("defaults") if isinstance(values, dict) else None
+    for entry in entries if isinstance(entries, list) else ():
+        for group, options in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            for option in options if isinstance(options, list) else [options]:
+                name = re.sub(r"(override|optional) +|@[^/]*|\.yaml$", "", f"{group}/{option}").lstrip("/")
+                for file in {folder / f"{name}.yaml" for folder in folders} - seen:
+                    if file.is_file() and not file.is_relative_to(SHIPPED):
+                        seen.add(file)
+                        _check_size(file)
+                        _check_defaults(OmegaConf.to_container(OmegaConf.load(file)), [file.parent, *folders], seen)
+
+
 def _compose(primary: DictConfig, folders: list[Path]) -> DictConfig:
     if "defaults" not in primary:
         return primary
+    _check_defaults(OmegaConf.to_container(primary), folders, set())
     # Going through the store lets a recipe have any file name; Hydra itself opens only *.yaml.
     search = {"hydra": {"searchpath": [escape(f"file://{folder}") for folder in folders]}}
     with _HYDRA, initialize(version_base="1.3", config_path=None), warnings.catch_warnings():
@@ -147,6 +171,7 @@ def parse_value(key: str, text: str, hint: Any) -> Any:
         return None if text == "null" and allows_null(hint) else escape(text)
     if hint is Any and not _PLAINLY_YAML.fullmatch(text):
         return escape(text)
+    check_yaml(text, key)
     try:
         value = OmegaConf.from_dotlist([f"value={escape(text)}"]).value
     except yaml.YAMLError:

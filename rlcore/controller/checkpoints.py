@@ -16,6 +16,7 @@ from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats import checkpoint
 from rlcore.formats.torch_dist_writer import DataFile
 from rlcore.monitor.console import say, warn
+from rlcore.monitor.metrics import comparable
 
 
 class Contents(Protocol):
@@ -102,6 +103,8 @@ class Checkpoints:
     def prune(self) -> None:
         folders = checkpoint.by_step(self.run)
         best, link = self._best_of(list(folders)), self.run / "best"
+        if not best and self.config.best and link.is_symlink():  # until a complete evaluation can take its place
+            best = next((step for step, folder in folders.items() if folder.resolve() == link.resolve()), None)
         with writing(link):
             if best:
                 (new := partial_name(link)).symlink_to(folders[best].relative_to(self.run))
@@ -142,6 +145,6 @@ class Checkpoints:
         """Of equals, the first."""
         metric, mode = self.config.best or "", self.config.best_mode
         sign = -1 if mode == "min" or (mode == "auto" and metric.endswith("/loss")) else 1
-        values = {step: self.log.evaluations.get(step, {}).get(metric) for step in steps}
+        values = {step: comparable(self.log.evaluations.get(step, {}), metric) for step in steps}
         scores = {step: sign * value for step, value in values.items() if value is not None}
         return max(scores, key=scores.__getitem__, default=None)

@@ -29,7 +29,7 @@ from rlcore.core.version import __version__
 from rlcore.formats import checkpoint
 from rlcore.monitor.diagnosis.finding import Failure
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER_FILE = "run.json"
 LOCK_FILE = ".lock"
 _RESULTS = (METRICS_FILE, "samples", "traces", "final", checkpoint.FOLDER)

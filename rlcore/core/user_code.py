@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import pickle
 import re
 import sys
@@ -9,11 +10,13 @@ import sysconfig
 import traceback
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, cast
 
+from rlcore.core.code_snapshot import loader_for
 from rlcore.core.errors import UserError, first_line, suggest
 from rlcore.core.files import expanded
 
@@ -26,6 +29,7 @@ class Pickled(str):
     """The reference `object:NAME`, with the file from which another process gets the function."""
 
     file: Path
+    source: str | None  # for a resume to compare
 
     @classmethod
     def of(cls, function: Callable[..., Any], file: Path) -> Self:
@@ -40,7 +44,7 @@ class Pickled(str):
                 "open connections, files and locks inside the function"
             ) from None
         reference = cls(f"{OBJECT}:{name}")
-        reference.file = file
+        reference.file, reference.source = file, _source_of(function)
         return reference
 
     def load(self, key: str) -> Any:
@@ -61,6 +65,16 @@ def _name_of(function: Any) -> str:
     code = function.__code__
     constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
     return f"lambda_{zlib.crc32(ascii((code.co_code, code.co_names, constants)).encode()):08x}"
+
+
+def _source_of(function: Any) -> str | None:
+    """None where Python does not know it. A lambda's would be its whole line."""
+    if isinstance(function, partial):
+        return _source_of(function.func)
+    with suppress(OSError, TypeError):
+        if getattr(function, "__name__", None) != "<lambda>":
+            return inspect.getsource(function if inspect.isroutine(function) else type(function))
+    return None
 
 
 def refuse_users_code(reason: str) -> None:
@@ -92,7 +106,7 @@ def load_function(
     if not source:
         raise UserError(f"{key}={reference} must be file.py:function or package.module:function")
     loaded = {} if loaded is None else loaded
-    if source.endswith(".py") and not Path(source).is_file():
+    if source.endswith(".py") and not (Path(source).is_file() or loader_for(name, Path(source))):
         raise UserError(f"{key}: there is no file {source}")
     try:
         if source not in loaded:
@@ -118,7 +132,8 @@ def users_traceback(error: BaseException) -> str:
 def _import_file(file: Path) -> ModuleType:
     _search_also(file.parent)
     # Under a name of its own, a file called math.py does not replace that module.
-    spec = importlib.util.spec_from_file_location(f"rlcore_user_{file.stem}", file)
+    name = f"rlcore_user_{file.stem}"
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader_for(name, file))
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -32,10 +32,15 @@ class AdaptedWeights(StoredWeights):
         merged = MergedWeights(self._read_one, self.lora)
         return ((piece, merged(piece)) for piece in pieces)
 
-    def _read_one(self, piece: Slice) -> Tensor:
+    def read_exact(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
+        merged = MergedWeights(lambda piece: self._read_one(piece, is_exact=True).float(), self.lora)
+        return ((piece, merged(piece)) for piece in pieces)
+
+    def _read_one(self, piece: Slice, is_exact: bool = False) -> Tensor:
         if piece.hf_name in self.adapter.tensors:
-            return next(self.adapter.read([piece]))[1]
-        return next(self.base.read([piece]))[1].to(self.tensors[piece.hf_name].dtype)  # as the run held it
+            return next((self.adapter.read_exact if is_exact else self.adapter.read)([piece]))[1]
+        dtype = self.tensors[piece.hf_name].dtype
+        return next(self.base.read_for(dtype, [piece]))[1].to(dtype)  # as the run held it
 
 
 def describe_adapter(lora: Lora, base_path: str, fingerprint: str) -> dict[str, Any]:
@@ -57,7 +62,7 @@ def open_adapted_weights(
     assert lora
     adapter = open_megatron_weights(folder, lora.slice_map)
     base_path = hf_folder.resolve_path(base_path or origin["adapter"]["base"])
-    commits, asked = recorded_in(folder)
+    commits, asked, _ = recorded_in(folder)
     revision = Repository(base_path, asked).commit_in(commits)  # None for a folder, or for a name that the run had not
     with blamed_on(f"{folder} holds only an adapter, whose base `rlcore convert --base` can name"):
         base = open_base(hf_folder.fetch(base_path, revision, weights=True), model)

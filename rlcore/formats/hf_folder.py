@@ -13,6 +13,7 @@ from rlcore.formats.hub import Repository, fetching
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
@@ -39,7 +40,7 @@ def fetch(path: str, revision: str | None = None, *, weights: bool, code: bool =
     if not is_hub_name(path):
         return folder
     patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES]
-    patterns += [INDEX_FILE, "model*.safetensors"] * weights + [_CODE_FILES] * code
+    patterns += [INDEX_FILE, ADAPTER_CONFIG_FILE, "model*.safetensors"] * weights + [_CODE_FILES] * code
     with fetching(Repository(path, revision), shows_progress=weights and sys.stderr.isatty()):
         # Take the commit from a file, as transformers does: a mirror's metadata can lag behind its files.
         return Path(snapshot_download(path, revision=folder.name, allow_patterns=patterns))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,15 +37,18 @@ class Repository(NamedTuple):
 class Recorded(NamedTuple):
     commits: list[str]
     model_revision: str | None
+    date: str | None
 
 
 def recorded_in(folder: Path) -> Recorded:
     """By the recipe of a run or a checkpoint. Whoever loads that recipe reports its faults."""
     with suppress(OSError, ValueError, yaml.YAMLError):
-        match yaml.safe_load((folder / RECIPE_FILE).read_bytes()):
-            case {"run": {"commits": list(commits)}, "model": dict(model)}:
-                return Recorded(list(map(str, commits)), model.get("revision"))
-    return Recorded([], None)
+        match yaml.safe_load((file := folder / RECIPE_FILE).read_bytes()):
+            case {"run": dict(run), "model": dict(model)}:
+                # A run that has recorded no date saw the one on which it wrote this file.
+                day = run.get("date") or date.fromtimestamp(file.stat().st_mtime)
+                return Recorded(list(map(str, run.get("commits") or [])), model.get("revision"), str(day))
+    return Recorded([], None, None)
 
 
 @contextmanager

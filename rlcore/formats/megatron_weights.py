@@ -19,6 +19,7 @@ from rlcore.formats.torch_dist import METADATA_FILE, GlobalTensor, StoredTensors
 FORMAT_VERSION = 1
 ORIGIN_FILE = "rlcore.json"  # how the tensors were named and typed in the Hugging Face folder
 UNUSED_FILE = "unused.safetensors"
+MASTERS = "optimizer.state.param."  # before a weight's key
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class MegatronWeights(StoredWeights):
         for piece in pieces:
             room = torch.empty(piece.shape, dtype=self.tensors[piece.hf_name].dtype)
             yield piece, read(piece.key, piece.index, piece.region, room)
+
+    def read_exact(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
+        read = self.stored.reader()
+        for piece in pieces:
+            key = MASTERS + piece.key if MASTERS + piece.key in self.stored.tensors else piece.key
+            yield piece, read(key, piece.index, piece.region, torch.empty(piece.shape, dtype=torch.float32))
+
+    @property
+    def is_finer_than_bfloat16(self) -> bool:
+        return any(key.startswith(MASTERS) for key in self.stored.tensors) or super().is_finer_than_bfloat16
 
 
 def hidden_sizes(model: Architecture) -> dict[str, int]:

@@ -7,9 +7,11 @@ from typing import Any
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
 from rlcore.families.slice_map import SliceMap
+from rlcore.formats import hf_folder
 from rlcore.formats.adapted_weights import holds_adapter, open_adapted_weights
 from rlcore.formats.hf_weights import open_hf_weights
 from rlcore.formats.megatron_weights import is_megatron_checkpoint, open_megatron_weights
+from rlcore.formats.peft_adapter import base_of, with_peft_adapter
 from rlcore.formats.stored_weights import StoredWeights
 
 
@@ -29,6 +31,9 @@ class Pretrained:
 
 def open_weights(folder: Path, model: Architecture, base: str | None = None) -> StoredWeights:
     """`base` is for a LoRA run's checkpoint whose base model has moved."""
+    if under := base_of(str(folder)):
+        weights = open_weights(hf_folder.fetch(under.name, under.revision, weights=True), model)
+        return with_peft_adapter(weights, under, folder, model)
     if not is_megatron_checkpoint(folder):
         return open_hf_weights(folder, model)
     if holds_adapter(folder):

@@ -38,6 +38,18 @@ class StoredWeights(ABC):
     def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
         """In the order given. Do not write to the tensors."""
 
+    def read_exact(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
+        """The same, before any rounding to the stored dtype: a bf16 run's checkpoint also has fp32 master weights."""
+        return self.read(pieces)
+
+    def read_for(self, dtype: torch.dtype | None, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
+        """The best values for a model of that dtype. None is the stored one."""
+        return self.read(pieces) if dtype in (None, torch.bfloat16) else self.read_exact(pieces)
+
+    @property
+    def is_finer_than_bfloat16(self) -> bool:
+        return any(tensor.dtype != torch.bfloat16 for tensor in self.tensors.values())
+
     def fingerprint(self, slice_map: SliceMap) -> str:
         """Of the first row of some tensors, which is enough to tell two trainings apart. Checkpoints store it."""
         first = {piece.hf_name: piece for piece in slice_map.whole() if not any(a.start for a in piece.hf_region)}

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Any
 
 from rlcore.core.trajectory import Group, Score
 
@@ -67,6 +68,14 @@ def drop_metrics(by_cause: Mapping[str, int], earlier: Metrics | None = None) ->
     counts = {f"buffer/dropped/{cause}": count for cause, count in by_cause.items()}
     counts["buffer/dropped"] = sum(by_cause.values())
     return {name: count + (earlier or {}).get(name, 0) for name, count in counts.items()}
+
+
+def comparable(row: Mapping[str, Any], metric: str) -> float | None:
+    """A step's value of the metric, or None if it has none or its evaluation has left samples out."""
+    own = "/".join(metric.split("/")[:2])
+    # Earlier releases left out every sample that had failed, and wrote no `incomplete`.
+    has_gaps = metric.startswith("eval/") and row.get(f"{own}/incomplete", row.get(f"{own}/reward_failures"))
+    return None if has_gaps else row.get(metric)
 
 
 def for_json(metrics: Metrics) -> dict[str, float | None]:

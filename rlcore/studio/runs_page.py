@@ -17,6 +17,12 @@ from rlcore.studio import plain
 from rlcore.studio.widgets import set_widget
 
 REFRESH_SECONDS = 3
+_FAILURES = {
+    "error": ", failed",
+    "timeout": ", timed out",
+    "limit": ", unscored at a limit",
+    "unavailable": ", left out",
+}
 _USUAL = ("rollout/reward", "actor/entropy", "rollout/response_len", "actor/loss")
 _MOST_POINTS = 2000
 Runs = dict[str, Path]  # by name
@@ -163,7 +169,8 @@ def _samples(runs: Runs) -> None:
         with st.container(border=True):
             score, text = st.columns([1, 5])
             reward = "No reward" if sample["reward"] is None else f"Reward {sample['reward']:.4g}"
-            score.markdown(f"**{reward}**" + ", cut off" * (sample["finish_reason"] == "length"))
+            failure = _FAILURES.get(sample.get("failure", ""), "")
+            score.markdown(f"**{reward}**{failure}" + ", cut off" * (sample["finish_reason"] == "length"))
             with text:
                 plain.show(sample["response"])
 

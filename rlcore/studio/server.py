@@ -2,7 +2,10 @@
 
 import importlib.util
 import os
+import secrets
 import socket
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from rlcore.compat.streamlit_network import keep_streamlit_local
@@ -42,11 +45,20 @@ def serve_studio(folder: str, port: int) -> None:
     except (OSError, OverflowError) as error:
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else "the highest is 65535"
         raise UserError(f"--port {port} cannot be used: {cause}; choose another") from None
+    import streamlit
+    import uvicorn
     from streamlit.web import bootstrap
+
+    from rlcore.studio.token_gate import TokenGate
 
     keep_streamlit_local()
     refuse_users_code("the studio runs none of your code; `rlcore check` does")
-    options = _OPTIONS | {"server.port": port}
-    bootstrap.load_config_options(options)
-    say(f"The studio is at http://{ADDRESS}:{port} and shows the runs in {runs.absolute()}; Ctrl-C ends it.")
-    bootstrap.run(str(Path(__file__).with_name("app.py")), False, [str(runs)], options)
+    bootstrap.load_config_options(_OPTIONS | {"server.port": port})
+    script, token = Path(__file__).with_name("app.py"), secrets.token_urlsafe(24)
+    sys.argv = [str(script), str(runs)]
+    app = TokenGate(streamlit.App(script), token, f"rlcore_studio_{port}")
+    say(
+        f"The studio is at http://{ADDRESS}:{port}/?token={token}\nIt shows the runs in {runs.absolute()}; Ctrl-C ends it."
+    )
+    with suppress(KeyboardInterrupt):
+        uvicorn.run(app, host=ADDRESS, port=port, log_level="warning", timeout_graceful_shutdown=2)

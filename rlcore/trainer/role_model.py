@@ -15,12 +15,12 @@ from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, transformer_config, use_kernels
 from rlcore.models.pack_structure import Routing
 from rlcore.trainer.offload import Offload
-from rlcore.trainer.optimizer import Optimizer
+from rlcore.trainer.optimizer import MASTER, Optimizer
 from rlcore.trainer.packing import Pack, by_sample
 from rlcore.trainer.pipeline import Pipeline
 from rlcore.trainer.state import Blocks, StateLoader, Weights, frozen_blocks, trained_blocks
 from rlcore.weights.blocks import find_shards
-from rlcore.weights.loader import load_pretrained
+from rlcore.weights.loader import load_masters, load_pretrained
 from rlcore.weights.local_shards import LocalShards
 
 _PackReport = tuple[list[TrainSample], Tensor, list[tuple[str, Tensor, int]]]
@@ -41,6 +41,10 @@ class RoleModel:
         self._shards = find_shards(self.chunks, source.architecture.vocab)
         if optim:
             self.optimizer = Optimizer(list(self.chunks), optim, device, pipeline.kernels, training.overlap)
+            if source.weights.is_finer_than_bfloat16 and not source.lora:
+                owned = (each for each in self.optimizer.stretches() if MASTER in each.state)
+                masters = ((each.parameter, each.start, each.state[MASTER]) for each in owned)
+                load_masters(self.chunks, masters, source, layout, at)
 
     def forward(self, share: Share, temperature: float) -> dict[int, TokenValues]:
         def finish(pack: Pack, outputs: Tensor, _: Tensor) -> tuple[Tensor, tuple[list[TrainSample], Tensor]]:

@@ -10,6 +10,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.files import new_folder
 from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats.adapted_weights import AdaptedWeights
+from rlcore.formats.hub import Repository
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.torch_dist_writer import CHUNK_NUMEL
 from rlcore.weights.megatron_saver import write_megatron_weights
@@ -32,8 +33,9 @@ class Conversion:
             write_hf_weights(tensors, self.source, self.dtype, partial, self.shard_bytes)
             if isinstance(weights := self.source.weights, AdaptedWeights):
                 factors = weights.lora.slice_map
-                adapter = whole_tensors(weights.adapter.read(factors.whole()), factors)
-                write_peft_adapter(adapter, weights.lora, weights.base_path, weights.base_revision, partial / "adapter")
+                adapter = whole_tensors(weights.adapter.read_for(self.dtype, factors.whole()), factors)
+                base = Repository(weights.base_path, weights.base_revision)
+                write_peft_adapter(adapter, weights.lora, weights.base, base, partial / "adapter")
             write_small_files(self.source, self.dtype, partial)
 
     def to_megatron(self, folder: Path) -> None:
@@ -46,7 +48,7 @@ class Conversion:
         return [part for piece in SliceMap.of(self.source.architecture).whole() for part in piece.split(CHUNK_NUMEL)]
 
     def _read(self, pieces: list[Slice]) -> WeightStream:
-        for piece, stored in self.source.weights.read(pieces):
+        for piece, stored in self.source.weights.read_for(self.dtype, pieces):
             # A copy: saving a view would write all of the tensor behind it.
             values = stored.to(self.dtype or stored.dtype, copy=True)
             if values.dtype != stored.dtype and (values.isinf() & stored.isfinite()).any():

@@ -1,6 +1,8 @@
 """From a stored model into a rank's parameters."""
 
 import zlib
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 
@@ -9,6 +11,9 @@ from rlcore.families.lora import Lora
 from rlcore.families.slice_map import SliceMap, as_index
 from rlcore.formats.pretrained import Pretrained
 from rlcore.weights.local_shards import LocalShards
+
+# Each with its parameter, and the place at which it begins in the flattened parameter.
+Masters = Iterable[tuple[torch.Tensor, int, torch.Tensor]]
 
 
 @torch.no_grad()
@@ -19,10 +24,29 @@ def load_pretrained(
     for parameter in chunks.parameters():
         parameter.zero_()  # padded vocabulary rows, a new value head and an adapter's B have no source
     shards = LocalShards(chunks)
-    for piece, values in source.weights.read(SliceMap.of(source.architecture).held_at(layout, at)):
+    dtype = next(chunks.parameters()).dtype
+    for piece, values in source.weights.read_for(dtype, SliceMap.of(source.architecture).held_at(layout, at)):
         shards.view(piece).copy_(values)
     if source.lora:
         _initialize_adapter(shards, source.lora, layout, at, seed)
+
+
+@torch.no_grad()
+def load_masters(
+    chunks: torch.nn.ModuleList, masters: Masters, source: Pretrained, layout: Layout, at: Coordinates
+) -> None:
+    """Give a bf16 model's master weights the digits that rounding has dropped. Small updates live only in those."""
+    shards, pieces = LocalShards(chunks), defaultdict(list)
+    for piece in SliceMap.of(source.architecture).held_at(layout, at):
+        pieces[shards.find(piece)[0]].append(piece)
+    for parameter, start, master in masters:
+        exact = parameter.float()
+        for piece, values in source.weights.read_exact(pieces[parameter]):
+            view = shards.view(piece)
+            exact.as_strided(view.shape, view.stride(), view.storage_offset() - parameter.storage_offset()).copy_(
+                values
+            )
+        master.copy_(exact.view(-1)[start : start + len(master)])
 
 
 def _initialize_adapter(shards: LocalShards, lora: Lora, layout: Layout, at: Coordinates, seed: int) -> None:

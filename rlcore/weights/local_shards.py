@@ -33,16 +33,19 @@ class LocalShards:
     """Views into the parameters as they are placed now. `select` can pick a same-shaped tensor, such as a gradient."""
 
     def __init__(self, chunks: torch.nn.ModuleList, select: Select = Tensor.detach) -> None:
-        self._shards: dict[tuple[str, Index], list[ShardedTensor]] = defaultdict(list)
-        for _, shard in shards_of(chunks, select):
-            self._shards[shard.key, shard.global_offset[: shard.prepend_axis_num]].append(shard)
+        self._shards: dict[tuple[str, Index], list[tuple[Tensor, ShardedTensor]]] = defaultdict(list)
+        for parameter, shard in shards_of(chunks, select):
+            self._shards[shard.key, shard.global_offset[: shard.prepend_axis_num]].append((parameter, shard))
 
     def view(self, piece: Slice) -> Tensor:
-        for shard in self._shards[piece.key, piece.index]:
+        return self.find(piece)[1]
+
+    def find(self, piece: Slice) -> tuple[Tensor, Tensor]:
+        """The parameter that holds the piece, and the view."""
+        for parameter, shard in self._shards[piece.key, piece.index]:
             offsets = shard.global_offset[shard.prepend_axis_num :]
             axes = zip(piece.region, offsets, strict=True)
             index = tuple(slice(axis.start - offset, axis.stop - offset) for axis, offset in axes)
             if all(part.start >= 0 and part.stop <= size for part, size in zip(index, shard.local_shape, strict=True)):
-                data: Tensor = shard.data
-                return data[index]
+                return parameter, shard.data[index]
         raise LookupError(f"the slice map gives this rank {piece}, but Megatron does not")

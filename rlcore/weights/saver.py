@@ -1,19 +1,24 @@
 """Writing the weights of a Hugging Face folder, or of a PEFT adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn import functional
 
 from rlcore.core.errors import first_line
 from rlcore.core.files import write_json
 from rlcore.families.lora import Lora
 from rlcore.families.multimodal import name_in_memory
-from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE
+from rlcore.formats import peft_adapter
+from rlcore.formats.hf_folder import ADAPTER_CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
+from rlcore.formats.hub import Repository
+from rlcore.formats.peft_adapter import PREFIX, PeftWeights
 from rlcore.formats.pretrained import Pretrained
+from rlcore.formats.stored_weights import StoredWeights
 from rlcore.weights.streams import NamedTensors
 
 SHARD_BYTES = 2**30  # the writer holds one shard in memory
@@ -37,23 +42,46 @@ def write_hf_weights(
     write_json({"metadata": {"total_size": total}, "weight_map": weight_map}, folder / INDEX_FILE)
 
 
-def write_peft_adapter(tensors: NamedTensors, lora: Lora, base: str, commit: str | None, folder: Path) -> None:
-    is_inside = lora.model.text_config is not None
+def write_peft_adapter(tensors: NamedTensors, lora: Lora, start: StoredWeights, base: Repository, folder: Path) -> None:
+    """`start` and `base` are the model that the run began with. If that was an adapter too, both become one."""
+    is_inside, factors, rank, alpha = lora.model.text_config is not None, dict(tensors), lora.rank, lora.alpha
+    # A vision tower has modules of the same names.
+    targets: str | Sequence[str] = rf".*language_model\..*\.({'|'.join(lora.names)})" if is_inside else lora.names
+    has_other_targets = False
+    if isinstance(start, PeftWeights):
+        own, base = len(factors), start.base_model
+        factors, rank = _stacked(factors, lora, start)
+        alpha, has_other_targets = rank, len(factors) > own
+    named = {name_in_memory(name) if is_inside else name: tensor for name, tensor in factors.items()}
+    if has_other_targets:
+        targets = sorted({name.rpartition(".lora_")[0] for name in named})
     folder.mkdir()
-    named = {f"base_model.model.{name_in_memory(name) if is_inside else name}": tensor for name, tensor in tensors}
-    write_safetensors(named, folder / "adapter_model.safetensors")
+    write_safetensors({PREFIX + name: tensor for name, tensor in named.items()}, folder / peft_adapter.WEIGHTS_FILE)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": commit,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        # A vision tower has modules of the same names.
-        "target_modules": rf".*language_model\..*\.({'|'.join(lora.names)})" if is_inside else lora.names,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": targets,
         "inference_mode": True,
     }
-    write_json(config, folder / "adapter_config.json")
+    write_json(config, folder / ADAPTER_CONFIG_FILE)
+
+
+def _stacked(factors: dict[str, Tensor], lora: Lora, start: PeftWeights) -> tuple[dict[str, Tensor], int]:
+    """The sum of two adapters is one of the sum of their ranks. Its scale is 1."""
+    pairs = {weight.removesuffix(".weight"): [start.scaled_factors(weight)] for weight in start.factors}
+    for module in (name.removesuffix(".lora_A.weight") for name in factors if name.endswith(".lora_A.weight")):
+        a, b = (factors[f"{module}.lora_{factor}.weight"].float() for factor in "AB")
+        pairs.setdefault(module, []).append((a, b * lora.scale))
+    rank, stacked = max(sum(len(a) for a, _ in own) for own in pairs.values()), {}
+    for module, own in pairs.items():
+        a, b = torch.cat([a for a, _ in own]), torch.cat([b for _, b in own], dim=1)
+        stacked[f"{module}.lora_A.weight"] = functional.pad(a, (0, 0, 0, rank - len(a)))
+        stacked[f"{module}.lora_B.weight"] = functional.pad(b, (0, rank - len(a)))
+    return stacked, rank
 
 
 def write_safetensors(tensors: dict[str, Tensor], file: Path) -> None:

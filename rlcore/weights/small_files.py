@@ -9,6 +9,7 @@ import torch
 from rlcore.core.files import read_json, write_json
 from rlcore.formats.hf_folder import LICENCE_FILES, PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILES, copy_small_files
 from rlcore.formats.pretrained import Pretrained
+from rlcore.formats.tokenizer import correct_tokenizer_class
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 
@@ -18,6 +19,7 @@ def write_small_files(source: Pretrained, dtype: torch.dtype | None, folder: Pat
     replaced = TEMPLATE_FILES if source.chat_template else ()
     patterns = [each for each in (*TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES) if each not in replaced]
     copy_small_files(source.folder, patterns, folder)
+    correct_tokenizer_class(folder)
     if source.chat_template:
         _write_chat_template(source.chat_template, folder)
     # The source's own spelling stays, so that whichever transformers read it also reads this.

@@ -13,6 +13,7 @@ from rlcore.compat.cuda_settings import keep_fp32_exact
 from rlcore.compat.glibc import keep_freed_memory
 from rlcore.compat.onednn import keep_fewer_kernels
 from rlcore.config.schema import Recipe
+from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.errors import UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.core.layout import Layout, Placement
@@ -33,6 +34,7 @@ class WorkerSetup:
     shared_files: dict[str, Path] = field(default_factory=dict)  # by the key of its folder: what every node must see
     trains: bool = True  # else no model has an optimizer
     working_folder: Path = field(default_factory=Path.cwd)  # the controller's
+    code: CodeSnapshot = field(default_factory=CodeSnapshot)
 
     @property
     def source(self) -> Pretrained:
@@ -52,6 +54,7 @@ class WorkerSetup:
 
     def __call__(self, seat: Seat) -> Worker:
         self._check_shared_files()
+        self.code.use()
         _set_deterministic(self.recipe.train.deterministic)
         trains, generates = seat.rank in self.placement.trainer_ranks, seat.rank in self.placement.engine_ranks
         kind: Any

@@ -12,6 +12,7 @@ from rlcore.core.roles import Role
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
 from rlcore.formats.hf_folder import is_hub_name
+from rlcore.formats.hub import Repository
 from rlcore.formats.merged import MergedWeights
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import Read
@@ -75,8 +76,10 @@ class TrainerRank(ModelRank):
             write_hf_weights(whole_tensors(weights, self._slice_map), source, dtype, partial, SHARD_BYTES)
             if lora:
                 base = self._setup.recipe.model.path
-                commit = source.folder.name if is_hub_name(base) else None
-                write_peft_adapter(whole_tensors(adapter, lora.slice_map), lora, base, commit, partial / "adapter")
+                model = Repository(base, source.folder.name if is_hub_name(base) else None)
+                write_peft_adapter(
+                    whole_tensors(adapter, lora.slice_map), lora, source.weights, model, partial / "adapter"
+                )
             write_small_files(source, dtype, partial)
 
     def _is_adapter(self, role: Role) -> bool:

@@ -102,7 +102,7 @@ def train_in_pool(pool, recipe, run_dir, overrides=""):
 
 def command(*arguments, ranks=None):
     """`rlcore ARGUMENTS`, under torchrun if `ranks` is given."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    torchrun = ["-m", "rlcore.cluster.torchrun", f"--nproc-per-node={ranks}"]
     return [sys.executable, *(torchrun if ranks else []), "-m", "rlcore", *map(str, arguments)]
 
 

@@ -19,15 +19,17 @@ _QUIET = [
 
 @contextmanager
 def running_studio(folder):
-    """Yields its port."""
+    """Yields its port, and the link that it prints."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with subprocess.Popen([*traced(), *command("studio", f"--port={port}")], cwd=folder, env=environment()) as server:
+    arguments = [*traced(), *command("studio", f"--port={port}")]
+    with subprocess.Popen(arguments, cwd=folder, env=environment(), stdout=subprocess.PIPE, text=True) as server:
         try:
+            link = server.stdout.readline().split()[-1]
             while not _listens(port):
                 assert server.poll() is None
                 time.sleep(0.1)
-            yield port
+            yield port, link
         finally:
             for process in [*psutil.Process(server.pid).children(recursive=True), server]:
                 process.kill()

@@ -12,6 +12,7 @@ from rlcore.config.sets import evaluation_sets
 from rlcore.controller.run_files import read_metrics
 from rlcore.core.errors import UserError, suggest
 from rlcore.monitor.console import print_rows, say
+from rlcore.monitor.metrics import comparable
 
 LAST_STEPS = 5  # one step's figure is mostly that of its prompts
 _KINDS = ("eval", "rollout", "actor", "critic", "buffer", "time", "perf")
@@ -38,9 +39,9 @@ class Ranking:
         return cls(metric, goal == "min" if goal else is_a_cost)
 
     def value_of(self, trial: Trial) -> float | None:
-        values = [row[self.metric] for row in read_metrics(trial.path).rows if self.metric in row]
+        values = [comparable(row, self.metric) for row in read_metrics(trial.path).rows if self.metric in row]
         last = values[-(1 if self.metric.startswith("eval/") else LAST_STEPS) :]
-        return fmean(last) if last and None not in last else None
+        return fmean(each for each in last if each is not None) if last and None not in last else None
 
     def misspelling(self, finished: Sequence[Trial]) -> str | None:
         """Only a run shows which metrics there are."""

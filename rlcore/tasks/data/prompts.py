@@ -220,8 +220,7 @@ def _marked(messages: list[Message]) -> tuple[list[Message], dict[str, tuple[int
         names = [mark(at, f"tool call {number} of") for number in range(1, len(calls) + 1)]
         if calls:
             own["tool_calls"] = [
-                call | {"function": call.get("function", {}) | {"name": name}}
-                for call, name in zip(calls, names, strict=True)
+                call | {"function": {"name": name, "arguments": {}}} for call, name in zip(calls, names, strict=True)
             ]
         marked.append(own)
     return marked, parts

@@ -46,6 +46,12 @@ class Task:
     prompt: str  # exactly as the model gets it
     prompt_ids: TokenIds
 
+    @property
+    def reference(self) -> str:
+        """Its first answer as text, or "" if it has none that is text or a number."""
+        answer = self.answer[0] if isinstance(self.answer, list) and self.answer else self.answer
+        return "" if is_blank(answer) or isinstance(answer, dict | list) else str(answer)
+
 
 @dataclass
 class TaskParser:

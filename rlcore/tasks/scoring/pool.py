@@ -9,6 +9,7 @@ from typing import Self
 
 from rlcore.config.schema.tasks import RewardConfig
 from rlcore.config.sets import RewardPart
+from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.tasks.scoring.conventions import RewardInputs
 from rlcore.tasks.scoring.failures import Failure
 from rlcore.tasks.scoring.function import Needs
@@ -22,9 +23,13 @@ class RewardPool:
     """Entering it imports the functions and checks their signatures."""
 
     def __init__(
-        self, parts: Iterable[RewardPart], config: RewardConfig, meanwhile: Callable[[], None] = lambda: None
+        self,
+        parts: Iterable[RewardPart],
+        config: RewardConfig,
+        meanwhile: Callable[[], None] = lambda: None,
+        code: CodeSnapshot | None = None,
     ) -> None:
-        self._config, self._meanwhile = config, meanwhile
+        self._config, self._meanwhile, self._code = config, meanwhile, code or CodeSnapshot()
         self._functions: list[Function] = []
         for part in parts:
             self._functions += [_function(part)] * (_function(part) not in self._functions)
@@ -76,7 +81,7 @@ class RewardPool:
 
     def _new_process(self) -> RewardProcess:
         with self._lock:
-            self._processes.append(process := RewardProcess(self._functions, self._config.timeout))
+            self._processes.append(process := RewardProcess(self._functions, self._code, self._config.timeout))
             if self._is_closed:
                 process.close()
         return process

@@ -12,6 +12,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.errors import UserError
 from rlcore.tasks.scoring.conventions import RewardInputs
 from rlcore.tasks.scoring.failures import Failure
@@ -28,8 +29,8 @@ _SERVER = (
 class RewardProcess:
     """One thread uses it at a time, and any may `close` it. After a crash or a kill, the next call starts it anew."""
 
-    def __init__(self, functions: Sequence[Function], timeout: float) -> None:
-        self._functions, self._timeout = functions, timeout
+    def __init__(self, functions: Sequence[Function], code: CodeSnapshot, timeout: float) -> None:
+        self._functions, self._code, self._timeout = functions, code, timeout
         self._process: subprocess.Popen[bytes] | None = None
         self._lock, self._is_closed = threading.Lock(), False
 
@@ -53,7 +54,7 @@ class RewardProcess:
                     command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
                 )
         too_late = f"importing it took over {_IMPORT_SECONDS:g} seconds"
-        answer = self._ask(self._functions, _IMPORT_SECONDS, too_late, meanwhile)
+        answer = self._ask((self._code, self._functions), _IMPORT_SECONDS, too_late, meanwhile)
         if isinstance(answer, list):
             return answer
         self._stop()

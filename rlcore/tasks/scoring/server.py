@@ -18,7 +18,9 @@ def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     try:
         modules: dict[str, ModuleType] = {}
-        functions = [RewardFunction(key, name, args, modules) for key, name, args in connection.recv()]
+        code, named = connection.recv()
+        code.use()
+        functions = [RewardFunction(key, name, args, modules) for key, name, args in named]
         connection.send([function.needs for function in functions])
         while True:
             number, batch = connection.recv()

@@ -98,7 +98,7 @@ def test_a_program_trains_twice_and_evaluates_under_torchrun(needs, on_gpus, rec
     needs(2)
     larger = family_model("qwen3", **SIZES)
     (tmp_path / "program.py").write_text(PROGRAM)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "rlcore.cluster.torchrun"]
     words = [*torchrun, "--nproc-per-node=2", "program.py", recipe, larger]
     result = subprocess.run(words, capture_output=True, text=True, env=environment(on_gpus), cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,125 @@
+"""A copy of the user's Python files as they were when a run started.
+
+Reward processes and ranks start and restart long after that. Each imports the copy, so an edit or a `git checkout`
+does not change a running experiment.
+"""
+
+import ast
+import hashlib
+import linecache
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import decode_source
+from pathlib import Path
+from types import CodeType, ModuleType
+
+Sources = dict[str, bytes]  # by the file's absolute path
+
+
+@dataclass(frozen=True)
+class CodeSnapshot:
+    by_module: dict[str, Sources] = field(default_factory=dict)  # by `file.py` or `package.module`
+
+    @classmethod
+    def of(cls, modules: Sequence[str]) -> "CodeSnapshot":
+        return cls({module: _with_imports(module) for module in modules})
+
+    def fingerprint(self, module: str) -> str:
+        """Comments, layout and the files' place make no difference."""
+        digests = sorted(hashlib.sha256(_normalized(text)).digest() for text in self.by_module[module].values())
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+    def use(self) -> None:
+        """From now on, this process imports these files from the copy."""
+        _FINDER.serve({file: text for sources in self.by_module.values() for file, text in sources.items()})
+
+
+def loader_for(name: str, file: Path) -> SourceFileLoader | None:
+    """None if no snapshot in use has the file."""
+    return _Loader(name, str(file)) if str(file) in _FINDER.sources else None
+
+
+def _with_imports(module: str) -> Sources:
+    """The module's file, and what it imports from its own folder or package, also inside functions."""
+    if module.endswith(".py"):
+        root, only, waiting = Path(module).parent, None, [Path(module)]
+    else:
+        top = module.partition(".")[0]
+        folders = (Path(folder).absolute() for folder in [Path.cwd(), *sys.path])
+        root = next((folder for folder in folders if any(_files_of(module, folder))), Path.cwd())
+        only, waiting = None if root == Path.cwd() else top, list(_files_of(module, root))
+    sources: Sources = {}
+    while waiting:
+        if str(file := waiting.pop()) in sources:
+            continue
+        try:
+            sources[str(file)] = text = file.read_bytes()
+            tree = ast.parse(text)
+        except (OSError, SyntaxError, ValueError):  # importing it gives the better message
+            continue
+        for name in _imported(tree, file.relative_to(root).parent.parts):
+            top = name.partition(".")[0]
+            if only in (None, top) and top != "rlcore" and top not in sys.stdlib_module_names:
+                waiting += _files_of(name, root)
+    return sources
+
+
+def _imported(tree: ast.AST, package: tuple[str, ...]) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = [*package[: len(package) - node.level + 1]] if node.level else []
+            yield from (".".join([*start, *filter(None, [node.module]), alias.name]) for alias in node.names)
+
+
+def _files_of(name: str, root: Path) -> Iterator[Path]:
+    """Those that run when it is imported. Its last part may be a function instead of a module."""
+    for part in name.split("."):
+        root = root / part
+        yield from (file for file in (root / "__init__.py", root.parent / f"{part}.py") if file.is_file())
+
+
+def _normalized(text: bytes) -> bytes:
+    try:
+        return ast.unparse(ast.parse(text)).encode(errors="replace")
+    except (SyntaxError, ValueError, RecursionError):
+        return text
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        text = _FINDER.sources[self.path]
+        code = compile(text, self.path, "exec", dont_inherit=True)
+        linecache.cache[self.path] = len(text), None, decode_source(text).splitlines(keepends=True), self.path
+        return code
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.sources: Sources = {}
+        self._names: set[str] = set()
+
+    def serve(self, sources: Mapping[str, bytes]) -> None:
+        """A program may start several runs, and edit its files in between."""
+        outdated = {file for file, text in sources.items() if self.sources.get(file, text) != text}
+        if outdated:  # the files that import them hold on to the old ones too
+            for name, module in list(sys.modules.items()):
+                if isinstance(getattr(getattr(module, "__spec__", None), "loader", None), _Loader):
+                    del sys.modules[name]
+        self.sources = dict(sources)
+        self._names = {path.parent.name if path.stem == "__init__" else path.stem for path in map(Path, sources)}
+        if self not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.rpartition(".")[2] in self._names else None
+        if spec and spec.origin and (loader := loader_for(name, Path(spec.origin))):
+            spec.loader = loader
+            return spec
+        return None
+
+
+_FINDER = _Finder()
