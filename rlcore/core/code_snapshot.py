@@ -47,7 +47,7 @@ def _with_imports(module: str) -> Sources:
         root, only, waiting = Path(module).parent, None, [Path(module)]
     else:
         top = module.partition(".")[0]
-        folders = (Path(folder).absolute() for folder in [Path.cwd(), *sys.path])
+        folders = (Path(folder).absolute() for folder in ["", *sys.path])
         root = next((folder for folder in folders if any(_files_of(module, folder))), Path.cwd())
         only, waiting = None if root == Path.cwd() else top, list(_files_of(module, root))
     sources: Sources = {}

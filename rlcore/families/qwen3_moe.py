@@ -13,6 +13,9 @@ def declare(config: ConfigFields) -> Architecture:
     config.assume(num_key_value_heads=4, max_position_embeddings=32_768)
     # transformers gives every layer the window. The recipe sets the load-balancing loss.
     config.ignore(["max_window_layers", "output_router_logits", "router_aux_loss_coef"])
+    # Qwen3-Coder's config spells out what every model of the family has.
+    for name, value in {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}.items():
+        config.require(name, value)
     model = with_windows(read_decoder(config), read_qwen_window(config))
     step, dense = config.take("decoder_sparse_step", int, 1), config.take("mlp_only_layers", list, [])
     experts = Experts(

@@ -25,7 +25,18 @@ _IRRELEVANT = (
     *("_name_or_path", "_attn_implementation_autoset", "transformers_version", "transformers.js_config", "auto_map"),
     *("dtype", "torch_dtype", "initializer_range", "attention_dropout", "use_cache", "gradient_checkpointing"),
     *("bos_token_id", "eos_token_id", "unsloth_version", "unsloth_fixed"),
+    # A config that was saved in full also has transformers' settings for its outputs and for generation.
+    *("return_dict", "output_hidden_states", "output_attentions", "torchscript", "use_bfloat16", "tf_legacy_loss"),
+    *("chunk_size_feed_forward", "is_decoder", "id2label", "label2id", "finetuning_task", "problem_type", "prefix"),
+    *("tokenizer_class", "task_specific_params", "sep_token_id", "decoder_start_token_id", "max_length", "min_length"),
+    *("do_sample", "early_stopping", "num_beams", "num_beam_groups", "diversity_penalty", "temperature", "top_k"),
+    *("top_p", "typical_p", "repetition_penalty", "length_penalty", "no_repeat_ngram_size", "bad_words_ids"),
+    *("encoder_no_repeat_ngram_size", "num_return_sequences", "output_scores", "return_dict_in_generate"),
+    *("forced_bos_token_id", "forced_eos_token_id", "remove_invalid_values", "exponential_decay_length_penalty"),
+    *("suppress_tokens", "begin_suppress_tokens"),
 )
+# It has these too, and any other value would be another model.
+_OF_A_PLAIN_DECODER = dict.fromkeys(["is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"], False)
 
 
 def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig | None = None) -> Architecture:
@@ -43,7 +54,8 @@ def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig 
         raise UserError(
             f"{where}: model_type={family!r} is not supported; supported: {supported}; model.families adds your own"
         )
-    fields.ignore([*_IRRELEVANT, *ignored])
+    plain = [name for name, value in {**_OF_A_PLAIN_DECODER, "pruned_heads": {}}.items() if config.get(name) == value]
+    fields.ignore([*_IRRELEVANT, *plain, *ignored])
     for name in (name for name in fields.left() if name in settings.config_overrides):
         advice = (
             "the text model's lie under text_config"

@@ -107,5 +107,6 @@ def rope_from(config: ConfigFields, block: dict[str, Any], name: str, default_ba
 def _yarn(fields: ConfigFields, base: float, context: int) -> Rope:
     factor, original = fields.take("factor", float), fields.take("original_max_position_embeddings", int, context)
     low, high = fields.take("beta_slow", float, 1.0), fields.take("beta_fast", float, 32.0)
+    fields.ignore(["attn_factor"])  # DeepSeek-R1-0528-Qwen3 has it, but neither transformers nor vLLM reads it
     amplitude = fields.take("attention_factor", float, 1 + 0.1 * math.log(max(factor, 1)))
     return Rope(base, factor, YarnBands(low, high, original, fields.take("truncate", bool, True)), amplitude)

@@ -58,7 +58,8 @@ def serve_studio(folder: str, port: int) -> None:
     sys.argv = [str(script), str(runs)]
     app = TokenGate(streamlit.App(script), token, f"rlcore_studio_{port}")
     say(
-        f"The studio is at http://{ADDRESS}:{port}/?token={token}\nIt shows the runs in {runs.absolute()}; Ctrl-C ends it."
+        f"The studio is at http://{ADDRESS}:{port}/?token={token}\n"
+        f"It shows the runs in {runs.absolute()}; Ctrl-C ends it."
     )
     with suppress(KeyboardInterrupt):
         uvicorn.run(app, host=ADDRESS, port=port, log_level="warning", timeout_graceful_shutdown=2)

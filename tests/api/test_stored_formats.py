@@ -5,8 +5,12 @@ KL coefficient, in fp32 at DP2, and GRPO with LoRA in bf16.
 
 format-2 has checkpoints of format 2 and stores of format 1: an asynchronous run with replay and a JSONL store, saved at
 step 3 of 5, and an explorer that has finished two steps into SQLite.
+
+format-2-failures has a finished run of two steps in bf16, its JSONL store and an evaluation's results of format 1. Its
+reward raises on some replies, which were then left out, and gives NaN for a part.
 """
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -17,6 +21,7 @@ from safetensors.torch import load_file
 from rlcore.cli.main import main
 from rlcore.formats.checkpoint import folder_of, open_checkpoint
 from rlcore.formats.torch_dist import StoredTensors
+from rlcore.monitor.eval_table import print_table
 from tests.support.oracle import TOLERANCE
 from tests.support.runs import read_jsonl, results_of, train_in_pool
 
@@ -62,7 +67,8 @@ def test_all_of_a_checkpoint_is_loaded(cpu_ranks, stored, tmp_path, name):
     settings = f"{moved_to(stored)} checkpoint.start_from={stored / name}"
     train_in_pool(cpu_ranks(1), stored / name / "recipe.yaml", tmp_path / "again", settings)
     old, new = (open_checkpoint(run / "checkpoints/step_3") for run in (stored / name, tmp_path / "again"))
-    assert (new.progress, new.fingerprints, new.roles) == (old.progress, old.fingerprints, old.roles)
+    assert ({name: new.progress[name] for name in old.progress}, new.roles) == (old.progress, old.roles)
+    assert old.fingerprints.items() <= new.fingerprints.items()
     assert "reference" in old.roles
     for role in old.roles:
         ours, theirs = (whole_tensors(folder_of(role, each.folder)) for each in (new, old))
@@ -96,3 +102,21 @@ def test_an_explorer_continues_and_its_database_trains(cpu_ranks, tmp_path):
     run = train_in_pool(cpu_ranks(1), stored / "explore/recipe.yaml", tmp_path / "a", f"{settings} run.mode=train")
     first, drawn = (read_jsonl(each / "samples/step_1.jsonl") for each in (run, stored / "explore"))
     assert first == drawn and read_jsonl(run / "metrics.jsonl")[0]["actor/logprob_error"] < 1.001
+
+
+def test_a_run_whose_failures_were_left_out_resumes_and_its_store_trains(cpu_ranks, tmp_path, capsys):
+    stored = unpacked("format-2-failures", tmp_path)
+    run, settings = (
+        stored / "run",
+        f"{moved_to(stored)} buffer.store={stored}/groups.jsonl eval.sets.test.path={stored}/rows.jsonl",
+    )
+    again = train_in_pool(cpu_ranks(1), run / "recipe.yaml", tmp_path / "again", f"{settings} run.mode=train")
+    old, new = ([each["reward"] for each in read_jsonl(folder / "samples/step_1.jsonl")] for folder in (run, again))
+    assert new == old and None in old
+    best = (run / "best").resolve()
+    train_in_pool(cpu_ranks(1), run / "recipe.yaml", run, f"{settings} train.steps=3")
+    assert None not in [each["reward"] for each in read_jsonl(run / "samples/step_3.jsonl")]
+    assert best.name != (run / "best").resolve().name == "step_3"  # the old scores were too high
+    assert main(["convert", "megatron-to-hf", str(run), str(tmp_path / "hf"), "--dtype=float32"]) == 0
+    print_table(json.loads((stored / "eval/results.json").read_text()))
+    assert "test" in capsys.readouterr().out

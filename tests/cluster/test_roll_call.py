@@ -1,3 +1,4 @@
+import socket
 import threading
 from contextlib import closing
 
@@ -22,3 +23,9 @@ def test_a_hang_names_the_ranks_at_work_with_their_stacks():
     released.set()
     assert message.startswith("rank 1 did not answer in the update phase within run.deadline.update=5 seconds")
     assert "the stack of rank 1:" in message and "in stuck_in_a_collective" in message and "rank 0" not in message
+
+
+def test_a_connection_without_the_secret_learns_nothing():
+    with closing(Presence(LOOPBACK)) as rank, socket.create_connection(rank.contact[:2]) as stranger:
+        stranger.sendall(bytes(len(rank.contact.secret)))
+        assert stranger.recv(1) == b""

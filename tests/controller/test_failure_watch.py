@@ -1,25 +1,41 @@
 import pytest
 
-from rlcore.controller.failure_watch import FailureWatch, RewardBroken
+from rlcore.controller.failure_watch import FailureWatch, Outcome, RewardBroken
+from rlcore.controller.floors import Floors
 from rlcore.core.trajectory import Score
-from rlcore.tasks.scoring.function import Failure
+from rlcore.tasks.scoring.failures import Failure
 
 
-def watch(pattern, times):
-    own = FailureWatch(0.5)
-    for name, has_failed in pattern * times:
-        own.note(name, Failure("down") if has_failed else Score(1), "line 1")
+def outcomes(pattern, times=1):
+    return [Outcome(name, "line 1", kind and Failure("down", kind=kind)) for name, kind in pattern * times]
 
 
-def test_failures_persist_in_one_set_although_another_is_scored():
-    watch([("judged", True), ("sums", False)], 63)
-    with pytest.raises(
-        RewardBroken, match="64 samples of judged in a row have failed; first the reward on line 1:\ndown"
-    ):
-        watch([("judged", True), ("sums", False)], 64)
+def note(pattern, times):
+    watch = FailureWatch(0.5, 4096)
+    for outcome in outcomes(pattern, times):
+        watch.note(outcome)
 
 
-def test_failures_persist_although_a_few_succeed():
-    watch([("a", True), ("a", False)], 1000)
+def test_an_outage_of_one_set_does_not_wait_for_the_batch_although_another_is_scored():
+    note([("judged", "unavailable"), ("sums", None)], 63)
+    with pytest.raises(RewardBroken, match="64 samples of judged in a row have failed; first the reward on line 1"):
+        note([("judged", "unavailable"), ("sums", None)], 64)
+
+
+def test_timeouts_persist_although_a_few_succeed():
+    note([("a", "timeout"), ("a", None)], 1000)
     with pytest.raises(RewardBroken, match=r"129 of the last 193 .* reward\.max_failure_ratio=0\.5"):
-        watch([("a", True), ("a", True), ("a", False)], 65)
+        note([("a", "timeout"), ("a", "timeout"), ("a", None)], 65)
+
+
+def test_the_ratio_holds_for_a_small_set_and_limits_do_not_count():
+    FailureWatch(0.5, 4).judge(outcomes([("a", "error"), ("a", "limit")], 2))
+    with pytest.raises(RewardBroken, match="3 of the last 4 samples of a"):
+        FailureWatch(0.5, 4).judge(outcomes([("a", None), *[("a", "error")] * 3]))
+
+
+def test_each_set_has_its_own_floor_which_is_never_above_0():
+    floors = Floors()
+    floors.note("a", [Score(3, {"accuracy": 1}), Score(-2, {"accuracy": 1}), Score(-1)])
+    floors.note("b", [Score(3)])
+    assert (floors.of("a"), floors.of("b"), floors.of("new").reward) == (Score(-2, {"accuracy": 0}), Score(0), 0)

@@ -61,6 +61,13 @@ def test_defaults_are_those_of_transformers(family):
         assert model.softmax_scale == layer.self_attn.scaling
 
 
+def test_fields_that_change_nothing_in_transformers_are_accepted():
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    assert read("qwen3", rope_scaling=yarn | {"attn_factor": 0.9}) == read("qwen3", rope_scaling=yarn)
+    assert read("qwen3_moe", qkv_bias=False, use_qk_norm=True, shared_expert_intermediate_size=0) == read("qwen3_moe")
+    assert read("mistral", top_k=50, pruned_heads={}, is_encoder_decoder=False, return_dict=True) == read("mistral")
+
+
 def test_an_absent_window_is_not_a_null_one():
     config = {name: value for name, value in FULL_SIZE["mistral"].items() if name != "sliding_window"}
     assert read_architecture(config | {"model_type": "mistral"}, "").attention[0].window == 4096
@@ -74,6 +81,8 @@ def test_an_absent_window_is_not_a_null_one():
         ("qwen2", {"layer_types": ["sliding_attention"] * 24}, "need use_sliding_window"),
         ("qwen3", {"layer_types": ["full_attention"]}, "for each of the 28 layers"),
         ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4, "mscale": 1}}, "mscale is not supported"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size=8 is not supported"),
+        ("mistral", {"add_cross_attention": True}, "unsupported field add_cross_attention"),
         ("qwen3_moe", {"num_experts_per_tok": 200}, "cannot go to 200 of 128 experts"),
         ("mistral", {"layer_types": ["full_attention"]}, "unsupported field layer_types"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0 is not supported"),

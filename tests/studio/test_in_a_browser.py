@@ -123,10 +123,10 @@ def test_a_recipe_is_built_trained_and_watched(tiny_model, tmp_path):
     with (tmp_path / "rows.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["question"], *([f"{MARKUP} {number}"] for number in range(3))])
     (tmp_path / "mine.py").write_text(REWARD)
-    with running_studio(tmp_path) as port, browser_page() as page:
+    with running_studio(tmp_path) as (port, link), browser_page() as page:
         requests = []
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(f"http://127.0.0.1:{port}")
+        page.goto(link)
         download, launch = build_recipe(page, tiny_model)
         download.save_as(tmp_path / download.suggested_filename)
         assert yaml.safe_load((tmp_path / "my run.yaml").read_text()) == {

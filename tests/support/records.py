@@ -16,9 +16,12 @@ def trajectory(ids, finish_reason="length", version=0):
 
 
 def scored_group(draw, rewards, version=0):
-    """A reward of None is a failed call."""
+    """A reward of None is a sample that is left out."""
     tokens = trajectory([7, 8], version=version)
-    samples = (Sample(tokens, "01", None if reward is None else Score(reward)) for reward in rewards)
+    samples = (
+        Sample(tokens, "01", None, failure="unavailable") if reward is None else Sample(tokens, "01", Score(reward))
+        for reward in rewards
+    )
     return Group(draw, "prompt", np.array([0, 9], np.int32), tuple(samples))
 
 

@@ -33,7 +33,7 @@ PLAIN = template()
 STRIPS_THOUGHTS = template(content="m.content.split('</think>')[-1].lstrip()", opening="<think>\\n")
 # As Nemotron's: a reply without a thought gets an empty one, spelled otherwise than in the prompt.
 ADDS_THOUGHTS = template(content="'<think></think>' * ('think>' not in m.content) + m.content", opening="<think>\\n")
-# As Mistral's: roles alternate apart from calls, ids have nine characters, and only a last question gets the system text.
+# As Mistral's: roles alternate apart from calls, ids have nine characters, and only a last question shows the system.
 STRICT = (
     "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
     "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('roles must alternate') }}{% endif %}"

@@ -170,3 +170,30 @@ def test_a_deadline_also_ends_what_the_reward_has_started(scorer_of, tmp_path):
 def test_a_broken_reward_is_refused_at_the_start(scorer_of, source, settings, message):
     with pytest.raises(UserError, match=re.escape(message)):
         scorer_of(source, **settings)
+
+
+@pytest.mark.parametrize("client", ["urllib.request.urlopen(url)", "requests.get(url).raise_for_status()"])
+def test_an_outage_is_told_from_the_replys_own_fault(scorer_of, client):
+    class Judge(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(int(self.path[1:]))
+
+    source = f"import requests, urllib.request\ndef reward(response):\n  url = response\n  {client}"
+    score = scorer_of(source, retries=0)
+    with http.server.HTTPServer(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        failures = score(*(f"{url}/{status}" for status in (400, 429, 503)))
+        server.shutdown()
+    assert [each.kind for each in [*failures, *score(f"{url}/200")]] == ["error", *["unavailable"] * 3]
+
+
+def test_a_reward_may_say_that_the_reply_is_not_to_blame(scorer_of):
+    source = "from rlcore import rewards\ndef reward(): raise rewards.Unavailable('no sandbox')"
+    assert scorer_of(source, retries=0)("")[0].kind == "unavailable"
+
+
+def test_a_value_that_cannot_be_used_is_an_error(scorer_of):
+    returned = ["float('nan')", "1e300", "'1'", "[1]", "{'score': 'high'}", "{}"]
+    assert [each.kind for each in scorer_of(EVAL, retries=0)(*returned)] == ["error"] * len(returned)
+    assert scorer_of(EVAL)("{'score': 1, 'spread': float('nan')}") == [Score(1.0)]
