@@ -7,7 +7,7 @@ import numpy as np
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.api.data_warnings import warn_of_data
 from rlcore.api.experience import check_store_suffices, open_store, replay_queue
-from rlcore.api.model_files import read_models, warn_of_models_that_may_be_deleted
+from rlcore.api.model_files import read_models
 from rlcore.api.preflight import check_policy_layout, with_absolute_paths
 from rlcore.api.reward_trial import try_reward
 from rlcore.api.run_data import DataReader, reward_pool
@@ -29,7 +29,6 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
     recipe = with_absolute_paths(recipe)
     algorithm, errors = checked_algorithm(recipe), list[str]()
     models = read_models(recipe, algorithm.roles)
-    warn_of_models_that_may_be_deleted(models)
     policy = models["policy"]
     check_policy_layout(recipe, policy.architecture)
     if recipe.generates:

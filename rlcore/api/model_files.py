@@ -61,10 +61,17 @@ def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]
     return {role: models.get(role, models["policy"]) for role in roles}
 
 
-def warn_of_models_that_may_be_deleted(models: dict[Role, ModelFiles]) -> None:
-    for key, path in {model.key: model.path for model in models.values()}.items():
-        if _is_checkpoint(path) and Path(path).resolve().parent.name == checkpoint.FOLDER:
-            warn(f"if its run goes on, it may delete {key}={path}, which a resume needs; a copy would be safe")
+def keep_starting_checkpoints(models: dict[Role, ModelFiles]) -> None:
+    """Each resume needs the starting models. If one is another run's checkpoint, that run must not delete it."""
+    for model in models.values():
+        folder = Path(model.path).resolve()
+        if _is_checkpoint(model.path) and folder.parent.name == checkpoint.FOLDER:
+            try:
+                (folder / checkpoint.KEEP_FILE).touch()
+            except OSError as error:
+                warn(
+                    f"{model.key}={model.path} cannot be marked as in use ({error.strerror}), so its run may delete it"
+                )
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> tuple[dict[str, Any], str]:

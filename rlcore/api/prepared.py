@@ -1,4 +1,4 @@
-"""All that a run reads and checks before it fetches weights or writes a file."""
+"""All that a run reads and checks before it fetches weights or writes to its folder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,7 +11,7 @@ from rlcore.api.data_warnings import warn_of_data
 from rlcore.api.experience import check_store_suffices, open_store, replay_queue
 from rlcore.api.identity import snapshot_code
 from rlcore.api.launch import launcher_for, unused_gpus
-from rlcore.api.model_files import warn_of_models_that_may_be_deleted
+from rlcore.api.model_files import keep_starting_checkpoints
 from rlcore.api.preflight import PlacedModels, check_critic_context, place_models, with_absolute_paths
 from rlcore.api.revisions import with_commits, with_date
 from rlcore.api.run_data import DataReader, RunData, reward_pool
@@ -53,7 +53,7 @@ def prepared(
         algorithm = checked_algorithm(recipe)
         placed = place_models(with_commits(recipe, algorithm.roles, path), algorithm.roles, launcher)
         recipe = placed.recipe
-        warn_of_models_that_may_be_deleted(placed.models)
+        keep_starting_checkpoints(placed.models)
         replay, loggers = replay_queue(recipe), logger_makers(recipe.log)
         store = open_store(recipe, placed.models, stop.check)
         data = DataReader(recipe, placed.models["policy"], pool).read()

@@ -158,12 +158,14 @@ def _checked_changes(
     recipe = contents.setup.recipe
     changes = guarded_changes(before, recipe)
     if checkpoint:
+        edits = []
         for key in sorted(contents.fingerprints.keys() & checkpoint.fingerprints.keys()):  # a mere move is no change
             place = (f"{key}:", f"{key.removesuffix('.path')}.revision:")
             moved = "; ".join(line for line in changes if line.startswith(place))
             changes = [line for line in changes if not line.startswith(place)]
             if checkpoint.fingerprints[key] != contents.fingerprints[key]:
-                changes.append(_described(key, moved, recipe))
+                edits.append(_described(key, moved, recipe))
+        changes += edits
         lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
         if misfits := guarded_changes(before, recipe, FIXED) + lacking:
             remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."

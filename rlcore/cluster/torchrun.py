@@ -9,6 +9,8 @@ import sys
 import uuid
 
 from torch.distributed import run
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from rlcore.cluster import network
 
@@ -19,7 +21,10 @@ def main(arguments: list[str]) -> None:
     network.use_network_of(network.LOOPBACK)
     store = network.store_on(network.LOOPBACK)
     meeting = [f"--master-addr={network.LOOPBACK}", f"--master-port={store.port}", f"--local-addr={network.LOOPBACK}"]
-    run.main(["--nnodes=1", "--rdzv-backend=static", f"--rdzv-id={uuid.uuid4()}", *meeting, *arguments])
+    try:
+        run.main(["--nnodes=1", "--rdzv-backend=static", f"--rdzv-id={uuid.uuid4()}", *meeting, *arguments])
+    except (ChildFailedError, SignalException) as error:  # the ranks have said why, and this traceback would not
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -114,6 +114,7 @@ class Checkpoints:
         # The clock's checkpoints do not count towards `keep`, so they push out none that the recipe has asked for.
         asked_for = [step for step, folder in folders.items() if not (folder / checkpoint.INTERIM_FILE).exists()]
         kept = {best, max(folders, default=None), *asked_for[-(self.config.keep or len(folders)) :]}
+        kept |= {step for step, folder in folders.items() if (folder / checkpoint.KEEP_FILE).exists()}
         for step in (step for step in folders if step not in kept):
             remove_folder(folders[step])
 

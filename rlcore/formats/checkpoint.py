@@ -19,6 +19,7 @@ FORMAT_VERSION = 3
 MANIFEST_FILE = "checkpoint.json"
 RECIPE_FILE = "recipe.yaml"
 INTERIM_FILE = "interim"  # marks one that was saved only by the clock; it is empty, and not in the manifest
+KEEP_FILE = "keep"  # likewise marks one that another run uses as its model
 FOLDER = "checkpoints"  # in a run folder
 
 

@@ -121,6 +121,7 @@ def test_what_cannot_work_is_refused(checked, name, overrides, message):
         ("grpo", "rollout.max_new_tokens=4 .overlong_penalty=1.0"),
         ("dapo", ".dynamic_sampling.enabled=false .dynamic_sampling.retries=9"),
         ("grpo", "sft.lr=0.1"),
+        ("grpo", ".behave_imp_weight_cap=5 .fresh_imp_weight_clamp=3.0"),
         ("grpo", "reward.model.weight=2.0"),
         ("grpo", "reward.model.path=r reward.model.weight=2.0"),
         ("sft", "eval.metric=reward"),
@@ -148,6 +149,7 @@ def test_every_key_of_the_algorithm_is_refused_somewhere(checked):
     """A new key needs a place in the checks. This one fails until it has that, or is listed as always in use."""
     in_use = {"name", "group_size", "advantage", "loss", "whiten", "aggregation", "entropy_coef", "kl_coef"}
     in_use |= {"behave_imp_weight_cap", "reward_clip", "dynamic_sampling.enabled", "clip_low", "clip_high", "dual_clip"}
+    in_use |= {"fresh_imp_weight_clamp"}
     changes = {"gamma": 0.5, "gae_lambda": 0.5, "behave_imp_weight_mode": "clamp", "kl_in": "reward", "args": "{a:1}"}
     changes |= {"kl_estimator": "k1", "dynamic_sampling.when_short": "stop"}
     for key in {key.removeprefix("algorithm.") for key in all_keys() if key.startswith("algorithm.")} - in_use:

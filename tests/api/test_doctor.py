@@ -20,7 +20,7 @@ REWARDS = """
 def constant(response): return 0.5
 def varied(response): return len(set(response)) / 12
 def broken(response): return 1 / 0
-def flaky(response): return 1 / (len(response) % 4)
+def flaky(response): return 1 / (sum(map(ord, response)) % 4)
 """
 # A random model seldom ends its reply by itself.
 UNLIMITED = "rollout.ignore_eos=true eval.sets={} checkpoint.enabled=false"

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 from rlcore.api.candidates import Target
-from rlcore.api.check import check
 from rlcore.api.evaluate import evaluate
-from rlcore.config.load import load_recipe
 from rlcore.core.errors import UserError
 from tests.support import oracle, tiny
 from tests.support.runs import as_under_torchrun, read_jsonl, rlcore, train_in_pool, write_jsonl
@@ -44,12 +42,7 @@ def test_checkpoints_side_by_side_equal_the_runs_own_evaluations(run, tmp_path):
     for line, (label, own) in zip(lines, results.items(), strict=True):
         assert line[1:3] == [label, "13"] and f"{own['sets']['heldout']['metrics']['reward']:.3f}" in line
     assert "evaluating step_2 on heldout  100% done" in result.stdout and "reward.pass_score" in result.stdout
-    assert "may delete" not in result.stderr
-
-
-def test_only_training_is_warned_of_a_checkpoint_that_may_be_deleted(run, tiny_recipe, capsys):
-    check(load_recipe(str(tiny_recipe), [f"model.path={run / 'checkpoints/step_2'}"]), shown=0, tried=0)
-    assert "it may delete model.path=" in capsys.readouterr().err
+    assert not list(run.glob("checkpoints/*/keep"))
 
 
 @pytest.mark.parametrize(

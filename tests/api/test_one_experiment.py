@@ -9,7 +9,7 @@ import pytest
 from rlcore.config.load import load_recipe
 from rlcore.core.code_snapshot import CodeSnapshot
 from tests.support import tiny
-from tests.support.runs import read_jsonl, results_of, rlcore, train_in_pool, write_jsonl, write_recipe
+from tests.support.runs import read_jsonl, results_of, rlcore, saved_steps, train_in_pool, write_jsonl, write_recipe
 
 CODE = """
 def reward(response):
@@ -94,6 +94,14 @@ def test_a_damaged_final_is_written_again(started, cpu_ranks, tmp_path, name):
     assert results_of(train_in_pool(cpu_ranks(1), folder / "tiny.yaml", run, settings)) == results_of(folder / "run")
 
 
+def test_a_checkpoint_that_another_run_starts_from_is_not_deleted(started, cpu_ranks, tiny_recipe, tmp_path):
+    folder, settings = started
+    run = shutil.copytree(folder / "run", tmp_path / "run", symlinks=True)
+    train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "new", f"model.path={run}/checkpoints/step_1 train.steps=1")
+    pruning = "train.steps=3 checkpoint.every=1 checkpoint.keep=1 checkpoint.best=null run.allow_changes=true"
+    assert saved_steps(train_in_pool(cpu_ranks(1), folder / "tiny.yaml", run, f"{settings} {pruning}")) == [1, 3]
+
+
 def test_a_reward_process_that_restarts_has_the_code_of_the_start(cpu_ranks, tiny_recipe, tmp_path):
     (tmp_path / "helper.py").write_text("WORTH = 1")
     (tmp_path / "mine.py").write_text("""
@@ -124,9 +132,9 @@ def test_a_packages_own_modules_are_followed(tmp_path, monkeypatch):
 
 
 def test_train_warns_as_check_does_and_says_where_the_masters_are(tiny_model, tmp_path):
-    recipe = write_recipe(tmp_path, tiny_model, train={"steps": 1}, model={"dtype": "bfloat16"})
+    recipe = write_recipe(tmp_path, tiny_model, train={"steps": 1})
     write_jsonl(tmp_path / "heldout.jsonl", read_jsonl(tmp_path / "train.jsonl")[:1] * 2)
-    result = rlcore("train", recipe, "launcher=torchrun", f"run.dir={tmp_path / 'run'}")
+    result = rlcore("train", recipe, "launcher=torchrun", "model.dtype=bfloat16", f"run.dir={tmp_path / 'run'}")
     assert "2 prompt(s) are also in data" in result.stderr and "1 row(s) repeat an earlier row" in result.stderr
     assert f"too small for bf16, are in {tmp_path / 'run/checkpoints/step_1'}" in result.stdout
     assert json.loads((tmp_path / "run/run.json").read_text())["format"] == 3

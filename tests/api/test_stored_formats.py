@@ -118,5 +118,5 @@ def test_a_run_whose_failures_were_left_out_resumes_and_its_store_trains(cpu_ran
     assert None not in [each["reward"] for each in read_jsonl(run / "samples/step_3.jsonl")]
     assert best.name != (run / "best").resolve().name == "step_3"  # the old scores were too high
     assert main(["convert", "megatron-to-hf", str(run), str(tmp_path / "hf"), "--dtype=float32"]) == 0
-    print_table(json.loads((stored / "eval/results.json").read_text()))
+    print_table(json.loads((stored / "eval/results.json").read_text())["models"])
     assert "test" in capsys.readouterr().out

@@ -72,6 +72,8 @@ def test_an_interrupted_sweep_goes_on_without_repeating_a_trial(words, tmp_path)
     (tmp_path / "mine.py").write_text(REWARD + "# changed")
     result = rlcore(*words[:-1], "train.seed=1", folder, cwd=tmp_path)
     assert "2 trials, of which 2 are finished" in result.stdout and "mine.py changed after" in result.stderr
+    more = rlcore(*words[:-1], "train.seed=1,7", folder, cwd=tmp_path, status=2)
+    assert "to go on, add run.allow_changes=true" in more.stderr
 
 
 @pytest.mark.faults

@@ -39,7 +39,11 @@ def prompts(store):
 def test_every_text_and_number_survives(new_store):
     logprobs = np.float32([-1e-30, 0, -np.pi])
     tokens = Trajectory(np.int32([5, 0, 100]), np.array([True, False, True]), logprobs, np.int32([3, -1, 4]), "stop", 2)
-    samples = Sample(tokens, TEXT, Score(0.1 + 0.2, {TEXT: 1e-300}), turns=2), Sample(tokens, "", None)
+    samples = (
+        Sample(tokens, TEXT, Score(0.1 + 0.2, {TEXT: 1e-300}), turns=2),
+        Sample(tokens, "", None, failure="unavailable"),
+    )
+    samples += (Sample(tokens, "", Score(-1.0), failure="timeout"),)
     group, store = Group(0, TEXT, np.int32([1, 2]), samples, "maths"), store_at(new_store)
     store.create()
     store.append([group], "run", 5)
@@ -94,9 +98,9 @@ def test_one_that_does_not_fit_is_refused(new_store, change, message):
 
 
 def test_a_later_format_is_refused(new_store):
-    with patch("rlcore.buffer.store.FORMAT_VERSION", 2), patch("rlcore.buffer.log.FORMAT_VERSION", 2):
+    with patch("rlcore.buffer.store.FORMAT_VERSION", 3), patch("rlcore.buffer.log.FORMAT_VERSION", 3):
         filled(new_store)
-    with pytest.raises(UserError, match="has format 2; this rlcore reads 1, so upgrade it"):
+    with pytest.raises(UserError, match="has format 3; this rlcore reads up to 2, so upgrade it"):
         store_at(new_store)
 
 

@@ -42,7 +42,8 @@ async def play(episode, fails=0.0, constant=0.0, late=False):
     await asyncio.sleep(dice.choice([0, 0, 0, 0.15]))
     episode.add_text("=")
     reply = await episode.generate(max_new_tokens=2)
-    assert dice.random() >= fails
+    if dice.random() < fails:
+        raise ConnectionError
     return 1 if dice.random() < constant else random.random()
 """
 

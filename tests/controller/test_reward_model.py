@@ -52,5 +52,7 @@ def test_a_chat_beyond_its_context_is_a_counted_failure(cpu_ranks, tiny_recipe, 
     classifier = tiny.save_classifier(tmp_path / "model", max_position_embeddings=36)
     settings = f"reward.model.path={classifier} train.steps=1 eval.sets={{}}"
     run = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "run", settings)
-    rewards = [row["reward"] for row in read_jsonl(run / "samples/step_1.jsonl")]
-    assert 0 < rewards.count(None) == read_jsonl(run / "metrics.jsonl")[0]["rollout/reward_failures"] < len(rewards)
+    samples = read_jsonl(run / "samples/step_1.jsonl")
+    failed = [row["reward"] for row in samples if "failure" in row]
+    assert 0 < len(failed) == read_jsonl(run / "metrics.jsonl")[0]["rollout/reward_failures"] < len(samples)
+    assert set(failed) == {min(0, *(row["reward"] for row in samples))}

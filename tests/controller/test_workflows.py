@@ -38,6 +38,10 @@ def play(tmp_path, tiny_model, engine):
     return groups
 
 
+def outcomes(groups):
+    return [(sample.score.reward, sample.failure) for group in groups for sample in group.samples]
+
+
 def test_a_single_turn_step_submits_all_its_requests_in_one_call(play, engine):
     play("def reward(): return 1", rows=20, workflow={"name": "simple"})
     assert [[request.stream[1:] for request in call] for call in engine.submitted] == [
@@ -123,7 +127,7 @@ async def flow(episode):
     return 1
 """
     groups = play(source, rows=2, workflow={"max_turns": 3}, rollout={"max_new_tokens": 2})
-    assert [sample.score and sample.score.reward for group in groups for sample in group.samples] == [1, 1, None, None]
+    assert outcomes(groups) == [(1, None)] * 2 + [(0, "limit")] * 2
     assert "workflow.max_turns ended it before it returned a reward" in capsys.readouterr().err
 
 
@@ -178,7 +182,7 @@ async def flow(episode):
     )
 
 
-def test_a_workflow_that_fails_or_hangs_cleans_up_and_is_left_out(play, tmp_path, capsys):
+def test_a_workflow_that_fails_or_hangs_cleans_up_and_is_wrong(play, tmp_path, capsys):
     source = """
 async def flow(episode):
     try:
@@ -190,11 +194,11 @@ async def flow(episode):
         await asyncio.sleep(0.01)
         LOG.open("ab", buffering=0).write(b".")
 """.replace("exit", "__import__('sys').exit")
-    groups = play(source, rows=7, workflow={"timeout": 2})
-    assert [sample.score is not None for group in groups for sample in group.samples] == 2 * [True] + 12 * [False]
+    groups = play(source, rows=7, workflow={"timeout": 2}, reward={"max_failure_ratio": 1})
+    assert outcomes(groups)[::2] == [(1, None), (0, "error"), (0, "timeout"), *[(0, "error")] * 4]
     assert len((tmp_path / "log").read_text()) == 14
     assert re.search(
-        r"(?s)12 of 14 samples have failed.*the workflow on .*line 2:.*ZeroDivision", capsys.readouterr().err
+        r"(?s)10 of 14 samples have failed.*the workflow on .*line 2:.*ZeroDivision", capsys.readouterr().err
     )
 
 
@@ -225,12 +229,14 @@ def test_a_workflow_that_blocks_all_others_is_shown(play):
         ("float('nan')", "not a finite number"),
     ],
 )
-def test_a_reward_that_fails_is_no_zero_and_one_that_always_does_stops_the_run(play, capsys, fault, message):
+def test_a_reward_that_fails_gives_the_floor_and_one_that_always_does_stops_the_run(play, capsys, fault, message):
     settings = {"reward": {"timeout": 0.5}, "workflow": {"name": "simple"}}
-    source = f"import time\ndef reward(answer): return answer or {fault}"
+    source = f"import time\ndef reward(answer): return -answer or {fault}"
     groups = play(source, rows=2, **settings)
-    assert [sample.score and sample.score.reward for group in groups for sample in group.samples] == [None, None, 1, 1]
-    assert re.search(rf"(?s)2 of 4 samples have failed.*rows.jsonl, line 1:.*{message}", capsys.readouterr().err)
+    assert outcomes(groups) == [(-1, "timeout" if "sleep" in fault else "error")] * 2 + [(-1, None)] * 2
+    assert re.search(
+        rf"(?s)2 of 4 samples have .* count as wrong.*rows.jsonl, line 1:.*{message}", capsys.readouterr().err
+    )
     with pytest.raises(RewardBroken, match=rf"(?s)all 2 sample.*{message}"):
         play(source, **settings)
 

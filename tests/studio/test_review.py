@@ -159,7 +159,7 @@ def test_a_value_out_of_range_never_reaches_the_previews():
 def test_the_launch_command_is_quoted():
     recipe = review_of("launcher=torchrun", "parallel.pp=2").recipe
     words = shlex.split(launch_command(recipe, "-a b.yaml", Path("my runs; $(x)")))
-    assert words[2] == "--nproc-per-node=2" and words[-2:] == ["./-a b.yaml", "run.dir=my runs; $(x)/-a b"]
+    assert words[3] == "--nproc-per-node=2" and words[-2:] == ["./-a b.yaml", "run.dir=my runs; $(x)/-a b"]
 
 
 def test_choices_come_from_the_registries():

@@ -16,7 +16,7 @@ def test_nothing_is_served_without_the_token(tmp_path):
         assert session.get(**socket).status_code == 403
         page = session.get(link)
         assert (page.status_code, page.url) == (200, f"{root}/")
-        assert session.get(**socket).status_code == 101
         assert (
             session.get(**socket | {"headers": socket["headers"] | {"Origin": "http://x.invalid"}}).status_code == 403
         )
+        assert session.get(**socket).status_code == 101

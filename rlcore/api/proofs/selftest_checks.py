@@ -72,6 +72,7 @@ class Checks:
     def gradients(self, case: Case, kernels: str, dtype: str) -> Outcome:
         recipe = self._tiny_recipe(case, kernels, dtype)
         recipe.train.max_tokens_per_microbatch = 2 * _LONGEST  # so that gradients add up over several micro-batches
+        recipe.algorithm.fresh_imp_weight_clamp = None  # no engine has drawn these tokens
         placed, setup = self._set_up(recipe)
         groups, file = _uneven_groups(), Path(recipe.model.path, "gradients")
         gradients.save_expected_gradients(setup.source, groups, dtype, file)

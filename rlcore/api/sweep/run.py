@@ -38,7 +38,10 @@ def sweep(
     say(f"sweep   {len(trials)} trials, of which {len(trials) - len(waiting)} are finished, in {folder.path}")
     finished = [trial for trial in trials if trial not in waiting]
     if changed := sorted({name for trial in finished for name in folder.changed_files(trial)}):
-        warn(f"{', '.join(changed)} changed after some trials had finished, so the ranking may compare unlike runs")
+        message = f"{', '.join(changed)} changed after some trials had finished"
+        if waiting and not all(trial.recipe.run.allow_changes for trial in waiting):
+            raise UserError(f"{message}. For a new sweep, set another run.dir; to go on, add run.allow_changes=true")
+        warn(f"{message}, and their results are of the earlier files")
     if waiting and (status := run_apart(partial(check_trials, waiting)).status):
         raise SystemExit(status)  # it has said why
     with folder.claimed():
