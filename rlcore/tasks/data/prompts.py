@@ -157,14 +157,15 @@ class PromptReader:
 
     def _json(self, row: Row, name: str, kind: type, where: str, may_be_other: bool = False) -> Any:
         """Tables often hold these as JSON text, because the rows' own differ in shape."""
-        value: Any = self._optional(row, name) or kind()
+        value = self._optional(row, name) or kind()
         try:
             value = json.loads(value) if isinstance(value, str) else value
         except (ValueError, RecursionError):
             value = None
-        is_valid = type(value) is kind and (kind is dict or all(isinstance(each, dict) for each in value))
+        items = value if isinstance(value, list) else []
+        is_valid = isinstance(value, kind) and all(isinstance(each, dict) for each in items)
         if may_be_other:  # OpenAI's older name for tools is also an everyday word
-            return value if is_valid and all("name" in each and "parameters" in each for each in value) else kind()
+            return items if is_valid and all("name" in each and "parameters" in each for each in items) else []
         if not is_valid:
             wanted = "a list of JSON schemas" if kind is list else "a dict"
             raise UserError(f"{where}: {name} goes to the chat template, and must be {wanted}; or {self._remedy(name)}")
