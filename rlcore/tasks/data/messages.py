@@ -71,7 +71,7 @@ def _message(given: Any) -> Message:
             message |= {"role": "tool" if speaker == "observation" else speaker, "content": value}
     if not isinstance(role := message.get("role"), str):
         raise ValueError("a message has no role")
-    message["role"] = _ROLES.get(role.lower(), role)
+    message["role"] = _ROLES.get(role.strip().lower(), role)
     legacy_call, calls = message.pop("function_call", None), message.pop("tool_calls", None)
     if calls := _calls(calls or legacy_call or []):
         message["tool_calls"] = calls
