@@ -96,9 +96,9 @@ def test_a_bug_that_some_random_replies_reach(tiny_recipe, tmp_path):
     (tmp_path / "user.py").write_text(
         "def reward(response):\n    return 1 / (' know' in response or response.isdigit() or len(response) % 3)"
     )
-    result = rlcore(
-        "rehearse", tiny_recipe, f"reward.name={tmp_path}/user.py:reward", "parallel.dp=1", "eval.sets={}", status=2
-    )
+    tolerant = "reward.max_failure_ratio=1"  # a real run would go on; a rehearsal must not
+    reward = f"reward.name={tmp_path}/user.py:reward"
+    result = rlcore("rehearse", tiny_recipe, reward, tolerant, "parallel.dp=1", "eval.sets={}", status=2)
     assert "ZeroDivisionError" in result.stderr and "the rehearsal has failed" in result.stderr
 
 
