@@ -7,6 +7,8 @@ does not change a running experiment.
 import ast
 import hashlib
 import linecache
+import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +30,7 @@ class CodeSnapshot:
 
     def fingerprint(self, module: str) -> str:
         """Comments, layout and the files' place make no difference."""
-        digests = sorted(hashlib.sha256(_normalized(text)).digest() for text in self.by_module[module].values())
+        digests = sorted({hashlib.sha256(_normalized(text)).digest() for text in self.by_module[module].values()})
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def use(self) -> None:
@@ -38,11 +40,12 @@ class CodeSnapshot:
 
 def loader_for(name: str, file: Path) -> SourceFileLoader | None:
     """None if no snapshot in use has the file."""
-    return _Loader(name, str(file)) if str(file) in _FINDER.sources else None
+    known = (path for path in map(str, [file, file.resolve()]) if path in _FINDER.sources)  # `sys.path` may hold a `..`
+    return next((_Loader(name, path) for path in known), None)
 
 
 def _with_imports(module: str) -> Sources:
-    """The module's file, and what it imports from its own folder or package, also inside functions."""
+    """The module's file, and what it imports of the user's own files, also inside functions."""
     if module.endswith(".py"):
         root, only, waiting = Path(module).parent, None, [Path(module)]
     else:
@@ -51,6 +54,7 @@ def _with_imports(module: str) -> Sources:
         root = next((folder for folder in folders if any(_files_of(module, folder))), Path.cwd())
         only, waiting = None if root == Path.cwd() else top, list(_files_of(module, root))
     sources: Sources = {}
+    roots = [root]
     while waiting:
         if str(file := waiting.pop()) in sources:
             continue
@@ -59,11 +63,24 @@ def _with_imports(module: str) -> Sources:
             tree = ast.parse(text)
         except (OSError, SyntaxError, ValueError):  # importing it gives the better message
             continue
-        for name in _imported(tree, file.relative_to(root).parent.parts):
+        roots += _added_to_path(tree, file)
+        own = next(folder for folder in roots if file.is_relative_to(folder))
+        for name in _imported(tree, file.relative_to(own).parent.parts):
             top = name.partition(".")[0]
             if only in (None, top) and top != "rlcore" and top not in sys.stdlib_module_names:
-                waiting += _files_of(name, root)
+                waiting += [found for folder in dict.fromkeys(roots) for found in _files_of(name, folder)]
     return sources
+
+
+def _added_to_path(tree: ast.AST, file: Path) -> list[Path]:
+    """The folders that the file may put on `sys.path`: those above it, and those that it names from there."""
+    nodes = list(ast.walk(tree))
+    if not any(isinstance(node, ast.Attribute) and ast.unparse(node) == "sys.path" for node in nodes):
+        return []
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    names = sorted(filter(re.compile(r"[\w./ -]{0,100}").fullmatch, {"", *texts}))
+    folders = (start / name for start in [*file.parents, Path.cwd()] for name in names)
+    return [folder.resolve() for folder in folders if os.access(folder, os.X_OK) and folder.is_dir()]
 
 
 def _imported(tree: ast.AST, package: tuple[str, ...]) -> Iterator[str]:

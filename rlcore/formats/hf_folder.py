@@ -27,6 +27,8 @@ _CODE_FILES = "*.py"
 def resolve_path(path: str) -> str:
     """The form of a model's path that means the same from any working folder. A hub name stays as it is."""
     folder = expanded(path)
+    if folder.name == "best" and folder.is_symlink():  # its run moves this link on
+        folder = folder.resolve()
     return str(folder.absolute()) if folder.exists() or path.startswith((".", "~")) else path
 
 

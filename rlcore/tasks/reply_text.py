@@ -44,7 +44,10 @@ def reply_text(chat: ChatFormat, messages: list[Message], prompt: str, args: dic
     text = _rest(chat.render_finished([*messages[:-1], reply], **args), prompt)
     if text is None:
         text = _rest(chat.render_finished([PROBE_QUESTION, reply], **args), chat.render([PROBE_QUESTION], **args))
-    if text is None or not is_whole(text):
+    if thoughts.has_stray_tags(content := messages[-1]["content"]):
+        if text is None or content.strip() not in text or thoughts.is_open(prompt[-32:]):
+            raise ValueError(f"a reply has a {CLOSE} that does not end a thought at its start, and would be rewritten")
+    elif text is None or not is_whole(text):
         text = _thought_after(prompt, opened, thought) + _answer_text(chat, answer, args)
     return _ended(chat, text, reply)
 

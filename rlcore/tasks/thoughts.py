@@ -38,6 +38,13 @@ def split_thought(content: str) -> tuple[str, str]:
     return content[: len(content) - len(answer)], answer
 
 
+def has_stray_tags(reply: str) -> bool:
+    """Whether it has a closing tag, and is not simply one thought and then an answer. It may be quoting the tag."""
+    thought, closed, answer = reply.lstrip().partition(CLOSE)
+    is_quoted = not thought.startswith(OPEN) and thought.endswith((" ", '"', "'", "`")) and not answer.startswith("\n")
+    return bool(closed) and (is_quoted or OPEN in thought[1:] or CLOSE in answer)
+
+
 def without_tags(text: str) -> list[str]:
     """The stretches of `text` that think tags separate, without those that are blank."""
     return [piece.strip() for piece in re.split(f"{OPEN}|{CLOSE}", text) if piece.strip()]

@@ -8,6 +8,7 @@ import pytest
 
 from rlcore.config.load import load_recipe
 from rlcore.core.code_snapshot import CodeSnapshot
+from rlcore.formats import hf_folder
 from tests.support import tiny
 from tests.support.runs import read_jsonl, results_of, rlcore, saved_steps, train_in_pool, write_jsonl, write_recipe
 
@@ -129,6 +130,23 @@ def test_a_packages_own_modules_are_followed(tmp_path, monkeypatch):
     assert set(CodeSnapshot.of(["pack.a"]).by_module["pack.a"]) == {
         str(tmp_path / name) for name in [*files, "near.py"]
     }
+
+
+@pytest.mark.parametrize(("folder", "module"), [("..", "common.grade"), ("../common", "grade")])
+def test_files_that_are_reached_through_sys_path_are_followed(tmp_path, folder, module):
+    text = f"import os, sys\nsys.path.append(os.path.join(os.path.dirname(__file__), {folder!r}))\nimport {module}"
+    files = {tmp_path / "rewards/mine.py": text, tmp_path / "common/grade.py": "WORTH = 1"}
+    for file, source in files.items():
+        file.parent.mkdir()
+        file.write_text(source)
+    reward = str(tmp_path / "rewards/mine.py")
+    assert set(CodeSnapshot.of([reward]).by_module[reward]) == set(map(str, files))
+
+
+def test_a_model_keeps_to_the_checkpoint_that_was_best_at_the_start(tmp_path):
+    (step := tmp_path / "checkpoints/step_1").mkdir(parents=True)
+    (tmp_path / "best").symlink_to("checkpoints/step_1")
+    assert hf_folder.resolve_path(str(tmp_path / "best")) == str(step)
 
 
 def test_train_warns_as_check_does_and_says_where_the_masters_are(tiny_model, tmp_path):

@@ -112,6 +112,37 @@ def test_math(response, answer, score):
         ("The answer is 3 or 4.", "3, 4", 3),
         ("\\boxed{12}\n\\boxed{12}", 12, 1),
         ("\\boxed{\\{1, 2\\}}", r"\{2,1\}", 2),
+        ("Answer:\n16 - 3 - 4 = 9\n9 * 2 = 18\nShe makes $18.", 18, 9),
+        ("**Answer:**\n\n**Explanation:**\n3 times 4 is 12", 12, 3),
+        ("**Answer:**\n- Eggs left: 9\n- Income: $18", 18, 9),
+        ("**Final Answer:**\n\\[\nx = 12\n\\]\nChecked with 3 cases.", 12, 3),
+        ("Answer: 1. Add 3 and 1.\n2. Multiply, to get 12.", 12, 1),
+        ("#### 步骤1\n3*4\n#### 结论\n答案是 12", 12, 1),
+        ("\\boxed{12}\n#### 2 possible cases\nBoth fit.", 12, 2),
+        ("\\boxed{12}\n#### $x = 3$\nIt fits.", 12, 3),
+        ("\\boxed{5}. Wait, wrong.\n**Final Answer:** The total is 7.", 7, 5),
+        ("\\boxed{5}. Wait, wrong. The answer is 7.", 7, 5),
+        ("\\boxed{5}. Wait, wrong.\nAnswer: no solution", "No solution", 5),
+        ("\\boxed{12}\n**Final Answer:** She sells 12 eggs in 3 days.", 12, 3),
+        ("\\boxed{12}. If the answer is 13, nothing fits, so the answer is correct.", 12, 13),
+        ("\\boxed{3}, or rather \\boxed{4}", 4, 3),
+        ("The answer is **18**. She sells 9 eggs.", 18, 9),
+        ("The answer is $18, since each of 9 eggs costs $2.", 18, 2),
+        ("The answer is 18 (9 eggs at 2 each).", 18, 2),
+        ("The answer is 2\\sqrt{3}.", r"\sqrt{12}", 2),
+        ("The answer is x = 12, since 3 fits 6.", 12, 6),
+        ("The answer is C because 3*4=12.", "C", 12),
+        ("The answer is yes, because 7 is prime.", "Yes", "No"),
+        ("So the energy is 8.7e8 joules.", "8.7e8 (joules)", 8),
+        ("Answer: 60 km/h", 60, 6),
+        ("Answer: €18", "£18", 1),
+        ("Answer: 1 1/2", 1.5, 0.5),
+        ("\\boxed{9.8}", "9.8 m/s^2", "9.8 dozen"),
+        ("\\boxed{1\\,200}", 1200, 201),
+        ("\\boxed{\\text{18 dollars}}", 18, 1),
+        ("\\boxed{3t}", "t + 2t", 3),
+        ("\\boxed{18 \\text{ dollars}}\n$$\\boxed{18}$$", 18, 1),
+        ("<|channel|>analysis<|message|>\\boxed{3}?<|channel|>final<|message|>It is 4", 4, 3),
         ("\\boxed 5", 5, 6),
         ("\\boxed{yx}", "xy", "xz"),
         ("\\boxed{ab - c}", "ab-c", "ab"),
@@ -142,6 +173,8 @@ def test_only_the_final_answer_is_graded(response, right, wrong):
     [
         "<think>3 boxes of 4, so 12. But we also",
         "<think>Maybe \\boxed{12}? No, let me",
+        "[THINK]Maybe \\boxed{12}? No, let me",
+        "<|channel|>analysis<|message|>Maybe \\boxed{12}. But",
         "<think>Hm.</think>\\boxed{12}<think>Or else",
         "\\boxed{12}. No, it is \\boxed{1",
     ],
@@ -152,7 +185,13 @@ def test_a_reply_that_was_cut_off_has_no_answer(response):
 
 def test_a_hedge_between_letters_is_wrong():
     replies = ["The answer is A or B", "The answer is B) 12 or C) 13", "Answer: B, C", "\\boxed{A}\n\\boxed{B}"]
-    assert [rewards.math(reply, "B") for reply in replies] == [0] * 4
+    replies += ["\\boxed{A}. Or \\boxed{B}", "It is \\boxed{A}, or possibly it is \\boxed{B}"]
+    assert [rewards.math(reply, "B") for reply in replies] == [0] * 6
+
+
+@pytest.mark.parametrize("reply", ["Answer: 5 or maybe 7", "\\boxed{5 or more}", "The answer is 5 or more."])
+def test_a_hedge_between_numbers_is_wrong(reply):
+    assert rewards.math(reply, 5) == 0
 
 
 LONG = 100_000
@@ -166,7 +205,7 @@ RUNAWAY = {
     "surrogate": "\\boxed{\ud800}",
     **{
         repr(piece): "1 " + piece * LONG + "x"
-        for piece in [" ", "$", "#", "\n", "{", "1 ", "\\", "#### ", "Answer: ", "a"]
+        for piece in [" ", "$", "#", "\n", "{", "1 ", "\\", "#### ", "Answer: ", "answer is ", "(", "a"]
     },
     "boxes": r"\boxed{" * LONG + "1" + "}" * LONG,
 }

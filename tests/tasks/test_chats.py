@@ -86,8 +86,8 @@ def test_rounds_of_calls_give_the_text_of_transformers(rows, tmp_path, text):
 
 def test_a_call_is_learned_where_the_template_rewrites_the_prompt(rows):
     call = '⟦[CALLS][{"name": "tide", "arguments": {"port": "Cork"}}]<|end|>⟧'
-    first, rest = rows.learned({"messages": ROUNDS}, templates.STRICT)
-    assert first == f"u:beq;{call}"
+    first, rest = rows.learned({"messages": ROUNDS[1:]}, templates.STRICT)
+    assert first == f"u:q;{call}"
     assert rest.endswith(f"t:1;{call}t:2;⟦a<|end|>⟧")
 
 
@@ -129,7 +129,9 @@ def test_parquet_adds_no_nulls(rows, tmp_path):
     assert stored.endswith(f"⟦{CALL}<|end|>⟧")
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"step_loss_mask": 0}, {"masked": True}])
+@pytest.mark.parametrize(
+    "mark", [{"loss_weight": 0}, {"weight": 0}, {"train": False}, {"step_loss_mask": 0}, {"masked": True}]
+)
 def test_a_marked_turn_is_not_learned(rows, mark):
     assert rows.learned({"messages": [Q, A | mark, Q, A | {"weight": 1}]}) == [
         "u:q<|end|>a:a<|end|>u:q<|end|>a:⟦a<|end|>⟧"
@@ -187,12 +189,39 @@ def test_a_thought_is_opened_once_kept_and_closed(rows, reply, text, sequence):
         ([Q, said("assistant", "<think>t")], templates.PLAIN, "opens a thought, and has no </think>"),
         ([Q, A | {"thinking": "t"}], templates.template(opening="<think></think>"), "switch thinking off"),
         ([said("user", [{"type": "image", "text": ""}]), A], templates.PLAIN, "the content of a message is"),
+        ([Q, A | {"mask": True}], templates.PLAIN, "may mean either way"),
+        ([Q, A | {"function_calls": "tide()"}], templates.PLAIN, "leaves out a message's function_calls"),
+        ([A, Q, A], templates.PLAIN, "begins with the assistant's turn"),
+        ([Q, said("assistant", 'Split at "</think>".')], templates.template(opening="<think>"), "would be rewritten"),
+        (ROUNDS, templates.STRICT, "the text of message 1, whose role is 'system'"),
         (json.dumps([Q, A])[:-3], templates.PLAIN, "looks like a chat, but is not JSON"),
     ],
 )
 def test_what_would_vanish_is_refused(rows, messages, text, cause):
     with pytest.raises(UserError, match="line 1.*" + re.escape(cause)):
         rows.learned({"messages": messages}, text)
+
+
+@pytest.mark.parametrize(
+    ("row", "objective", "cause"),
+    [
+        ({"messages": [said("system", "be"), Q, A], "prompt": "q", "completion": "a"}, "sft", "column 'messages'"),
+        ({"instruction": "do", "prompt": "q", "response": "a"}, "sft", "column 'instruction'"),
+        ({"prompt": [said("system", "be"), Q], "history": [["x", "y"]], "response": "a"}, "sft", "column 'history'"),
+        ({"prompt": "q", "completion": "a", "label": False}, "sft", "marks a bad reply"),
+        ({"prompt": "passage", "chosen": [Q, A], "rejected": [Q, A | {"content": "b"}]}, "dpo", "lacks the text of"),
+    ],
+)
+def test_a_column_that_would_vanish_is_refused(rows, row, objective, cause):
+    with pytest.raises(UserError, match="line 1.*" + cause):
+        rows.learned(row, objective=objective)
+
+
+def test_other_spellings_of_a_chat(rows, tmp_path):
+    (tmp_path / "pandas.csv").write_text(f'messages\n"{[Q, A]}"\n')
+    named = {"messages": json.dumps([{"name": "n"} | Q, A])}
+    for row in [tmp_path / "pandas.csv", named, {"conversations": [Q], "response": "a"}]:
+        assert rows.learned(row) == ["u:q<|end|>a:⟦a<|end|>⟧"]
 
 
 def test_a_prompt_with_a_skipped_role_is_refused(rows):

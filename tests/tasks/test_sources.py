@@ -94,7 +94,7 @@ def test_a_chat_in_a_cell(read):
         ("a.tsv", 'prompt\tanswer\n"Hi\t1\nq\t2\n5 ft 3"\t3\n', "line 2: a cell begins with"),
         ("a.csv", "prompt,prompt\nq,1\n", "names the column 'prompt' twice"),
         ("a.csv", CSV + CSV, "line 7 repeats the header"),
-        ("a.csv", "prompt\n\"[{'role': 'user'}]\"", "looks like a chat, but is not JSON"),
+        ("a.csv", "prompt\n\"[{'role': 'user'\"", "looks like a chat, but is not JSON"),
         ("a.parquet", CSV, "cannot be read as Parquet"),
         ("a.jsonl.gz", JSONL, "cannot be read: Not a gzipped file"),
         ("a.xlsx", b"PK", ".xlsx files are not read"),

@@ -13,7 +13,7 @@ from rlcore.core.trajectory import Group, Sample, Trajectory
 from rlcore.tasks import thoughts
 from rlcore.tasks.chat import ChatFormat, Message
 from rlcore.tasks.data.messages import is_learned
-from rlcore.tasks.data.prompts import PromptReader, question_of, rendering
+from rlcore.tasks.data.prompts import PromptReader, is_among, question_of, rendering
 from rlcore.tasks.data.row_set import Entry, Overlong, check_prompt_length
 from rlcore.tasks.data.rows import ABSENT, CHAT_COLUMNS, REPLY_COLUMNS, Row, column, lookup
 from rlcore.tasks.reply_text import prompt_before, reply_text
@@ -59,6 +59,11 @@ class ExampleParser:
         return Entry(example, length, question_of(prompt), tokens, tokens)
 
     def _demonstration(self, row: Row, where: str) -> tuple[list[Message], Example]:
+        if row.get("label") is False and "label" not in self.config.ignore_columns:  # as in KTO's rows
+            raise UserError(
+                f"{where} has label=false, which marks a bad reply; leave such rows out, or add "
+                f"data.ignore_columns=[label] if it means something else"
+            )
         if self.config.response_key == DataConfig.response_key:
             usual = REPLY_COLUMNS if "instruction" in row and row.keys().isdisjoint(CHAT_COLUMNS) else REPLY_COLUMNS[:2]
             if name := next((name for name in usual if name in row), None):
@@ -89,12 +94,18 @@ class ExampleParser:
     def _after_prompt(self, chat: list[Message], row: Row, where: str) -> list[Message]:
         """A whole chat leaves the prompt's column unread, so that may hold nothing else."""
         name = self.config.prompt_key
+        text = None if name in self.config.ignore_columns else lookup(row, name)
         if self._chat(row, name, where) is not None:
             prompt, turns = (
                 [(each["role"], each["content"]) for each in own] for own in (self._prompt(row, where), chat)
             )
             if turns[: len(prompt)] != prompt:
                 raise UserError(f"{where}: the reply is a whole chat that does not begin with the messages of {name}")
+        elif chat and isinstance(text, str) and not is_among(text, chat):
+            raise UserError(
+                f"{where}: the reply is a whole chat that lacks the text of {name}; move it into the chat, or add "
+                f"data.ignore_columns=[{name}]"
+            )
         return chat
 
     def _pair(self, row: Row, where: str) -> tuple[list[Message], Example]:
@@ -138,7 +149,7 @@ class ExampleParser:
 
     def _scored_turns(self, start: list[Message], rest: list[Message], row: Row, where: str) -> list[Group]:
         """Each of the assistant's turns in `rest`, in the very context in which the model would generate it."""
-        prompt = self._prompts.complete(start, row, where)
+        prompt = self._prompts.complete(start, row, where, later=rest)
         messages, first = prompt.messages + rest, len(prompt.messages)
         learned = [at for at, each in enumerate(rest, first) if each["role"] == "assistant" and is_learned(each, where)]
         if not learned:

@@ -16,19 +16,21 @@ _ROLES = {
     "human": "user",
 }
 _SPEAKER = r"""["'](?:role|from)["']\s*:\s*["'](?i:system|developer|user|human|assistant|gpt)["']"""
-_CHAT_AS_TEXT = re.compile(rf"""\s*\[\s*\{{\s*(?=["'](?:role|from|content|value)["']).*?{_SPEAKER}""", re.DOTALL)
+_LIST_OF_DICTS = re.compile(r"\s*\[\s*\{\s*")
+_CHAT_AS_TEXT = re.compile(rf"""{_LIST_OF_DICTS.pattern}(?=["'](?:role|from|content|value)["']).*?{_SPEAKER}""", re.S)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # The fields by which trainers say whether a turn is learned, and the value that says no.
-_LOSS_MARKS = dict.fromkeys(["weight", "train", "training", "loss", "loss_mask", "step_loss_mask"], 0) | {"masked": 1}
+_WEIGHTS = ("weight", "loss_weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
+_LOSS_MARKS = dict.fromkeys(_WEIGHTS, 0) | {"masked": 1}
 _MARKS_OF_PARTS = ("train_detail", "training_detail")
 
 
 def as_chat(value: Any, name: str, where: str) -> list[Message] | None:
     """None if the column holds plain text."""
     if isinstance(value, str):
-        if not _CHAT_AS_TEXT.match(value):
+        if not (_CHAT_AS_TEXT.match(value) or _spells_messages(value)):
             return None
-        if (value := _decoded(value)) is None:
+        if (value := decoded(value)) is None:
             raise UserError(f"{where}: {name} looks like a chat, but is not JSON; save the rows as JSON Lines")
     if value is None:
         raise UserError(f"{where}: {name} is empty")
@@ -41,6 +43,8 @@ def as_chat(value: Any, name: str, where: str) -> list[Message] | None:
 
 def is_learned(reply: Message, where: str) -> bool:
     """Whether the row leaves this turn of the assistant in the loss."""
+    if "mask" in reply:
+        raise UserError(f"{where}: a reply has a mask, which may mean either way; write weight 0 to leave a turn out")
     marks = {name: reply[name] for name in _LOSS_MARKS if name in reply}
     odd = [name for name, value in marks.items() if value not in (0, 1)] + [*filter(reply.get, _MARKS_OF_PARTS)]
     if odd:
@@ -50,7 +54,15 @@ def is_learned(reply: Message, where: str) -> bool:
     return all(value != _LOSS_MARKS[name] for name, value in marks.items())
 
 
-def _decoded(text: str) -> Any:
+def _spells_messages(text: str) -> bool:
+    """Whether it is a chat whose messages begin with other fields, such as a name."""
+    value = decoded(text) if _LIST_OF_DICTS.match(text) else None
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and {"role", "content"} <= set(each) for each in value
+    )
+
+
+def decoded(text: str) -> Any:
     """pandas writes a list into a table as Python spells it."""
     for decode in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -96,7 +108,7 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _calls(given: Any) -> list[dict[str, Any]]:
-    calls = _decoded(given) if isinstance(given, str) else given
+    calls = decoded(given) if isinstance(given, str) else given
     calls = calls if isinstance(calls, list) else [calls]
     for call in calls:
         function = call.get("function", call) if isinstance(call, dict) else None

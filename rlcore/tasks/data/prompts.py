@@ -1,6 +1,5 @@
 """From a row to what its chat template gets. SFT, DPO and RL all go through here, so they render a chat in one way."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -10,16 +9,18 @@ from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, first_line
 from rlcore.monitor.console import warn
 from rlcore.tasks.chat import ChatFormat, Message
-from rlcore.tasks.data.messages import as_chat
-from rlcore.tasks.data.rows import Row, column
+from rlcore.tasks.data.messages import as_chat, decoded
+from rlcore.tasks.data.rows import CHAT_COLUMNS, Row, column
 from rlcore.tasks.episodes.tool_format import ToolFormat
 from rlcore.tasks.reply_text import reply_text
 
 _INSTRUCTION = "instruction"
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _INPUT_COLUMNS = ("input", "context")  # Alpaca's and Dolly's, beside an instruction
-_PROMPT_PARTS = ("input", "history", "image", "images")  # other trainers show these to the model
-PROMPT_COLUMNS = (_INSTRUCTION, *_SYSTEM_COLUMNS, *_INPUT_COLUMNS, "tools", "chat_template_kwargs")
+# Other trainers show these columns to the model, and some templates show these fields of a message.
+_PROMPT_PARTS = (_INSTRUCTION, "input", "history", "image", "images")
+_MESSAGE_PARTS = ("functions", "function_calls")
+PROMPT_COLUMNS = (_INSTRUCTION, *_SYSTEM_COLUMNS, *_INPUT_COLUMNS, "history", "tools", "chat_template_kwargs")
 
 
 class Prompt(NamedTuple):
@@ -43,8 +44,9 @@ class PromptReader:
         self._taken = named | set(self.config.ignore_columns)
 
     def prompt_column(self, row: Row) -> str:
-        is_alpaca = self.config.prompt_key == DataConfig.prompt_key and self.config.prompt_key not in row
-        return _INSTRUCTION if is_alpaca and _INSTRUCTION in row else self.config.prompt_key
+        name = self.config.prompt_key
+        usual = (name, _INSTRUCTION, *CHAT_COLUMNS) if name == DataConfig.prompt_key else ()
+        return next((each for each in usual if each in row), name)
 
     def chat_in(self, value: Any, name: str, where: str) -> list[Message] | None:
         """None if the column holds plain text."""
@@ -70,17 +72,23 @@ class PromptReader:
         where: str,
         tools: Sequence[dict[str, Any]] = (),
         instructions: str = "",
+        later: Sequence[Message] = (),
     ) -> Prompt:
-        """With what the row's other columns, the recipe and a workflow add. The row's own tools replace `tools`."""
+        """With what the row's other columns, the recipe and a workflow add. The row's own tools replace `tools`.
+
+        `later` are the turns that follow the prompt, if the row has any.
+        """
         config = self.config
+        if later and all(message["role"] == "system" for message in messages):
+            raise UserError(f"{where}: the chat begins with the assistant's turn; it needs a user's message first")
         if not any(message["content"].strip() for message in messages if message["role"] != "system"):
             raise UserError(f"{where}: {self.prompt_column(row)} is empty")
         if messages[-1]["role"] == "assistant":
             raise UserError(f"{where}: the prompt ends with the assistant's reply; leave that turn out")
-        self._check_nothing_is_left(messages, row, where)
         if config.prompt_suffix:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + config.prompt_suffix}]
         messages = self._with_system(messages, row, where)
+        self._check_nothing_is_left([*messages, *later], row, where)
         own = self._json(row, "tools", list, where) or self._json(row, "functions", list, where, may_be_other=True)
         tools = list(map(_without_nulls, own)) or list(tools)
         args = self._json(row, "chat_template_kwargs", dict, where)
@@ -94,6 +102,9 @@ class PromptReader:
         `learned` are the places of the replies that are trained on. Rows of the same shape are checked once.
         """
         messages, _, args = prompt
+        for name in _MESSAGE_PARTS:
+            if any(each.get(name) for each in messages) and name not in self.chat.template_text:
+                raise UserError(f"{where}: the chat template leaves out a message's {name}; use tools and tool_calls")
         shape = [(each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in messages]
         signature = repr([shape, learned, {name: name == "tools" or value for name, value in args.items()}])
         if signature in self._checked:
@@ -109,7 +120,9 @@ class PromptReader:
                     shown += self.chat.render(marked[: at + 1], **args)
                 if messages[at]["role"] in ("system", "user", "assistant", "tool"):
                     continue
-            if mark not in replies.get(at, shown):
+            # Templates may shorten the assistant's earlier turns. All else must stay in sight of every later reply.
+            later = [text for place, text in contexts.items() if place > at and messages[at]["role"] != "assistant"]
+            if not all(mark in text for text in later or [replies.get(at, shown)]):
                 raise UserError(f"{where}: the chat template leaves out {what}; change the row, or model.chat_template")
         self._checked.add(signature)
 
@@ -122,17 +135,17 @@ class PromptReader:
     def _history(self, row: Row, where: str) -> list[Message]:
         """LLaMA-Factory's earlier turns, as pairs of a question and its reply."""
         pairs = self._optional(row, "history") or []
+        pairs = decoded(pairs) if isinstance(pairs, str) else pairs
         if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise UserError(f"{where}: history must be a list of [question, reply] pairs; {self._remedy('history')}")
         roles = ("user", "assistant")
         return [{"role": role, "content": str(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
     def _check_nothing_is_left(self, messages: list[Message], row: Row, where: str) -> None:
-        for name in _PROMPT_PARTS:
+        chats = CHAT_COLUMNS if self.config.prompt_key == DataConfig.prompt_key else ()  # or the recipe has chosen
+        for name in (*_PROMPT_PARTS, *chats):
             value = self._optional(row, name)
-            if value is None or (name == "history" and len(messages) > 1):
-                continue
-            if any(str(value).strip() in message["content"] for message in messages):
+            if value is None or all(is_among(text, messages) for text in _texts_of(name, value)):
                 continue
             text = (
                 f"{where}: the model would not see the column {name!r}; move it to the prompt, or {self._remedy(name)}"
@@ -158,10 +171,7 @@ class PromptReader:
     def _json(self, row: Row, name: str, kind: type, where: str, may_be_other: bool = False) -> Any:
         """Tables often hold these as JSON text, because the rows' own differ in shape."""
         value = self._optional(row, name) or kind()
-        try:
-            value = json.loads(value) if isinstance(value, str) else value
-        except (ValueError, RecursionError):
-            value = None
+        value = decoded(value) if isinstance(value, str) else value
         items = value if isinstance(value, list) else []
         is_valid = isinstance(value, kind) and all(isinstance(each, dict) for each in items)
         if may_be_other:  # OpenAI's older name for tools is also an everyday word
@@ -175,6 +185,27 @@ class PromptReader:
         return f"add {self.key}.ignore_columns=[{name}] if it is not meant for the model".replace(
             "add sft.", "add data."
         )
+
+
+def is_among(text: str, messages: list[Message]) -> bool:
+    """Data sets often hold a copy of a message in a column, with other spaces or capitals."""
+    if any(text in message["content"] for message in messages):
+        return True
+    wanted = "".join(text.casefold().split())
+    return any(wanted in "".join(message["content"].casefold().split()) for message in messages)
+
+
+def _texts_of(name: str, value: Any) -> list[str]:
+    """Those that the model should see of a column. The replies at the end of a chat are no part of a prompt."""
+    if name in (*CHAT_COLUMNS, "history"):
+        with suppress(UserError):
+            if (chat := as_chat(value, name, "")) is not None:
+                last = max((at for at, each in enumerate(chat) if each["role"] == "user"), default=-1)
+                return [each["content"] for each in (chat if name == "history" else chat[: last + 1])]
+        pairs = decoded(value) if isinstance(value, str) else value
+        if isinstance(pairs, list) and all(isinstance(pair, list) for pair in pairs):
+            return [str(text) for pair in pairs for text in pair]
+    return [str(value)]
 
 
 def question_of(messages: list[Message]) -> str:

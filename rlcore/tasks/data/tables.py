@@ -1,7 +1,6 @@
 """Reading CSV and TSV. Every cell stays the text that it is, so `007` and `1.50` do too."""
 
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 from rlcore.core.errors import UserError
 from rlcore.tasks.data.lines import SizeLimit, read_lines
+from rlcore.tasks.data.messages import decoded
 from rlcore.tasks.data.rows import TITLE_ADVICE
 
 _SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}  # each as an override spells it
@@ -119,7 +119,6 @@ def cell_value(cell: str, name: str, where: str) -> Any:
     """A cell that spells a chat is never meant as a question about JSON."""
     if not _CHAT.match(cell):
         return cell
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        raise UserError(f"{where}: {name} looks like a chat, but is not JSON; save the rows as JSON Lines") from None
+    if (value := decoded(cell)) is None:
+        raise UserError(f"{where}: {name} looks like a chat, but is not JSON; save the rows as JSON Lines")
+    return value

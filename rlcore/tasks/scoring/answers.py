@@ -6,43 +6,54 @@ from decimal import Decimal
 from fractions import Fraction
 
 from rlcore.tasks.scoring import symbolic
-from rlcore.tasks.scoring.final_answer import (
-    MAX_ANSWER_CHARACTERS,
-    Answer,
-    final_answer,
-    is_result,
-    is_sentence,
-    without_unit,
-)
+from rlcore.tasks.scoring.answer_text import MAX_ANSWER_CHARACTERS, UNSPACED, is_result, is_sentence, without_unit
+from rlcore.tasks.scoring.final_answer import Answer, final_answer
 from rlcore.tasks.scoring.symbolic_process import NEAR, decimals_for
 
 _NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d{1,3})?", re.ASCII)
 # As maths, a word is a product of letters, a date a difference and a time a ratio.
 _NOT_MATHS = re.compile(
-    r"(?!pi$|inf$)[^\W\d]{2}[\w\s,.:'!?-]*|[A-Z]|\d+([-/.])\d+\1\d+|\d\d?:[0-5]\d(:\d\d)?( ?[aApP][mM])?"
+    r"(?!pi$|inf$)[^\W\d]{2}[\w\s,.:'!?-]*|[A-Z]|\d+([-/.])\d+\1\d+|\d\d?:[0-5]\d(:\d\d)?( ?[aApP]\.?[mM]\.?)?"
 )
 _VARIABLES = re.compile(r"(?!no$)[a-z]{1,3}( ?- ?\d*[a-z]{0,3})*")
 _SENTENCE = re.compile(rf"\S+ .* \$?({_NUMBER.pattern})( [a-z]+)*\.")  # that ends with its result
 _CHOICE = re.compile(r"([A-Z])[).:]\**\s(?!.*\b(or|and) \(?[A-Z]\b).*")  # B) twelve
 _ANNOUNCEMENT = re.compile(r"(?i)answer(?: is:?|\**:)\**\s*|#{4,}+")
 _TEXT_COMMAND = re.compile(r"\\(?:text[a-z]*|math(?:rm|bf|it)|mbox) ?\{([^{}]*)\}")
+_RANGE = re.compile(r"\d\W* or (more|less|fewer|so|higher|lower)\b")
 _PROSE = re.compile(r"\n|[.:] |(?<![\\\w])[a-zA-Z]{2} ")
 _DELIMITERS = re.compile(r"(?<!\\)(\$|\\[()\[\]])")
 _BARE_PI = re.compile(r"(?<![\\a-zA-Z])pi\b|π")
 _BARE_ROOT = re.compile(r"(?:(?<!\\)sqrt|√) ?(?:\(([^()]*)\)|(\d+))")
-_UNSPACED_SCRIPTS = re.compile(r"[\u3000-\u9fff\uac00-\ud7af]+")  # math-verify finds no number that touches a letter
+_SCIENTIFIC = re.compile(r"(?<![\w.])(\d{1,20}(?:\.\d{1,20})?)[eE]\+?(-?\d{1,3})\b")
+_AS_TYPED = [
+    ("²", "^{2}"),
+    ("³", "^{3}"),
+    ("½", r"\\frac{1}{2}"),
+    ("¼", r"\\frac{1}{4}"),
+    ("¾", r"\\frac{3}{4}"),
+    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
+    (r"(?<=\d)([a-hj-z])$", r"\\cdot{\1}"),  # math-verify would drop the `t` of `3t` as a unit
+]
+_UNSPACED_SCRIPTS = re.compile(f"{UNSPACED}+")  # math-verify finds no number that touches a letter
 
 
 def is_right(response: str, references: Sequence[str], *, or_near: bool = False) -> bool:
     """With `or_near`, a number within a tenth of a reference is right too."""
-    given, undecided = final_answer(response), []
-    if not given.text:
-        return False
-    number = _plain_number(given)
-    for wanted in map(_reference, references):
+    given, wanted = final_answer(response), list(map(_reference, references))
+    spellings = [Answer(part, is_marked=True) for part in given.parts if len(given.parts) == 2]  # as in `3/4 or 75%`
+    if spellings and all(_equals_any(each, wanted, or_near) for each in spellings):
+        return True
+    return bool(given.text) and _equals_any(given, wanted, or_near)
+
+
+def _equals_any(given: Answer, references: list[Answer], or_near: bool) -> bool:
+    number, undecided = _plain_number(given), []
+    is_range = given.is_marked and _RANGE.search(_words(given))
+    for wanted in references:
         if wanted.text and _same_words(given, wanted):
             return True
-        if _is_text(wanted):
+        if _is_text(wanted) or is_range:
             continue
         if number is None or (truth := _plain_number(wanted)) is None:
             undecided.append(_for_math_verify(wanted))
@@ -67,7 +78,7 @@ def _is_text(wanted: Answer) -> bool:
 
 
 def _reference(reference: str) -> Answer:
-    text, is_marked = final_answer(reference)
+    text, is_marked, _ = final_answer(reference)
     if not is_marked and _NOT_MATHS.fullmatch(text) and (sentence := _SENTENCE.fullmatch(text)):
         return Answer(sentence[1], is_marked=True)
     if not is_marked and "####" in text:
@@ -88,10 +99,10 @@ def _words(answer: Answer) -> str:
     """Without the punctuation around them. If they are not marked, the line that follows the last "answer is"."""
     text = answer.text
     if not answer.is_marked and len(pieces := _ANNOUNCEMENT.split(text.rstrip("#\n "))) > 1:
-        text = pieces[-1].strip().partition("\n")[0]
+        text = re.split(r"\n|,? (?:because|since) ", pieces[-1].strip())[0]
     for _ in range(2):  # as in \text{\textbf{B}}
         text = _TEXT_COMMAND.sub(r"\1", text[:MAX_ANSWER_CHARACTERS])
-    return _DELIMITERS.sub("", text).strip(" \n.:!*()\"'")
+    return re.sub(" +", " ", _DELIMITERS.sub("", text)).strip(" \n.:!*()\"'")
 
 
 def _formula(answer: Answer) -> str | None:
@@ -100,7 +111,11 @@ def _formula(answer: Answer) -> str | None:
         return None
     if not answer.is_marked and (_PROSE.search(answer.text) or not is_result(answer.text)):
         return None
-    return without_unit(_DELIMITERS.sub("", answer.text).strip(" \n*").removesuffix(".").strip(" *"))
+    formula = _DELIMITERS.sub("", answer.text).strip(" \n*").removesuffix(".").strip(" *")
+    if (wrapped := _TEXT_COMMAND.fullmatch(formula)) and _NUMBER.fullmatch(without_unit(wrapped[1])):
+        formula = wrapped[1]
+    formula = without_unit(formula)
+    return formula.replace(" ", "") if re.fullmatch(r"-?\d{1,3}( \d{3})+", formula) else formula
 
 
 def _plain_number(answer: Answer) -> Fraction | None:
@@ -119,12 +134,12 @@ def _for_math_verify(answer: Answer) -> str:
     if formula and _NUMBER.fullmatch(formula):
         return f"{Decimal(formula.replace(',', '')):f}"
     text = _BARE_ROOT.sub(r"\\sqrt{\1\2}", _BARE_PI.sub(r"\\pi ", formula or answer.text))
+    text = _SCIENTIFIC.sub(r"$\1\\times 10^{\2}$" if formula is None else r"\1\\times 10^{\2}", text)
     if formula:
+        for pattern, latex in _AS_TYPED:
+            text = re.sub(pattern, latex, text)
         text = re.sub(r",? (and|or) ", ", ", text.replace("\n", " "))
         return "$" + re.sub(r"([-+*/=]) ", r"\1", text) + "$"  # after a space, the `c` of `ab - c` would be a unit
-    start, pieces = "", _ANNOUNCEMENT.split(text)
-    if len(pieces) > 1 and re.match(r"[-\d$\\(]", pieces[-1]):
-        start, text = "answer: ", pieces[-1][:MAX_ANSWER_CHARACTERS]
     text = re.sub(r"(?i)answer|\\boxed", "result", text[-MAX_ANSWER_CHARACTERS:])
     text = re.sub(r"(?<![\d.$])(-?\d[\d./]{0,20}) or (-?\d[\d/]{0,20}(?:\.\d+)?)", r"$\1, \2$", text)  # a hedge
-    return start + _UNSPACED_SCRIPTS.sub(r" \g<0> ", text)
+    return _UNSPACED_SCRIPTS.sub(r" \g<0> ", text)

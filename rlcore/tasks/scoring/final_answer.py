@@ -7,31 +7,35 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rlcore.tasks.scoring.answer_text import MAX_ANSWER_CHARACTERS, is_result, leading_result, without_unit
 from rlcore.tasks.thoughts import CLOSE, OPEN
 
-MAX_ANSWER_CHARACTERS = 2000
-
+# Besides the think tags: those that prompts often ask for, Magistral's, and GPT-OSS's channels.
+_OPENS_THOUGHT = re.compile(rf"{OPEN}|<thinking>|<reasoning>|\[THINK\]|<\|channel\|>analysis")
+_CLOSES_THOUGHT = re.compile(rf"{CLOSE}|</thinking>|</reasoning>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 _BRACES = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\.|[{}]")
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed ([^\s${]+)")
 _HASHES = re.compile(r"#{4,}+\s*")
-_LABEL = re.compile(r"(?im)(?:^|(?<=[.!] ))[^\w\n]{0,8}(?:(?:the |my )?final |the )?answer[* ]{0,3}[:：]\**\s*")  # noqa: RUF001
-_LATEX_WORDS = re.compile(r"\\(?:text[a-z]*|math[a-z]*|mbox|operatorname|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+")
-_WORD = re.compile(r"(?<![^\W\d_])(?!(?:sqrt|sin|cos|tan|log|exp|inf|and)\b)[^\W\d_]{3,}")
-_TWO_WORDS = re.compile(r"[^\W\d_]{2} [^\W\d_]{2}|[\u3000-\u9fff\uac00-\ud7af]")
+_LABEL = re.compile(
+    r"(?im)(?:^|(?<=[.!] ))[^\w\n]{0,8}(?:(?:(?:the |my )?final |the )?answer|答案)[* ]{0,3}[:\uff1a]\**\s*(?:option )?"
+)
+_ANSWER_IS = re.compile(
+    r"(?i)(?<!if the )(?<!whether the )\b(answer|correct option) is\b[:*]*\s*(approximately |about )?"
+)
 _NUMBERED_HEADING = re.compile(r"\**\(?\w{1,2}[.):]\** \S")
 _ONE_WORD_OR_CHOICE = re.compile(r"\W*(\w+\W*|[A-Z][).:]\** .*)")
-_SCALES = r"pi|hundred|thousand|[a-z]+illion|percent"
-_UNIT_IN_BRACKETS = r" ?\((?:[a-zA-Z. /]{2,}\^?[23]?|(?<= \()[a-zA-Z$])\)"
-_UNIT_IN_WORDS = rf"( (?!({_SCALES})\b)[a-z]{{3,}}){{1,3}}"
-_QUANTITY = re.compile(rf"(?P<amount>[^a-zA-Z]*\d)(?:{_UNIT_IN_BRACKETS}|{_UNIT_IN_WORDS})\.?")
-# What may stand between the parts of one answer, as in `$x = \boxed{1}$ or $x = \boxed{2}$`.
-_FILLER = re.compile(r"\\text[a-z]*|\\q?quad|\b[a-zA-Z](_\{?\w\}?)? ?=|[\s$\\()\[\]{}*,;/&]")
-_JOINING_WORDS = re.compile(r"(and)?(or(maybe|perhaps|possibly|else)?)?")
+_PHRASE = re.compile(r"[^\W\d]+( [^\W\d]+){1,2}\W*")
+_WORKING = re.compile(r"\d[^=]{0,20}=|:$")
+# What may stand between the parts of one answer, as in `$x = \boxed{1}$ and $y = \boxed{2}$`.
+_FILLER = re.compile(r"\\text[a-z]*|\\q?quad|\b[a-zA-Z](_\{?\w\}?)? ?=|\n(-|\d\.) |[\s$\\()\[\]{}*,;/&]")
+_CORRECTION = re.compile(r"\b(no|not|wait|rather|actually|sorry|wrong)\b")
+_MAX_CANDIDATES = 16  # lines of one kind that are examined, from the end
 
 
 class Answer(NamedTuple):
     text: str
     is_marked: bool  # if not, `text` is all that follows the thought, and the answer is somewhere in it
+    parts: tuple[str, ...] = ()  # the boxes, if `text` joins several
 
 
 class _Mark(NamedTuple):
@@ -39,54 +43,63 @@ class _Mark(NamedTuple):
     end: int
     text: str
     is_box: bool = False
+    is_sentence: bool = False  # the answer is somewhere in it, or after it
+
+
+class _Line(NamedTuple):
+    text: str  # what follows a label
+    is_below: bool  # whether the label stands on a line of its own
+    rest: str  # the lines after it, up to the next such label
+    reply: str
 
 
 def final_answer(text: str) -> Answer:
-    text = text.rpartition(CLOSE)[2]
-    if OPEN in text:
+    text = _CLOSES_THOUGHT.split(text)[-1]
+    if _OPENS_THOUGHT.search(text):
         return Answer("", is_marked=True)
+    text = _tidied(text)
+    before, closed, after = text.rpartition("</answer>")
+    if closed and "<answer>" in before and not ((later := _last_marked(after)) and later.is_marked):
+        block = before.rpartition("<answer>")[2].strip()
+        return _last_marked(block) or Answer(block, is_result(block))
+    return _last_marked(text) or Answer(text.replace("<answer>", " "), is_marked=False)
+
+
+def _tidied(text: str) -> str:
     text = re.sub(r"[^\S\n]+", " ", text).replace("\N{MINUS SIGN}", "-")
     text = re.sub(r" ?\n\s*", "\n", re.sub(r"-\\?\$(?=\d)", "-", text)).strip()
-    before, closed, after = text.rpartition("</answer>")
-    if closed and "<answer>" in before and _last_marked(after) is None:
-        block = before.rpartition("<answer>")[2].strip()
-        marked = _last_marked(block)
-        return Answer(block, is_result(block)) if marked is None else Answer(marked, is_marked=True)
-    marked = _last_marked(text)
-    return Answer(text.replace("<answer>", " "), is_marked=False) if marked is None else Answer(marked, is_marked=True)
+    text = re.sub(r"(?<=\d)(\\[, ]|\{,\}|,\\!)(?=\d{3}(?!\d))", "", text)  # LaTeX's ways to group thousands
+    text = re.sub(r"(?m)^(\$\$|\\\[)\n(.*)\n(\$\$|\\\])", r"\1\2\3", text)  # a displayed formula is one line
+    return re.sub(r" or (maybe|perhaps|possibly) ", " or ", text)
 
 
-def is_result(text: str) -> bool:
-    """Whether it is a number or a formula, perhaps with a unit, and no sentence."""
-    if len(text) > MAX_ANSWER_CHARACTERS or not re.search(r"\w", text):
-        return False
-    return not _WORD.search(_LATEX_WORDS.sub(" ", without_unit(text)))
-
-
-def is_sentence(text: str) -> bool:
-    """Two words in a row make one. A single word may be a product of letters."""
-    return bool(_TWO_WORDS.search(re.sub(r" (and|or) ", ", ", _LATEX_WORDS.sub(";", without_unit(text)))))
-
-
-def without_unit(text: str) -> str:
-    """`18 dollars` and `9 (apples)` are numbers. `3 million` and `5 March` are not."""
-    quantity = _QUANTITY.fullmatch(text) if len(text) <= MAX_ANSWER_CHARACTERS else None
-    return quantity["amount"] if quantity else text
-
-
-def _last_marked(text: str) -> str | None:
+def _last_marked(text: str) -> Answer | None:
     marks = sorted([*_boxes(text), *_lines(text)])
+    while marks and marks[-1].is_sentence:
+        sentence = marks.pop()
+        if marks and not _repeats(sentence.text, marks[-1].text):
+            return Answer(text[sentence.start :], is_marked=False)
     if not marks:
         return None
     parts = [marks.pop()]
-    while marks and parts[-1].is_box and marks[-1].is_box and _are_joined(text, marks[-1], parts[-1]):
-        parts.append(marks.pop())
-    return ", ".join(dict.fromkeys(part.text for part in reversed(parts)))
+    boxes = [mark for mark in marks if mark.is_box] if parts[0].is_box else []
+    while boxes and _are_joined(text, boxes[-1], parts[-1]):
+        parts.append(boxes.pop())
+    texts = tuple(dict.fromkeys(part.text for part in reversed(parts)))
+    return Answer(", ".join(texts), is_marked=True, parts=texts if len(texts) > 1 else ())
+
+
+def _repeats(sentence: str, answer: str) -> bool:
+    """Whether a closing sentence only puts an answer into words. One with another number corrects it."""
+    said, given = (set(re.findall(r"\d+", re.sub(r",(?=\d{3})", "", each))) for each in (sentence, answer))
+    return given <= said
 
 
 def _are_joined(text: str, first: _Mark, second: _Mark) -> bool:
-    gap = second.start - first.end
-    return 0 <= gap < 80 and bool(_JOINING_WORDS.fullmatch(_FILLER.sub("", text[first.end : second.start]).lower()))
+    if not 0 <= second.start - first.end < 80:
+        return False
+    gap = text[first.end : second.start].lower()
+    return _FILLER.sub("", gap) in ("", "and") or bool(re.search(r"\bor\b", gap) and not _CORRECTION.search(gap))
 
 
 def _boxes(text: str) -> Iterator[_Mark]:
@@ -104,16 +117,43 @@ def _boxes(text: str) -> Iterator[_Mark]:
 
 
 def _lines(text: str) -> Iterator[_Mark]:
-    """Of each kind, the last line that holds a result. Markdown's headings begin with #### too."""
-    for pattern in (_HASHES, _LABEL):
+    """Of each kind, the last line that holds an answer."""
+    for pattern, read in ((_HASHES, _after_hashes), (_LABEL, _after_label), (_ANSWER_IS, _after_answer_is)):
         end = len(text)
-        for label in reversed(list(pattern.finditer(text))):
-            line = text[label.end() : end].partition("\n")[0].strip(" *")
-            line, end = re.sub(r"^<(.+)>$", r"\1", line), label.start()
-            if pattern is _HASHES:
-                is_answer = is_result(line) and not _NUMBERED_HEADING.match(line)
-            else:
-                is_answer = is_result(line) or bool(_ONE_WORD_OR_CHOICE.fullmatch(line[:MAX_ANSWER_CHARACTERS]))
-            if is_answer:
-                yield _Mark(label.start(), label.end() + len(line), line)
+        for label in reversed(list(pattern.finditer(text))[-_MAX_CANDIDATES:]):
+            line, _, rest = text[label.end() : end].partition("\n")
+            line, end = re.sub(r"^<(.+)>$", r"\1", line.strip(" *")), label.start()
+            if answer := read(_Line(line, label[0].endswith("\n"), rest, text)):
+                yield _Mark(label.start(), label.end() + len(line), answer)
                 break
+            if pattern is _LABEL and re.search(r"\d", line):
+                yield _Mark(label.start(), label.end() + len(line), line, is_sentence=True)
+                break
+
+
+def _after_hashes(line: _Line) -> str | None:
+    """Markdown's headings begin with #### too. So where text follows, only a number or a letter is an answer."""
+    if not is_result(line.text) or _NUMBERED_HEADING.match(line.text):
+        return None
+    if line.rest:
+        bare = line.text if "\\boxed" in line.reply else without_unit(line.text)
+        return line.text if re.fullmatch(r"[A-Z]|(\\[a-z]++|[^a-zA-Z=])+", bare) else None
+    return line.text
+
+
+def _after_label(line: _Line) -> str | None:
+    text = line.text[: MAX_ANSWER_CHARACTERS + 1]
+    if line.rest and line.is_below:  # such a label often heads the whole solution
+        return text if is_result(text) and not _WORKING.search(text) and not _NUMBERED_HEADING.match(text) else None
+    if text.startswith(("1. ", "1) ")) and re.search(r"(?m)^2[.)] ", line.rest):
+        return None
+    if is_result(text) or _ONE_WORD_OR_CHOICE.fullmatch(text) or (not line.rest and _PHRASE.fullmatch(text)):
+        return text
+    return leading_result(text)
+
+
+def _after_answer_is(line: _Line) -> str | None:
+    """A word does not count here: "the answer is correct" is no answer."""
+    if line.is_below and line.rest and _WORKING.search(line.text):
+        return None
+    return line.text if re.match(r"\(?[A-Z]\)", line.text) else leading_result(line.text)
