@@ -134,6 +134,7 @@ def test_math(response, answer, score):
         ("The answer is C because 3*4=12.", "C", 12),
         ("The answer is yes, because 7 is prime.", "Yes", "No"),
         ("So the energy is 8.7e8 joules.", "8.7e8 (joules)", 8),
+        ("The answer is $p - q$, since 7 fits.", "p-q", 7),
         ("Answer: 60 km/h", 60, 6),
         ("Answer: €18", "£18", 1),
         ("Answer: 1 1/2", 1.5, 0.5),

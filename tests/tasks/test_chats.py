@@ -86,8 +86,8 @@ def test_rounds_of_calls_give_the_text_of_transformers(rows, tmp_path, text):
 
 def test_a_call_is_learned_where_the_template_rewrites_the_prompt(rows):
     call = '⟦[CALLS][{"name": "tide", "arguments": {"port": "Cork"}}]<|end|>⟧'
-    first, rest = rows.learned({"messages": ROUNDS[1:]}, templates.STRICT)
-    assert first == f"u:q;{call}"
+    assert rows.learned({"messages": ROUNDS[:3]}, templates.STRICT) == [f"u:beq;{call}"]
+    (rest,) = rows.learned({"messages": ROUNDS[1:]}, templates.STRICT)
     assert rest.endswith(f"t:1;{call}t:2;⟦a<|end|>⟧")
 
 

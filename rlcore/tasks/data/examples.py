@@ -101,7 +101,7 @@ class ExampleParser:
             )
             if turns[: len(prompt)] != prompt:
                 raise UserError(f"{where}: the reply is a whole chat that does not begin with the messages of {name}")
-        elif chat and isinstance(text, str) and not is_among(text, chat):
+        elif len(chat) > 1 and isinstance(text, str) and not is_among(text, chat):
             raise UserError(
                 f"{where}: the reply is a whole chat that lacks the text of {name}; move it into the chat, or add "
                 f"data.ignore_columns=[{name}]"

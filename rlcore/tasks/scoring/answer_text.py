@@ -59,5 +59,6 @@ def leading_result(line: str) -> str | None:
     if rest and head.count("(") > head.count(")") + head.count("]"):  # a remark in brackets has begun
         head = head.rpartition("(")[0]
     head = head.removesuffix(" and").rstrip(" *,;:.").lstrip(" *")
-    is_whole = re.search(r"[\d\\]", head) or (re.search(r"\b[A-Z]\b", head) and (not rest or _REASON.match(rest)))
-    return head if is_whole and is_result(head) and not re.match(r"[a-zA-Z]{2} ", head) else None
+    is_choice = re.search(r"\b[A-Z]\b", head) and (not rest or _REASON.match(rest))  # unlike "A total of 12"
+    is_maths = re.search(r"[\d\\$+=]| - ", head)
+    return head if (is_choice or is_maths) and is_result(head) and not re.match(r"[a-zA-Z]{2} ", head) else None
