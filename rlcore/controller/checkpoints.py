@@ -16,7 +16,7 @@ from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats import checkpoint
 from rlcore.formats.torch_dist_writer import DataFile
 from rlcore.monitor.console import say, warn
-from rlcore.monitor.metrics import comparable
+from rlcore.monitor.metrics import comparable, evaluation_of
 
 
 class Contents(Protocol):
@@ -124,7 +124,7 @@ class Checkpoints:
     def check_best_metric(self, step: int) -> None:
         """Its name can only be checked against an evaluation. A run that has trained is not ended for it."""
         metric, known = self.config.best, self.log.evaluations.get(step)
-        if metric and known and metric not in known and not known.get(f"{'/'.join(metric.split('/')[:2])}/incomplete"):
+        if metric and known and metric not in known and not known.get(f"{evaluation_of(metric)}/incomplete"):
             message = f"checkpoint.best={metric} is not among the evaluation's metrics; {suggest(metric, known)}"
             if not step:
                 raise UserError(message)

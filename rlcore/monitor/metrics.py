@@ -70,9 +70,14 @@ def drop_metrics(by_cause: Mapping[str, int], earlier: Metrics | None = None) ->
     return {name: count + (earlier or {}).get(name, 0) for name, count in counts.items()}
 
 
+def evaluation_of(metric: str) -> str:
+    """`eval/heldout` for `eval/heldout/accuracy`."""
+    return "/".join(metric.split("/")[:2])
+
+
 def comparable(row: Mapping[str, Any], metric: str) -> float | None:
     """A step's value of the metric, or None if it has none or its evaluation has left samples out."""
-    own = "/".join(metric.split("/")[:2])
+    own = evaluation_of(metric)
     # Earlier releases left out every sample that had failed, and wrote no `incomplete`.
     has_gaps = metric.startswith("eval/") and row.get(f"{own}/incomplete", row.get(f"{own}/reward_failures"))
     return None if has_gaps else row.get(metric)

@@ -30,8 +30,7 @@ def as_chat(value: Any, name: str, where: str) -> list[Message] | None:
     if isinstance(value, str):
         if not (_CHAT_AS_TEXT.match(value) or _spells_messages(value)):
             return None
-        if (value := decoded(value)) is None:
-            raise UserError(f"{where}: {name} looks like a chat, but is not JSON; save the rows as JSON Lines")
+        value = decoded_chat(value, name, where)
     if value is None:
         raise UserError(f"{where}: {name} is empty")
     try:
@@ -60,6 +59,13 @@ def _spells_messages(text: str) -> bool:
     return isinstance(value, list) and all(
         isinstance(each, dict) and {"role", "content"} <= set(each) for each in value
     )
+
+
+def decoded_chat(text: str, name: str, where: str) -> Any:
+    """For a text that looks like a chat."""
+    if (value := decoded(text)) is None:
+        raise UserError(f"{where}: {name} looks like a chat, but is not JSON; save the rows as JSON Lines")
+    return value
 
 
 def decoded(text: str) -> Any:

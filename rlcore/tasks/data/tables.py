@@ -11,7 +11,7 @@ from typing import Any
 
 from rlcore.core.errors import UserError
 from rlcore.tasks.data.lines import SizeLimit, read_lines
-from rlcore.tasks.data.messages import decoded
+from rlcore.tasks.data.messages import decoded_chat
 from rlcore.tasks.data.rows import TITLE_ADVICE
 
 _SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}  # each as an override spells it
@@ -117,8 +117,4 @@ def _column_names(cells: list[str], where: str, key: str, separator: str) -> lis
 
 def cell_value(cell: str, name: str, where: str) -> Any:
     """A cell that spells a chat is never meant as a question about JSON."""
-    if not _CHAT.match(cell):
-        return cell
-    if (value := decoded(cell)) is None:
-        raise UserError(f"{where}: {name} looks like a chat, but is not JSON; save the rows as JSON Lines")
-    return value
+    return decoded_chat(cell, name, where) if _CHAT.match(cell) else cell

@@ -25,7 +25,7 @@ _UNITS = (
 _QUANTITY = re.compile(rf"[€£¥₹]?(?P<amount>(?:(?!{UNSPACED})[^a-zA-Z])*\d(?:[eE][-+]?\d+)?)(?:{'|'.join(_UNITS)})?\.?")
 
 # Where prose takes over from a result. Letters after an operator are a product of variables.
-_PROSE = re.compile(
+_END_OF_RESULT = re.compile(
     rf"[.!?]\** |(?<![-+/=^<>])(?<! \*) (?!(?:or|and|ln|{_FUNCTIONS}|{_SCALES})\b)[^\W\d_]{{2}}|{UNSPACED}"
 )
 _REASON = re.compile(r"[.!?]| (because|since)\b")
@@ -52,7 +52,7 @@ def without_unit(text: str) -> str:
 def leading_result(line: str) -> str | None:
     """The result with which a line begins, such as the 18 of `18, since she sells 9 eggs`."""
     line = line[:MAX_ANSWER_CHARACTERS]
-    prose = _PROSE.search(_LATEX_WORDS.sub(lambda command: "0" * len(command[0]), line))
+    prose = _END_OF_RESULT.search(_LATEX_WORDS.sub(lambda command: "0" * len(command[0]), line))
     head, rest = (line[: prose.start()], line[prose.start() :]) if prose else (line, "")
     if head.endswith(" or"):  # as in `5 or more`, which is not 5
         return line.strip(" *")

@@ -41,8 +41,8 @@ _UNSPACED_SCRIPTS = re.compile(f"{UNSPACED}+")  # math-verify finds no number th
 def is_right(response: str, references: Sequence[str], *, or_near: bool = False) -> bool:
     """With `or_near`, a number within a tenth of a reference is right too."""
     given, wanted = final_answer(response), list(map(_reference, references))
-    spellings = [Answer(part, is_marked=True) for part in given.parts if len(given.parts) == 2]  # as in `3/4 or 75%`
-    if spellings and all(_equals_any(each, wanted, or_near) for each in spellings):
+    boxes = [Answer(part, is_marked=True) for part in given.parts]
+    if len(boxes) == 2 and all(_equals_any(box, wanted, or_near) for box in boxes):  # one answer, spelled twice
         return True
     return bool(given.text) and _equals_any(given, wanted, or_near)
 
