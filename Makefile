@@ -57,9 +57,9 @@ test-vllm: install-vllm
 	$(VLLM_VENV)/bin/$(PYTEST) -m 'vllm and not accept and not gpu' $(ARGS)
 
 # Only Python 3.12 gets the newest megatron-core. `make accept` runs the rest of what touches it.
-ON_MEGATRON := tests/weights tests/compat tests/api/test_stored_formats.py tests/api/test_train.py::test_run_folder \
+ON_MEGATRON := tests/weights tests/compat tests/commands/test_stored_formats.py tests/commands/test_train.py::test_run_folder \
 	$(patsubst %,tests/trainer/test_%.py,parity families optimizer) \
-	tests/api/test_convert.py::test_stock_megatron_gives_the_oracles_logits
+	tests/commands/test_convert.py::test_stock_megatron_gives_the_oracles_logits
 install-newest:
 	$(IN_VLLM_VENV) $(VLLM_VENV)/.test
 	@$(VLLM_VENV)/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
@@ -79,7 +79,7 @@ lint: $(VENV)/.dev
 accept: $(VENV)/.dev $(VENV)/.bench install-vllm install-newest
 	GSM8K="$(GSM8K)" $(BIN)/pytest -m 'accept and not vllm' -s -rs $(ARGS)
 	$(VLLM_VENV)/bin/pytest -m 'accept and vllm' -s -rs $(ARGS)
-	$(VLLM_VENV)/bin/$(PYTEST) tests/trainer tests/api/test_train.py tests/api/test_convert.py
+	$(VLLM_VENV)/bin/$(PYTEST) tests/trainer tests/commands/test_train.py tests/commands/test_convert.py
 	$(MAKE) drill bench
 
 drill: install

@@ -9,7 +9,16 @@ from rlcore.core.version import __version__
 # Nothing more is imported yet: under `python -m rlcore`, a user's math.py would still hide the real one.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from rlcore.api.public import EvalResult, Finding, RunError, SetScore, TrainResult, UserError, evaluate, train
+    from rlcore.commands.python_api import (
+        EvalResult,
+        Finding,
+        RunError,
+        SetScore,
+        TrainResult,
+        UserError,
+        evaluate,
+        train,
+    )
 
 __all__ = [
     "EvalResult",
@@ -27,6 +36,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'rlcore' has no attribute {name!r}")
-    from rlcore.api import public
+    from rlcore.commands import python_api
 
-    return getattr(public, name)
+    return getattr(python_api, name)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rlcore.api.sweep.space import Space
 from rlcore.cli.parser import parse
+from rlcore.commands.sweep.space import Space
 from rlcore.config.catalogue import entries_of
 from rlcore.config.compose import shipped_recipes
 from rlcore.config.keys import type_of

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rlcore.controller.run_files import read_metrics
+from rlcore.run.log import read_metrics
 
 Rows = list[dict[str, Any]]  # each step's metrics
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from rlcore.api.proofs.random_work import update_throughput
 from rlcore.cluster import hardware
 from rlcore.cluster.kernels import choose_kernels
+from rlcore.commands.proofs.random_work import update_throughput
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from tools.lone_policy import lone_policy

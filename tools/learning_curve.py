@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from rlcore.config.load import load_recipe
-from rlcore.controller.run_files import read_metrics
+from rlcore.run.log import read_metrics
 
 PICTURE = Path(__file__).parents[1] / "docs/images/quickstart.png"
 _PANELS = {"rollout/reward": "Reward of each step's samples", "eval/heldout/accuracy": "Held-out accuracy"}

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
-from rlcore.controller.balance import Balancer
-from rlcore.controller.remote_model import RemoteModel
-from rlcore.workers.setup import WorkerSetup
+from rlcore.cluster.worker import WorkerSetup
+from rlcore.run.balance import Balancer
+from rlcore.run.remote_model import RemoteModel
 
 
 @contextmanager

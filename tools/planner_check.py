@@ -17,10 +17,10 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from rlcore.api.proofs.random_work import random_groups
 from rlcore.cluster.ray_launcher import ray_launcher
+from rlcore.cluster.worker import WorkerSetup
+from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.schema.running import RayConfig
-from rlcore.controller.balance import Balancer
 from rlcore.core.engine import Request, Sampling, Stream, generate
 from rlcore.core.layout import Layout
 from rlcore.core.seat import Seat
@@ -29,8 +29,8 @@ from rlcore.families.registry import read_architecture
 from rlcore.families.slice_map import Region, SliceMap
 from rlcore.planning.memory import Sizer
 from rlcore.planning.workload import Workload
+from rlcore.run.balance import Balancer
 from rlcore.weights.sync_plan import plan_sync
-from rlcore.workers.setup import WorkerSetup
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup
 from tools.shapes import SHAPES, with_experts
@@ -64,7 +64,7 @@ class Measured:
         return self
 
     def peak(self) -> int:
-        import rlcore.workers.colocated_rank  # noqa: F401 (the profiler would slow the import down)
+        import rlcore.cluster.colocated_rank  # noqa: F401 (the profiler would slow the import down)
 
         return peak_allocated(self._run)
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from rlcore.api.proofs.random_work import median_seconds, random_groups
 from rlcore.cluster import hardware
+from rlcore.commands.proofs.random_work import median_seconds, random_groups
 from tools.lone_policy import lone_policy
 from tools.random_model import random_setup
 from tools.shapes import SHAPES

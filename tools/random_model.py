@@ -8,14 +8,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rlcore.algorithms.registry import algorithm_for
-from rlcore.api.model_files import read_architectures
 from rlcore.cluster.placement import Devices, place
+from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.load import recipe_for_model
 from rlcore.families.lora import lora_for
 from rlcore.families.registry import read_architecture
 from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.formats.random_model import write_random_model
-from rlcore.workers.setup import WorkerSetup
+from rlcore.run.model_files import read_architectures
 from tools.shapes import llama
 
 VOCAB = 8_192

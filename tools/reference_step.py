@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 from rlcore.cluster import hardware
 from rlcore.config.schema.tasks import DataConfig
-from rlcore.controller.run_files import read_metrics
-from rlcore.tasks.data.order import Order
-from rlcore.tasks.data.sources import read_rows
+from rlcore.data.order import Order
+from rlcore.data.sources import read_rows
+from rlcore.run.log import read_metrics
 from tools import command_runs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

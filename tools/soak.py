@@ -17,7 +17,7 @@ from statistics import median
 
 import psutil
 
-from rlcore.controller.run_files import read_metrics
+from rlcore.run.log import read_metrics
 from tools.tiny_recipe import write_tiny_recipe
 from tools.watched_run import WatchedRun
 

@@ -18,11 +18,11 @@ from statistics import median
 import torch
 
 from rlcore.cluster.ray_launcher import ray_launcher
+from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.schema.running import RayConfig
 from rlcore.core.seat import Seat
 from rlcore.core.workers import Call, Worker
 from rlcore.families.slice_map import SliceMap
-from rlcore.workers.setup import WorkerSetup
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup, small_llama
 from tools.reference_step import reference_run

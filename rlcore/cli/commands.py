@@ -19,8 +19,8 @@ def run_train(options: argparse.Namespace) -> None:
         sys.stdout.buffer.write(to_yaml(recipe).encode())  # a recipe is UTF-8 in any locale
         return
     with heavy_imports():
-        from rlcore.api.summary import outcome
-        from rlcore.api.train import train
+        from rlcore.run.summary import outcome
+        from rlcore.run.train import train
 
     folder = train(recipe, Path(options.recipe).stem)
     print(outcome(recipe, folder), flush=True)
@@ -31,15 +31,14 @@ def run_check(options: argparse.Namespace) -> None:
 
     recipe = load_recipe(options.recipe, options.overrides)
     with heavy_imports():
-        from rlcore.api.check import check
+        from rlcore.commands.check import check
 
     check(recipe, options.show, options.tried)
 
 
 def run_eval(options: argparse.Namespace) -> None:
     with heavy_imports():
-        from rlcore.api.candidates import Target
-        from rlcore.api.evaluate import evaluate
+        from rlcore.commands.evaluate import Target, evaluate
 
     evaluate(Target.of(options.target, options.overrides), options.checkpoint, options.output)
 
@@ -49,14 +48,14 @@ def run_verify(options: argparse.Namespace) -> None:
 
     recipe = recipe_for_model(options.model, options.overrides)
     with heavy_imports():
-        from rlcore.api.proofs.verify import verify
+        from rlcore.commands.proofs.verify import verify
 
     verify(recipe)
 
 
 def run_selftest(options: argparse.Namespace) -> None:
     with heavy_imports():
-        from rlcore.api.proofs.selftest import selftest
+        from rlcore.commands.proofs.selftest import selftest
 
     selftest(options.overrides)
 
@@ -66,7 +65,7 @@ def run_plan(options: argparse.Namespace) -> None:
 
     recipe = recipe_to_plan(options.recipe, options.overrides)
     with heavy_imports():
-        from rlcore.api.plan import Hardware, plan
+        from rlcore.commands.plan import Hardware, plan
 
     plan(
         recipe,
@@ -84,7 +83,7 @@ def run_rehearse(options: argparse.Namespace) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before PyTorch looks
     os.environ.pop("RAY_ADDRESS", None)
     with heavy_imports():
-        from rlcore.api.proofs.rehearse import rehearse
+        from rlcore.commands.proofs.rehearse import rehearse
 
     rehearse(recipe)
 
@@ -94,19 +93,19 @@ def run_convert(options: argparse.Namespace) -> None:
 
     model = model_to_convert(options.source, options.overrides)
     with heavy_imports():
-        from rlcore.api.convert import convert
+        from rlcore.commands.convert import convert
 
     convert(options.direction, model, options.destination, options.dtype, options.shard_gib, options.base)
 
 
 def run_doctor(options: argparse.Namespace) -> None:
-    from rlcore.api.doctor import doctor
+    from rlcore.commands.doctor import doctor
 
     doctor(options.run_dir, as_json=options.json)
 
 
 def run_sweep(options: argparse.Namespace) -> None:
-    from rlcore.api.sweep.run import sweep
+    from rlcore.commands.sweep.run import sweep
 
     sweep(options.recipe, options.overrides, options.trials, options.seed, options.metric, options.goal)
 

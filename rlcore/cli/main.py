@@ -30,6 +30,6 @@ def _run(options: argparse.Namespace) -> None:
         options.run(options)
     elif not options.print_config:  # only rank 0 reads the recipe, the data and the reward
         with heavy_imports():
-            from rlcore.api.launch import serve
+            from rlcore.cluster.launch import serve
 
         serve()

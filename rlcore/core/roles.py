@@ -1,10 +1,32 @@
-"""The models of a run, and what they are trained on."""
+"""The models of a run. They differ only in what `ROLES` declares, so a new role is mostly a new entry there."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 Role = Literal["policy", "reference", "critic", "reward"]
 ObjectiveName = Literal["reinforcement", "sft", "dpo", "value"]
 
 
+@dataclass(frozen=True)
+class RoleSpec:
+    description: str  # for messages, as in "the critic's heads"
+    block: str | None  # the recipe's block that names its weights and its layout; None if it has the policy's
+    head: Literal["tokens", "scalar"]  # it gives each token's log-prob, or one number for each token
+    column: str | None  # the field of `TrainSample` that its forward pass fills; None if it scores rollouts instead
+    optimizer: str | None = None  # the recipe's block for its optimizer; None if it is frozen
+    metrics: str = ""  # the prefix of the metrics of its updates
+    objective: ObjectiveName | None = None  # what it is trained on, where the algorithm does not choose that
+
+
+ROLES: dict[Role, RoleSpec] = {
+    "policy": RoleSpec("the policy", None, "tokens", "old_logprobs", optimizer="optim", metrics="actor"),
+    "reference": RoleSpec("the reference", None, "tokens", "reference_logprobs"),
+    "critic": RoleSpec(
+        "the critic", "critic", "scalar", "values", optimizer="critic.optim", metrics="critic", objective="value"
+    ),
+    "reward": RoleSpec("the reward model", "reward.model", "scalar", None),
+}
+
+
 def role_trained_by(objective: ObjectiveName) -> Role:
-    return "critic" if objective == "value" else "policy"
+    return next((role for role, spec in ROLES.items() if spec.objective == objective), "policy")

@@ -36,6 +36,13 @@ class StopRequest:
         if self.is_due():
             raise Stopped(self.status or OUT_OF_TIME)
 
+    def sleep(self, seconds: float) -> None:
+        """Like `time.sleep`, but a stop ends it by raising `Stopped`."""
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            self.check()
+            time.sleep(min(left, 0.2))
+
     @contextmanager
     def deferring_signals(self, notice: str = "") -> Iterator[None]:
         """The first signal only asks, and prints `notice`. One that the process was started to ignore stays ignored."""

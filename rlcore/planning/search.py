@@ -11,9 +11,9 @@ from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
+from rlcore.engines.choice import vllm_tp_sizes
 from rlcore.families.layouts import check_split
 from rlcore.planning.memory import Memory, Sizer
-from rlcore.rollout.choice import vllm_tp_sizes
 
 _LEAST_BUDGET = 1024  # tokens of a micro-batch
 

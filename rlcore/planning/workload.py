@@ -35,7 +35,7 @@ class Workload:
         )
 
     def microbatches(self, layout: Layout, budget: int) -> Microbatches:
-        """As `rlcore.controller.balance` cuts them."""
+        """As `rlcore.run.balance` cuts them."""
         prompts = math.ceil(self.prompts / self.minibatches)
         fits = max(1, min(self.group_size, (budget - self.prompt) // self.reply))
         samples = self.group_size if self.in_pairs else min(fits, math.ceil(prompts * self.group_size / layout.dp))

@@ -1,1 +1,1 @@
-"""Generation engines."""
+"""From prompts to scored groups: the orchestrator, and the engine replicas as the controller sees them."""

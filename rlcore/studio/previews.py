@@ -16,8 +16,8 @@ ROWS, _COLUMNS = 1000, 40
 
 
 def data_preview(recipe: Recipe) -> None:
-    from rlcore.tasks.data.rows import column
-    from rlcore.tasks.data.sources import read_rows, resolve_path
+    from rlcore.data.rows import column
+    from rlcore.data.sources import read_rows, resolve_path
 
     specs = [spec for spec in [*training_sets(recipe), *evaluation_sets(recipe)] if spec.data.path]
     if not specs:
@@ -54,7 +54,7 @@ def memory_estimate(recipe: Recipe) -> None:
     devices = left.number_input("GPUs", 1, 4096, 1, key="devices")
     memory = right.number_input("GiB of each", 1, 1024, 80, key="memory")
     with plain.problems_shown("No estimate"), st.spinner("Reading the model's config"):
-        from rlcore.api.plan import Hardware, Planner, no_layout, shortage, table_of
+        from rlcore.commands.plan import Hardware, Planner, no_layout, shortage, table_of
 
         hardware, planner = Hardware(devices, memory), Planner.of(recipe)
         if not (found := planner.options(hardware)):

@@ -21,9 +21,9 @@ from rlcore.config.keys import is_within, keys_in, value_of
 from rlcore.config.load import checked_value, load_recipe, unchecked_recipe
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
+from rlcore.rewards.builtin import BUILTIN_REWARDS
 from rlcore.studio.draft import Draft, Reference
-from rlcore.tasks.episodes.registry import WORKFLOWS
-from rlcore.tasks.scoring.builtin import BUILTIN_REWARDS
+from rlcore.workflows.registry import WORKFLOWS
 
 # A run refuses these only once it knows its model and devices, or lets them pass.
 _NEEDS: dict[tuple[str, ...], Callable[[Recipe], object]] = {

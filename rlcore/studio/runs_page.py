@@ -8,11 +8,11 @@ from typing import Any
 
 import streamlit as st
 
-from rlcore.api.doctor import Diagnosis, described, diagnose
-from rlcore.controller.run_files import METRICS_FILE, read_metrics, read_samples, sampled_steps
-from rlcore.controller.run_folder import MARKER_FILE, RunFolder, runs_under
+from rlcore.commands.doctor import Diagnosis, described, diagnose
 from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable
+from rlcore.run.folder import MARKER_FILE, RunFolder, runs_under
+from rlcore.run.log import METRICS_FILE, read_metrics, read_samples, sampled_steps
 from rlcore.studio import plain
 from rlcore.studio.widgets import set_widget
 

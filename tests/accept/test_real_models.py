@@ -10,8 +10,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlcore.api.doctor import diagnose
-from rlcore.tasks.data import ages
+from rlcore.commands.doctor import diagnose
+from rlcore.data import ages
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
 from tests.support.runs import ASYNCHRONOUS, STUCK_SYNC, command, read_jsonl, results_of

@@ -9,10 +9,9 @@ import pytest
 
 from rlcore.buffer.jsonl_log import JsonlLog
 from rlcore.buffer.log import FORMAT_VERSION
-from rlcore.controller.run_claim import claim
-from rlcore.controller.run_folder import RunFolder
 from rlcore.core.errors import UserError
 from rlcore.core.locks import lease_file, lease_on
+from rlcore.run.folder import RunFolder, claim
 
 FORK = multiprocessing.get_context("fork")
 

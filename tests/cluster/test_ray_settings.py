@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlcore.api.preflight import place_models
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.ray_bundles import bundle_of_each_rank, bundle_sizes
 from rlcore.cluster.ray_environment import forwarded_variables
@@ -13,6 +12,7 @@ from rlcore.config.load import load_recipe
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement, Site
 from rlcore.core.machine import Machine
+from rlcore.run.resolve import place_models
 
 
 def layout(tp, dp, ep=1, pp=1):

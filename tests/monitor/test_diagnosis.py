@@ -12,7 +12,7 @@ from rlcore.monitor.diagnosis.finding import Failure
 from rlcore.monitor.diagnosis.watch import SIGNS, Watch
 from tests.support.records import run_log
 
-RECORDED = json.loads((Path(__file__).parents[1] / "data/quickstart_metrics.json").read_text())
+RECORDED = json.loads((Path(__file__).parents[1] / "frozen/quickstart_metrics.json").read_text())
 LEARNS_TO_STOP = [11, 5, 8, 11, 5, 5, 2, 1] + [0] * 32  # replies cut off, of 64, as the quick start begins in bf16
 PPO, BF16 = "algorithm.name=ppo", "model.dtype=bfloat16"
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 import torch.distributed as dist
 
-from rlcore.api.plan import Hardware, Planner
-from rlcore.api.preflight import check_kv_cache
-from rlcore.api.proofs.random_work import random_groups
 from rlcore.cli.main import main
 from rlcore.cluster.placement import place
+from rlcore.commands.plan import Hardware, Planner
+from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.load import recipe_to_plan
-from rlcore.controller.balance import Balancer
 from rlcore.core.layout import Layout
 from rlcore.families.registry import read_architecture
 from rlcore.planning.weights import model_bytes, state_bytes
 from rlcore.planning.workload import Workload
+from rlcore.run.balance import Balancer
+from rlcore.run.resolve import check_kv_cache
 from tests.support.workers import build, setup_for
 from tools.shapes import SHAPES
 

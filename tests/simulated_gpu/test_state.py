@@ -74,7 +74,7 @@ def test_weights_go_to_separate_engines_from_one_bucket(simulating):
 
 def _saved(job, folder):
     """Writing gigabytes would only test the disk, so the blocks stop short of it."""
-    with simulated_rank(job) as rank, patch("rlcore.workers.state_writer.write_data_file") as write:
+    with simulated_rank(job) as rank, patch("rlcore.trainer.state.write_data_file") as write:
         rank.worker.models["policy"].optimizer.begin_at(1)
         with rank.gpu.traced() as trace:
             rank.worker.begin_saving(folder, ["policy"], True)

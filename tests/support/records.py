@@ -3,11 +3,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from rlcore.config.load import load_recipe
-from rlcore.controller.run_log import RunLog
 from rlcore.core.trajectory import Group, Sample, Score, Trajectory
 from rlcore.monitor.diagnosis.watch import Watch
 from rlcore.monitor.loggers.fan_out import Loggers, logger_makers
 from rlcore.monitor.loggers.protocol import RunInfo
+from rlcore.run.log import RunLog
 
 
 def trajectory(ids, finish_reason="length", version=0):

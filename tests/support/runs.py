@@ -13,13 +13,13 @@ from unittest.mock import patch
 
 import pytest
 
-from rlcore.api.launch import serve
-from rlcore.api.train import train
+from rlcore.checkpoints.saving import Checkpoints
+from rlcore.cluster.launch import serve
 from rlcore.config.load import load_recipe
-from rlcore.controller.checkpoints import Checkpoints
 from rlcore.core.stop import Stopped
 from rlcore.core.torchrun import hosts_controller
-from rlcore.tasks.data.order import Order
+from rlcore.data.order import Order
+from rlcore.run.train import train
 from tests.support.oracle import TOLERANCE, assert_close, load, token_logprobs
 from tests.support.programs import program
 

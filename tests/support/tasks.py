@@ -7,16 +7,16 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from rlcore.api.model_files import read_models
-from rlcore.api.preflight import with_absolute_paths
-from rlcore.api.run_data import DataReader, reward_pool
 from rlcore.config.load import load_recipe
-from rlcore.controller.engine_relay import EngineRelay
-from rlcore.controller.episodes import Assignment
-from rlcore.controller.rollouts import Rollouts
+from rlcore.engines.builtin.decoder import Decoder
+from rlcore.engines.builtin.engine import BuiltinEngine
 from rlcore.monitor.metrics import Stopwatch
-from rlcore.rollout.builtin.decoder import Decoder
-from rlcore.rollout.builtin.engine import BuiltinEngine
+from rlcore.rollout.engine_relay import EngineRelay
+from rlcore.rollout.episodes import Assignment
+from rlcore.rollout.rollouts import Rollouts
+from rlcore.run.data import DataReader, reward_pool
+from rlcore.run.model_files import read_models
+from rlcore.run.resolve import with_absolute_paths
 from tests.support.engines import stream, text_of
 from tests.support.workers import pretrained
 

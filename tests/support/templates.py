@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlcore.tasks.chat import ChatFormat
+from rlcore.chat.format import ChatFormat
 
 JSON_CALL = '<tool_call>{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}}</tool_call>'
 FUNCTION_CALL = (

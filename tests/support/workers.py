@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from rlcore.algorithms.registry import algorithm_for
 from rlcore.cluster.placement import Devices, place
+from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.load import load_recipe
-from rlcore.controller.balance import Balancer
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.files import read_json
 from rlcore.core.seat import Seat
@@ -20,8 +20,8 @@ from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import read_scalar_architecture
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained, open_weights
+from rlcore.run.balance import Balancer
 from rlcore.weights.local_shards import LocalShards
-from rlcore.workers.setup import WorkerSetup
 from tests.support.pool import own_device
 
 

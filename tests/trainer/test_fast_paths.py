@@ -9,18 +9,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore.algorithms.objectives import needs_advantages
-from rlcore.api.proofs.gradients import gradient_error, save_expected_gradients
 from rlcore.cluster.hardware import this_machine
 from rlcore.cluster.kernels import choose_kernels
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
+from rlcore.commands.proofs.gradients import gradient_error, save_expected_gradients
 from rlcore.config.load import load_recipe
 from rlcore.config.schema.models import ModelConfig
-from rlcore.controller.balance import Balancer
-from rlcore.controller.remote_model import RemoteModel
 from rlcore.core.batch import mean_metrics
 from rlcore.core.errors import UserError
 from rlcore.core.workers import Worker
 from rlcore.models import experts
+from rlcore.run.balance import Balancer
+from rlcore.run.remote_model import RemoteModel
 from rlcore.trainer.pipeline import Pipeline
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers, assert_slices_equal

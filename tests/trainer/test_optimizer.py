@@ -8,11 +8,11 @@ import pytest
 import torch.distributed as dist
 
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
-from rlcore.controller.balance import Balancer
-from rlcore.controller.guard import LogprobGuard
-from rlcore.controller.learner import MAX_SKIPS_IN_A_ROW, Learner, Update
-from rlcore.controller.remote_model import RemoteModel
 from rlcore.core.errors import RunError
+from rlcore.run.balance import Balancer
+from rlcore.run.guard import LogprobGuard
+from rlcore.run.learner import MAX_SKIPS_IN_A_ROW, Learner, Update
+from rlcore.run.remote_model import RemoteModel
 from tests.support.workers import build, own_share, own_slices, random_groups, setup_for
 
 GROUPS = random_groups([(5, [7, 3]), (4, [6, 9])])

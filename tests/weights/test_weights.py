@@ -61,7 +61,7 @@ def _sync_and_save(setup, folder):
     worker = build(setup)
     stream = whole_tensors(worker._manager.stream(worker._shards.view), worker._slice_map)
     received = {name: tensor.numpy().copy() for name, tensor in stream}
-    with patch("rlcore.workers.trainer_rank.SHARD_BYTES", 100_000):
+    with patch("rlcore.cluster.trainer_rank.SHARD_BYTES", 100_000):
         worker.save_policy(folder)
     dist.barrier()
     return received

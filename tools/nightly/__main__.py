@@ -20,12 +20,12 @@ from statistics import median
 
 import torch
 
-from rlcore.controller.run_files import read_metrics
 from rlcore.core.files import write_json
 from rlcore.core.version import __version__
 from rlcore.families.registry import read_architecture
 from rlcore.formats.hf_folder import WEIGHTS_FILE
 from rlcore.formats.random_model import write_random_model
+from rlcore.run.log import read_metrics
 from tools.nightly import history, plots
 from tools.nightly.history import Result
 from tools.nightly.matrix import SIZES, Case, Machine, Size, cases

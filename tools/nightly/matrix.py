@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from rlcore.api.plan import Planner
 from rlcore.cluster import hardware
 from rlcore.cluster.placement import Devices, place
+from rlcore.commands.plan import Planner
 from rlcore.config.load import recipe_to_plan
 from rlcore.core.errors import UserError
 from rlcore.core.files import write_json

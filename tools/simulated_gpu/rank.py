@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from rlcore.api.plan import Hardware, Planner
-from rlcore.api.proofs.random_work import random_groups
 from rlcore.cluster.placement import Devices, place
+from rlcore.cluster.worker import WorkerSetup
+from rlcore.commands.plan import Hardware, Planner
+from rlcore.commands.proofs.random_work import random_groups
 from rlcore.compat.megatron_groups import destroy_megatron_groups
 from rlcore.config.load import recipe_to_plan
-from rlcore.controller.balance import Balancer
 from rlcore.core.batch import Share
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
@@ -28,7 +28,7 @@ from rlcore.families.slice_map import Slice
 from rlcore.formats.hf_folder import fetch_config
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import StoredWeights
-from rlcore.workers.setup import WorkerSetup
+from rlcore.run.balance import Balancer
 from tools.shapes import PUBLISHED, SHAPES
 from tools.simulated_gpu.gpu import Gpu
 from tools.simulated_gpu.job import Job

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from rlcore.api.run_data import supervised_objective
-from rlcore.controller.balance import Balancer
 from rlcore.core.layout import Layout
 from rlcore.core.roles import ObjectiveName, role_trained_by
 from rlcore.planning.memory import Memory
+from rlcore.run.balance import Balancer
+from rlcore.run.data import supervised_objective
 from tools.simulated_gpu.costs import FAST, PEAK_FLOPS, SLOW
 from tools.simulated_gpu.gpu import Trace, Wait
 from tools.simulated_gpu.job import Job

@@ -1,1 +1,0 @@
-"""One function per command: checks across recipe, model and data, and the wiring."""

@@ -1,0 +1,169 @@
+"""The forms in which models write tool calls, and how the calls are read from a reply.
+
+A model in training writes anything. So reading takes linear time and never raises, and a call that is malformed or cut
+off is skipped without losing the others. transformers' `parse_response` is made for serving and promises none of that.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rlcore.chat import thoughts
+from rlcore.chat.argument_types import typed_arguments
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = field(default=None, compare=False)  # some templates pair a result with its call by it
+
+
+Read = tuple[list[ToolCall], int]  # the calls at the start of a text, and how many characters they take
+_NOTHING: Read = ([], 0)
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    opener: str  # a regular expression for what begins a call
+    read: Callable[[str], Read]  # gets the text from one opener to the next
+    is_typed: bool = True  # if not, every argument is written as plain text
+
+    def calls_in(self, reply: str, tools: list[dict[str, Any]]) -> list[ToolCall]:
+        """Those outside thoughts. A think tag within an argument is only text."""
+        opener = re.compile(self.opener)
+        landmark = re.compile(f"{thoughts.OPEN}|{thoughts.CLOSE}|{self.opener}")
+        calls: list[ToolCall] = []
+        at = 0
+        while at < len(reply) and (found := landmark.search(reply, at)):
+            if found[0] == thoughts.OPEN:
+                if (close := reply.find(thoughts.CLOSE, found.end())) < 0:
+                    break
+                at = close + len(thoughts.CLOSE)
+            elif found[0] == thoughts.CLOSE:  # the thought was opened before this text, so all so far lay inside it
+                calls, at = [], found.end()
+            else:
+                onward = max(found.end(), found.start() + 1)  # an opener may be empty
+                following = opener.search(reply, onward)
+                own, length = self.read(reply[found.end() : following.start() if following else len(reply)])
+                calls += own
+                at = max(found.end() + length, onward)
+        if self.is_typed:
+            return calls
+        return [replace(call, arguments=typed_arguments(call.name, call.arguments, tools)) for call in calls]
+
+
+def json_after(marker: str) -> CallSyntax:
+    """`{"name": "add", "arguments": {"a": 1}}` or a list of such, after the marker."""
+    return CallSyntax(re.escape(marker), _read_json)
+
+
+_BETWEEN_VALUES = re.compile(r"[\s;,]*")
+_DECODER = json.JSONDecoder()
+
+
+def _read_json(text: str) -> Read:
+    calls: list[ToolCall] = []
+    end = 0
+    while decoded := _json_at(text, end):
+        value, end = decoded
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, dict):
+                calls += _call(each.get("name"), each.get("arguments", each.get("parameters", {})), each.get("id"))
+    return calls, end
+
+
+def _json_at(text: str, start: int) -> tuple[Any, int] | None:
+    """The next JSON value, and where it ends."""
+    gap = _BETWEEN_VALUES.match(text, start)
+    assert gap
+    with suppress(ValueError, RecursionError):
+        return _DECODER.raw_decode(text, gap.end())
+    return None
+
+
+def _call(name: Any, arguments: Any, call_id: Any = None) -> list[ToolCall]:
+    """The call, if its parts are well formed. Some models write the arguments as a string that holds their JSON."""
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        return []
+    return [ToolCall(name, arguments, call_id if isinstance(call_id, str) else None)]
+
+
+def _name_then_json(head: str) -> Callable[[str], Read]:
+    """`head` matches all that precedes the arguments, and its group is the name."""
+    pattern = re.compile(head)
+
+    def read(text: str) -> Read:
+        if (named := pattern.match(text)) and (decoded := _json_at(text, named.end())):
+            return _call(named[1], decoded[0]), decoded[1]
+        return _NOTHING
+
+    return read
+
+
+def _tagged(head: str, argument: str, end: str, next_argument: str) -> Callable[[str], Read]:
+    """`head` has the name as its group, and `argument` has a key and a value."""
+    head_pattern, argument_pattern, end_pattern = (re.compile(each, re.DOTALL) for each in (head, argument, end))
+
+    def read(text: str) -> Read:
+        if not (named := head_pattern.match(text)):
+            return _NOTHING
+        arguments, at = {}, named.end()
+        while found := argument_pattern.match(text, at):
+            if next_argument in found[2]:  # the value was never closed, and has swallowed the next one
+                return _NOTHING
+            arguments[found[1].strip()], at = found[2], found.end()
+        ended = end_pattern.match(text, at)
+        return ([ToolCall(named[1], arguments)], ended.end()) if ended else _NOTHING
+
+    return read
+
+
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+
+
+def _read_harmony(text: str) -> Read:
+    """A message is a call if its header names a recipient. The model's thoughts are messages without one."""
+    header, _, body = text.partition("<|message|>")
+    recipient = _RECIPIENT.search(header)
+    decoded = _json_at(body, 0) if recipient else None
+    return _call(recipient[1], decoded[0]) if recipient and decoded else [], len(text)
+
+
+# Qwen2.5, Qwen3 and many others: <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>
+TOOL_CALL_JSON = json_after("<tool_call>")
+# Llama 3: the JSON is all that the reply says.
+BARE_JSON = CallSyntax(rf"(?:\A|(?<={thoughts.CLOSE}))(?=\s*+[\[{{])|<\|python_tag\|>", _read_json)
+# Qwen3-Coder, Qwen3.5 and Nemotron: <function=add><parameter=a>1</parameter></function>, each part on its own line.
+FUNCTION_TAGS = CallSyntax(
+    "<function=",
+    _tagged(r"([^\s<>]++)>", r"\s*+<parameter=([^<>]++)>\n?+(.*?)\n?</parameter>", r"\s*+</function>", "\n<parameter="),
+    is_typed=False,
+)
+# GLM: <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
+KEY_VALUE_TAGS = CallSyntax(
+    "<tool_call>",
+    _tagged(
+        r'\s*+([^\s<>{}"]++)',
+        r"\s*+<arg_key>([^<>]++)</arg_key>\s*+<arg_value>(.*?)</arg_value>",
+        r"\s*+</tool_call>",
+        "</arg_key>",
+    ),
+    is_typed=False,
+)
+# GPT-OSS: <|channel|>commentary to=functions.add<|message|>{"a": 1}<|call|>
+HARMONY = CallSyntax(r"\A|<\|start\|>|<\|end\|>", _read_harmony)
+# DeepSeek: a token, the name and the arguments, which V3 and R1 put in a code fence. Its tokens have full-width bars.
+_BAR, _GAP = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
+_SEPARATOR = f"<{_BAR}tool{_GAP}sep{_BAR}>"
+DEEPSEEK = CallSyntax(
+    f"<{_BAR}tool{_GAP}call{_GAP}begin{_BAR}>",
+    _name_then_json(rf"(?:function{_SEPARATOR})?([^\s<`{{]++)(?:{_SEPARATOR}|\s*+```(?:json)?)"),
+)
+KNOWN = (TOOL_CALL_JSON, FUNCTION_TAGS, KEY_VALUE_TAGS, HARMONY, DEEPSEEK, BARE_JSON)

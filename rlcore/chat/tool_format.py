@@ -1,0 +1,107 @@
+"""How a model is told of tools and how it calls them, as its own chat template shows."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any
+
+from rlcore.chat import call_syntax, thoughts
+from rlcore.chat.call_syntax import CallSyntax, ToolCall
+from rlcore.chat.dialect import PROBE, PROBE_QUESTION, PROBE_TOOL
+from rlcore.chat.format import ChatFormat, Message
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_PROBE = ToolCall(PROBE, {"x": "y"})
+_TOOLS = [PROBE_TOOL | {"function": PROBE_TOOL["function"] | {"name": PROBE}}]
+# For a template that writes no calls itself, these show which form its instructions ask for.
+_MENTIONS = {
+    "<function=": call_syntax.FUNCTION_TAGS,
+    "<arg_key>": call_syntax.KEY_VALUE_TAGS,
+    _OPEN: call_syntax.TOOL_CALL_JSON,
+}
+
+
+def call_id(number: int) -> str:
+    """Mistral's templates refuse any id that is not nine letters or digits."""
+    return f"call{number % 100_000:05d}"
+
+
+def calling(calls: list[ToolCall]) -> Message:
+    """A reply that consists of these calls, as a chat template takes it."""
+    listed = [
+        {"type": "function", "id": call.id or call_id(at), "function": {"name": call.name, "arguments": call.arguments}}
+        for at, call in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed}
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """A template that does not list tools gets the widespread <tool_call> form, explained in the system message."""
+
+    is_native: bool = False  # the template lists the tools
+    syntax: CallSyntax | None = None  # the template's own, if rlcore can read it; DeepSeek's has one but lists no tools
+    has_tool_role: bool = False
+
+    @classmethod
+    def of(cls, chat: ChatFormat) -> "ToolFormat":
+        call = calling([_PROBE])
+        result = {"role": "tool", "name": _PROBE.name, "tool_call_id": call_id(0), "content": "rlcore_result"}
+        prompt = reply = answered = ""
+        with suppress(Exception):  # a template can raise anything
+            prompt = chat.render([PROBE_QUESTION], tools=_TOOLS)
+            text = chat.render_finished([PROBE_QUESTION, call], tools=_TOOLS)
+            before = commonprefix([prompt.removesuffix(thoughts.opened_by(prompt)), text])  # noqa: RUF071 (no paths)
+            reply = text.removeprefix(before).rpartition(thoughts.CLOSE)[2]
+            answered = chat.render([PROBE_QUESTION, call, result], tools=_TOOLS)
+        is_native, syntax = _PROBE.name in prompt, None
+        if _PROBE.name in reply:
+            syntax = _syntax_of(reply)
+        elif is_native:
+            syntax = next((form for mention, form in _MENTIONS.items() if mention in prompt), call_syntax.BARE_JSON)
+        return cls(is_native, syntax, result["content"] in answered)
+
+    def instructions(self, tools: list[dict[str, Any]]) -> str:
+        if self.is_native or not tools:
+            return ""
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        call = f'{_OPEN}{{"name": "the name", "arguments": {{"an argument": "its value"}}}}{_CLOSE}'
+        return f"You can use these tools:\n{listed}\nTo use one, write {call} and wait for its result."
+
+    def stop_strings(self, tools: list[dict[str, Any]]) -> tuple[str, ...]:
+        """A model that has not learned the form would go on to invent the result."""
+        return (_CLOSE,) if tools and not self.is_native else ()
+
+    def calls_in(self, reply: str, tools: list[dict[str, Any]] | None = None, number: int = 0) -> list[ToolCall]:
+        """Those that are well formed, and not merely thought of.
+
+        A call in the template's own form has an id: the model's if every template takes it, or else one that counts on
+        from `number`.
+        """
+        if self.is_native and not self.syntax:
+            raise ValueError(
+                "this model's chat template does not write tool calls as JSON, nor in another form that rlcore knows; "
+                "parse the reply's text"
+            )
+        own = self.syntax.calls_in(reply, tools or []) if self.syntax else []
+        if own or self.is_native:
+            return [
+                call if re.fullmatch("[A-Za-z0-9]{9}", call.id or "") else replace(call, id=call_id(at))
+                for at, call in enumerate(own, number)
+            ]
+        return [replace(call, id=None) for call in call_syntax.TOOL_CALL_JSON.calls_in(reply, [])]
+
+    def result_message(self, call: ToolCall, result: str, number: int = 0) -> Message:
+        """The user answers a call in the explained form, and any call if the template has no role for tools."""
+        if self.has_tool_role and (self.is_native or call.id):
+            return {"role": "tool", "name": call.name, "tool_call_id": call.id or call_id(number), "content": result}
+        return {"role": "user", "content": f"<tool_response>{result}</tool_response>"}
+
+
+def _syntax_of(reply: str) -> CallSyntax | None:
+    """The first form that reads the probe back. A JSON call may follow any marker, such as [TOOL_CALLS]."""
+    marker = re.split(r'\[?\s*\{\s*"', reply)[0].strip()
+    forms = [*call_syntax.KNOWN, *([call_syntax.json_after(marker)] if marker else [])]
+    return next((form for form in forms if form.calls_in(reply, _TOOLS) == [_PROBE]), None)

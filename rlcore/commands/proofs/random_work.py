@@ -1,0 +1,64 @@
+"""Made-up batches, and the speed at which a policy is updated on them."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from rlcore.core.batch import TrainGroup, TrainSample
+from rlcore.core.trajectory import Trajectory
+from rlcore.core.workers import Worker
+from rlcore.run.remote_model import RemoteModel
+
+
+class Throughput(NamedTuple):
+    tokens_per_second: float  # of all ranks together
+    mfu: float
+    peak_memory_gib: float  # of the fullest rank
+    gradient_norm: float
+
+    def __str__(self) -> str:
+        return f"{self.tokens_per_second:,.0f} tokens/s, MFU {self.mfu:.0%}, {self.peak_memory_gib:.1f} GiB"
+
+
+def random_groups(count: int, prompt: int, samples: int, reply: int, vocab: int) -> list[TrainGroup]:
+    """With all that any loss reads."""
+    generator, ones = np.random.default_rng(0), np.ones(reply, np.float32)
+
+    def sample(key: int) -> TrainSample:
+        ids = generator.integers(vocab, size=reply, dtype=np.int32)
+        trajectory = Trajectory(ids, ones > 0, -ones, np.zeros(reply, np.int32), "length")
+        return TrainSample(key, trajectory, ones * (-1) ** key, None, -ones, ones, ones)
+
+    prompts = generator.integers(vocab, size=(count, prompt), dtype=np.int32)
+    return [
+        TrainGroup(ids, tuple(map(sample, range(at * samples, (at + 1) * samples)))) for at, ids in enumerate(prompts)
+    ]
+
+
+def update_throughput(policy: RemoteModel, sequences: int, length: int, vocab: int, repeats: int) -> Throughput:
+    """Of the forward pass, the backward pass and the optimizer's step. No prompt is shared."""
+    groups = random_groups(sequences, length // 8, 1, length - length // 8, vocab)
+
+    def update() -> float:
+        policy.compute_gradients(groups, "reinforcement").result()
+        return policy.apply_gradients(1e-6).result()
+
+    flops_before, norm = policy.flops, update()
+    flops = policy.flops - flops_before
+    # On a GPU, a step's last kernels outlast its call. So each timed update pays for those of the one before.
+    seconds = median_seconds(update, repeats)
+    peaks, memory = (policy.ranks.call_all(each).result() for each in (Worker.peak_flops, Worker.peak_memory))
+    return Throughput(sequences * length / seconds, flops / seconds / sum(peaks), max(memory) / 2**30, norm)
+
+
+def median_seconds(work: Callable[[], object], repeats: int) -> float:
+    """The caller has warmed it up. On a GPU, `work` must fetch a result, which waits for all that came before."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return median(times)

@@ -1,0 +1,211 @@
+"""What each row of `rlcore selftest` checks."""
+
+import copy
+import io
+import json
+import math
+import shutil
+from collections import Counter
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlcore.cluster.worker import WorkerSetup
+from rlcore.commands.proofs import gradients
+from rlcore.commands.proofs.installation import Installation, installation_of
+from rlcore.commands.proofs.kept_ranks import KeptRanks
+from rlcore.commands.proofs.logprobs import compare_logprobs, sync_and_draw, transformers_logprobs
+from rlcore.commands.proofs.random_work import random_groups, update_throughput
+from rlcore.commands.proofs.selftest_cases import Case, Config, model_to_time, tiny_model
+from rlcore.commands.proofs.short_runs import train_in_parts
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.experience import RolloutConfig
+from rlcore.core.batch import TrainGroup, annotated, samples_of
+from rlcore.core.workers import Worker, WorkerGroup
+from rlcore.families.registry import read_architecture
+from rlcore.formats.random_model import CHARACTERS, write_character_tokenizer, write_random_model
+from rlcore.formats.transformers_model import TransformersModel
+from rlcore.run.guard import logprob_bound
+from rlcore.run.log import read_metrics
+from rlcore.run.remote_model import RemoteModel
+from rlcore.run.resolve import PlacedModels, place_models, worker_setup
+from rlcore.run.wiring import remote_models
+
+VOCAB = len(CHARACTERS)
+_SPREAD = 0.08  # of the weights; with the usual 0.02, every token would have nearly the same log-prob
+_LONGEST = 128  # tokens of a prompt and its reply
+
+
+class Outcome(NamedTuple):
+    has_passed: bool
+    detail: str
+    figures: dict[str, Any]
+
+
+@dataclass
+class Checks:
+    """Each method is one check. It builds a random model under `folder`, which every node must see."""
+
+    base: Recipe  # with the user's settings
+    ranks: KeptRanks
+    folder: Path
+    installations: list[Installation] = field(default_factory=list)  # of each rank, once `devices` has run
+
+    def devices(self, case: Case) -> Outcome:
+        """Every rank starts and builds a model, and all have the same packages."""
+        self._start(*self._set_up(self._tiny_recipe(case, "pytorch", "float32")))
+        found = self.installations = self.ranks.on_each_rank(installation_of)
+        kinds = Counter(each.device + f" ({each.memory_gib} GiB)" * bool(each.memory_gib) for each in found)
+        nodes = len({each.host for each in found})
+        detail = f"{', '.join(f'{count} x {kind}' for kind, count in kinds.items())}, on {nodes} node(s)"
+        odd = next((each for each in found if each.versions != found[0].versions), None)
+        if odd:
+            names = sorted({name for name, _ in odd.versions.items() ^ found[0].versions.items()})
+            detail += f"; {odd.host} and {found[0].host} have different versions of {', '.join(names)}"
+        return Outcome(not odd, detail, {"devices": dict(kinds), "nodes": nodes})
+
+    def gradients(self, case: Case, kernels: str, dtype: str) -> Outcome:
+        recipe = self._tiny_recipe(case, kernels, dtype)
+        recipe.train.max_tokens_per_microbatch = 2 * _LONGEST  # so that gradients add up over several micro-batches
+        recipe.algorithm.fresh_imp_weight_clamp = None  # no engine has drawn these tokens
+        placed, setup = self._set_up(recipe)
+        groups, file = _uneven_groups(), Path(recipe.model.path, "gradients")
+        gradients.save_expected_gradients(setup.source, groups, dtype, file)
+        policy = self._start(placed, replace(setup, shared_files={"run.dir": file}))[1]
+        # The loss is a mean over tokens, so copies of the batch leave the gradient as it is, and keep every rank busy.
+        policy.compute_gradients(_copies(groups, math.ceil(setup.layout.dp / 2)), "reinforcement").result()
+        errors = self.ranks.on_each_rank(gradients.gradient_error, file, dtype)
+        if dtype == "bfloat16" and setup.source.architecture.experts:
+            errors = list(map(max, errors, self.ranks.on_each_rank(gradients.uneven_experts_error)))
+        worst, tolerance = max(errors), gradients.TOLERANCES[dtype]
+        place = f"{worst.tensor} on rank {errors.index(worst)}"
+        norm = gradients.norm_error(policy.apply_gradients(0.0).result(), file, dtype)
+        if worst.size <= tolerance and norm > worst:  # a wrong tensor spoils the norm too, and says more
+            worst, place = norm, norm.tensor
+        has_passed = worst.size <= tolerance
+        size = f"{worst.size:.1e}" if dtype == "float32" else f"{worst.size:.2f} times transformers' own"
+        detail = f"error {size}; at most {tolerance:g}" + f"; worst in {place}" * (not has_passed)
+        return Outcome(has_passed, detail, {"error": worst.size, "tolerance": tolerance, "worst": place})
+
+    def engine(self, case: Case, kernels: str, dtype: str, rollout: RolloutConfig) -> Outcome:
+        """The engine generates, sleeps through an update, wakes with the new weights, and meets the same prompts."""
+        recipe = self._tiny_recipe(case, kernels, dtype, rollout)
+        recipe.train.offload = rollout.placement == "colocated"
+        placed, setup = self._set_up(recipe)
+        workers, policy = self._start(placed, setup)
+        prompts = [group.prompt_ids for group in random_groups(max(4, setup.placement.replicas), 70, 1, 1, VOCAB)]
+        first = sync_and_draw(setup, workers, prompts)
+        advantages = {each.key: np.full_like(each.trajectory.logprobs, (-1) ** each.key) for each in samples_of(first)}
+        policy.compute_gradients(annotated(first, "advantages", advantages), "reinforcement").result()
+        policy.apply_gradients(_SPREAD).result()  # so large that nothing of the old policy could pass for the new
+        # Without a cache size, vLLM has taken most of the GPU, and by now it should have given that back.
+        free = min(self.ranks.on_each_rank(_free_share_of_the_gpu)) if rollout.kv_cache_gib is None else 1.0
+        if free < 0.5:
+            return Outcome(False, f"the engine sleeps, and only {free:.0%} of its GPU is free", {"free": free})
+        groups = sync_and_draw(setup, workers, prompts, version=1)
+        megatron, updated = policy.forward(groups).result(), setup.source.folder / "updated"
+        policy.ranks.call_all(Worker.save_policy, updated).result()
+        old, new = (
+            transformers_logprobs(TransformersModel(folder, VOCAB), groups, recipe.rollout.temperature)
+            for folder in (setup.source.folder, updated)
+        )
+        bound, moved = logprob_bound(recipe), float(np.abs(new - old).mean())
+        pairs = compare_logprobs(groups, megatron, new)
+        failed = [gaps for gaps in pairs if not gaps.are_within(bound)]
+        worst = failed[0] if failed else max(pairs, key=lambda gaps: gaps.typical)
+        detail = f"log-prob gap {worst.typical:.1e}; at most {bound:g}"
+        if failed:
+            detail += f"; {worst.first} departs from {worst.second} by up to {worst.values.max():.2g}"
+        elif moved <= bound:
+            detail += f"; but the update moved the log-probs by only {moved:.1e}"
+        return Outcome(not failed and moved > bound, detail, {"gap": worst.typical, "bound": bound, "moved": moved})
+
+    def resume(self, case: Case, kernels: str, dtype: str) -> Outcome:
+        """Two steps of GRPO with a reference, in one go and with a stop between them."""
+        recipe = self._tiny_recipe(case, kernels, dtype)
+        recipe.train.deterministic, recipe.algorithm.kl_coef = True, 0.01
+        recipe.data.path = str(rows := Path(recipe.model.path, "rows.jsonl"))
+        rows.write_text("".join(json.dumps({"prompt": "Count: " + "123 " * number}) + "\n" for number in range(8)))
+        results = []
+        for last_steps in ([2], [1, 2]):
+            recipe.run.dir = str(self._new_folder())
+            with redirect_stdout(io.StringIO()):
+                run = train_in_parts(recipe, last_steps, "selftest", self.ranks)
+            norms = [row["actor/grad_norm"] for row in read_metrics(run.path).rows if row["step"]]
+            results.append((norms, [file.read_bytes() for file in sorted(run.final.glob("*.safetensors"))]))
+        (norms, weights), resumed = results
+        if not (weights and all(norms)):
+            return Outcome(False, "the run trained nothing", {"gradient_norms": norms})
+        is_exact = resumed == (norms, weights)
+        detail = "the same weights, bit for bit" if is_exact else "the resumed run ends with other weights"
+        return Outcome(is_exact, detail, {"gradient_norms": norms, "resumed_gradient_norms": resumed[0]})
+
+    def throughput(self, case: Case, kernels: str, dtype: str) -> Outcome:
+        memory_gib = min(each.memory_gib or 0 for each in self.installations) or None
+        name, config = model_to_time(memory_gib)
+        length, per_rank = (2048, 8) if memory_gib else (256, 4)
+        placed, setup = self._set_up(self._recipe(case, config, kernels, dtype, spread=0.02))
+        # The tokenizer is tiny, and the output layer must do all of its work.
+        setup = replace(setup, sources={"policy": replace(setup.source, usable_vocab=config["vocab_size"])})
+        policy = self._start(placed, setup)[1]
+        speed = update_throughput(policy, per_rank * setup.layout.dp, length, config["vocab_size"], repeats=3)
+        is_finite = math.isfinite(speed.gradient_norm)
+        detail = f"{speed} ({name})" + "; the gradient is not finite" * (not is_finite)
+        return Outcome(is_finite, detail, speed._asdict() | {"model": name, "tokens_per_sequence": length})
+
+    def clean_up(self) -> None:
+        for folder in self.folder.iterdir():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _tiny_recipe(self, case: Case, kernels: str, dtype: str, rollout: RolloutConfig | None = None) -> Recipe:
+        recipe = self._recipe(case, tiny_model(case, dtype, VOCAB, rollout.tp if rollout else 1), kernels, dtype)
+        recipe.rollout = rollout or recipe.rollout
+        return recipe
+
+    def _recipe(self, case: Case, config: Config, kernels: str, dtype: str, spread: float = _SPREAD) -> Recipe:
+        folder = self._new_folder()
+        # Stored in bf16, the weights are the same numbers in either dtype.
+        write_random_model(config, read_architecture(config, "config.json"), folder, torch.bfloat16, spread)
+        write_character_tokenizer(folder)
+        recipe = copy.deepcopy(self.base)
+        recipe.model.path, recipe.model.kernels, recipe.model.dtype = str(folder), kernels, dtype
+        recipe.parallel, recipe.rollout = case.parallel, replace(recipe.rollout, engine="builtin", tp=1, vllm={})
+        return recipe
+
+    def _new_folder(self) -> Path:
+        folder = Path(mkdtemp(dir=self.folder))
+        folder.chmod(self.folder.stat().st_mode)  # a cluster's ranks may run as another user
+        return folder
+
+    def _set_up(self, recipe: Recipe) -> tuple[PlacedModels, WorkerSetup]:
+        placed = place_models(recipe, ["policy"], self.ranks)
+        return placed, worker_setup(placed, _LONGEST)
+
+    def _start(self, placed: PlacedModels, setup: WorkerSetup) -> tuple[WorkerGroup, RemoteModel]:
+        workers = self.ranks.start(setup, setup.placement, setup.recipe.parallel.threads)
+        return workers, remote_models(placed, workers)["policy"]
+
+
+def _free_share_of_the_gpu(_worker: Worker) -> float:
+    free, total = torch.cuda.mem_get_info()
+    return free / total
+
+
+def _uneven_groups() -> list[TrainGroup]:
+    """Shared prompts and a lone one, in lengths that no TP size divides."""
+    shapes = [(37, 3, 29), (5, 4, 11), (61, 1, 43), (18, 2, 57)]
+    return _copies([random_groups(1, *shape, VOCAB)[0] for shape in shapes], 1)
+
+
+def _copies(groups: list[TrainGroup], count: int) -> list[TrainGroup]:
+    """Every sample gets a key of its own."""
+    keys = iter(range(count * len(samples_of(groups))))
+    return [
+        replace(group, samples=tuple(replace(sample, key=next(keys)) for sample in group.samples))
+        for group in groups * count
+    ]

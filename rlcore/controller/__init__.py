@@ -1,1 +1,0 @@
-"""The training loop, evaluation and run state. No Megatron, vLLM or Ray."""

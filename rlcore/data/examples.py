@@ -1,0 +1,201 @@
+"""From rows to the replies that SFT imitates and DPO compares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any, Literal
+
+import numpy as np
+
+from rlcore.chat import thoughts
+from rlcore.chat.format import ChatFormat, Message
+from rlcore.chat.reply_text import prompt_before, reply_text
+from rlcore.config.schema.tasks import DataConfig
+from rlcore.core.errors import UserError
+from rlcore.core.trajectory import Group, Sample, Trajectory
+from rlcore.data.messages import is_learned
+from rlcore.data.prompts import PromptReader, is_among, question_of, rendering
+from rlcore.data.row_set import Entry, Overlong, check_prompt_length
+from rlcore.data.rows import ABSENT, CHAT_COLUMNS, REPLY_COLUMNS, Row, column, lookup
+
+Example = list[Group]  # one row: several groups only where a template rewrites the earlier turns of a chat
+
+
+@dataclass
+class ExampleParser:
+    """Implements `rlcore.data.row_set.Parser`."""
+
+    objective: Literal["sft", "dpo"]
+    chat: ChatFormat
+    vocab: int  # ids from here on cannot be scored
+    context: int
+    config: DataConfig
+    key: str  # the block's name in the recipe
+    _has_a_preference: bool = False
+
+    def __post_init__(self) -> None:
+        self._prompts = PromptReader(self.chat, self.config, self.key)
+
+    def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Example] | UserError]:
+        return [self._entry(where, row) for where, row in rows]
+
+    def finish(self) -> None:
+        if self.objective == "dpo" and not self._has_a_preference:
+            raise UserError(
+                f"{self.key}.path={self.config.path}: chosen equals rejected in every row, so dpo cannot learn"
+            )
+
+    def _entry(self, where: str, row: Row) -> Entry[Example] | UserError:
+        try:
+            prompt, example = self._demonstration(row, where) if self.objective == "sft" else self._pair(row, where)
+        except UserError as error:
+            return error
+        self._has_a_preference |= len({sample.response for sample in example[0].samples}) > 1
+        arrays = [
+            ids for group in example for ids in [group.prompt_ids, *(each.trajectory.ids for each in group.samples)]
+        ]
+        length = max(len(group.prompt_ids) + len(each.trajectory.ids) for group in example for each in group.samples)
+        tokens = b"".join(ids.tobytes() for ids in arrays)
+        return Entry(example, length, question_of(prompt), tokens, tokens)
+
+    def _demonstration(self, row: Row, where: str) -> tuple[list[Message], Example]:
+        if row.get("label") is False and "label" not in self.config.ignore_columns:  # as in KTO's rows
+            raise UserError(
+                f"{where} has label=false, which marks a bad reply; leave such rows out, or add "
+                f"data.ignore_columns=[label] if it means something else"
+            )
+        if self.config.response_key == DataConfig.response_key:
+            usual = REPLY_COLUMNS if "instruction" in row and row.keys().isdisjoint(CHAT_COLUMNS) else REPLY_COLUMNS[:2]
+            if name := next((name for name in usual if name in row), None):
+                row = row | {DataConfig.response_key: row[name]}
+        if (messages := self._whole_chat(row, where)) is not None:
+            prompt = list(takewhile(lambda message: message["role"] != "assistant", messages))
+            rest = messages[len(prompt) :]
+        else:
+            prompt, rest = self._prompt(row, where), self._reply(row, "response_key", where)
+        replies = [message for message in rest if message["role"] == "assistant" and is_learned(message, where)]
+        if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
+            raise UserError(f"{where} has no reply of the assistant to learn from")
+        return prompt, self._scored_turns(prompt, rest, row, where)
+
+    def _whole_chat(self, row: Row, where: str) -> list[Message] | None:
+        """None where the row has a prompt and a reply, whose few-shot turns must not be taken for replies."""
+        config = self.config
+        if lookup(row, config.response_key) not in (ABSENT, None):
+            reply = self._reply(row, "response_key", where)
+            return self._after_prompt(reply, row, where) if reply and reply[0]["role"] != "assistant" else None
+        usual = CHAT_COLUMNS if config.prompt_key == DataConfig.prompt_key else ()
+        name = next((name for name in usual if name in row), config.prompt_key)
+        if config.response_key != DataConfig.response_key or (messages := self._chat(row, name, where)) is None:
+            return None
+        ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
+        return messages if ends_with_reply or (name in CHAT_COLUMNS and config.response_key not in row) else None
+
+    def _after_prompt(self, chat: list[Message], row: Row, where: str) -> list[Message]:
+        """A whole chat leaves the prompt's column unread, so that may hold nothing else."""
+        name = self.config.prompt_key
+        text = None if name in self.config.ignore_columns else lookup(row, name)
+        if self._chat(row, name, where) is not None:
+            prompt, turns = (
+                [(each["role"], each["content"]) for each in own] for own in (self._prompt(row, where), chat)
+            )
+            if turns[: len(prompt)] != prompt:
+                raise UserError(f"{where}: the reply is a whole chat that does not begin with the messages of {name}")
+        elif len(chat) > 1 and isinstance(text, str) and not is_among(text, chat):
+            raise UserError(
+                f"{where}: the reply is a whole chat that lacks the text of {name}; move it into the chat, or add "
+                f"data.ignore_columns=[{name}]"
+            )
+        return chat
+
+    def _pair(self, row: Row, where: str) -> tuple[list[Message], Example]:
+        names = self.config.chosen_key, self.config.rejected_key
+        if missing := [name for name in names if lookup(row, name) is ABSENT]:
+            raise UserError(
+                f"{where} has no column {missing[0]!r}, and dpo needs a chosen and a rejected reply; set "
+                f"{self.key}.chosen_key and {self.key}.rejected_key to two of: {', '.join(map(repr, row)) or '(none)'}"
+            )
+        replies = [self._reply(row, name, where) for name in ("chosen_key", "rejected_key")]
+        if all(reply and reply[0]["role"] == "assistant" for reply in replies):
+            if set(row) == set(names):
+                raise UserError(f"{where} has no prompt; give it a column, or write both replies as lists of messages")
+            prompt = self._prompt(row, where)
+        else:  # each is the whole chat
+            prompt = self._after_prompt(replies[0], row, where)[:-1]
+            if prompt != replies[1][:-1] or not prompt:
+                raise UserError(
+                    f"{where}: chosen and rejected must be replies, or chats that differ only in the last one"
+                )
+            replies = [reply[-1:] for reply in replies]
+        sides = [self._scored_turns(prompt, reply, row, where) for reply in replies]
+        if any(len(side) != 1 for side in sides):
+            raise UserError(f"{where}: chosen and rejected must each be one reply of the assistant")
+        (chosen,), (rejected,) = sides
+        return prompt, [replace(chosen, samples=chosen.samples + rejected.samples)]
+
+    def _prompt(self, row: Row, where: str) -> list[Message]:
+        return self._prompts.messages(row, where)[0]
+
+    def _chat(self, row: Row, name: str, where: str) -> list[Message] | None:
+        value = lookup(row, name)
+        return self._prompts.chat_in(value, name, where) if isinstance(value, list | str) else None
+
+    def _reply(self, row: Row, setting: str, where: str) -> list[Message]:
+        name = getattr(self.config, setting)
+        value: Any = column(row, name, f"{self.key}.{setting}", where)
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        messages = None if is_number else self._prompts.chat_in(value, name, where)
+        return [{"role": "assistant", "content": str(value)}] if messages is None else messages
+
+    def _scored_turns(self, start: list[Message], rest: list[Message], row: Row, where: str) -> list[Group]:
+        """Each of the assistant's turns in `rest`, in the very context in which the model would generate it."""
+        prompt = self._prompts.complete(start, row, where, later=rest)
+        messages, first = prompt.messages + rest, len(prompt.messages)
+        learned = [at for at, each in enumerate(rest, first) if each["role"] == "assistant" and is_learned(each, where)]
+        if not learned:
+            return []
+        if prompt.tools and not self._prompts.tool_format.is_native and any("tool_calls" in each for each in messages):
+            raise UserError(
+                f"{where} has tools and calls, but the chat template does not list tools; set model.chat_template to "
+                f"one that does"
+            )
+        self._prompts.check_all_is_shown(prompt._replace(messages=messages), where, learned)
+        groups: list[Group] = []
+        for at in learned:
+            turn = self._turn(messages[: at + 1], prompt.template_args, where)
+            if groups and (longer := self._continued(groups[-1], turn)):
+                groups[-1] = longer
+            else:
+                groups.append(turn)
+        check_prompt_length(len(groups[0].prompt_ids), self.config, self.key, where)
+        return groups
+
+    def _turn(self, messages: list[Message], args: dict[str, Any], where: str) -> Group:
+        with rendering(where):
+            prompt = prompt_before(self.chat, messages, args)
+            opened = thoughts.opened_by(prompt) * self.chat.has_template
+            prefix = thoughts.continuation(opened, self.config.reply_prefix or "")
+            reply = reply_text(self.chat, messages, prompt, args)
+            reply = reply.removeprefix(prefix) if reply.startswith(prefix) else thoughts.continuation(prefix, reply)
+            prompt += prefix
+            (prompt + reply).encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        if thoughts.is_all_thought(prefix + reply):
+            raise UserError(f"{where}: the recipe's reply_prefix opens a thought, which the reply does not close")
+        prompt_ids, ids = self.chat.encode_reply(prompt, reply)
+        if (length := len(prompt_ids) + len(ids)) > self.context:
+            raise Overlong(f"{where} has {length} tokens, over the model's context of {self.context}", length)
+        if (largest := np.concatenate([prompt_ids, ids]).max()) >= self.vocab:
+            raise UserError(f"{where} has token {largest}, which the model lacks")
+        trajectory = Trajectory.given(ids, np.ones(len(ids), bool))
+        return Group(0, prompt, prompt_ids, (Sample(trajectory, prefix + self.chat.decode(ids[:-1]), None),))
+
+    def _continued(self, earlier: Group, turn: Group) -> Group | None:
+        """Both as one sequence, if the later turn's context begins with the earlier one's tokens."""
+        before, reply = earlier.samples[0].trajectory, turn.samples[0].trajectory
+        known = np.concatenate([earlier.prompt_ids, before.ids])
+        if not np.array_equal(turn.prompt_ids[: len(known)], known):
+            return None
+        between = turn.prompt_ids[len(known) :]
+        ids = np.concatenate([before.ids, between, reply.ids])
+        mask = np.concatenate([before.mask, np.zeros(len(between), bool), reply.mask])
+        return replace(earlier, samples=(Sample(Trajectory.given(ids, mask), self.chat.decode(ids[:-1]), None),))

@@ -1,0 +1,90 @@
+"""Which row of which set each draw gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlcore.data.pass_rates import PassRates
+
+
+@dataclass
+class Order:
+    """One set's rows, epoch after epoch. Its order is a function of `place`, so the data position is one integer."""
+
+    size: int
+    seed: int
+    shuffle: bool = True
+    difficulties: Sequence[float] = ()  # if given, each epoch goes from the lowest to the highest
+    pass_rates: PassRates | None = None
+    number: int = 0  # among the run's sets
+    place: int = 0
+    _epoch: tuple[int, Any] = field(default=(-1, None), init=False)
+
+    def next_row(self) -> int:
+        while True:
+            row, place = self.row_at(self.place), self.place
+            self.place += 1
+            if not (self.pass_rates and self.pass_rates.passes_over(row, [self.seed, place, self.number, 1])):
+                return row
+
+    def row_at(self, place: int) -> int:
+        epoch, offset = divmod(place, self.size)
+        if self._epoch[0] != epoch:
+            generator = np.random.default_rng([self.seed, epoch, self.number])
+            rows = generator.permutation(self.size) if self.shuffle else np.arange(self.size)
+            if len(self.difficulties):
+                rows = rows[np.argsort(np.asarray(self.difficulties)[rows], kind="stable")]
+            self._epoch = epoch, rows
+        return int(self._epoch[1][offset])
+
+
+class Draw(NamedTuple):
+    number: int  # counts from the start of the run
+    set: str
+    row: int
+
+
+class Mix:
+    """Sets take turns by weight, so that every stretch of draws has close to each set's share."""
+
+    def __init__(self, orders: dict[str, Order], weights: dict[str, float]) -> None:
+        self.orders, self._drawn = orders, 0
+        self._shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+        self._credits = dict.fromkeys(orders, 0.0)
+
+    def draw(self, count: int) -> list[Draw]:
+        draws = []
+        for number in range(self._drawn, self._drawn + count):
+            self._credits = {name: credit + self._shares[name] for name, credit in self._credits.items()}
+            name = max(self._credits, key=self._credits.__getitem__)
+            self._credits[name] -= 1
+            draws.append(Draw(number, name, self.orders[name].next_row()))
+        self._drawn += count
+        return draws
+
+    def state(self) -> dict[str, Any]:
+        if len(self.orders) == 1 and all(
+            own.place == self._drawn and not own.pass_rates for own in self.orders.values()
+        ):
+            return {"drawn": self._drawn}
+        sets = {
+            name: {
+                "place": own.place,
+                "credit": self._credits[name],
+                "outcomes": own.pass_rates and own.pass_rates.state(),
+            }
+            for name, own in self.orders.items()
+        }
+        return {"drawn": self._drawn, "sets": sets}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """A set that the run did not have begins at its start."""
+        self._drawn = state["drawn"]
+        saved = state.get("sets") or {name: {"place": self._drawn} for name in self.orders if len(self.orders) == 1}
+        for name, order in self.orders.items():
+            own = saved.get(name, {})
+            order.place, self._credits[name] = own.get("place", 0), own.get("credit", 0.0)
+            if order.pass_rates and own.get("outcomes"):
+                order.pass_rates.restore(own["outcomes"])

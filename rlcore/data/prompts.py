@@ -1,0 +1,258 @@
+"""From a row to what its chat template gets. SFT, DPO and RL all go through here, so they render a chat in one way."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from rlcore.chat.format import ChatFormat, Message
+from rlcore.chat.reply_text import reply_text
+from rlcore.chat.tool_format import ToolFormat
+from rlcore.config.schema.tasks import DataConfig
+from rlcore.core.errors import UserError, first_line
+from rlcore.data.messages import as_chat, decoded
+from rlcore.data.rows import CHAT_COLUMNS, Row, column
+from rlcore.monitor.console import warn
+
+_INSTRUCTION = "instruction"
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_INPUT_COLUMNS = ("input", "context")  # Alpaca's and Dolly's, beside an instruction
+# Other trainers show these columns to the model, and some templates show these fields of a message.
+_PROMPT_PARTS = (_INSTRUCTION, "input", "history", "image", "images")
+_MESSAGE_PARTS = ("functions", "function_calls")
+PROMPT_COLUMNS = (_INSTRUCTION, *_SYSTEM_COLUMNS, *_INPUT_COLUMNS, "history", "tools", "chat_template_kwargs")
+
+
+class Prompt(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    template_args: dict[str, Any]  # the row's own, and the tools if the template shows them
+
+
+@dataclass
+class PromptReader:
+    chat: ChatFormat
+    config: DataConfig
+    key: str  # the block's name in the recipe
+    has_users_code: bool = False  # a reward or a workflow, which may read any column
+    _checked: set[str] = field(default_factory=set)
+    _warned: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.tool_format = ToolFormat.of(self.chat)
+        named = {value for name, value in asdict(self.config).items() if name.endswith("_key")}
+        self._taken = named | set(self.config.ignore_columns)
+
+    def prompt_column(self, row: Row) -> str:
+        name = self.config.prompt_key
+        usual = (name, _INSTRUCTION, *CHAT_COLUMNS) if name == DataConfig.prompt_key else ()
+        return next((each for each in usual if each in row), name)
+
+    def chat_in(self, value: Any, name: str, where: str) -> list[Message] | None:
+        """None if the column holds plain text."""
+        if (messages := as_chat(value, name, where)) is not None and not self.chat.has_template:
+            raise UserError(f"{where}: {name} is a chat, but no chat template applies; use plain text")
+        return messages
+
+    def messages(self, row: Row, where: str) -> tuple[list[Message], bool]:
+        """Those of the prompt's column, and whether it holds a chat."""
+        name = self.prompt_column(row)
+        value = column(row, name, f"{self.key}.prompt_key", where)
+        if (messages := self.chat_in(value, name, where)) is not None:
+            return messages, True
+        if name != _INSTRUCTION:
+            return [{"role": "user", "content": value}], False
+        inputs = [str(text) for each in _INPUT_COLUMNS if (text := self._optional(row, each)) is not None]
+        return [*self._history(row, where), {"role": "user", "content": "\n\n".join([value, *inputs])}], False
+
+    def complete(
+        self,
+        messages: list[Message],
+        row: Row,
+        where: str,
+        tools: Sequence[dict[str, Any]] = (),
+        instructions: str = "",
+        later: Sequence[Message] = (),
+    ) -> Prompt:
+        """With what the row's other columns, the recipe and a workflow add. The row's own tools replace `tools`.
+
+        `later` are the turns that follow the prompt, if the row has any.
+        """
+        config = self.config
+        if later and all(message["role"] == "system" for message in messages):
+            raise UserError(f"{where}: the chat begins with the assistant's turn; it needs a user's message first")
+        if not any(message["content"].strip() for message in messages if message["role"] != "system"):
+            raise UserError(f"{where}: {self.prompt_column(row)} is empty")
+        if messages[-1]["role"] == "assistant":
+            raise UserError(f"{where}: the prompt ends with the assistant's reply; leave that turn out")
+        if config.prompt_suffix:
+            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + config.prompt_suffix}]
+        messages = self._with_system(messages, row, where)
+        self._check_nothing_is_left([*messages, *later], row, where)
+        own = self._json(row, "tools", list, where) or self._json(row, "functions", list, where, may_be_other=True)
+        tools = list(map(_without_nulls, own)) or list(tools)
+        args = self._json(row, "chat_template_kwargs", dict, where)
+        args |= {"tools": tools} if tools and self.tool_format.is_native else {}
+        with rendering(where):
+            return Prompt(_instructed(messages, [instructions, self.tool_format.instructions(tools)]), tools, args)
+
+    def check_all_is_shown(self, prompt: Prompt, where: str, learned: Sequence[int] = ()) -> None:
+        """Templates skip what they do not know, without a word. So each part is replaced by a mark, and looked for.
+
+        `learned` are the places of the replies that are trained on. Rows of the same shape are checked once.
+        """
+        messages, _, args = prompt
+        for name in _MESSAGE_PARTS:
+            if any(each.get(name) for each in messages) and name not in self.chat.template_text:
+                raise UserError(f"{where}: the chat template leaves out a message's {name}; use tools and tool_calls")
+        shape = [(each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in messages]
+        signature = repr([shape, learned, {name: name == "tools" or value for name, value in args.items()}])
+        if signature in self._checked:
+            return
+        marked, parts = _marked(messages)
+        with rendering(where):
+            contexts = {at: self.chat.render(marked[:at], **args) for at in learned or [len(marked)]}
+            replies = {at: reply_text(self.chat, marked[: at + 1], contexts[at], args) for at in learned}
+        shown, last = "".join(contexts.values()), max(contexts)
+        for mark, (at, what) in parts.items():
+            if at > last:  # nothing is learned from it, unless it is a reply under an unknown role
+                with suppress(Exception):  # a template can raise anything
+                    shown += self.chat.render(marked[: at + 1], **args)
+                if messages[at]["role"] in ("system", "user", "assistant", "tool"):
+                    continue
+            # Templates may shorten the assistant's earlier turns. All else must stay in sight of every later reply.
+            later = [text for place, text in contexts.items() if place > at and messages[at]["role"] != "assistant"]
+            if not all(mark in text for text in later or [replies.get(at, shown)]):
+                raise UserError(f"{where}: the chat template leaves out {what}; change the row, or model.chat_template")
+        self._checked.add(signature)
+
+    def _optional(self, row: Row, name: str) -> Any:
+        """None if the column is empty, or if the recipe gives it another job."""
+        value = None if name in self._taken else row.get(name)
+        is_empty = value is None or value != value or (isinstance(value, str | list) and not len(value))  # or NaN
+        return None if is_empty or (isinstance(value, str) and value.isspace()) else value
+
+    def _history(self, row: Row, where: str) -> list[Message]:
+        """LLaMA-Factory's earlier turns, as pairs of a question and its reply."""
+        pairs = self._optional(row, "history") or []
+        pairs = decoded(pairs) if isinstance(pairs, str) else pairs
+        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise UserError(f"{where}: history must be a list of [question, reply] pairs; {self._remedy('history')}")
+        roles = ("user", "assistant")
+        return [{"role": role, "content": str(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+
+    def _check_nothing_is_left(self, messages: list[Message], row: Row, where: str) -> None:
+        chats = CHAT_COLUMNS if self.config.prompt_key == DataConfig.prompt_key else ()  # or the recipe has chosen
+        for name in (*_PROMPT_PARTS, *chats):
+            value = self._optional(row, name)
+            if value is None or all(is_among(text, messages) for text in _texts_of(name, value)):
+                continue
+            text = (
+                f"{where}: the model would not see the column {name!r}; move it to the prompt, or {self._remedy(name)}"
+            )
+            if not self.has_users_code:
+                raise UserError(text)
+            if name not in self._warned:
+                self._warned.add(name)
+                warn(text)
+
+    def _with_system(self, messages: list[Message], row: Row, where: str) -> list[Message]:
+        for name in _SYSTEM_COLUMNS:
+            if (text := self._optional(row, name)) is None:
+                continue
+            if messages[0]["role"] != "system" and isinstance(text, str):
+                messages = [{"role": "system", "content": text}, *messages]
+            elif str(text).strip() not in messages[0]["content"] or not isinstance(text, str):
+                raise UserError(f"{where}: {name} must be text, and the only system message; {self._remedy(name)}")
+        if self.config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": self.config.system_prompt}, *messages]
+        return messages
+
+    def _json(self, row: Row, name: str, kind: type, where: str, may_be_other: bool = False) -> Any:
+        """Tables often hold these as JSON text, because the rows' own differ in shape."""
+        value = self._optional(row, name) or kind()
+        value = decoded(value) if isinstance(value, str) else value
+        items = value if isinstance(value, list) else []
+        is_valid = isinstance(value, kind) and all(isinstance(each, dict) for each in items)
+        if may_be_other:  # OpenAI's older name for tools is also an everyday word
+            return items if is_valid and all("name" in each and "parameters" in each for each in items) else []
+        if not is_valid:
+            wanted = "a list of JSON schemas" if kind is list else "a dict"
+            raise UserError(f"{where}: {name} goes to the chat template, and must be {wanted}; or {self._remedy(name)}")
+        return kind(value)
+
+    def _remedy(self, name: str) -> str:
+        return f"add {self.key}.ignore_columns=[{name}] if it is not meant for the model".replace(
+            "add sft.", "add data."
+        )
+
+
+def is_among(text: str, messages: list[Message]) -> bool:
+    """Data sets often hold a copy of a message in a column, with other spaces or capitals."""
+    if any(text in message["content"] for message in messages):
+        return True
+    wanted = "".join(text.casefold().split())
+    return any(wanted in "".join(message["content"].casefold().split()) for message in messages)
+
+
+def _texts_of(name: str, value: Any) -> list[str]:
+    """Those that the model should see of a column. The replies at the end of a chat are no part of a prompt."""
+    if name in (*CHAT_COLUMNS, "history"):
+        with suppress(UserError):
+            if (chat := as_chat(value, name, "")) is not None:
+                last = max((at for at, each in enumerate(chat) if each["role"] == "user"), default=-1)
+                return [each["content"] for each in (chat if name == "history" else chat[: last + 1])]
+        pairs = decoded(value) if isinstance(value, str) else value
+        if isinstance(pairs, list) and all(isinstance(pair, list) for pair in pairs):
+            return [str(text) for pair in pairs for text in pair]
+    return [str(value)]
+
+
+def question_of(messages: list[Message]) -> str:
+    return next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
+
+
+@contextmanager
+def rendering(where: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template can raise anything
+        raise UserError(f"{where}: the text cannot be rendered: {first_line(error)}") from None
+
+
+def _without_nulls(schema: Any) -> Any:
+    """Rows that were once a table have every tool's properties in each tool, as nulls. No schema has those."""
+    if isinstance(schema, dict):
+        kept = (name for name, value in schema.items() if value is not None or name in ("default", "const"))
+        return {name: _without_nulls(schema[name]) for name in kept}
+    return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema
+
+
+def _instructed(messages: list[Message], instructions: list[str]) -> list[Message]:
+    """They join the system message."""
+    if not any(instructions):
+        return messages
+    system, rest = (messages[0], messages[1:]) if messages[0]["role"] == "system" else ({"content": ""}, messages)
+    content = "\n\n".join(filter(None, [system["content"], *instructions]))
+    return [system | {"role": "system", "content": content}, *rest]
+
+
+def _marked(messages: list[Message]) -> tuple[list[Message], dict[str, tuple[int, str]]]:
+    """The chat with a mark for each text and each call; and for each mark, its message and its name in an error."""
+    marked, parts = [], dict[str, tuple[int, str]]()
+
+    def mark(at: int, what: str) -> str:
+        text = f"73910{len(parts):05d}"  # digits survive a template that changes the case
+        parts[text] = at, f"{what} message {at + 1}, whose role is {messages[at]['role']!r}"
+        return text
+
+    for at, message in enumerate(messages):
+        own, calls = dict(message), message.get("tool_calls", [])
+        own["content"] = message["content"] and mark(at, "the text beside the call in" if calls else "the text of")
+        names = [mark(at, f"tool call {number} of") for number in range(1, len(calls) + 1)]
+        if calls:
+            own["tool_calls"] = [
+                call | {"function": {"name": name, "arguments": {}}} for call, name in zip(calls, names, strict=True)
+            ]
+        marked.append(own)
+    return marked, parts

@@ -1,0 +1,169 @@
+"""From a data block's `path` to its rows, whatever stores them."""
+
+import glob
+import inspect
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import fields
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlcore.config.schema.tasks import DataConfig
+from rlcore.core.errors import UserError, suggest
+from rlcore.core.files import expanded
+from rlcore.core.urls import Url
+from rlcore.core.user_code import load_function, users_traceback
+from rlcore.data import ages, arrow
+from rlcore.data.json_files import read_json, read_jsonl
+from rlcore.data.lines import SizeLimit
+from rlcore.data.prompts import PROMPT_COLUMNS
+from rlcore.data.rows import ANSWER_COLUMNS, CHAT_COLUMNS, REPLY_COLUMNS, Rows, numbered
+from rlcore.data.sql_table import read_sql_table
+from rlcore.data.tables import read_table
+from rlcore.formats.database import resolve_url
+
+_SEPARATORS = {"csv": ",", "tsv": "\t"}
+_SELECTORS = ("revision", "subset", "split", "table")
+_FORMATS = ("jsonl", "ndjson", "json", "parquet", *_SEPARATORS)
+_DATABASES = ("db", "sqlite", "sqlite3")
+_UNREAD = ("xlsx", "xls", "ods", "numbers", "zip", "arrow", "pkl")
+
+
+def resolve_path(path: str, *, has_loader: bool = False) -> str:
+    """The form of `data.path` that means the same from any working folder."""
+    if isinstance(path, Url):
+        return path if has_loader else resolve_url(path)
+    local = expanded(path)
+    is_a_name = has_loader or path.startswith("builtin:") or _is_hub_name(path)
+    return path if is_a_name and not os.path.exists(local) else str(local.absolute())  # noqa: PTH110 (or a long name)
+
+
+def is_on_the_hub(config: DataConfig) -> bool:
+    path = str(config.path)
+    return not config.loader and _is_hub_name(path) and not os.path.exists(path)  # noqa: PTH110 (or a long name)
+
+
+def read_rows(config: DataConfig, key: str) -> Rows:
+    """`key` is the block's name in the recipe, such as `data`."""
+    is_empty = True
+    for entry in islice(_rows(config, key), config.max_rows):
+        is_empty = False
+        yield entry
+    if is_empty:
+        raise UserError(f"{key}.path={config.path} holds no rows")
+
+
+def _rows(config: DataConfig, key: str) -> Rows:
+    path = str(config.path)
+    if config.loader:
+        _refuse(config, key, ["separator"], "a loader reads this set")
+        return _from_loader(config, key)
+    if not is_on_the_hub(config):
+        _refuse(config, key, ["revision"], "this set is not fetched from the hub")
+    if isinstance(config.path, Url):
+        _refuse(config, key, ["subset", "split", "separator"], "this set is in a database")
+        return read_sql_table(config.path, config.table, key)
+    if _format(Path(path)) in _DATABASES:
+        raise UserError(f"{key}.path={path} is a database; write sqlite:///{path}, and set {key}.table")
+    _refuse(config, key, ["table"], f"{path} is no database URL")
+    if path.startswith("builtin:"):
+        if path not in ages.SPLITS:
+            raise UserError(f"{key}.path={path} is not a built-in task set; {suggest(path, ages.SPLITS)}")
+        _refuse(config, key, ["subset", "split", "separator"], "this set is built in")
+        return numbered(ages.rows(path), path)
+    is_data_set = arrow.is_saved_data_set(Path(path)) or _has_data_card(Path(path))
+    if is_data_set or is_on_the_hub(config):
+        _refuse(config, key, ["separator"], "it is for CSV and TSV files")
+        return arrow.read_data_set(config, key, None if key.startswith("eval.") else "train")
+    _refuse(config, key, ["subset", "split"], f"{path} is no data set of the hub or of save_to_disk")
+    return (entry for file in _files(path, key) for entry in _from_file(file, config, key))
+
+
+def _files(path: str, key: str) -> list[Path]:
+    if Path(path).is_dir():
+        kinds = sorted({file.suffix for file in Path(path).iterdir() if _format(file) in _FORMATS}) or [".jsonl"]
+        raise UserError(f"{key}.path={path} is a folder; name a file, or a pattern such as {path}/*{kinds[0]}")
+    if Path(path).exists() or not re.search(r"[*?[]", path):
+        return [Path(path)]
+    files = [Path(name) for name in sorted(glob.glob(path, recursive=True)) if Path(name).is_file()]  # noqa: PTH207
+    if not files:
+        raise UserError(f"{key}.path={path} matches no file")
+    return files
+
+
+def _from_file(file: Path, config: DataConfig, key: str) -> Rows:
+    kind, limit = _format(file), SizeLimit(key, config.max_row_mib)
+    if kind in _UNREAD:
+        raise UserError(f"{file}: .{kind} files are not read; save the rows as CSV, JSON Lines or Parquet")
+    if kind in _FORMATS and kind not in _SEPARATORS:
+        _refuse(config, key, ["separator"], "it is for CSV and TSV files")
+    try:
+        if config.separator or kind in _SEPARATORS:
+            separator = "\t" if config.separator == "tab" else config.separator
+            yield from read_table(file, limit, separator, _SEPARATORS.get(kind, ","), _columns_looked_for(config))
+        elif kind == "parquet":
+            yield from arrow.read_parquet(file)
+        else:
+            yield from (read_json if kind == "json" else read_jsonl)(file, limit)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = os.strerror(number) if (number := getattr(error, "errno", None)) else error
+        raise UserError(f"{key}.path: {file} cannot be read: {cause}") from None
+
+
+def _columns_looked_for(config: DataConfig) -> list[str]:
+    """The recipe's own spellings come last, so that they win."""
+    named = [getattr(config, field.name) for field in fields(config) if field.name.endswith("_key")]
+    return [*PROMPT_COLUMNS, *ANSWER_COLUMNS, *CHAT_COLUMNS, *REPLY_COLUMNS, *named, *config.ignore_columns]
+
+
+def _from_loader(config: DataConfig, key: str) -> Rows:
+    function = load_function(str(config.loader), f"{key}.loader")
+    takes = inspect.signature(function).parameters
+    _refuse(config, key, [name for name in _SELECTORS if name not in takes], "the loader does not name it")
+    given = {name: getattr(config, name) for name in ("path", *_SELECTORS) if name in takes}
+    if isinstance(url := given.get("path"), Url):
+        given["path"] = url.as_typed
+    try:
+        rows = function(**{name: value for name, value in given.items() if value is not None})
+        for number, row in enumerate(rows, start=1):
+            if not isinstance(row, Mapping):
+                raise UserError(f"{key}.loader={config.loader} must give a dict for each row, and gave {row!r:.80}")
+            yield f"{config.path}, row {number}", _without_arrays(row)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{key}.loader={config.loader} failed:\n{users_traceback(error)}") from None
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas gives a Parquet file's lists as NumPy arrays."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _without_arrays(item) for name, item in value.items()}
+    return list(map(_without_arrays, value)) if isinstance(value, list) else value
+
+
+def _format(file: Path) -> str:
+    return file.name.lower().removesuffix(".gz").rpartition(".")[2]
+
+
+def _is_hub_name(path: str) -> bool:
+    is_file_name = "." in Path(path).name and _format(Path(path)) in (*_FORMATS, *_UNREAD, "txt")
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not is_file_name
+
+
+def _has_data_card(folder: Path) -> bool:
+    """It is a clone of one of the hub's data sets, whose card says which files make up each split."""
+    card = folder / "README.md"
+    return card.is_file() and bool(re.search(rb"^configs:", card.read_bytes(), re.MULTILINE))
+
+
+def _refuse(config: DataConfig, key: str, names: list[str], reason: str) -> None:
+    for name in (name for name in names if getattr(config, name)):
+        raise UserError(f"{key}.{name}={getattr(config, name)} has no effect: {reason}")

@@ -1,0 +1,120 @@
+"""Reading CSV and TSV. Every cell stays the text that it is, so `007` and `1.50` do too."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from rlcore.core.errors import UserError
+from rlcore.data.lines import SizeLimit, read_lines
+from rlcore.data.messages import decoded_chat
+from rlcore.data.rows import TITLE_ADVICE
+
+_SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}  # each as an override spells it
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def read_table(
+    path: Path, limit: SizeLimit, separator: str | None, usual: str, wanted: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Without a `separator`, the header shows it; `usual` is the first guess. `wanted` are the columns looked for."""
+    separator = separator or _separator_of(path, limit, usual, wanted)
+    with closing(_records(path, limit, separator, spaced=False)) as records:
+        first, header = next(records, (0, []))
+    # Where the header is typed as `prompt, answer`, the space belongs to the separator.
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)
+    names: list[str] = []
+    for line, cells in _records(path, limit, separator, spaced=spaced):
+        where = f"{path}, line {line}"
+        if not names:
+            header = _column_names(cells, where, limit.key, separator)
+            names = _as_wanted(header, wanted)
+        elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            remedy = (
+                TITLE_ADVICE if len(names) == 1 else f"put a cell that holds {separator!r} or a line break in quotes"
+            )
+            raise UserError(
+                f"{where} has {len(cells)} cell(s), and line {first} names {len(names)} column(s); {remedy}"
+            )
+        elif separator == "\t" and _are_several_rows(cells):
+            raise UserError(
+                f'{where}: a cell begins with ", which joins the next lines to it, but each looks like a row; put that '
+                f"cell in quotes and double those inside, or save the rows as JSON Lines"
+            )
+        elif len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == header:
+            raise UserError(f"{where} repeats the header; remove it, or name the files by a pattern such as *.csv")
+        else:
+            yield where, {name: cell_value(cell, name, where) for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _separator_of(path: Path, limit: SizeLimit, usual: str, wanted: Collection[str]) -> str:
+    """The one that splits the header into the most columns that are looked for, or else splits it at all."""
+    header = next((line for line in read_lines(path, limit) if line.strip()), "")
+    if hint := _EXCELS_HINT.fullmatch(header):
+        return hint[1]
+    csv.field_size_limit(limit.bytes)
+
+    def fit(separator: str) -> tuple[int, bool]:
+        names = [name.strip() for name in next(csv.reader([header], delimiter=separator, skipinitialspace=True), [])]
+        return sum(name in wanted for name in _as_wanted(names, wanted)), len(names) > 1
+
+    return max([usual, *_SEPARATORS], key=fit)
+
+
+def _as_wanted(names: list[str], wanted: Collection[str]) -> list[str]:
+    """A header in other capitals names the same column, unless that would leave two of one name."""
+    spellings, counts = {name.casefold(): name for name in wanted}, Counter(name.casefold() for name in names)
+    return [spellings.get(name.casefold(), name) if counts[name.casefold()] == 1 else name for name in names]
+
+
+def _records(
+    path: Path, limit: SizeLimit, separator: str, *, spaced: bool
+) -> Generator[tuple[int, list[str]], None, None]:
+    """Those that are not empty, each with the line on which it begins."""
+    csv.field_size_limit(limit.bytes)
+    lines = read_lines(path, limit)
+    first = next(lines, "")
+    lines = chain(["\n" if _EXCELS_HINT.fullmatch(first) else first], lines)
+    reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise UserError(f"{path}, line {line} has a cell longer than {limit}, or a quote that never ends") from None
+        raise UserError(
+            f'{path}, line {line} is not valid ({error}); a cell that begins with " must end with it, and double any '
+            f"inside. For another separator than {_SEPARATORS.get(separator, separator)}, set {limit.key}.separator"
+        ) from None
+
+
+def _are_several_rows(cells: list[str]) -> bool:
+    """Many programs write TSV without quoting. Then two rows' stray quotes can look like a pair."""
+    lines = [line for line in "\t".join(cells).split("\n") if line.strip()]
+    return len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+
+
+def _column_names(cells: list[str], where: str, key: str, separator: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    if len(names) == 1:
+        for other, spelled in _SEPARATORS.items():
+            if other != separator and other in names[0]:
+                remedy = f"set {key}.separator={spelled}"
+                raise UserError(f"{where} names one column, {names[0]!r:.80}; if {other!r} separates cells, {remedy}")
+    for name in (name for name, count in Counter(filter(None, names)).items() if count > 1):
+        raise UserError(f"{where} names the column {name!r} twice; rename one")
+    return names
+
+
+def cell_value(cell: str, name: str, where: str) -> Any:
+    """A cell that spells a chat is never meant as a question about JSON."""
+    return decoded_chat(cell, name, where) if _CHAT.match(cell) else cell

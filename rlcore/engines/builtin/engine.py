@@ -1,0 +1,100 @@
+"""The built-in engine: a queue in front of a batch that sequences join and leave at any token."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from rlcore.core.engine import Completion, Request
+from rlcore.core.errors import RunError
+from rlcore.engines.builtin.batch import Batch
+from rlcore.engines.builtin.decoder import Decoder
+from rlcore.engines.builtin.sampling import sample_tokens
+from rlcore.engines.generation import Detokenize, Generation
+from rlcore.families.slice_map import Slice
+
+POLL_SECONDS = 0.5  # batching depends only on what was submitted, never on where a poll ends
+
+
+class BuiltinEngine:
+    """Implements `rlcore.engines.hosted.HostedEngine`."""
+
+    def __init__(self, decoder: Decoder, detokenize: Detokenize, max_batch_size: int, cache_bytes: int) -> None:
+        self._decoder, self._detokenize = decoder, detokenize
+        self._max_batch_size = max_batch_size
+        self._max_cache_tokens = cache_bytes // decoder.model.kv_bytes(decoder.dtype.itemsize)
+        self._batch = Batch(decoder)
+        self._waiting: deque[Generation] = deque()
+        self._finished: list[Completion] = []
+        self._version: int | None = None
+        self._paused = False
+
+    def sleep(self) -> None:
+        for sequence in reversed(self._batch.running):
+            sequence.restart()
+            self._waiting.appendleft(sequence)
+        self._batch, self._version = Batch(self._decoder), None
+        self._decoder.unload()
+
+    def peak_gpu_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self._decoder.device)
+
+    def close(self) -> None:
+        self.sleep()
+
+    @torch.inference_mode()
+    def load_weights(self, stream: Iterable[tuple[Slice, Tensor]], version: int) -> None:
+        self.sleep()  # nothing computed with the old weights survives
+        self._decoder.load(stream)
+        self._version = version
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._waiting.extend(map(Generation, requests))
+
+    def poll(self) -> list[Completion]:
+        deadline = time.monotonic() + POLL_SECONDS
+        while not self._paused and (self._waiting or self._batch.running):
+            self._step()
+            if time.monotonic() >= deadline:
+                break
+        finished, self._finished = self._finished, []
+        return finished
+
+    @torch.inference_mode()
+    def abort(self, request_ids: Sequence[int]) -> None:
+        wanted = set(request_ids)
+        everyone = [*self._batch.running, *self._waiting]
+        self._waiting = deque(sequence for sequence in self._waiting if sequence.request.id not in wanted)
+        self._finish({sequence: sequence.completion("abort") for sequence in everyone if sequence.request.id in wanted})
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+
+    @torch.inference_mode()
+    def _step(self) -> None:
+        """One more token for every running sequence, and the first for each that has room to join."""
+        if self._version is None:
+            raise RunError("the engine was asked to generate before a complete weight sync")
+        joining = self._batch.admissible(iter(self._waiting), self._max_batch_size, self._max_cache_tokens)
+        hidden = self._batch.advance([self._waiting.popleft() for _ in range(joining)])
+        running = self._batch.running
+        tokens, logprobs = sample_tokens(
+            self._decoder.logits(hidden),
+            [sequence.request.sampling for sequence in running],
+            [sequence.generator for sequence in running],
+        )
+        ended = {}
+        for sequence, token, logprob in zip(running, tokens, logprobs, strict=True):
+            if reason := sequence.append(token, logprob, self._version, self._detokenize):
+                ended[sequence] = sequence.completion(reason)
+        self._finish(ended)
+
+    def _finish(self, ended: dict[Generation, Completion]) -> None:
+        if ended:
+            self._finished += ended.values()
+            self._batch.remove(ended.__contains__, next_up=self._waiting[0] if self._waiting else None)

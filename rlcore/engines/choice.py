@@ -1,0 +1,96 @@
+"""Which engine a run uses, and whether its settings fit that engine. Nothing here imports vLLM."""
+
+from rlcore.config.schema.experience import RolloutConfig
+from rlcore.core.errors import UserError
+from rlcore.core.machine import Machine
+from rlcore.engines.vllm.settings import TESTED_RELEASE, check_arguments, is_tested
+from rlcore.families.architecture import Architecture
+
+_CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+_VOCAB_PADDING = 64
+_HOW_TO_INSTALL = f"`pip install 'vllm=={TESTED_RELEASE}.*'` with GPUs, `make install-vllm` without"
+
+
+def choose_engine(
+    rollout: RolloutConfig, model: Architecture, machine: Machine, family: str = "", is_users_family: bool = False
+) -> tuple[str, str]:
+    """The engine's name in the recipe, and its description for the user."""
+    setting = _setting_that_needs_vllm(rollout)
+    if rollout.engine == "builtin":
+        check_engine_settings(rollout, model)
+        return "builtin", "built-in"
+    if obstacle := _vllm_obstacle(model, machine):
+        if setting:
+            raise UserError(
+                f"{setting} needs vLLM, but {obstacle}; drop the setting, or install vLLM: {_HOW_TO_INSTALL}"
+            )
+        return "builtin", f"built-in, because {obstacle}"
+    if is_users_family and not setting:
+        return "builtin", f"built-in, because vLLM may not know your family {family}; rollout.engine=vllm tries it"
+    if not is_tested(machine.vllm_version or ""):
+        mismatch = f"vLLM {machine.vllm_version} is installed, and rlcore works only with vLLM {TESTED_RELEASE}"
+        if setting:
+            raise UserError(f"{setting} cannot be used: {mismatch}; install that: {_HOW_TO_INSTALL}")
+        if machine.device_kind == "cuda":  # falling back would waste the GPUs, and nobody might notice
+            raise UserError(f"{mismatch}; install that ({_HOW_TO_INSTALL}), or set rollout.engine=builtin")
+        return "builtin", f"built-in, because {mismatch}"
+    check_vllm_settings(rollout, model)
+    return "vllm", f"vLLM {machine.vllm_version}"
+
+
+def check_engine_settings(rollout: RolloutConfig, model: Architecture) -> None:
+    """Refuse what a run would refuse on every machine."""
+    if setting := _setting_that_needs_vllm(rollout):
+        if rollout.engine == "builtin":
+            raise UserError(f"{setting} needs vLLM, but rollout.engine=builtin; drop one of them")
+        check_vllm_settings(rollout, model)
+
+
+def _setting_that_needs_vllm(rollout: RolloutConfig) -> str | None:
+    settings = {
+        "rollout.engine=vllm": rollout.engine == "vllm",
+        f"rollout.tp={rollout.tp}": rollout.tp > 1,
+        "rollout.vllm": bool(rollout.vllm),
+    }
+    return next((setting for setting, is_set in settings.items() if is_set), None)
+
+
+def _vllm_obstacle(model: Architecture, machine: Machine) -> str | None:
+    if not machine.vllm_version:
+        return "vLLM is not installed"
+    device_kind, built_for = machine.device_kind, "cpu" if "cpu" in machine.vllm_version else "cuda"
+    if built_for != device_kind:
+        return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
+    if device_kind == "cpu" and model.head_dim not in _CPU_HEAD_SIZES:
+        return f"vLLM has no CPU kernel for this model's head size of {model.head_dim}"
+    if device_kind == "cpu" and model.experts and model.hidden % 32:
+        return f"vLLM has no CPU kernel for experts with this model's hidden size of {model.hidden}"
+    return None
+
+
+def _channels(model: Architecture) -> list[int]:
+    return ([model.ffn] if model.dense_layers else []) + ([model.experts.ffn] if model.experts else [])
+
+
+def vllm_tp_sizes(model: Architecture) -> list[int]:
+    sizes = (model.heads, *_channels(model), model.padded_vocab(_VOCAB_PADDING))
+    return [
+        tp
+        for tp in range(1, model.heads + 1)
+        if all(size % tp == 0 for size in sizes) and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+    ]
+
+
+def check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
+    channels, valid = _channels(model), vllm_tp_sizes(model)
+    if rollout.tp not in valid:
+        raise UserError(
+            f"rollout.tp={rollout.tp} does not fit this model's {model.heads} attention heads, {model.kv_heads} "
+            f"key-value heads, {' and '.join(map(str, channels))} MLP channels and {model.vocab} tokens; "
+            f"use {' or '.join(map(str, valid))}"
+        )
+    if rollout.temperature < 0.01:
+        raise UserError(
+            f"rollout.temperature={rollout.temperature} must be at least 0.01, to which vLLM would raise it"
+        )
+    check_arguments(rollout.vllm)

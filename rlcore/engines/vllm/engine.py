@@ -1,0 +1,179 @@
+"""One TP rank of a vLLM replica. Each rank has its own scheduler, and they stay in step by getting the same calls."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from rlcore.compat.vllm_cpu import experts_unpacked
+from rlcore.compat.vllm_memory import PeakMemory
+from rlcore.compat.vllm_models import attention_as_declared, use_native_model_classes
+from rlcore.compat.vllm_setup import leave_process_groups_to_us, shut_down_vllm, starting_vllm
+from rlcore.config.schema import Recipe
+from rlcore.core.engine import Completion, Request
+from rlcore.core.errors import OutOfSync, RunError, UserError
+from rlcore.core.imports import heavy_imports
+from rlcore.engines.generation import Detokenize, Generation
+from rlcore.engines.vllm.arguments import engine_arguments
+from rlcore.families.slice_map import SliceMap
+from rlcore.formats.pretrained import Pretrained
+from rlcore.weights.streams import WeightStream, whole_tensors_in_turn
+
+STEPS_PER_POLL = 32  # a count, not a time, so that the ranks of a TP group stop together
+
+
+class VllmEngine:
+    """Implements `rlcore.engines.hosted.HostedEngine`."""
+
+    def __init__(
+        self, recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device, detokenize: Detokenize
+    ) -> None:
+        self._slice_map, self._device, self._detokenize = SliceMap.of(source.architecture), device, detokenize
+        self._dtype = getattr(torch, recipe.model.dtype)
+        with starting_vllm(device), attention_as_declared(source.architecture):
+            with heavy_imports():
+                from vllm import EngineArgs, LLMEngine
+                from vllm.exceptions import VLLMValidationError
+                from vllm.usage.usage_lib import UsageContext
+
+                use_native_model_classes()
+            try:
+                arguments = EngineArgs(**engine_arguments(recipe, source, longest_sequence, device))
+                # The context chooses the defaults. That of `vllm.LLM` sizes a step for the device, such as 16,384
+                # tokens on an H100. Without one, a step has 2,048 tokens everywhere.
+                self._vllm: Any = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
+            except (ValueError, VLLMValidationError) as error:
+                raise UserError(f"vLLM refuses its settings, which rollout.vllm can change: {error}") from None
+        leave_process_groups_to_us(self._vllm)
+        (self._model,) = self._vllm.apply_model(lambda model: model)
+        self._peak = PeakMemory(device)
+        self._waiting: list[Generation] = []
+        self._running: dict[str, Generation] = {}
+        self._finished: list[Completion] = []
+        self._asleep: set[str] = set()  # vLLM's tags
+        self._version: int | None = None
+        self._paused = False
+
+    def sleep(self) -> None:
+        self._forget_weights()
+        if "weights" not in self._asleep:
+            with self._peak.sleeping_or_waking():
+                self._vllm.sleep(level=2)
+            self._asleep = {"weights", "kv_cache"}
+
+    def peak_gpu_memory(self) -> int:
+        return self._peak.bytes
+
+    def close(self) -> None:
+        self._forget_weights()
+        # vLLM's allocator unmaps memory as it frees it. For memory that is asleep, and so unmapped already, that fails.
+        self._wake("weights")
+        self._wake("kv_cache")
+        del self._model
+        shut_down_vllm(vars(self).pop("_vllm"))
+
+    @torch.no_grad()
+    def load_weights(self, stream: WeightStream, version: int) -> None:
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+
+        self._forget_weights()
+        self._wake("weights")
+        with experts_unpacked(self._model, self._device):
+            loaded = self._model.load_weights(whole_tensors_in_turn(stream, self._slice_map, self._dtype, self._device))
+        if missed := [name for name, _ in self._model.named_parameters() if name not in loaded]:
+            raise OutOfSync(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
+        with set_current_vllm_config(self._vllm.vllm_config):
+            finalize_model_weights(self._model)  # refreshes, in place, what some layers derive from their weights
+        if not self._vllm.reset_prefix_cache():
+            raise OutOfSync("vLLM could not clear its prefix cache after the weight sync")
+        self._version = version
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._waiting.extend(map(Generation, requests))
+
+    def poll(self) -> list[Completion]:
+        if not self._paused and (self._waiting or self._running):
+            self._generate()
+        finished, self._finished = self._finished, []
+        return finished
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        wanted = set(request_ids)
+        ended = [*self._withdraw([str(key) for key in request_ids if str(key) in self._running]), *self._waiting]
+        self._waiting = [sequence for sequence in self._waiting if sequence.request.id not in wanted]
+        self._finished += [sequence.completion("abort") for sequence in ended if sequence.request.id in wanted]
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+
+    def _generate(self) -> None:
+        if self._version is None:
+            raise RunError("the engine was asked to generate before a complete weight sync")
+        self._wake("kv_cache")
+        for sequence in self._waiting:
+            self._add(sequence)
+        self._waiting = []
+        for _ in range(STEPS_PER_POLL):
+            for output in self._vllm.step():
+                self._take(output, self._version)
+            if not self._running:
+                break
+
+    def _add(self, sequence: Generation) -> None:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        sampling, key = sequence.request.sampling, str(sequence.request.id)
+        settings = SamplingParams(
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            max_tokens=sampling.max_new_tokens - len(sequence.ids),
+            seed=int(sequence.generator.integers(2**63)),
+            stop_token_ids=sorted(sampling.stop_ids),
+            ignore_eos=True,  # the request names every stop token
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        self._vllm.add_request(key, {"type": "token", "prompt_token_ids": sequence.context.tolist()}, settings)
+        self._running[key] = sequence
+
+    def _take(self, output: Any, version: int) -> None:
+        """`Generation` decides where a reply ends, so stop strings mean the same in both engines."""
+        sequence = self._running[output.request_id]
+        for token, logprob in _new_tokens(output):
+            if reason := sequence.append(token, logprob, version, self._detokenize):
+                self._withdraw([output.request_id])
+                self._finished.append(sequence.completion(reason))
+                return
+        if output.finished:
+            raise RunError(f"vLLM ended a reply after {len(sequence.ids)} tokens: {output.outputs[0].finish_reason}")
+
+    def _withdraw(self, keys: list[str]) -> list[Generation]:
+        self._vllm.abort_request(keys)
+        return [self._running.pop(key) for key in keys]
+
+    def _forget_weights(self) -> None:
+        self._version = None
+        unfinished = self._withdraw(list(self._running))
+        for sequence in unfinished:
+            sequence.restart()
+        self._waiting = unfinished + self._waiting
+
+    def _wake(self, tag: str) -> None:
+        if tag in self._asleep:
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()  # vLLM maps its memory outside PyTorch's allocator
+            with self._peak.sleeping_or_waking():
+                self._vllm.wake_up([tag])
+            self._asleep.remove(tag)
+
+
+def _new_tokens(output: Any) -> Iterator[tuple[int, float]]:
+    (reply,) = output.outputs
+    return ((token, top[token].logprob) for token, top in zip(reply.token_ids, reply.logprobs or [], strict=True))

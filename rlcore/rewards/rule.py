@@ -1,0 +1,84 @@
+"""One set's reward: the weighted sum of its functions."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlcore.config.sets import RewardPart, SetSpec
+from rlcore.core.trajectory import Score
+from rlcore.rewards.builtin import JUDGES_OF_ACCURACY
+from rlcore.rewards.conventions import RewardInputs
+from rlcore.rewards.failures import Failure
+from rlcore.rewards.function import Needs
+from rlcore.rewards.pool import RewardPool
+from rlcore.rewards.values import Result, Value, usable
+
+_PARTIAL = RewardPart("eval", "partial_accuracy", "partial_accuracy", {}, weight=0.0)
+
+
+def parts_to_call(spec: SetSpec) -> list[RewardPart]:
+    """Partial accuracy is measured only where a built-in reward shows that the answers are results to compare."""
+    is_measured = spec.is_held_out and any(part.name in JUDGES_OF_ACCURACY for part in spec.reward)
+    return spec.reward + [_PARTIAL] * is_measured
+
+
+class Rule:
+    def __init__(self, spec: SetSpec, pool: RewardPool) -> None:
+        self.parts, self._pool = parts_to_call(spec), pool
+        needs = [Needs(), *map(pool.needs, self.parts)]
+        self.needs = Needs(
+            max((each.answer for each in needs), key=["nothing", "anything", "comparable"].index),
+            tuple(name for each in needs for name in each.columns),
+            any(each.whole_group for each in needs),
+        )
+
+    async def score(self, batch: Sequence[RewardInputs]) -> list[Score | Failure]:
+        by_part = await asyncio.gather(*(self._results(part, batch) for part in self.parts))
+        return [self._combined(results) for results in zip(*by_part, strict=True)]
+
+    async def _results(self, part: RewardPart, batch: Sequence[RewardInputs]) -> list[Result]:
+        if not self._pool.needs(part).whole_group:
+            return await self._one_by_one(part, batch)
+        results = await self._pool.call(part, batch)
+        if len(batch) == 1 or not all(isinstance(each, Failure) and each.kind != "unavailable" for each in results):
+            return results
+        # One reply can make the call fail for its whole group. With the floor for all of them, that reply would go
+        # unpunished. So we find those that fail alone, and score the others together again.
+        alone = await self._one_by_one(part, batch)
+        others = [at for at, result in enumerate(alone) if not isinstance(result, Failure)]
+        if len(others) == len(batch):
+            return results
+        again = await self._pool.call(part, [batch[at] for at in others]) if others else []
+        for at, result in zip(others, again, strict=True):
+            alone[at] = result
+        return alone
+
+    async def _one_by_one(self, part: RewardPart, batch: Sequence[RewardInputs]) -> list[Result]:
+        return [result for (result,) in await asyncio.gather(*(self._pool.call(part, [inputs]) for inputs in batch))]
+
+    def _combined(self, results: Sequence[Result]) -> Score | Failure:
+        terms, numbers, failures = [], dict[str, float](), []
+        for part, result in zip(self.parts, results, strict=True):
+            if part is _PARTIAL:  # it must not cost a sample its score
+                near = result.reward if isinstance(result, Value) else 0.0
+                numbers.setdefault("partial_accuracy", max(near, numbers.get("accuracy", 0.0)))
+            elif isinstance(result, Failure):
+                failures.append(replace(result, of="the reward" if part.key == "reward" else part.key))
+            elif result is not None:
+                terms += [part.weight * result.reward] * (part.weight != 0)
+                numbers = self._logged(part, result) | numbers
+        if failures:  # one part's outage does not excuse a reply that has broken another
+            return next((each for each in failures if each.kind != "unavailable"), failures[0])
+        if not terms and any(part.weight for part in self.parts):
+            return Failure("it gave None, so no part of it applies to this sample", kind="unavailable")
+        try:
+            return Score(usable(sum(terms), "the weighted sum of its parts"), numbers, lacks_a_part=None in results)
+        except ValueError as error:
+            return Failure(str(error))
+
+    def _logged(self, part: RewardPart, value: Value) -> dict[str, float]:
+        if part.label is None:
+            has_others = any(other.label and other is not _PARTIAL for other in self.parts)
+            return ({part.name.rpartition(":")[2]: value.reward} if has_others else {}) | value.parts
+        own = {name if name == "accuracy" else f"{part.label}/{name}": number for name, number in value.parts.items()}
+        return {part.label: value.reward} | own

@@ -1,0 +1,77 @@
+"""Reading what a reward function or a workflow returns: a number, or a dict of numbers."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, SupportsFloat
+
+from rlcore.rewards.failures import Failure
+
+MAX_REWARD = 1e15  # its square, as in a gradient's norm, must still fit into fp32
+_MAX_LOGGED = 1e38  # loggers keep fp32
+_ACCURACIES = ("acc", "accuracy", "partial_accuracy", "format_accuracy")
+
+
+class Value(NamedTuple):
+    reward: float
+    parts: dict[str, float]  # further numbers, as in a `Score`
+
+
+Result = Value | Failure | None  # None: the function does not apply to the sample
+
+
+def checked_value(result: Any, logged: Mapping[str, float] | None = None, of: str = "the reward") -> Value | Failure:
+    """`logged` has further parts, which the result's own replace."""
+    try:
+        reward, parts = value_of(result)
+    except (TypeError, ValueError) as error:
+        return Failure(str(error), of)
+    return Value(reward, _measured(logged or {}) | parts)
+
+
+def value_of(result: Any, *, has_extra_info: bool = False) -> Value:
+    """Raises TypeError or ValueError for what cannot be used.
+
+    With `has_extra_info`, as under verl's convention, a dict may hold any object beside its score.
+    """
+    if not isinstance(result, Mapping):
+        return Value(usable(result, "the reward"), {})
+    others = {str(key): value for key, value in result.items() if key != "score"}
+    for key, value in others.items():
+        is_a_note = isinstance(value, str) or (has_extra_info and "score" in result)
+        if not (value is None or _is_number(value) or (is_a_note and key not in _ACCURACIES)):
+            raise TypeError(f"the reward's part {key!r} is {_shown(value)}, and must be a single number")
+    numbers = {key: value for key, value in others.items() if _is_number(value)}
+    if "score" in result:
+        parts = _measured(numbers)
+        as_verl_names_it = {"accuracy": parts["acc"]} if "acc" in parts else {}
+        return Value(usable(result["score"], "the reward's score"), as_verl_names_it | parts)
+    if not numbers or any(value is None for value in others.values()):
+        raise TypeError(f"the reward returned {_shown(result)}; without a score, it must hold numbers and no None")
+    parts = {key: usable(value, f"the reward's part {key!r}") for key, value in numbers.items()}
+    return Value(usable(sum(parts.values()), "the reward"), parts)
+
+
+def usable(value: Any, what: str) -> float:
+    """A number that training can use."""
+    if not _is_number(value) or not _is_within(value, MAX_REWARD):
+        raise ValueError(f"{what} is {_shown(value)}, not a finite number between {-MAX_REWARD:g} and {MAX_REWARD:g}")
+    return float(value)
+
+
+def _measured(numbers: Mapping[str, Any]) -> dict[str, float]:
+    """A part that is only logged may be NaN for a sample, as the mean of an empty list is. It then has no value."""
+    return {key: float(value) for key, value in numbers.items() if _is_within(value, _MAX_LOGGED)}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, SupportsFloat) and not isinstance(value, str) and getattr(value, "ndim", 0) == 0
+
+
+def _is_within(value: SupportsFloat, bound: float) -> bool:
+    try:
+        return abs(float(value)) <= bound
+    except OverflowError:  # Python's integers have no limit
+        return False
+
+
+def _shown(value: Any) -> str:
+    return f"{value!r:.200}"

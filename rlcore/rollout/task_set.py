@@ -1,0 +1,74 @@
+"""A set of tasks, with all that it takes to play and score them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlcore.chat.format import ChatFormat
+from rlcore.config.sets import SetSpec
+from rlcore.core.engine import Sampling, Stream
+from rlcore.data.prompts import question_of
+from rlcore.data.row_set import RowSet
+from rlcore.data.tasks import Task, TaskParser
+from rlcore.rewards.conventions import RewardInputs
+from rlcore.rewards.rule import Rule
+from rlcore.workflows.conversation import Conversation
+from rlcore.workflows.definition import Workflow
+from rlcore.workflows.episode import EpisodeState, Generate
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    rows: RowSet[Task]
+    parser: TaskParser
+    workflow: Workflow
+    rule: Rule
+    sampling: Sampling
+
+    @property
+    def spec(self) -> SetSpec:
+        return self.parser.spec
+
+    @property
+    def chat(self) -> ChatFormat:
+        return self.parser.chat
+
+    @property
+    def reply_format(self) -> str | None:
+        """The form that the prompts ask for: as stated, or as the workflow or the reward implies."""
+        names = {
+            "tags" if part.args.get("tags") is True else part.name for part in self.spec.reward if ":" not in part.name
+        }
+        implied = "tags" if self.spec.workflow.name == "math" or names & {"tags", "format"} else None
+        return self.spec.data.reply_format or implied or ("hashes" if "gsm8k_strict" in names else None)
+
+    def max_length(self, prompt_tokens: int) -> int:
+        return min(prompt_tokens + self.spec.max_tokens, self.parser.context)
+
+    def episode(self, task: Task, stream: Stream, generate: Generate) -> EpisodeState:
+        conversation = Conversation(task, self.chat, self.sampling.stop_ids, self.spec.data.reply_prefix or "")
+        limits = self.spec.workflow.max_turns, self.max_length(len(task.prompt_ids))
+        # Held-out rows and training's draws both count from 0, and must not get the same environments.
+        seed = int(np.random.SeedSequence([stream.seed, stream.draw, self.spec.is_held_out]).generate_state(1)[0])
+        return EpisodeState(
+            task, conversation, self.parser.prompts.tool_format, self.sampling, stream, seed, *limits, generate
+        )
+
+
+def reward_inputs(episode: EpisodeState, steps: int) -> RewardInputs:
+    """For an episode in which the model has had a turn. `steps` are all of the run's."""
+    task, conversation = episode.task, episode.conversation
+    turns = [turn for _, turn in conversation.tokens.turns]
+    return RewardInputs(
+        prompt=question_of(task.messages),
+        response=conversation.response,
+        answer=task.answer,
+        row=task.row,
+        messages=conversation.finished_messages,
+        finish_reason=episode.finish_reason,
+        response_ids=[token for turn in turns for token in turn.ids.tolist()],
+        transcript=conversation.transcript,
+        data_source=task.source,
+        prompt_messages=len(task.messages) if task.is_chat else None,
+        step=(int(turns[-1].versions[-1]), steps),
+    )

@@ -1,0 +1,209 @@
+"""Reading every data block of a recipe in the way that its algorithm needs.
+
+What is suspicious about a recipe's rows, but may be meant. `check`, `train` and `eval` all say it.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.tasks import DataConfig, Location
+from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
+from rlcore.core.code_snapshot import CodeSnapshot
+from rlcore.core.engine import Sampling
+from rlcore.data.examples import Example, ExampleParser
+from rlcore.data.row_set import Item, Reading, RowSet
+from rlcore.data.sources import is_on_the_hub
+from rlcore.data.tasks import Task, TaskParser
+from rlcore.formats.hub import Repository
+from rlcore.monitor.console import say, warn
+from rlcore.rewards.answers import is_text
+from rlcore.rewards.pool import RewardPool
+from rlcore.rewards.rule import Rule, parts_to_call
+from rlcore.rollout.task_set import TaskSet
+from rlcore.run.model_files import ModelFiles
+from rlcore.workflows.definition import Workflow
+from rlcore.workflows.registry import workflow_of
+
+
+@dataclass
+class RunData:
+    """Tasks are prompts to answer; examples come with their replies. Each set is read as one or the other."""
+
+    tasks: dict[str, TaskSet] = field(default_factory=dict)
+    examples: dict[str, RowSet[Example]] = field(default_factory=dict)
+    warm_up: RowSet[Example] | None = None
+    eval_tasks: dict[str, TaskSet] = field(default_factory=dict)
+    eval_examples: dict[str, RowSet[Example]] = field(default_factory=dict)
+
+    @property
+    def training(self) -> dict[str, RowSet[Any]]:
+        return {name: own.rows for name, own in self.tasks.items()} | self.examples
+
+    @property
+    def trained_on(self) -> list[RowSet[Any]]:
+        return [*self.training.values(), *([] if self.warm_up is None else [self.warm_up])]
+
+    @property
+    def held_out(self) -> dict[str, RowSet[Any]]:
+        return {name: own.rows for name, own in self.eval_tasks.items()} | self.eval_examples
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.training.values()))
+
+    @property
+    def task_sets(self) -> list[TaskSet]:
+        return [*self.tasks.values(), *self.eval_tasks.values()]
+
+    @property
+    def longest_sequence(self) -> int:
+        """That an engine may come to hold."""
+        return max((own.max_length(own.rows.longest) for own in self.task_sets), default=0)
+
+    @property
+    def longest_trained(self) -> int:
+        return max((own.max_length(own.rows.longest) for own in self.tasks.values()), default=0)
+
+    def weights(self, recipe: Recipe) -> dict[str, float]:
+        """Without any, each row has the same."""
+        return {spec.name: spec.weight or len(self.training[spec.name]) for spec in training_sets(recipe)}
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of what is trained on, by the recipe's key. Checkpoints store them."""
+        warm_up = self.warm_up.fingerprint if self.warm_up else hashlib.sha256().hexdigest()
+        return {f"{rows.reading.key}.path": rows.fingerprint for rows in self.training.values()} | {"sft.path": warm_up}
+
+
+def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:
+    return "dpo" if recipe.algorithm.name == "dpo" else "sft"
+
+
+def reward_pool(
+    recipe: Recipe, meanwhile: Callable[[], None] = lambda: None, code: CodeSnapshot | None = None
+) -> RewardPool:
+    return RewardPool(
+        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, meanwhile, code
+    )
+
+
+@dataclass
+class DataReader:
+    recipe: Recipe
+    policy: ModelFiles
+    pool: RewardPool
+    goes_on: bool = False  # past bad rows
+
+    def read(self) -> RunData:
+        recipe, data, modules = self.recipe, RunData(), dict[str, ModuleType]()
+        # Every workflow first, so that a mistake in one does not wait for a million rows.
+        workflows = {spec.key: workflow_of(spec, modules) for spec in generated_sets(recipe)}
+        for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
+            tasks, examples = (data.eval_tasks, data.eval_examples) if spec.is_held_out else (data.tasks, data.examples)
+            curriculum = None if spec.is_held_out else recipe.data.curriculum
+            reading = Reading(self._pinned(spec.data), spec.key, curriculum, self.goes_on)
+            if spec.key in workflows:
+                tasks[spec.name] = self._tasks(spec, workflows[spec.key], reading)
+            else:
+                examples[spec.name] = self._examples(supervised_objective(recipe), reading)
+        if recipe.sft.steps and (data.training or recipe.run.mode == "train"):
+            data.warm_up = self._examples(
+                "sft", Reading(self._pinned(warm_up_block(recipe)), "sft", None, self.goes_on)
+            )
+        return data
+
+    def _tasks(self, spec: SetSpec, workflow: Workflow, reading: Reading) -> TaskSet:
+        model, rollout, own = self.policy.architecture, self.recipe.rollout, spec.sampling
+        chat, rule = self.policy.chat.for_set(spec.data, spec.key), Rule(spec, self.pool)
+        parser = TaskParser(spec, chat, workflow.tools, workflow.instructions, rule.needs, model.vocab, model.context)
+        stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
+        sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)
+        rows = _counted(RowSet(parser, reading))
+        if (blank := parser.blank_answers).count:
+            warn(
+                f"{spec.key}: the reward takes the answer, and {blank.count:,} row(s) have none; first {blank.first[0]}"
+            )
+        return TaskSet(rows, parser, workflow, rule, sampling)
+
+    def _examples(self, objective: Literal["sft", "dpo"], reading: Reading) -> RowSet[Example]:
+        policy, config, key = self.policy, reading.config, reading.key
+        chat = policy.chat.for_set(config, key)
+        parser = ExampleParser(objective, chat, policy.usable_vocab, policy.architecture.context, config, key)
+        return _counted(RowSet(parser, reading))
+
+    def _pinned(self, block: DataConfig) -> DataConfig:
+        if not is_on_the_hub(block):
+            return block
+        repository = Repository(str(block.path), block.revision, is_data_set=True)
+        return replace(block, revision=repository.pinned(self.recipe.run.commits))
+
+
+def warm_up_block(recipe: Recipe) -> DataConfig:
+    sft, data = recipe.sft, recipe.data
+    elsewhere = {field.name: None for field in fields(Location)} | {"path": sft.path}
+    changes: dict[str, Any] = elsewhere if sft.path not in (None, data.path) else {}
+    changes |= {
+        "revision": sft.revision or changes.get("revision", data.revision),
+        "table": sft.table or changes.get("table", data.table),
+        "prompt_key": sft.prompt_key or data.prompt_key,
+        "response_key": sft.response_key or data.response_key,
+    }
+    return replace(data, max_prompt_tokens=None, **changes)
+
+
+def _counted(rows: RowSet[Item]) -> RowSet[Item]:
+    if rows.overlong.count and rows.reading.config.drop_overlong:
+        warn(
+            f"{rows.reading.key}: {rows.overlong.count:,} over-long row(s) are left out; first {rows.overlong.first[0]}"
+        )
+    if rows.dropped_duplicates:
+        say(f"{rows.reading.key}: {rows.dropped_duplicates:,} duplicate row(s) are left out")
+    return rows
+
+
+_ANSWERS_LOOKED_AT = 256
+
+
+def warn_of_data(data: RunData) -> None:
+    for rows in [*data.trained_on, *data.held_out.values()]:
+        _warn_of_repeats(rows)
+    for held_out in data.held_out.values():
+        for trained in data.trained_on:
+            _warn_of_overlap(held_out, trained)
+    for own in data.task_sets:
+        _warn_of_text(own)
+
+
+def _warn_of_repeats(rows: RowSet[Any]) -> None:
+    key = rows.reading.key
+    if repeats := len(rows) - len(np.unique(rows.identities)):
+        is_held_out = key.startswith("eval.")
+        block = "data" if key == "sft" else key
+        advice = (
+            "intervals and pass@k count them as one problem" if is_held_out else f"{block}.deduplicate=true drops them"
+        )
+        warn(f"{key}: {repeats:,} row(s) repeat an earlier row's prompt and answer; {advice}")
+
+
+def _warn_of_overlap(held_out: RowSet[Any], trained: RowSet[Any]) -> None:
+    (shared,) = np.nonzero(np.isin(np.array(held_out.questions), np.array(trained.questions)))
+    if len(shared):
+        first = held_out.items[int(shared[0])]
+        where = first.where if isinstance(first, Task) else f"its usable row {shared[0] + 1}"
+        warn(f"{held_out.reading.key}: {len(shared):,} prompt(s) are also in {trained.reading.key}, first {where}")
+
+
+def _warn_of_text(own: TaskSet) -> None:
+    """Such an answer passes when it is replayed word for word, but a reply with only its number does not."""
+    if any(part.name in ("math", "accuracy") for part in own.spec.reward):
+        tasks = (own.rows.items[row] for row in range(0, len(own.rows), len(own.rows) // _ANSWERS_LOOKED_AT + 1))
+        texts = [task for task in tasks if re.search(r"[^\W\d] \d", task.reference) and is_text(task.reference)]
+        if texts:
+            first = f"{texts[0].where}: {texts[0].answer!r:.200}"
+            warn(f"{own.spec.key}: {len(texts)} answer(s) with a number in them are compared as text, first {first}")

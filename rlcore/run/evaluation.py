@@ -1,0 +1,113 @@
+"""Evaluation on held-out sets, in a run and by `rlcore eval`. Every row is played exactly once per pass."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+from rlcore.core.batch import mean_metrics
+from rlcore.core.trajectory import Group, Sample
+from rlcore.data.examples import Example
+from rlcore.data.row_set import RowSet
+from rlcore.data.tasks import Task
+from rlcore.monitor.console import warn
+from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
+from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
+from rlcore.rewards.forms import FORMS
+from rlcore.rollout.episodes import Assignment
+from rlcore.rollout.failures import RewardBroken
+from rlcore.rollout.rollouts import Rollouts
+from rlcore.rollout.task_set import TaskSet
+from rlcore.run.batches import Models, supervised_batch
+
+
+class Row(NamedTuple):
+    task: Task
+    problem: Hashable  # the same for rows that repeat one
+    group: Group
+
+
+@dataclass(frozen=True)
+class SetResult:
+    metrics: Metrics
+    by_source: dict[str, Metrics] = field(default_factory=dict)  # empty if there is only one
+    rows: Sequence[Row] = ()
+
+    @property
+    def flat(self) -> Metrics:
+        sources = {
+            f"source/{source}/{name}": value for source, own in self.by_source.items() for name, value in own.items()
+        }
+        return self.metrics | sources
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    sets: dict[str, Callable[[], SetResult]]
+    every: int
+
+    def is_due(self, step: int) -> bool:
+        return self.every > 0 and step % self.every == 0
+
+    def run(self, step: int) -> Metrics:
+        metrics: Metrics = {}
+        clock = Stopwatch()
+        for name, evaluate in self.sets.items():
+            with clock("eval"):
+                try:
+                    own = evaluate().flat
+                except RewardBroken as error:
+                    if step == 0:  # no training is lost yet
+                        raise
+                    warn(f"the evaluation of {name} is skipped: {error}")
+                    own = {"reward_failures": error.failures, "incomplete": 1}
+            metrics |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
+        return metrics | clock.metrics
+
+
+def sampled_reward(rollouts: Rollouts, own: TaskSet) -> SetResult:
+    tasks = list(own.rows.items)
+    watch = rollouts.new_watch(len(tasks) * own.spec.sampling.samples)
+    groups = rollouts.run([Assignment(draw, own, task) for draw, task in enumerate(tasks)], watch, Stopwatch())
+    problems = zip(own.rows.identities, (group.variant for group in groups), strict=True)
+    rows, by_source = list(map(Row, tasks, problems, groups)), defaultdict(list)
+    for row in rows:
+        by_source[row.task.source].append(row)
+    settings = own.reply_format, rollouts.recipe.reward.pass_score
+    sources = {source: summary(part, *settings) for source, part in sorted(by_source.items()) if len(by_source) > 1}
+    return SetResult(summary(rows, *settings), sources, rows)
+
+
+def held_out_loss(models: Models, objective: Literal["sft", "dpo"], examples: RowSet[Example]) -> SetResult:
+    groups = [group for example in examples.items for group in example]
+    batch = supervised_batch(groups, models, pairs=objective == "dpo")
+    return SetResult(mean_metrics(models["policy"].compute_loss(batch, objective)))
+
+
+def summary(rows: Sequence[Row], reply_format: str | None, pass_score: float) -> Metrics:
+    """A sample with the floor is in every figure. One that is left out is in none of the reward's."""
+    samples = [sample for row in rows for sample in row.group.samples]
+    metrics = sample_metrics([row.group for row in rows]) | {
+        "rows": len(rows),
+        "problems": len({row.problem for row in rows}),
+        "incomplete": int(not all(sample.score for sample in samples)),
+    }
+    if reply_format and "format_accuracy" not in metrics:
+        metrics["format_accuracy"] = fmean(FORMS[reply_format].holds(sample.last_turn) for sample in samples)
+    scored: dict[Hashable, list[Sample]] = defaultdict(list)
+    for row in rows:
+        for sample in (sample for sample in row.group.samples if sample.score):
+            scored[row.problem].append(sample)
+    if not scored:
+        return metrics
+    scores = [[sample.score for sample in own if sample.score] for own in scored.values()]
+    metrics["reward_low"], metrics["reward_high"] = mean_interval([[each.reward for each in own] for own in scores])
+    accuracies = [[each.parts["accuracy"] for each in own if "accuracy" in each.parts] for own in scores]
+    if any(accuracies):
+        metrics["accuracy_low"], metrics["accuracy_high"] = share_interval(list(filter(None, accuracies)))
+    passed = [[float(sample.passes(pass_score)) for sample in own] for own in scored.values()]
+    fewest = min(Counter(row.problem for row in rows for _ in row.group.samples).values())
+    return metrics | {
+        f"pass@{k}": pass_at(k, passed) for k in sorted({fewest, *(2**power for power in range(fewest.bit_length()))})
+    }

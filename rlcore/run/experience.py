@@ -1,0 +1,87 @@
+"""A recipe's experience store and replay queue, checked against its models before any weights load."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping
+
+from rlcore.buffer.priorities import Priority
+from rlcore.buffer.replay import ReplayQueue
+from rlcore.buffer.store import Fit, Store
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError
+from rlcore.core.roles import Role
+from rlcore.monitor.console import warn
+from rlcore.run.model_files import ModelFiles
+
+
+def open_store(
+    recipe: Recipe, models: Mapping[Role, ModelFiles], meanwhile: Callable[[], None] = lambda: None
+) -> Store | None:
+    """Writes nothing."""
+    if not recipe.buffer.store:
+        return None
+    policy = models["policy"]
+    tokenizer = hashlib.sha256(json.dumps(sorted(policy.chat.vocabulary.items())).encode()).hexdigest()[:16]
+    context = min(model.architecture.context for role, model in models.items() if role != "reward")
+    fit = Fit(policy.path, tokenizer, recipe.rollout.temperature, policy.usable_vocab, context)
+    store = Store(recipe.buffer, fit, meanwhile)
+    if recipe.run.mode == "train":
+        _check_has_groups(recipe, store)
+    return store
+
+
+def stored_steps(recipe: Recipe, store: Store) -> int:
+    """Those that read all of the store's groups. Until the first are back from their cooldown, a batch is all new."""
+    groups, first = store.count(), max(recipe.train.prompts_per_step, recipe.new_per_step)
+    at_first = min(math.ceil(groups / first), 1 + (recipe.buffer.reuse_cooldown or 0))
+    return at_first + math.ceil(max(0, groups - at_first * first) / recipe.new_per_step)
+
+
+def check_store_suffices(recipe: Recipe, store: Store) -> None:
+    """Before a run's first step."""
+    if recipe.checkpoint.start_from:
+        return
+    buffer, steps, count = recipe.buffer, stored_steps(recipe, store), store.count()
+    newest = store.read(count - 1, 1)[0].version if count else 0
+    age = recipe.sft.steps + (recipe.train.steps or 0) - 1 - newest
+    if buffer.max_age and age > buffer.max_age and not (newest and buffer.wait_seconds):
+        raise UserError(
+            f"buffer.max_age={buffer.max_age} would leave the last steps nothing: explorers do not follow the "
+            f"trainer, so by then the store's newest group is {age} steps old; raise it, or lower train.steps"
+        )
+    if not buffer.wait_seconds and not buffer.priority and steps < (recipe.train.steps or 0):
+        raise UserError(
+            f"buffer.store={store.name} holds {count:,} group(s), enough for {steps} of train.steps="
+            f"{recipe.train.steps}; lower that, explore more, or set buffer.wait_seconds to wait for explorers"
+        )
+
+
+def replay_queue(recipe: Recipe) -> ReplayQueue | None:
+    buffer = recipe.buffer
+    if not buffer.priority or not recipe.trains:
+        return None
+    first_use = buffer.max_age if recipe.run.mode == "train" else recipe.rollout.max_staleness
+    # By default, all that the age limits let it hold; a store's groups may have none.
+    steps = 1 + max(buffer.max_age or 0, recipe.rollout.max_staleness)
+    capacity = buffer.capacity or steps * max(recipe.train.prompts_per_step, recipe.new_per_step)
+    return ReplayQueue(Priority(buffer), capacity, buffer.reuse_cooldown, first_use, buffer.max_age)
+
+
+def _check_has_groups(recipe: Recipe, store: Store) -> None:
+    if store.count():
+        size, wanted = len(store.read(0, 1)[0].samples), recipe.algorithm.group_size
+        if size == 1 < wanted:
+            raise UserError(
+                f"buffer.store={store.name} has one sample of each prompt, and algorithm.group_size={wanted} "
+                "compares several; train with the algorithm that it was explored for"
+            )
+        if size != wanted:
+            warn(f"the store's groups have {size} samples, so algorithm.group_size={wanted} has no effect")
+    elif not recipe.buffer.wait_seconds:
+        raise UserError(
+            f"buffer.store={store.name} {'holds no groups' if store.id else 'does not exist, or is empty'}; "
+            "fill it with run.mode=explore, or set buffer.wait_seconds to wait for explorers"
+        )
+    elif not recipe.train.steps:
+        raise UserError(f"train.steps is required: buffer.store={store.name} has no groups yet to tell the length")

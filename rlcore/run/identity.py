@@ -1,0 +1,70 @@
+"""What makes a run one experiment, beyond its recipe's text: its code, its models' configs and its held-out sets."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from rlcore.config.schema import Recipe
+from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets
+from rlcore.core.code_snapshot import CodeSnapshot
+from rlcore.core.roles import Role
+from rlcore.core.user_code import OBJECT, Pickled
+from rlcore.run.data import RunData
+from rlcore.run.model_files import ModelFiles
+
+CONFIG = ".config"  # after a model's block, the key of its config.json among the fingerprints
+# transformers rewrites these whenever it saves a model.
+_INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
+
+
+def users_functions(recipe: Recipe) -> dict[str, str]:
+    """Those that shape training, by their key."""
+    algorithm = recipe.algorithm
+    named = {"algorithm.loss": algorithm.loss, "algorithm.advantage": algorithm.advantage}
+    named["buffer.priority"] = recipe.buffer.priority
+    named |= dict(pair for spec in generated_sets(recipe) if not spec.is_held_out for pair in _functions_of(spec))
+    return {key: reference for key, reference in named.items() if reference and ":" in reference}
+
+
+def snapshot_code(recipe: Recipe) -> CodeSnapshot:
+    """Call it before anything imports the user's files."""
+    references = [*users_functions(recipe).values(), *recipe.model.families.values()]
+    references += [reference for spec in generated_sets(recipe) for _, reference in _functions_of(spec)]
+    code = CodeSnapshot.of(sorted({reference.rpartition(":")[0] for reference in references} - {OBJECT, ""}))
+    code.use()
+    return code
+
+
+def fingerprints(
+    recipe: Recipe, code: CodeSnapshot, models: Mapping[Role, ModelFiles], data: RunData
+) -> dict[str, str]:
+    """By the recipe's key. Checkpoints store them, so what goes into one must stay the same in later releases."""
+    found = {key: _of_function(reference, code) for key, reference in users_functions(recipe).items()}
+    for model in models.values():
+        config = {name: value for name, value in model.config.items() if name not in _INCIDENTAL}
+        found[model.key.removesuffix(".path") + CONFIG] = _digest(config)
+    for spec in evaluation_sets(recipe):
+        if (recipe.checkpoint.best or "").startswith(f"eval/{spec.name}/"):  # its scores are compared across a resume
+            scoring = [[_of_function(part.name, code), part.args, part.weight] for part in spec.reward]
+            workflow = [_of_function(spec.workflow.name, code), spec.workflow.args]
+            sampling = [asdict(spec.sampling)[name] for name in ("temperature", "top_k", "top_p", "max_new_tokens")]
+            found[f"{spec.key}.path"] = _digest([data.held_out[spec.name].fingerprint, scoring, workflow, sampling])
+    return found
+
+
+def _functions_of(spec: SetSpec) -> Iterator[tuple[str, str]]:
+    named = [(f"{part.key}.name", part.name) for part in spec.reward]
+    return (pair for pair in [*named, (f"{spec.workflow_key}.name", spec.workflow.name)] if ":" in pair[1])
+
+
+def _of_function(reference: str, code: CodeSnapshot) -> str:
+    module, _, name = reference.rpartition(":")
+    if isinstance(reference, Pickled):
+        return _digest([name, reference.source])
+    return _digest([name, code.fingerprint(module) if module in code.by_module else None])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

@@ -1,0 +1,161 @@
+"""Reading a run's metrics and samples, which may be written at this moment or have been torn by a kill.
+
+A run's metrics and samples, in which every step appears once however often the run is resumed.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlcore.core.errors import UserError
+from rlcore.core.files import replace_text, sync, writing
+from rlcore.core.trajectory import Group, Sample
+from rlcore.monitor.console import warn
+from rlcore.monitor.diagnosis.watch import Watch
+from rlcore.monitor.loggers.fan_out import Loggers
+from rlcore.monitor.metrics import Metrics, for_json
+
+METRICS_FILE = "metrics.jsonl"
+_SAMPLE_TYPES = {"group": int, "prompt": str, "response": str, "finish_reason": str, "reward": float | int | None}
+
+
+@dataclass(frozen=True)
+class Lines:
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    damage: str | None = None  # says which were left out
+
+
+def read_metrics(run: Path) -> Lines:
+    def is_valid(row: dict[str, Any]) -> bool:
+        return type(row.get("step")) is int and all(isinstance(value, float | int | None) for value in row.values())
+
+    return _read(run / METRICS_FILE, is_valid)
+
+
+def samples_file(run: Path, step: int) -> Path:
+    return run / "samples" / f"step_{step}.jsonl"
+
+
+def sampled_steps(run: Path) -> list[int]:
+    names = (file.stem.removeprefix("step_") for file in (run / "samples").glob("step_*.jsonl"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def read_samples(run: Path, step: int) -> Lines:
+    def is_valid(row: dict[str, Any]) -> bool:
+        return all(name in row and isinstance(row[name], kind) for name, kind in _SAMPLE_TYPES.items())
+
+    return _read(samples_file(run, step), is_valid)
+
+
+def _read(file: Path, is_valid: Callable[[dict[str, Any]], bool]) -> Lines:
+    try:
+        lines = file.read_bytes().splitlines()
+    except FileNotFoundError:
+        return Lines()
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}") from None
+    rows, bad = [], []
+    for number, line in enumerate(lines, start=1):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            row = None
+        if isinstance(row, dict) and is_valid(row):
+            rows.append(row)
+        elif line.strip():
+            bad.append(number)
+    if not bad:
+        return Lines(rows)
+    if bad == [len(lines)] and not lines[-1].rstrip().endswith(b"}"):
+        return Lines(rows, f"the last line of {file} is half-written, and is left out")
+    return Lines(rows, f"{len(bad)} line(s) of {file} are damaged, and are left out; the first is line {bad[0]}")
+
+
+MAX_SAVED_SAMPLES = 256
+
+
+class RunLog:
+    def __init__(self, run: Path, resumed_at: int, loggers: Loggers, watch: Watch) -> None:
+        """Removes what follows that step. At step 0, a run has nothing to keep."""
+        self._run, self._file, last_kept = run, run / METRICS_FILE, resumed_at or -1
+        self._loggers, self._watch = loggers, watch
+        self.evaluations: dict[int, dict[str, float | None]] = {}  # by step
+        self.last_step = -1
+        if self._file.exists():
+            self._rewrite(kept := [row for row in read_metrics(run).rows if row["step"] <= last_kept])
+            for row in kept:  # they have had their warnings
+                watch.add(row["step"], row)
+        for step in sampled_steps(run):
+            if step > last_kept:
+                samples_file(run, step).unlink()
+
+    def write_metrics(self, step: int, metrics: Metrics) -> None:
+        """A second call for the last step adds to its row."""
+        row = for_json(metrics)
+        if step == self.last_step:
+            *earlier, last = read_metrics(self._run).rows
+            self._rewrite([*earlier, last | row])
+        else:
+            with writing(self._file), self._file.open("a") as file:
+                file.write(json.dumps({"step": step, **row}) + "\n")
+            self._note({"step": step, **row})
+        self._loggers.log(step, metrics)
+        for finding in self._watch.add(step, row):
+            warn("\n  ".join([finding.heading, *finding.details]))
+
+    def write_samples(self, step: int, groups: Sequence[Group]) -> None:
+        """The first groups of a step are a fair selection, since the prompts come shuffled."""
+        rows = [
+            sample_record(group, sample) | _versions(sample, step - 1)
+            for group in groups[: max(1, MAX_SAVED_SAMPLES // len(groups[0].samples))]
+            for sample in group.samples[:MAX_SAVED_SAMPLES]
+        ]
+        with writing(file := samples_file(self._run, step)):
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(_lines(rows))
+        self._loggers.log_samples(step, rows)
+
+    def make_durable(self) -> None:
+        """A checkpoint must not outlive the metrics of its steps."""
+        if self._file.exists():
+            sync(self._file)
+        self._loggers.catch_up()
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        with writing(self._file):
+            replace_text(self._file, _lines(rows))
+        for row in rows:
+            self._note(row)
+
+    def _note(self, row: dict[str, Any]) -> None:
+        self.last_step = row["step"]
+        if evaluation := {name: value for name, value in row.items() if name.startswith("eval/")}:
+            self.evaluations[row["step"]] = evaluation
+
+
+def sample_record(group: Group, sample: Sample) -> dict[str, Any]:
+    mask = sample.trajectory.mask
+    return {
+        "group": group.draw,
+        "prompt": group.prompt,
+        "response": sample.response,
+        "prompt_ids": group.prompt_ids.tolist(),
+        "response_ids": sample.trajectory.ids.tolist(),
+        "finish_reason": sample.trajectory.finish_reason,
+        "reward": sample.score.reward if sample.score else None,
+        **({"failure": sample.failure} if sample.failure else {}),
+        **({} if group.task_set == "data" else {"set": group.task_set}),
+        **({} if mask.all() else {"response_mask": mask.astype(int).tolist()}),
+    }
+
+
+def _versions(sample: Sample, usual: int) -> dict[str, list[int]]:
+    versions = sample.trajectory.versions
+    return {"response_versions": versions.tolist()} if ((versions >= 0) & (versions != usual)).any() else {}
+
+
+def _lines(rows: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)

@@ -1,0 +1,149 @@
+"""Reading and checking the configs and tokenizers of a run's models. Their weights are fetched last."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rlcore.chat.format import ChatFormat
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError, blamed_on
+from rlcore.core.files import expanded, read_json
+from rlcore.core.roles import Role
+from rlcore.families.architecture import Architecture
+from rlcore.families.lora import Lora, lora_for
+from rlcore.families.overrides import overridden
+from rlcore.families.registry import read_architecture
+from rlcore.families.scalar import is_classifier, read_scalar_architecture
+from rlcore.formats import checkpoint, hf_folder
+from rlcore.formats.hub import Repository
+from rlcore.formats.peft_adapter import base_of, with_peft_adapter
+from rlcore.formats.pretrained import Pretrained, open_weights
+from rlcore.monitor.console import warn
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    key: str  # in the recipe
+    path: str
+    commit: str | None  # if the path is a name on the Hub
+    config: dict[str, Any]
+    architecture: Architecture
+    chat: ChatFormat
+    lora: Lora | None
+    adapter: Path | None = None  # a PEFT adapter that the recipe names; `path` is then its base
+
+    @property
+    def usable_vocab(self) -> int:
+        return min(self.architecture.vocab, self.chat.vocab_size)
+
+    def with_weights(self) -> Pretrained:
+        model, chat = self.architecture, self.chat
+        with blamed_on(self.key):
+            folder = hf_folder.fetch(self.path, self.commit, weights=True)
+            weights = open_weights(folder, model)
+            if self.adapter:
+                weights = with_peft_adapter(weights, Repository(self.path, self.commit), self.adapter, model)
+        return Pretrained(
+            folder, self.config, model, weights, self.usable_vocab, chat.stop_ids, chat.template, self.lora
+        )
+
+
+def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]:
+    models: dict[Role, ModelFiles] = {role: _read(recipe, role) for role in roles if role != "reference"}
+    if "critic" in models:
+        _check_same_tokens(models["critic"], models["policy"])
+    for key, path in {model.key: model.path for model in models.values()}.items():
+        if _is_checkpoint(path):
+            with blamed_on(key):
+                checkpoint.open_checkpoint(Path(path))
+    return {role: models.get(role, models["policy"]) for role in roles}
+
+
+def keep_starting_checkpoints(models: dict[Role, ModelFiles]) -> None:
+    """Each resume needs the starting models. If one is another run's checkpoint, that run must not delete it."""
+    for model in models.values():
+        folder = Path(model.path).resolve()
+        if _is_checkpoint(model.path) and folder.parent.name == checkpoint.FOLDER:
+            try:
+                (folder / checkpoint.KEEP_FILE).touch()
+            except OSError as error:
+                warn(
+                    f"{model.key}={model.path} cannot be marked as in use ({error.strerror}), so its run may delete it"
+                )
+
+
+def read_config(folder: Path, overrides: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """A model's config, and its name in messages."""
+    file = folder / "config.json"
+    return overridden(read_json(file), overrides), f"{file}{' with model.config_overrides' * bool(overrides)}"
+
+
+def read_architectures(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, Architecture]:
+    """Fetches nothing but config.json."""
+    architectures = {}
+    for role in roles:
+        key, place = place_of(recipe, role)
+        with blamed_on(key):
+            folder = hf_folder.fetch_config(place.name, place.pinned(recipe.run.commits))
+            _, architectures[role] = _described(recipe, role, folder)
+    return architectures
+
+
+def place_of(recipe: Recipe, role: Role) -> tuple[str, Repository]:
+    """The key of a model's path, and where its config, tokenizer and weights are. For an adapter, that is its base."""
+    key, named = _named(recipe, role)
+    with blamed_on(key):
+        return key, base_of(named.name) or named
+
+
+def _named(recipe: Recipe, role: Role) -> tuple[str, Repository]:
+    if (side := recipe.side_models.get(role)) and side.config.path:
+        return f"{side.key}.path", Repository(side.config.path, side.config.revision)
+    return "model.path", Repository(recipe.model.path, recipe.model.revision)
+
+
+def _described(recipe: Recipe, role: Role, folder: Path) -> tuple[dict[str, Any], Architecture]:
+    model, path = recipe.model, _named(recipe, role)[1].name
+    config, where = read_config(folder, model.config_overrides if path == model.path else {})
+    if role == "reward" and not is_classifier(config):
+        raise UserError(f"{path} is not a sequence classifier, so it has no head that gives a score")
+    return config, (read_scalar_architecture if role in recipe.side_models else read_architecture)(config, where, model)
+
+
+def _read(recipe: Recipe, role: Role) -> ModelFiles:
+    model, (key, place) = recipe.model, place_of(recipe, role)
+    with blamed_on(key):
+        folder = hf_folder.fetch(
+            place.name, place.pinned(recipe.run.commits), weights=False, code=model.trust_remote_code
+        )
+        config, architecture = _described(recipe, role, folder)
+        template = None if role == "reward" else model.chat_template
+        read_chat = partial(ChatFormat, config=config, trust_remote_code=model.trust_remote_code, date=recipe.run.date)
+        chat, named = read_chat(folder, template=template), _named(recipe, role)[1]
+        adapter = None if named == place else expanded(named.name)
+        if adapter and (adapter / "tokenizer_config.json").is_file():  # trainers save theirs beside it
+            if (own := read_chat(adapter, template=template)).vocabulary != chat.vocabulary:
+                raise UserError(f"{adapter} has other tokens than its base, {place.name}; merge it with PEFT first")
+            if own.has_template and own.template_text != chat.template_text:
+                chat = read_chat(folder, template=own.template_text)
+    lora = lora_for(model.lora, architecture) if role == "policy" else None
+    commit = folder.name if hf_folder.is_hub_name(place.name) else None
+    return ModelFiles(key, place.name, commit, config, architecture, chat, lora, adapter)
+
+
+def _is_checkpoint(path: str) -> bool:
+    return Path(path, checkpoint.MANIFEST_FILE).is_file()
+
+
+def _check_same_tokens(critic: ModelFiles, policy: ModelFiles) -> None:
+    """The critic reads the policy's token ids. It may have more tokens, as a classifier's padding often is."""
+    for token, number in sorted(policy.chat.vocabulary.items(), key=lambda entry: entry[1]):
+        theirs = critic.chat.vocabulary.get(token)
+        if number < policy.usable_vocab and (theirs != number or number >= critic.architecture.vocab):
+            there = f"is {theirs}" if theirs not in (None, number) else "does not exist"
+            raise UserError(
+                f"critic.path={critic.path} has another tokenizer than the policy, whose ids it must read: "
+                f"{token!r} is token {number} of the policy, and {there} in the critic; use a model with the same one"
+            )

@@ -1,0 +1,195 @@
+"""Choosing the checkpoint that a run starts from, and refusing one that belongs to another experiment."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlcore.checkpoints.contents import CheckpointContents
+from rlcore.config.changes import FIXED, guarded_changes
+from rlcore.config.keys import as_typed
+from rlcore.config.load import load_recipe
+from rlcore.config.schema import Recipe
+from rlcore.config.schema.running import CheckpointConfig
+from rlcore.core.errors import UserError, blamed_on
+from rlcore.core.files import expanded, read_json, replace_text, writing
+from rlcore.formats import hf_folder, peft_adapter
+from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
+from rlcore.formats.hf_weights import open_hf_weights, read_headers
+from rlcore.monitor.console import say, warn
+from rlcore.run.folder import MARKER_FILE, RunFolder
+from rlcore.run.identity import CONFIG, users_functions
+
+_CONTENTS = {"data": "rows or tokens", "sft": "rows or tokens", "buffer": "groups", "eval": "rows, tokens or scores"}
+_MODELS = ("model.path", "model.revision", "model.config_overrides", "critic.path", "critic.revision")
+_IF_MEANT = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
+
+
+def is_of_a_run(path: str) -> bool:
+    """It is a run's folder, or one of its checkpoints."""
+    return any((expanded(path) / name).is_file() for name in (MARKER_FILE, MANIFEST_FILE))
+
+
+def chosen_checkpoint(folder: Path) -> Checkpoint:
+    """That checkpoint, or a run folder's newest. Nothing is changed there: the run may be live."""
+    if not (folder / MARKER_FILE).is_file():
+        if not (folder / MANIFEST_FILE).is_file():
+            raise UserError(f"{folder} is neither a run's folder nor one of its checkpoints")
+        checkpoint: Checkpoint | None = open_checkpoint(folder)
+    else:
+        checkpoint = newest_intact(folder, lambda each, fault: warn(f"{each} is damaged and passed over: {fault}"))
+    if checkpoint is None:
+        raise UserError(f"{folder} has no checkpoint")
+    if not checkpoint.roles:
+        raise UserError(f"{folder} is of run.mode=explore, so it holds no model")
+    return checkpoint
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None  # None starts from the models
+    is_own: bool  # the checkpoint is of this run, whose metrics lead up to it
+    changes: list[str]  # that the user has allowed
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+
+def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
+    """None if the run is finished."""
+    recipe = contents.setup.recipe
+    checkpoint, chosen = newest_intact(folder.path, _set_aside), recipe.checkpoint.start_from
+    last, finished_at = recipe.sft.steps + (recipe.train.steps or 0), folder.finished_at
+    before, changes = None, list[str]()
+    if checkpoint or (folder.has_results and folder.recipe.exists()):
+        before = _saved_recipe(checkpoint.folder / RECIPE_FILE if checkpoint else folder.recipe)
+        if chosen and chosen != before.checkpoint.start_from:
+            raise UserError(f"checkpoint.start_from begins a new run, and {folder.path} holds one; set another run.dir")
+        if before.run.mode != recipe.run.mode:
+            raise UserError(f"{folder.path} holds a run of run.mode={before.run.mode}; set another run.dir")
+        changes = _checked_changes(before, contents, checkpoint, folder.path)
+    lacks_its_last_checkpoint = checkpoint and checkpoint.step < last and recipe.checkpoint.enabled
+    if finished_at == last and recipe.trains:
+        _check_final(folder, contents, can_be_mended=checkpoint is not None)
+    if finished_at == last and (folder.final.exists() or not recipe.trains) and not lacks_its_last_checkpoint:
+        if changes:
+            raise UserError(f"{folder.path} is finished, so the changes would have no effect; raise train.steps")
+        return None
+    if finished_at and not checkpoint:
+        raise UserError(f"{folder.path} has finished at step {finished_at}, and has no checkpoint to go on from")
+    if before and checkpoint:
+        _check_what_stays(before.checkpoint, recipe, folder.path)
+    is_own = checkpoint is not None
+    if chosen and not checkpoint:
+        with blamed_on("checkpoint.start_from"):
+            checkpoint = chosen_checkpoint(Path(chosen))
+        origin = _saved_recipe(checkpoint.folder / RECIPE_FILE)
+        _checked_changes(origin, contents, checkpoint, checkpoint.folder, is_branch=True)
+    if checkpoint and (reached := max(checkpoint.step, finished_at or 0)) > last:
+        where, steps = folder.path if is_own else checkpoint.folder, reached - recipe.sft.steps
+        raise UserError(f"{where} is past train.steps={recipe.train.steps}; set it to {steps} or more")
+    if checkpoint and checkpoint.step < (finished_at or 0):
+        warn(f"no checkpoint has step {finished_at}, so the steps after {checkpoint.step} and final/ are made anew")
+    if before and before.train.steps != recipe.train.steps and _decays(recipe):
+        warn(f"the learning rate now decays over train.steps={recipe.train.steps}, so it jumps to that curve")
+    return Start(checkpoint, is_own, changes)
+
+
+def record_start(folder: RunFolder, start: Start, recipe_yaml: str) -> None:
+    """The first change to a run's folder, once nothing can refuse the start any more."""
+    folder.mark(finished_at=None)
+    with writing(folder.recipe):
+        earlier = folder.path / f"recipe_until_step_{start.step}.yaml"
+        if start.changes and start.checkpoint:
+            replace_text(earlier, (start.checkpoint.folder / RECIPE_FILE).read_text(encoding="utf-8"))
+        replace_text(folder.recipe, recipe_yaml)
+
+
+def _check_final(folder: RunFolder, contents: CheckpointContents, *, can_be_mended: bool) -> None:
+    """Sets a damaged final/ aside, so that it is written again. Users edit its small files, and that is no damage."""
+    final, source = folder.final, contents.setup.source
+    if not final.exists():
+        return
+    try:
+        open_hf_weights(final, source.architecture)
+        if source.lora:
+            read_headers(final / "adapter" / peft_adapter.WEIGHTS_FILE)
+        for name in ["config.json", *(name for name in hf_folder.TOKENIZER_FILES if name.endswith(".json"))]:
+            if (source.folder / name).exists() and name not in hf_folder.TEMPLATE_FILES:
+                read_json(final / name)
+    except UserError as fault:
+        if not can_be_mended:
+            raise UserError(f"{final} is damaged, and the run has no checkpoint to write it from: {fault}") from None
+        _set_aside(final, str(fault), "it is written again")
+
+
+def _check_what_stays(before: CheckpointConfig, recipe: Recipe, run: Path) -> None:
+    """One forgotten override must not cost the checkpoints that the run has kept."""
+    now, lines = recipe.checkpoint, []
+    if (now.keep or math.inf) < (before.keep or math.inf):
+        lines.append(f"checkpoint.keep: {as_typed(before.keep)} -> {now.keep}")
+    if before.best and (before.best, before.best_mode) != (now.best, now.best_mode):
+        lines.append(f"checkpoint.best: {before.best} ({before.best_mode}) -> {as_typed(now.best)} ({now.best_mode})")
+    if lines and not recipe.run.allow_changes:
+        raise UserError(_listed(f"this recipe would delete checkpoints that {run} has kept:", lines, _IF_MEANT))
+
+
+def _decays(recipe: Recipe) -> bool:
+    return {recipe.optim.schedule, recipe.critic.optim.schedule} != {"constant"}
+
+
+def _set_aside(damaged: Path, fault: str, remedy: str = "an earlier checkpoint is used") -> None:
+    aside = damaged.with_name(f"damaged-{damaged.name}-{secrets.token_hex(3)}")
+    with writing(aside):
+        damaged.rename(aside)
+    warn(f"{damaged} is damaged: {fault}. It is set aside as {aside}, and {remedy}")
+
+
+def _saved_recipe(file: Path) -> Recipe:
+    with blamed_on(str(file)):
+        return load_recipe(str(file))
+
+
+def _checked_changes(
+    before: Recipe, contents: CheckpointContents, checkpoint: Checkpoint | None, where: Path, *, is_branch: bool = False
+) -> list[str]:
+    """A branch is a new experiment, so it may change anything but the models, which its checkpoint builds on."""
+    recipe = contents.setup.recipe
+    changes = guarded_changes(before, recipe)
+    if checkpoint:
+        edits = []
+        for key in sorted(contents.fingerprints.keys() & checkpoint.fingerprints.keys()):  # a mere move is no change
+            place = (f"{key}:", f"{key.removesuffix('.path')}.revision:")
+            moved = "; ".join(line for line in changes if line.startswith(place))
+            changes = [line for line in changes if not line.startswith(place)]
+            if checkpoint.fingerprints[key] != contents.fingerprints[key]:
+                edits.append(_described(key, moved, recipe))
+        changes += edits
+        lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
+        if misfits := guarded_changes(before, recipe, FIXED) + lacking:
+            remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."
+            raise UserError(_listed(f"{checkpoint.folder} does not fit this recipe:", misfits, remedy))
+    is_meant = is_branch and not any(line.startswith(_MODELS) for line in changes)
+    if changes and not (recipe.run.allow_changes or is_meant):
+        raise UserError(
+            _listed(f"this recipe changes the model, the algorithm or the data of {where}:", changes, _IF_MEANT)
+        )
+    if changes and is_meant:
+        say(_listed(f"branch  from {where}, with these changes:", changes))
+    elif changes:
+        warn(_listed(f"{where} goes on with these changes:", changes))
+    return changes
+
+
+def _described(key: str, moved: str, recipe: Recipe) -> str:
+    """A fingerprint's change. `moved` is the change of its key, if there is one."""
+    if reference := users_functions(recipe).get(key):
+        return moved or f"{key}: {reference}, or a file that it imports, has been edited"
+    if key.endswith(CONFIG):
+        return f"{key.removesuffix(CONFIG)}.path: its config.json has other values"
+    return f"{moved or f'{key}: the same path'}, which gives other {_CONTENTS.get(key.partition('.')[0], 'weights')}"
+
+
+def _listed(heading: str, lines: list[str], *ending: str) -> str:
+    return "\n".join([heading, *(f"  {line}" for line in lines), *ending])

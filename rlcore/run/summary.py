@@ -1,0 +1,108 @@
+"""The sizes that a recipe and its data imply, and the lines that tell the user."""
+
+import math
+import shlex
+from collections.abc import Iterator
+
+from rlcore.algorithms.registry import Algorithm
+from rlcore.buffer.store import Store
+from rlcore.config.schema import Recipe
+from rlcore.core.errors import UserError
+from rlcore.core.files import read_json
+from rlcore.formats.checkpoint import by_step
+from rlcore.run.data import RunData
+from rlcore.run.experience import stored_steps
+from rlcore.run.folder import RunFolder
+
+
+def settle_length(recipe: Recipe, data: RunData, store: Store | None) -> None:
+    """From here on, `train.steps` alone says how long the run is."""
+    train = recipe.train
+    if store and recipe.run.mode == "train":  # the epochs were the explorers'
+        steps = train.steps or stored_steps(recipe, store)
+    else:
+        steps = train.steps or max(1, math.ceil(round((train.epochs or 1) * data.rows / _new_prompts(recipe), 9)))
+    train.steps, train.epochs = steps, None
+    check_length(recipe, steps)
+
+
+def check_length(recipe: Recipe, steps: int) -> None:
+    if late := [step for step in recipe.run.profile_steps if step > recipe.sft.steps + steps]:
+        raise UserError(f"run.profile_steps has {late[0]}, and the run ends at step {recipe.sft.steps + steps}")
+    if recipe.critic.warmup_steps >= steps and recipe.trains:
+        raise UserError(
+            f"critic.warmup_steps={recipe.critic.warmup_steps} would freeze the policy for all of train.steps={steps}"
+        )
+
+
+def method(recipe: Recipe, algorithm: Algorithm) -> str:
+    config, loss = recipe.algorithm, algorithm.policy_loss
+    if recipe.is_supervised:
+        return f"method  {config.name}"
+    if not recipe.trains:
+        return "method  explore: generate, score and store, with weights that do not change"
+    clips = f" at -{config.clip_low:g}/+{config.clip_high:g}" if loss.takes("clip_high") else ""
+    details = {
+        f"advantage {algorithm.estimator.name}" + ", whitened" * config.whiten: True,
+        f"loss {loss.name}{clips}, by {config.aggregation}": True,
+        f"KL {config.kl_coef:g} in the {config.kl_in}": config.kl_coef,
+        f"overlong penalty {config.overlong_penalty:g}": config.overlong_penalty,
+        "dynamic sampling": config.dynamic_sampling.enabled,
+    }
+    return f"method  {config.name}: {'; '.join(text for text, applies in details.items() if applies)}"
+
+
+def sizes(recipe: Recipe, data: RunData, store: Store | None) -> list[str]:
+    train, size, rows = recipe.train, recipe.algorithm.group_size, data.rows
+    prompts, steps = train.prompts_per_step, train.steps or 0
+    weights = data.weights(recipe)
+    mix = [
+        f"{weight / sum(weights.values()):.0%} {name} ({len(data.training[name]):,} rows)"
+        for name, weight in weights.items()
+    ]
+    batch = f"{prompts} rows" if recipe.is_supervised else f"{prompts} prompts x {size} samples = {prompts * size}"
+    epochs = f" x {train.update_epochs} epochs" if train.update_epochs > 1 else ""
+    warm_up = f"{recipe.sft.steps} steps of SFT, then " if recipe.sft.steps else ""
+    at_least = "at least " * (recipe.algorithm.dynamic_sampling.enabled or recipe.data.curriculum.name == "pass_rate")
+    tasks = f" = {at_least}{steps * _new_prompts(recipe) / rows:.3g} epochs of {rows} tasks" if rows else ""
+    return [
+        *[f"mix     {', '.join(mix)}"] * (len(mix) > 1),
+        f"batch   {batch} per step, in {train.minibatches} mini-batch(es){epochs}",
+        *_buffer(recipe, store),
+        f"length  {warm_up}{steps} steps{tasks}",
+    ]
+
+
+def _new_prompts(recipe: Recipe) -> int:
+    return recipe.new_per_step if recipe.trains else recipe.train.prompts_per_step
+
+
+def _buffer(recipe: Recipe, store: Store | None) -> Iterator[str]:
+    buffer, mode, staleness = recipe.buffer, recipe.run.mode, recipe.rollout.max_staleness
+    if staleness and mode == "both":
+        yield f"overlap generation runs up to {staleness} step(s) ahead of training"
+    if buffer.priority and recipe.trains:
+        reuse = f"a used one sits out {buffer.reuse_cooldown} step(s), up to the age of {buffer.max_age}"
+        details = (
+            f"{recipe.new_per_step} new group(s) per step; {'no reuse' if buffer.reuse_cooldown is None else reuse}"
+        )
+        yield f"replay  by {buffer.priority}: {details}"
+    if store:
+        yield f"store   {store.name}, which holds {store.count():,} group(s)"
+    if recipe.eval.sets and mode != "both":
+        yield f"eval    none with run.mode={mode}; `rlcore eval` does it"
+
+
+def outcome(recipe: Recipe, folder: RunFolder) -> str:
+    """A finished run's last lines."""
+    if not recipe.trains:
+        return f"The groups are in {recipe.buffer.store}"
+    lines, last = [], by_step(folder.path).get(folder.finished_at or 0)
+    if "bfloat16" in map(read_json(folder.final / "config.json").get, ("dtype", "torch_dtype")):
+        if last:
+            export = ["rlcore", "convert", "megatron-to-hf", str(last), f"{folder.final}-fp32", "--dtype", "float32"]
+            lines += [f"The fp32 master weights, which keep updates too small for bf16, are in {last}"]
+            lines += [f"To export them: {shlex.join(export)}"]
+        else:
+            lines += ["Without a checkpoint, the fp32 master weights are gone; only their bf16 rounding is kept."]
+    return "\n".join([*lines, f"The trained model is in {folder.final}"])

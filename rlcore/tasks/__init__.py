@@ -1,1 +1,0 @@
-"""Task sets, chat rendering and rewards."""

@@ -1,1 +1,0 @@
-"""Workflows, and the episodes in which they talk to the model."""

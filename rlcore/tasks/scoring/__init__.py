@@ -1,1 +1,0 @@
-"""Reward functions, and the processes that run them."""

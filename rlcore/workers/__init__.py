@@ -1,1 +1,0 @@
-"""What one rank hosts: the roles, wired together."""

@@ -1,0 +1,7 @@
+"""What a workflow of your own works with: `async def my_workflow(episode: Episode)`."""
+
+from rlcore.chat.call_syntax import ToolCall
+from rlcore.workflows.definition import workflow
+from rlcore.workflows.episode import Episode, LimitReached, Reply
+
+__all__ = ["Episode", "LimitReached", "Reply", "ToolCall", "workflow"]

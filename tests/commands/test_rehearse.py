@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+
+from rlcore.algorithms.checks import checked_algorithm
+from rlcore.commands.proofs.miniature import Miniature
+from rlcore.commands.proofs.rehearse import rehearse
+from rlcore.config.combinations import check_combinations
+from rlcore.config.compose import shipped_recipes
+from rlcore.config.load import load_recipe
+from rlcore.core.errors import UserError
+from rlcore.formats.random_model import copy_tokenizer
+from rlcore.run.model_files import read_models
+from tests.support.families import FIELDS
+from tests.support.runs import rlcore, write_jsonl
+from tools.shapes import SHAPES
+
+
+def without_weights(folder, shape, tokenizer):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape] | {"vocab_size": 128}))
+    copy_tokenizer(tokenizer, folder)
+    return f"model.path={folder}"
+
+
+def miniature(recipe, settings, folder):
+    recipe = load_recipe(str(recipe), settings)
+    small = Miniature(recipe, read_models(recipe, checked_algorithm(recipe).roles), folder).recipe
+    check_combinations(small)
+    models = read_models(small, checked_algorithm(small).roles)
+    assert all(model.with_weights().architecture.hidden == 128 for model in models.values())
+    return small, models
+
+
+@pytest.mark.parametrize("family", FIELDS)
+def test_the_tiny_model_is_of_the_same_kind(family_model, tiny_recipe, tmp_path, family):
+    settings = [f"model.path={family_model(family)}", "algorithm.name=ppo"]
+    real = read_models(load_recipe(str(tiny_recipe), settings), ["policy"])["policy"]
+    small = miniature(tiny_recipe, settings, tmp_path)[1]["policy"]
+    ours, theirs = small.architecture, real.architecture
+    assert set(ours.attention) == set(theirs.attention) and small.chat.vocabulary == real.chat.vocabulary
+    for name in ("tied", "vocab", "qk_norm", "qkv_bias", "output_norms", "activation", "names"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert (bool(ours.experts), bool(ours.dense_layers)) == (bool(theirs.experts), bool(theirs.dense_layers))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["moe", "gsm8k_grpo", "dapo_math", "reward_model", "dpo"],
+        pytest.param(shipped_recipes(), marks=pytest.mark.accept),
+    ],
+)
+def test_shipped_recipes_shrink_and_keep_their_kinds_of_parallelism(tiny_model, tiny_classifier, tmp_path, names):
+    model = without_weights(tmp_path / "real", "qwen3_30b_a3b", tiny_model)
+    for name in names:
+        settings = [model, "data.path=rows.jsonl", *[f"reward.model.path={tiny_classifier}"] * (name == "reward_model")]
+        real, (small, _) = load_recipe(name, settings), miniature(name, settings, tmp_path / "small")
+        shutil.rmtree(tmp_path / "small")
+        for degree in ("tp", "pp", "vpp", "ep", "dp"):
+            assert getattr(small.parallel, degree) == min(2, getattr(real.parallel, degree) or 2)
+        assert (small.rollout.placement, small.algorithm.name) == (real.rollout.placement, real.algorithm.name)
+
+
+def test_the_users_store_and_folder_are_not_written_to(tiny_recipe, tmp_path):
+    settings = [f"buffer.store=sqlite:///{tmp_path}/real.db", f"run.dir={tmp_path}/real"]
+    small, _ = miniature(tiny_recipe, settings, tmp_path / "small")
+    assert f"{tmp_path}/small/" in small.buffer.store and small.run.dir.startswith(f"{tmp_path}/small/")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("algorithm.name=ppo critic.placement=separate critic.parallel.tp=3", "critic.parallel.tp=3 does not divide"),
+        ("parallel.dp=4 rollout.replicas=3", "must equal that"),
+        ("algorithm.name=ppo critic.warmup_steps=9", "would freeze the policy"),
+        ("rollout.kv_cache_gib=1e-6", "cannot hold the longest prompt"),
+    ],
+)
+def test_what_the_miniature_would_hide_is_checked_first(tiny_recipe, settings, message):
+    with pytest.raises(UserError, match=message):
+        rehearse(load_recipe(str(tiny_recipe), settings.split()))
+
+
+def test_a_bug_that_only_right_replies_reach(tiny_recipe, tmp_path):
+    (tmp_path / "user.py").write_text(
+        "def reward(response, answer):\n    return response == str(answer) and 1 / answer"
+    )
+    with pytest.raises(UserError, match=r"(?s)1 trial.* of the reward have failed.*user.py.*ZeroDivisionError"):
+        rehearse(load_recipe(str(tiny_recipe), [f"reward.name={tmp_path}/user.py:reward"]))
+
+
+@pytest.mark.faults
+def test_a_bug_that_some_random_replies_reach(tiny_recipe, tmp_path):
+    (tmp_path / "user.py").write_text(
+        "def reward(response):\n    return 1 / (' know' in response or response.isdigit() or len(response) % 3)"
+    )
+    tolerant = "reward.max_failure_ratio=1"  # a real run would go on; a rehearsal must not
+    reward = f"reward.name={tmp_path}/user.py:reward"
+    result = rlcore("rehearse", tiny_recipe, reward, tolerant, "parallel.dp=1", "eval.sets={}", status=2)
+    assert "ZeroDivisionError" in result.stderr and "the rehearsal has failed" in result.stderr
+
+
+@pytest.mark.accept
+@pytest.mark.parametrize(
+    ("recipe", "shape", "kinds"), [("gpus_64", "qwen3_32b", ""), ("moe", "qwen3_30b_a3b", ", ep 2")]
+)
+def test_a_clusters_recipe(tiny_model, tmp_path, recipe, shape, kinds):
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [{"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in range(9)]
+    )
+    settings = [
+        without_weights(tmp_path / "real", shape, tiny_model),
+        f"data.path={rows}",
+        f"eval.sets.test.path={rows}",
+    ]
+    output = rlcore("rehearse", recipe, *settings, cwd=tmp_path).stdout
+    assert "resume  after step 1" in output and f"two steps of grpo, with tp 2, pp 2, dp 2{kinds}" in output
+    assert "It did not cover:\n  - the real weights" in output and not (tmp_path / "runs").exists()

@@ -1,0 +1,55 @@
+from unittest.mock import patch
+
+import pytest
+import torch.distributed as dist
+
+from rlcore.commands.proofs.verify import verify
+from rlcore.config.load import recipe_for_model
+from rlcore.core.errors import RunError
+from rlcore.engines.builtin.decoder import Decoder
+from rlcore.weights.loader import load_pretrained
+from tests.support.runs import as_under_torchrun, rlcore
+
+
+@pytest.mark.parametrize("layout", ["launcher=torchrun", pytest.param("parallel.tp=2", marks=pytest.mark.accept)])
+def test_a_sound_model_passes(tiny_model, layout):
+    printed = rlcore("verify", tiny_model, layout, "rollout.temperature=0.7").stdout
+    rows = [line.split() for line in printed.splitlines()[-3:]]
+    assert [row[:3] for row in rows] == [
+        ["Megatron", "-", "transformers"],
+        ["engine", "-", "transformers"],
+        ["engine", "-", "Megatron"],
+    ]
+    assert all(float(row[5]) < 1e-4 and row[6] == "ok" for row in rows)
+
+
+def _verdict(recipe, damaged):
+    def load_and_damage(chunks, *arguments):
+        load_pretrained(chunks, *arguments)
+        for name, weight in chunks[0].named_parameters():
+            if name == damaged and dist.get_rank() == dist.get_world_size() - 1:
+                weight.detach().mul_(1.2)
+
+    logits = Decoder.logits
+    with (
+        patch("rlcore.trainer.role_model.load_pretrained", load_and_damage),
+        patch.object(Decoder, "logits", lambda *call: logits(*call) * (1.2 if damaged == "engine" else 1)),
+    ):
+        try:
+            as_under_torchrun(verify, recipe)
+        except RunError as error:
+            return str(error)
+
+
+@pytest.mark.parametrize(
+    ("damaged", "message"),
+    [
+        ("decoder.layers.0.mlp.linear_fc2.weight", "Megatron departs from transformers first in layer 3,"),
+        ("decoder.layers.1.self_attention.linear_qkv.weight", "first in layer 4,"),
+        ("decoder.final_layernorm.weight", "look at the final norm"),
+        ("engine", "the engine departs from transformers"),
+    ],
+)
+def test_a_fault_is_located(cpu_ranks, tiny_model, damaged, message):
+    layout = ["parallel.tp=2", "parallel.pp=2", "parallel.sequence_parallel=true", "rollout.engine=builtin"]
+    assert message in cpu_ranks(4).run(_verdict, recipe_for_model(str(tiny_model), layout), damaged)[0]

@@ -1,0 +1,134 @@
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from rlcore.core.engine import Sampling, generate
+from rlcore.core.errors import RunError
+from rlcore.engines.builtin.batch import Batch
+from rlcore.engines.builtin.decoder import Decoder
+from rlcore.engines.builtin.engine import BuiltinEngine
+from rlcore.engines.builtin.sampling import sample_tokens
+from rlcore.families.slice_map import SliceMap
+from rlcore.weights.streams import checked_for_completeness
+from tests.support import families, oracle, tiny
+from tests.support.engines import UNTIL_A_DIGIT, finish, ids_of, requests, stream, text_of
+from tests.support.workers import pretrained
+
+
+@pytest.fixture
+def engine_for(tiny_model, device_type, monkeypatch):
+    monkeypatch.setattr("rlcore.engines.builtin.engine.POLL_SECONDS", 0)  # one token per poll
+
+    def build(folder=tiny_model, max_batch_size=64, cache_tokens=10**6, vocab=101):
+        model = pretrained(folder).architecture
+        decoder = Decoder(model, vocab, torch.float32, torch.device(device_type))
+        engine = BuiltinEngine(decoder, text_of, max_batch_size, cache_tokens * model.kv_bytes(4))
+        engine.load_weights(stream(folder), version=0)
+        return engine
+
+    return build
+
+
+@pytest.mark.parametrize("family", families.NAMES)
+def test_each_family_matches_transformers(engine_for, family_model, monkeypatch, family):
+    monkeypatch.setattr("rlcore.engines.builtin.attention._WINDOW_TILE", 16)
+    model, batch = oracle.load(family_model(family)), requests(Sampling(12, 1.0), siblings=2)
+    for request, trajectory in zip(batch, generate(engine_for(family_model(family), 3), batch), strict=True):
+        expected, _ = oracle.token_logprobs(model, request.prompt_ids, trajectory.ids)
+        oracle.assert_close(trajectory.logprobs, expected.detach(), f"request {request.id}")
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.4])
+def test_logprobs_are_those_of_transformers(engine_for, tiny_model, temperature):
+    model, batch = oracle.load(tiny_model), requests(Sampling(36, temperature, UNTIL_A_DIGIT.stop_ids))
+    trajectories = generate(engine_for(max_batch_size=7, vocab=90), batch)
+    assert {trajectory.finish_reason for trajectory in trajectories} == {"stop", "length"}
+    for request, trajectory in zip(batch, trajectories, strict=True):
+        expected, _ = oracle.token_logprobs(model, request.prompt_ids, trajectory.ids, temperature, vocab=90)
+        oracle.assert_close(trajectory.logprobs, expected.detach(), f"request {request.id}")
+        stops = [token in UNTIL_A_DIGIT.stop_ids for token in trajectory.ids]
+        assert stops == [False] * (len(stops) - 1) + [trajectory.finish_reason == "stop"]
+
+
+def test_greedy_is_that_of_transformers(engine_for, tiny_model):
+    (request,) = requests(Sampling(20, 0.0), lengths=[9], siblings=1)
+    (trajectory,) = generate(engine_for(), [request])
+    logits = oracle.load(tiny_model)(torch.tensor([[*request.prompt_ids, *trajectory.ids]], dtype=torch.int64)).logits
+    assert trajectory.ids.tolist() == logits[0, 8:-1].argmax(-1).tolist()
+
+
+def test_tokens_follow_the_distribution():
+    logits, draws = torch.linspace(-2, 1, 11), 40_000
+    generator = np.random.default_rng(0)
+    tokens, _ = sample_tokens(logits.expand(draws, -1), [Sampling(1, 0.7)] * draws, [generator] * draws)
+    expected = (logits / 0.7).softmax(0).numpy() * draws
+    assert ((np.bincount(tokens, minlength=11) - expected) ** 2 / expected).sum() < 29.6  # chi-squared at 0.999
+
+
+def test_a_bounded_cache_changes_no_sample_and_each_prompt_is_prefilled_once(engine_for):
+    engine, done, sizes = engine_for(cache_tokens=400), {}, []
+    with patch.object(Batch, "_prefill", autospec=True, side_effect=Batch._prefill) as prefill:
+        engine.submit(requests())
+        while len(done) < 16:
+            done |= {completion.request_id: completion.trajectory for completion in engine.poll()}
+            sizes.append(engine._batch.cache.prompts.shape.tokens + engine._batch.cache.responses.shape.tokens)
+    assert 200 < max(sizes) <= 400 and sizes[-1] == 0
+    assert [len(ids) for call in prefill.call_args_list for ids in call.args[1]] == [5, 33, 1, 70]
+    assert ids_of(done[key] for key in range(16)) == ids_of(generate(engine_for(), requests()))
+
+
+def test_a_stop_string_that_spans_tokens(engine_for):
+    (free,) = generate(engine_for(), requests(Sampling(30, 1.0), [5], 1))
+    stop = text_of(free.ids[10:13])
+    (stopped,) = generate(engine_for(), requests(Sampling(30, 1.0, stop_strings=("never", stop)), [5], 1))
+    assert (stopped.ids.tolist(), stopped.finish_reason) == (free.ids[:13].tolist(), "stop")
+
+
+def test_abort_and_pause(engine_for):
+    batch = requests(Sampling(9, 1.0), [5], 4)
+    expected, engine = ids_of(generate(engine_for(), batch)), engine_for(max_batch_size=3)
+    engine.submit(batch)
+    assert engine.poll() == engine.poll() == []
+    engine.pause()
+    assert engine.poll() == []
+    engine.abort([0, 3])
+    engine.resume()
+    trajectories = finish(engine, 4)
+    assert [trajectory.finish_reason for trajectory in trajectories] == ["abort", "length", "length", "abort"]
+    assert ids_of(trajectories) == [expected[0][:2], expected[1], expected[2], []]
+
+
+def test_nothing_of_the_old_weights_survives_an_update(engine_for, tmp_path):
+    newer, engine, batch = tiny.save_model(tmp_path, seed=1), engine_for(), requests(Sampling(9, 1.0))
+    engine.submit(batch)
+    assert engine.poll() == engine.poll() == []
+    engine.load_weights(stream(newer), version=1)
+    model = oracle.load(newer)
+    for request, trajectory in zip(batch, finish(engine, 16), strict=True):
+        assert trajectory.versions.tolist() == [0, 0] + [1] * 7
+        expected, _ = oracle.token_logprobs(model, request.prompt_ids, trajectory.ids)
+        oracle.assert_close(trajectory.logprobs[2:], expected[2:].detach(), f"request {request.id}")
+    assert ids_of(generate(engine, batch)) == ids_of(generate(engine_for(newer), batch))
+
+
+def test_an_engine_does_not_serve_after_an_incomplete_sync(engine_for, tiny_model):
+    engine = engine_for()
+    with pytest.raises(RunError, match=r"model\.norm\.weight"):
+        engine.load_weights(
+            checked_for_completeness(stream(tiny_model)[:-1], SliceMap.of(engine._decoder.model)), version=1
+        )
+    with pytest.raises(RunError, match="before a complete weight sync"):
+        generate(engine, requests())
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.6), (12, 0.8), (2000, 1.0)])
+def test_top_k_and_top_p_draw_from_what_transformers_keeps(top_k, top_p):
+    logits, draws = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)), 20_000
+    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 23)(None, logits / 0.7))[0].softmax(0)
+    samplings = [Sampling(1, 0.7, top_k=top_k, top_p=top_p)] * draws + [Sampling(1, 0.0)]
+    tokens, _ = sample_tokens(logits.expand(draws + 1, -1), samplings, [np.random.default_rng(0)] * (draws + 1))
+    shares = torch.bincount(torch.tensor(tokens[:-1]), minlength=23) / draws
+    assert torch.equal(shares > 0, kept > 0) and (shares - kept).abs().max() < 0.01 and tokens[-1] == logits.argmax()

@@ -1,0 +1,61 @@
+"""After a weight update, vLLM agrees with the trainer for every family."""
+
+from unittest.mock import patch
+
+import pytest
+
+from rlcore.config.load import load_recipe
+from rlcore.core.errors import RunError
+from rlcore.run.train import train
+from tests.support.runs import as_under_torchrun, assert_in_sync
+
+pytestmark = pytest.mark.vllm
+SIZES = {
+    "head_dim": 32,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "intermediate_size": 96,
+}  # that vLLM's CPU kernels take
+YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 256}"
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "ranks"),
+    [
+        ("mistral", ["model.lora.rank=4"], 1),
+        ("qwen2", [], 1),
+        ("qwen3", [YARN], 1),
+        ("qwen3_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
+        ("gemma3_text", [], 1),
+        ("gemma3", [], 1),
+    ],
+)
+def test_family(vllm_ranks, recipe, family_model, tmp_path, family, overrides, ranks):
+    model = family_model(family, **SIZES)
+    loaded = load_recipe(str(recipe), [f"model.path={model}", *overrides, f"run.dir={tmp_path / 'run'}"])
+    vllm_ranks(ranks, as_under_torchrun, train, loaded, "tiny")
+    assert_in_sync(tmp_path / "run", model)
+
+
+def test_qwen2_with_heads_of_another_size(vllm_ranks, recipe, family_model, tmp_path):
+    model = family_model("qwen2", **SIZES | {"head_dim": 48})
+    loaded = load_recipe(str(recipe), [f"model.path={model}", "eval.sets={}", f"run.dir={tmp_path / 'run'}"])
+    vllm_ranks(1, train, loaded, "tiny")
+    assert_in_sync(tmp_path / "run", model)
+
+
+def _train_without(workaround, recipe):
+    with patch(f"rlcore.engines.vllm.engine.{workaround}"), pytest.raises(RunError) as error:
+        train(recipe, "tiny")
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "workaround"), [("qwen3", "attention_as_declared"), ("qwen3_moe", "experts_unpacked")]
+)
+def test_vllm_needs_its_workaround(vllm_ranks, on_gpus, recipe, family_model, tmp_path, family, workaround):
+    if workaround == "experts_unpacked" and on_gpus:
+        pytest.skip("only CPUs have the fault")
+    model = family_model(family, **SIZES | ({"moe_intermediate_size": 32} if "moe" in family else {}))
+    loaded = load_recipe(str(recipe), [f"model.path={model}", "eval.sets={}", f"run.dir={tmp_path / 'run'}"])
+    assert "the engine and the trainer disagree at step 1" in vllm_ranks(1, _train_without, workaround, loaded)[0]

@@ -1,0 +1,176 @@
+"""The asynchronous source with its threads, on the real built-in engine. The test plays the trainer."""
+
+import json
+import random
+import time
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+
+from rlcore.buffer.saved_groups import read_groups, write_groups
+from rlcore.core.errors import RankFailure
+from rlcore.core.stop import StopRequest
+from rlcore.data.order import Mix, Order
+from rlcore.monitor.metrics import Stopwatch
+from rlcore.rollout.admission import GroupQueue
+from rlcore.rollout.async_source import AsyncSource
+from rlcore.rollout.draws import Draws
+from rlcore.rollout.dynamic_sampling import GroupFilter
+from rlcore.rollout.engine_relay import EngineRelay
+from rlcore.rollout.failures import RewardBroken
+from rlcore.rollout.rollouts import Rollouts
+from rlcore.rollout.source import Demand, RolloutSource
+from tests.support import oracle, tiny
+from tests.support.engines import stream
+from tests.support.runs import write_jsonl
+from tests.support.tasks import RecordingEngine, data_of, recipe_of, user_file
+
+BATCH = 3
+MOODY = """
+import asyncio, collections, random
+
+begun = collections.Counter()
+
+async def play(episode, fails=0.0, constant=0.0, late=False):
+    dice = random.Random(episode.seed)
+    begun[episode.seed] += 1
+    is_second, is_late = begun[episode.seed] == 2, len(begun) > 9
+    await episode.generate(max_new_tokens=2)
+    await asyncio.sleep(999 * (late and is_late))
+    assert not (late and is_second)
+    await asyncio.sleep(dice.choice([0, 0, 0, 0.15]))
+    episode.add_text("=")
+    reply = await episode.generate(max_new_tokens=2)
+    if dice.random() < fails:
+        raise ConnectionError
+    return 1 if dice.random() < constant else random.random()
+"""
+
+
+@pytest.fixture(autouse=True)
+def short_polls(monkeypatch):
+    monkeypatch.setattr("rlcore.engines.builtin.engine.POLL_SECONDS", 0)
+
+
+class Trainer:
+    def __init__(self, recipe, data, model, staleness):
+        self.engine, self.weights, self.source = RecordingEngine(model), stream(model), None
+        self.rollouts = Rollouts(recipe, EngineRelay(self.engine))
+        self.draws = Draws(Mix({"data": Order(7, 0)}, {"data": 1}), data.tasks, 1.0)
+        keep = GroupFilter(sampling) if (sampling := recipe.algorithm.dynamic_sampling).enabled else None
+        self.source = AsyncSource(self.draws, self.rollouts, GroupQueue(staleness, BATCH), keep, StopRequest())
+
+    def sync(self, version):
+        with self.rollouts.relay.paused():
+            self.engine.load_weights(iter(self.weights), version)
+
+    def step(self, version, steps, seconds=0.0):
+        taken = self.source.take(Demand(BATCH, version, steps - 1 - version), Stopwatch())
+        time.sleep(seconds)
+        self.sync(version + 1)
+        return taken
+
+
+@pytest.fixture
+def trainer(tmp_path, tiny_model):
+    @contextmanager
+    def build(staleness, workflow=None, **blocks):
+        rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"row {row}", "answer": 1} for row in range(7)])
+        blocks |= {"data": {"path": str(rows)}, "reward": {"name": "exact" if workflow is None else None}}
+        if workflow is not None:
+            blocks["workflow"] = {"name": user_file(tmp_path, MOODY)("play"), "args": workflow, "max_tokens": 16}
+        recipe = recipe_of(tmp_path, tiny_model, **blocks)
+        with data_of(recipe) as data, closing((built := Trainer(recipe, data, tiny_model, staleness)).source):
+            yield built
+
+    return build
+
+
+@pytest.mark.parametrize("staleness", [1, 3])
+def test_with_slow_failed_and_filtered_groups_and_a_resume(trainer, tmp_path, staleness):
+    dice, steps, state, taken = random.Random(staleness), 10, None, []
+    settings = {"workflow": {"fails": 0.15, "constant": 0.25}, "algorithm": {"dynamic_sampling": {"enabled": True}}}
+    for first, last in [(0, 4), (4, steps)]:
+        with trainer(staleness, **settings) as run:
+            if state:
+                run.source.restore(read_groups(json.loads(json.dumps(write_groups(state, tmp_path))), tmp_path))
+                run.sync(first)
+            taken += [run.step(version, steps, dice.choice([0, 0.1])) for version in range(first, last)]
+            state = run.source.state()
+            assert bool(state.get("open")) == (last < steps)
+    ages = [version - group.version for version, step in enumerate(taken) for group in step.groups]
+    assert len(ages) == steps * BATCH and min(ages) == 0 < max(ages) <= staleness
+    drawn = [group for step in taken for group in step.drawn]
+    assert sorted(group.draw for group in drawn) == list(range(state["drawn"]))
+    assert all(f"row {Order(7, 0).row_at(group.draw)}" in group.prompt and len(group.samples) == 2 for group in drawn)
+    counts = [sum(step.metrics[f"buffer/dropped/{cause}"] for step in taken) for cause in ("failed", "filtered")]
+    assert min(counts) > 0 and sum(counts) == len(drawn) - len(ages)
+
+
+def test_a_long_reply_is_paused_and_goes_on_under_the_new_weights(trainer, tiny_model, tmp_path):
+    other = tiny.save_model(tmp_path / "other", seed=1)
+    with trainer(1, rollout={"max_new_tokens": 40, "ignore_eos": True}) as run:
+        run.step(0, 9)
+        run.source.take(Demand(BATCH, 1, 7), Stopwatch())  # which starts the third batch
+        while not any(0 < len(each.ids) < 20 for each in list(run.engine._batch.running)):
+            time.sleep(0.001)
+        run.weights = stream(other)
+        run.sync(2)
+        (group, *_) = run.step(2, 9).groups
+    tokens = group.samples[0].trajectory
+    assert set(tokens.versions) == {1, 2} and group.version == 1 and len(tokens.ids) == 40
+    old, new = (
+        oracle.token_logprobs(oracle.load(each), group.prompt_ids, tokens.ids)[0] for each in (tiny_model, other)
+    )
+    assert (old - new).abs().mean() > 0.1
+    oracle.assert_close(tokens.logprobs, np.where(tokens.versions == 1, old.detach(), new.detach()), "the log-probs")
+
+
+def test_a_resume_keeps_finished_groups_and_a_synchronous_one_their_prompts(trainer):
+    with trainer(2) as run:
+        first = run.step(0, 9).groups
+        while len((state := run.source.state())["finished"]) < 2 * BATCH:
+            time.sleep(0.01)
+    with trainer(2) as run:
+        run.source.restore(state)
+        run.sync(1)
+        assert run.source.state() == state and run.step(1, 9).groups == state["finished"][:BATCH]
+    with trainer(2) as run:
+        source = RolloutSource(run.draws, run.rollouts)
+        source.restore(state)
+        assert sorted(group.draw for group in first + source.take(Demand(8), Stopwatch()).groups) == list(range(11))
+
+
+def test_the_guard_does_not_wait_for_a_tool_and_a_checkpoint_keeps_no_failure(trainer):
+    with trainer(2, {"late": True}) as run:
+        run.step(0, 9)
+        taken = run.source.take(Demand(BATCH, 1, 7), Stopwatch())  # the groups that it starts hang in their tool
+        while not (witnesses := taken.witnesses()):
+            time.sleep(0.01)
+        assert all(1 in each.trajectory.versions for group in witnesses for each in group.samples)
+        while not run.source._queue.finished:
+            time.sleep(0.01)
+        assert run.source.state()["finished"] == [] and len(run.source.state()["open"]) == 2 * BATCH
+
+
+def test_when_every_group_is_filtered(trainer, capsys):
+    with trainer(2, {"constant": 1.0}, algorithm={"dynamic_sampling": {"enabled": True, "retries": 1}}) as run:
+        assert [len(run.step(version, 2).groups) for version in range(2)] == [0, 0]
+    assert capsys.readouterr().err.count("this step trains on nothing") == 2
+
+
+def test_when_every_group_fails(trainer):
+    with trainer(2, {"fails": 1.0}) as run, pytest.raises(RewardBroken, match="64 samples of data in a row"):
+        run.step(0, 9)
+
+
+def test_an_engines_failure_reaches_the_step_and_the_sync(trainer):
+    def poll():
+        raise RankFailure("rank 1 died")
+
+    with trainer(2) as run:
+        run.engine.poll = poll
+        for call in (lambda: run.step(0, 9), lambda: run.sync(1)):
+            with pytest.raises(RankFailure, match="rank 1 died"):
+                call()

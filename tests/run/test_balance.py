@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rlcore.core.layout import Layout
+from rlcore.run.balance import Balancer
+from tests.support.workers import pretrained, random_groups
+
+
+def balancer(folder, dp, budget, stages=(5,)):
+    return Balancer(pretrained(folder).architecture, Layout(1, dp, stages), budget)
+
+
+@pytest.mark.parametrize("dp", [1, 2, 7])
+@pytest.mark.parametrize("budget", [1, 300, 10**6])
+def test_every_sample_runs_once_within_the_budget_and_ranks_cost_alike(tiny_model, dp, budget):
+    generator = np.random.default_rng(dp)
+    shapes = [(generator.integers(1, 90), generator.lognormal(4, 1, 8).astype(int) + 1) for _ in range(20)]
+    groups, splitter = random_groups(shapes, masked=0.2), balancer(tiny_model, dp, budget)
+    shares = splitter.shares(groups)
+    batches = [batch for share in shares for batch in share.microbatches]
+
+    prompts = {sample.key: group.prompt_ids.tolist() for group in groups for sample in group.samples}
+    placed = [(sample.key, part.prompt_ids.tolist()) for batch in batches for part in batch for sample in part.samples]
+    assert sorted(placed) == sorted(prompts.items())
+    for batch in batches:
+        assert sum(part.tokens for part in batch) <= budget or [len(part.samples) for part in batch] == [1]
+    assert {share.totals.tokens for share in shares} == {sum(group.scored_tokens for group in groups)}
+    costs = [sum(splitter.cost(part) for batch in share.microbatches for part in batch) for share in shares]
+    assert max(costs) < 1.15 * np.mean(costs)
+
+
+def test_one_group_is_shared_between_ranks(tiny_model):
+    shares = balancer(tiny_model, 2, 4096).shares(random_groups([(10, [50] * 8)]))
+    assert [sum(len(part.samples) for batch in share.microbatches for part in batch) for share in shares] == [4, 4]
+
+
+def test_a_pipeline_gets_several_microbatches(tiny_model):
+    (share,) = balancer(tiny_model, 1, 4096, stages=(3, 2)).shares(random_groups([(10, [5, 5])] * 8))
+    assert [len(batch) for batch in share.microbatches] == [2, 2, 2, 2]
+
+
+def test_with_twice_as_many_ranks_each_group_is_halved_once(tiny_model):
+    shares = balancer(tiny_model, 16, 4096).shares(random_groups([(100, [50] * 8)] * 8))
+    assert [[len(part.samples) for batch in share.microbatches for part in batch] for share in shares] == [[4]] * 16
+
+
+def test_a_microbatch_with_enough_tokens_takes_no_further_group_and_splits_none(tiny_model):
+    splitter = replace(balancer(tiny_model, 1, 4096), enough_tokens=100)
+    (share,) = splitter.shares(random_groups([(10, [51] * 8), *[(10, [21, 21])] * 4]))
+    assert [sum(part.tokens for part in batch) for batch in share.microbatches] == [410, 50, 50, 50, 50]
