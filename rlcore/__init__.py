@@ -9,26 +9,22 @@ from rlcore.core.version import __version__
 # Nothing more is imported yet: under `python -m rlcore`, a user's math.py would still hide the real one.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from rlcore.commands.python_api import (
-        EvalResult,
-        Finding,
-        RunError,
-        SetScore,
-        TrainResult,
-        UserError,
-        evaluate,
-        train,
-    )
+    from rlcore.commands.python_api import EvalResult, SetScore, TrainResult, evaluate, session, train
+    from rlcore.core.errors import RunError, UserError
+    from rlcore.monitor.diagnosis.finding import Finding
+    from rlcore.run.session import Session
 
 __all__ = [
     "EvalResult",
     "Finding",
     "RunError",
+    "Session",
     "SetScore",
     "TrainResult",
     "UserError",
     "__version__",
     "evaluate",
+    "session",
     "train",
 ]
 
@@ -36,6 +32,10 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'rlcore' has no attribute {name!r}")
+    if name == "Session":
+        from rlcore.run.session import Session
+
+        return Session
     from rlcore.commands import python_api
 
     return getattr(python_api, name)

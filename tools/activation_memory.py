@@ -17,10 +17,9 @@ import torch
 
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.core.batch import Counts, Share, TrainGroup, TrainSample
-from rlcore.core.seat import Seat
 from rlcore.core.tiles import KEPT_LOGITS
 from rlcore.core.trajectory import Trajectory
-from rlcore.core.workers import Worker
+from rlcore.core.workers import RankInfo, Worker
 from tools.allocations import peak_allocated
 from tools.random_model import VOCAB, random_setup, small_llama
 
@@ -46,7 +45,7 @@ def main() -> int:
     is_linear = True
     with tempfile.TemporaryDirectory() as folder, torchrun_launcher():
         worker = random_setup(Path(folder), small_llama(hidden=64, layers=2), ["rollout.engine=builtin"])(
-            Seat(torch.device("cpu"))
+            RankInfo(torch.device("cpu"))
         )
         print(f"{'MiB at response tokens':26}" + "".join(f"{tokens:8}" for tokens in SIZES))
         for name, responses in shapes.items():

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from rlcore.cluster import hardware
-from rlcore.cluster.kernels import choose_kernels
+from rlcore.cluster.hardware import choose_kernels
 from rlcore.commands.proofs.random_work import update_throughput
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError

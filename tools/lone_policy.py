@@ -7,7 +7,7 @@ from dataclasses import replace
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.run.balance import Balancer
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.models import RemoteModel
 
 
 @contextmanager

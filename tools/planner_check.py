@@ -21,10 +21,10 @@ from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.schema.running import RayConfig
-from rlcore.core.engine import Request, Sampling, Stream, generate
+from rlcore.core.engine import Request, Sampling, Stream
 from rlcore.core.layout import Layout
-from rlcore.core.seat import Seat
-from rlcore.core.workers import Call
+from rlcore.core.workers import Call, RankInfo
+from rlcore.engines.generation import generate
 from rlcore.families.registry import read_architecture
 from rlcore.families.slice_map import Region, SliceMap
 from rlcore.planning.memory import Sizer
@@ -59,18 +59,22 @@ class Measured:
     setup: WorkerSetup
     work: Workload
 
-    def __call__(self, seat: Seat) -> Any:
-        self._seat = seat
+    def __call__(self, info: RankInfo) -> Any:
+        self._info = info
         return self
 
+    def close(self) -> None:
+        pass
+
     def peak(self) -> int:
-        import rlcore.cluster.colocated_rank  # noqa: F401 (the profiler would slow the import down)
+        import rlcore.trainer.roles  # noqa: F401 (the profiler would slow the import down)
 
         return peak_allocated(self._run)
 
     def _run(self) -> None:
-        setup, work, rank = self.setup, self.work, self._seat.rank
-        worker, model = setup(self._seat), setup.source.architecture
+        setup, work, rank = self.setup, self.work, self._info.rank
+        worker: Any = setup(self._info)
+        model = setup.source.architecture
         groups = random_groups(work.prompts, work.prompt, work.group_size, work.reply, model.vocab)
         own = [(group, sample) for group in groups[rank :: setup.placement.replicas] for sample in group.samples]
         requests = [
@@ -82,7 +86,7 @@ class Measured:
         for step in range(2):  # Adam's state exists only from the first on
             if step:
                 worker.sync_weights(step)
-                generate(worker, requests)
+                generate(worker.engine, requests)
             for role in ("policy", "critic"):
                 if role in setup.sources:
                     worker.compute_gradients(share, "value" if role == "critic" else "reinforcement")
@@ -98,7 +102,7 @@ def peaks_agree() -> bool:
                 overrides = ["rollout.engine=builtin", "rollout.kv_cache_gib=2", *settings.split()]
                 setup = random_setup(Path(folder), config, overrides, work.length(1))
                 ranks = launcher.start(Measured(setup, work), setup.placement, None)
-                measured = max(ranks.dispatch([Call("peak", (), {})] * ranks.size).result())
+                measured = max(ranks.dispatch([Call("peak")] * ranks.size).result())
             models = {role: source.architecture for role, source in setup.sources.items()}
             recipe = replace(setup.recipe, rollout=replace(setup.recipe.rollout, kv_cache_gib=None))
             planned = (

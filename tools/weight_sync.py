@@ -20,8 +20,7 @@ import torch
 from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.schema.running import RayConfig
-from rlcore.core.seat import Seat
-from rlcore.core.workers import Call, Worker
+from rlcore.core.workers import Call, RankInfo, Worker
 from rlcore.families.slice_map import SliceMap
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup, small_llama
@@ -36,8 +35,8 @@ class Measured:
 
     setup: WorkerSetup
 
-    def __call__(self, seat: Seat) -> Worker:
-        worker = self.setup(seat)
+    def __call__(self, info: RankInfo) -> Worker:
+        worker = self.setup(info)
         vars(worker)["measured_sync"] = lambda: peak_allocated(lambda: worker.sync_weights(0))
         return worker
 
@@ -52,7 +51,7 @@ def memory_is_bounded(where: str, layers: int) -> bool:
     with tempfile.TemporaryDirectory() as folder, ray_launcher(RayConfig()) as launcher:
         setup = random_setup(Path(folder), small_llama(hidden=256, layers=layers), overrides)
         workers = launcher.start(Measured(setup), setup.placement, None)
-        peak = max(workers.dispatch([Call("measured_sync", (), {})] * workers.size).result()) / 2**20
+        peak = max(workers.dispatch([Call("measured_sync")] * workers.size).result()) / 2**20
     sizes = [
         math.prod(shape) * setup.dtype.itemsize / 2**20
         for shape in SliceMap.of(setup.source.architecture).hf_shapes.values()

@@ -17,13 +17,21 @@ from rlcore.core.trajectory import TokenValues
 
 
 def with_advantages(
-    batch: list[TrainGroup], rewards: Sequence[float], estimator: Formula, config: AlgorithmConfig, kl_coef: float
+    batch: list[TrainGroup],
+    rewards: Sequence[float],
+    estimator: Formula,
+    config: AlgorithmConfig,
+    kl_coef: float,
+    given: Sequence[Any] | None = None,
 ) -> tuple[list[TrainGroup], dict[str, float]]:
-    """`kl_coef` weighs the KL in the reward. Tokens that the model did not write take no part."""
+    """`kl_coef` weighs the KL in the reward, and `given` replaces the estimator's result.
+
+    Tokens that the model did not write take no part.
+    """
     samples, metrics = samples_of(batch), {}
-    token_rewards = [np.zeros(sample.trajectory.mask.sum()) for sample in samples]
-    for own, reward in zip(token_rewards, rewards, strict=True):
-        own[-1] = reward
+    lengths, token_rewards = [sample.trajectory.scored for sample in samples], []
+    if kl_coef or estimator.takes("token_rewards") or estimator.takes("values"):  # they take 8 bytes for each token
+        token_rewards = [np.append(np.zeros(length - 1), own) for length, own in zip(lengths, rewards, strict=True)]
     if kl_coef:
         kls = [_kl(sample, config) for sample in samples]
         token_rewards = [own - kl_coef * kl for own, kl in zip(token_rewards, kls, strict=True)]
@@ -31,7 +39,7 @@ def with_advantages(
         metrics["actor/reply_kl"] = fmean(kl.sum() for kl in kls)
         metrics["actor/kl_coef"] = kl_coef
     inputs = {
-        "rewards": np.array([own.sum() for own in token_rewards]),
+        "rewards": np.array([own.sum() for own in token_rewards] if kl_coef else rewards, np.float64),
         "groups": np.repeat(np.arange(len(batch)), [len(group.samples) for group in batch]),
         "token_rewards": token_rewards,
         "values": None,
@@ -42,7 +50,8 @@ def with_advantages(
         returns = [error + value for error, value in zip(errors, values, strict=True)]
         batch = annotated(batch, "returns", _spread(samples, returns))
         metrics |= _critic_metrics(np.concatenate(values), np.concatenate(returns))
-    lengths = [len(own) for own in token_rewards]
+    if given is not None:
+        return annotated(batch, "advantages", _spread(samples, _per_token(given, lengths, "your loop"))), metrics
     advantages = _per_token(estimator(inputs), lengths, estimator.label)
     if config.whiten:
         advantages = np.split(standardized(np.concatenate(advantages)), np.cumsum(lengths)[:-1])
@@ -81,6 +90,6 @@ def _per_token(result: Any, lengths: list[int], label: str) -> list[Floats]:
             f"{label} must return, for each of the {len(lengths)} samples, a number or one per token; "
             f"it returned {result!r:.200}"
         ) from None
-    if not np.isfinite(np.concatenate(own)).all():
+    if not all(np.isfinite(each).all() for each in own):
         raise RunError(f"{label} gave an advantage that is not finite")
     return own

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rlcore.config.schema.learning import AlgorithmConfig
 from rlcore.core.batch import TrainGroup, TrainSample
-from rlcore.core.trajectory import Group
+from rlcore.core.trajectory import Group, Sample
 
 
 def shaped_batch(
@@ -19,13 +19,17 @@ def shaped_batch(
     for group in groups:
         samples = []
         for sample in group.samples:
-            if sample.score and sample.trajectory.mask.any():
+            if sample.score and is_trained_on(sample):
                 length = min(_longest_turn(sample.trajectory.mask), max_new_tokens)
                 samples.append(TrainSample(len(rewards), sample.trajectory))
                 rewards.append(shaped_reward(sample.score.reward, length, config, max_new_tokens))
         if samples:
             batch.append(TrainGroup(group.prompt_ids, tuple(samples)))
     return batch, rewards
+
+
+def is_trained_on(sample: Sample) -> bool:
+    return sample.score is not None and sample.trajectory.scored > 0
 
 
 def _longest_turn(mask: NDArray[np.bool_]) -> int:
@@ -35,7 +39,7 @@ def _longest_turn(mask: NDArray[np.bool_]) -> int:
 
 def shaped_reward(score: float, length: int, config: AlgorithmConfig, max_new_tokens: int) -> float:
     """DAPO's overlong penalty grows evenly over the last tokens before the limit. Then come scale and clip."""
-    if stretch := config.overlong_tokens or max_new_tokens // 5:
-        score -= config.overlong_penalty * max(0, length - (max_new_tokens - stretch)) / stretch
+    if ramp := config.overlong_tokens or max_new_tokens // 5:
+        score -= config.overlong_penalty * max(0, length - (max_new_tokens - ramp)) / ramp
     bound = config.reward_clip or np.inf
     return min(max(score * config.reward_scale, -bound), bound)

@@ -1,30 +1,80 @@
-"""When a run saves, how a checkpoint is committed, and which ones stay."""
+"""What a checkpoint holds, when a run saves one, how it is committed, and which ones stay.
+
+The ranks write their tensors into a folder with a temporary name (`rlcore/trainer/state.py`). The controller adds the
+rest, and then renames the folder. That rename is the commit, so a rank that outlives the controller changes nothing.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from rlcore.buffer.saved_groups import write_groups
+from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.schema.running import CheckpointConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.core.files import commit_folder, partial_name, remove_folder, writing
-from rlcore.core.roles import Role
+from rlcore.core.roles import ROLES, Role
 from rlcore.core.workers import Worker, WorkerGroup
+from rlcore.families.slice_map import SliceMap
 from rlcore.formats import checkpoint
-from rlcore.formats.torch_dist_writer import DataFile
+from rlcore.formats.adapted_weights import describe_adapter
+from rlcore.formats.checkpoint import RECIPE_FILE, Checkpoint, folder_of, write_manifest
+from rlcore.formats.torch_dist_writer import DataFile, write_index
 from rlcore.monitor.console import say, warn
 from rlcore.monitor.metrics import comparable, evaluation_of
 from rlcore.rollout.source import State
-from rlcore.run.log import RunLog
+from rlcore.weights.megatron_saver import write_origin
+from rlcore.weights.small_files import write_small_files
 
 
-class Contents(Protocol):
+@dataclass(frozen=True)
+class CheckpointContents:
+    """All that a run's checkpoints hold besides the ranks' tensors."""
+
+    setup: WorkerSetup
+    recipe_yaml: str
+    fingerprints: dict[str, str]
+
     def roles_at(self, step: int) -> list[Role]:
-        """Those that the starting models cannot give."""
+        """Those whose state the starting models cannot give. After a warm-up, that is the reference too."""
+        saved = [role for role, spec in ROLES.items() if spec.optimizer]
+        if 0 < self.setup.recipe.sft.steps <= step:
+            saved.append("reference")
+        return [role for role in self.setup.sources if role in saved and self.setup.trains]
 
     def complete(self, folder: Path, progress: State, files: Mapping[Role, list[DataFile]]) -> None:
         """Add all that the ranks do not write."""
+        checksums: dict[Path, str] = {}
+        for role, own in files.items():
+            source = self.setup.sources[role]
+            slice_map = source.lora.slice_map if source.lora else SliceMap.of(source.architecture)
+            write_index(folder_of(role, folder), own, slice_map)
+            checksums |= {folder_of(role, folder) / file.name: file.sha256 for file in own}
+        if "policy" in files:
+            self._describe_policy(folder)
+        (folder / RECIPE_FILE).write_text(self.recipe_yaml, encoding="utf-8")
+        write_manifest(Checkpoint(folder, write_groups(progress, folder), self.fingerprints, sorted(files)), checksums)
+
+    def _describe_policy(self, folder: Path) -> None:
+        source, dtype, path = self.setup.source, self.setup.dtype, self.setup.recipe.model.path
+        if source.lora:
+            without_unused = replace(source, weights=replace(source.weights, unused={}))  # the base has them
+            write_origin(
+                without_unused, dtype, folder, **describe_adapter(source.lora, path, self.fingerprints["model.path"])
+            )
+        else:
+            write_origin(source, dtype, folder)
+        write_small_files(source, dtype, folder)
+
+
+class Log(Protocol):
+    """What checkpoints need of the run's metrics."""
+
+    evaluations: dict[int, dict[str, float | None]]  # by step
+
+    def make_durable(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,8 +90,8 @@ class Checkpoints:
     config: CheckpointConfig
     run: Path
     ranks: Sequence[WorkerGroup]  # of the trained models
-    contents: Contents
-    log: RunLog
+    contents: CheckpointContents
+    log: Log
     _pending: _Pending | None = None
 
     def __post_init__(self) -> None:

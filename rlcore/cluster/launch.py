@@ -1,23 +1,49 @@
-"""Choosing the launcher. Under torchrun, the ranks other than 0 only serve."""
+"""Choosing the launcher, and sharing out the work under torchrun.
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+torchrun starts the same program on every rank. Rank 0 runs the controller, and the others only serve its calls.
+"""
+
+import atexit
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol, TypeVar, cast
 
 import torch.distributed as dist
 
 from rlcore.cluster.hardware import unusable_gpus
-from rlcore.cluster.launcher import Launcher
+from rlcore.cluster.network import joined_world
+from rlcore.cluster.placement import Devices
 from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.cluster.watchdog import watched_rank
-from rlcore.cluster.world import joined_world
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
+from rlcore.core.layout import Placement
+from rlcore.core.machine import Machine
 from rlcore.core.stop import StopRequest
 from rlcore.core.torchrun import hosts_controller, started_by_torchrun
+from rlcore.core.workers import WorkerFactory, WorkerGroup
 
 Result = TypeVar("Result")
+_followers: list[ExitStack] = []  # on rank 0, the world in which the other ranks wait for its next launcher
+
+
+class Launcher(Protocol):
+    """Entered as a context by the controller's process. Leaving it ends every process that it started."""
+
+    name: str
+    devices: Devices
+    machine: Machine  # of the ranks
+    restarts_ranks: bool  # whether `end_ranks` works, so that a run can go on after a rank has failed
+
+    def launch(self, placement: Placement, threads: int | None) -> WorkerGroup:
+        """The ranks' processes. Those of the last call stay if they fit, since new ones take long to import."""
+
+    def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
+        """Launch, and build a worker on every rank, in place of any earlier ones."""
+
+    def end_ranks(self) -> None:
+        """After a failure, which may have left them in different collectives. The next launch makes new ones."""
 
 
 def launcher_for(recipe: Recipe, stop: StopRequest | None = None) -> AbstractContextManager[Launcher]:
@@ -44,6 +70,9 @@ def on_the_controller(work: Callable[[], Result]) -> Result:
     """Under torchrun, every rank calls this, and gets rank 0's result."""
     if not started_by_torchrun():
         return work()
+    if _followers:
+        with program_on_rank_0():
+            return work()
     with watched_rank(), joined_world():
         results: list[Any] = [None]
         if hosts_controller():
@@ -52,3 +81,43 @@ def on_the_controller(work: Callable[[], Result]) -> Result:
             serve()
         dist.broadcast_object_list(results)
     return cast(Result, results[0])
+
+
+@contextmanager
+def program_on_rank_0() -> Iterator[None]:
+    """Around a block of the user's code that opens one launcher. Under torchrun, every rank enters it.
+
+    Python cannot skip the body of a `with`. So on the other ranks entering never returns: they serve that launcher and
+    every later one of rank 0, and exit when its program ends.
+    """
+    if not started_by_torchrun():
+        yield
+        return
+    if not hosts_controller():
+        with watched_rank(), joined_world():
+            while _from_rank_0(None) == "serve":
+                serve()
+        raise SystemExit(0)
+    if not _followers:
+        _followers.append(world := ExitStack())
+        world.enter_context(watched_rank())
+        world.enter_context(joined_world())
+        atexit.register(dismiss_followers)
+    _from_rank_0("serve")
+    try:
+        yield
+    except BaseException:
+        _followers.clear()  # they may still be inside the launcher, and hear nothing else. torchrun ends them
+        raise
+
+
+def dismiss_followers() -> None:
+    if _followers:
+        with _followers.pop():
+            _from_rank_0("exit")
+
+
+def _from_rank_0(word: str | None) -> str | None:
+    message = [word]
+    dist.broadcast_object_list(message)
+    return message[0]

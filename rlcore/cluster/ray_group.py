@@ -1,20 +1,19 @@
 """Calling Ray actors, so that every wait ends: with the answers, the first real failure, or the deadline."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlcore.cluster.call_phases import MEMORY_ADVICE, Deadline
-from rlcore.cluster.launcher import PeerLost
-from rlcore.cluster.roll_call import Contact, describe_hang, overdue
+from rlcore.cluster.deadlines import MEMORY_ADVICE, Contact, Deadline, describe_hang, overdue
+from rlcore.cluster.rank_process import PeerLost
 from rlcore.config.schema.running import DeadlineConfig
-from rlcore.core.background import check_cancelled
 from rlcore.core.errors import RankFailure, first_line
-from rlcore.core.workers import Call, WorkerGroup
+from rlcore.core.workers import TICK_SECONDS, Call, SilentRanks, WorkerGroup
 
 _ROOT_CAUSE_SECONDS = 15  # how long after a lost connection to wait for the failure behind it
-_TICK_SECONDS = 0.5  # ticks are counted, not the clock, so a job that is suspended as a whole misses no deadline
 
 
 @dataclass
@@ -26,55 +25,84 @@ class RayGroup(WorkerGroup):
     def __post_init__(self) -> None:
         self.size = len(self.actors)
 
-    def dispatch(self, calls: Sequence[Call]) -> "RayFuture":
-        answers = {actor.run.remote(call): rank for (rank, actor), call in zip(self.actors.items(), calls, strict=True)}
-        return RayFuture(answers, Deadline.of(calls[0].method, self.deadlines), self.contacts)
+    def dispatch(self, calls: Sequence[Call], silent_ranks: SilentRanks | None = None) -> "RayCall":
+        """A shared bulk argument goes into the object store once. Ranks read its arrays there, without a copy."""
+        import ray
+
+        users, bulks = Counter(id(call.bulk) for call in calls), {id(call.bulk): call.bulk for call in calls}
+        stored = {key: ray.put(bulk) if bulk is not None and users[key] > 1 else bulk for key, bulk in bulks.items()}
+        answers = {
+            actor.run.remote(call._replace(bulk=None), stored[id(call.bulk)]): rank
+            for (rank, actor), call in zip(self.actors.items(), calls, strict=True)
+        }
+        return RayCall(answers, Deadline.of(calls[0].method, self.deadlines), self.contacts, silent_ranks)
 
     def subset(self, ranks: range) -> "RayGroup":
         return replace(self, actors={rank: self.actors[rank] for rank in ranks})
 
-    def set_up(self, method: str, *arguments: Any) -> list[Any]:
+    def call_actors(self, method: str, *arguments: Any) -> list[Any]:
         """Call a method of the actors themselves, not of their workers."""
         answers = {getattr(actor, method).remote(*arguments): rank for rank, actor in self.actors.items()}
-        return RayFuture(answers, Deadline.of("start", self.deadlines), self.contacts).result()
+        return RayCall(answers, Deadline.of("start", self.deadlines), self.contacts).result()
 
 
-@dataclass(frozen=True)
-class RayFuture:
-    ranks: dict[Any, int]  # by Ray's reference to the answer
-    deadline: Deadline
-    contacts: Mapping[int, Contact]
+class RayCall:
+    """It takes the answers as they come, because a failed rank's peers may be stuck in a collective for good."""
+
+    def __init__(
+        self,
+        ranks: dict[Any, int],
+        deadline: Deadline,
+        contacts: Mapping[int, Contact],
+        silent_ranks: SilentRanks | None = None,
+    ) -> None:
+        """`ranks` are by Ray's reference to their answer."""
+        self._ranks, self._deadline, self._contacts, self._silent_ranks = ranks, deadline, contacts, silent_ranks
+        self._pending, self._results, self._waited = list(ranks), dict[Any, Any](), 0.0
 
     def result(self) -> list[Any]:
-        """Takes the answers as they come: a failed rank's peers may be stuck in a collective for good."""
+        while self._pending:
+            if not self._take_answer(TICK_SECONDS):
+                self._count_tick()
+        return [self._results[reference] for reference in self._ranks]
+
+    def tick(self) -> None:
+        while self._pending and self._take_answer(0):
+            pass
+        self._count_tick()
+
+    def _take_answer(self, timeout: float) -> bool:
+        try:
+            return self._next_answer(timeout)
+        except PeerLost as consequence:
+            give_up = time.monotonic() + _ROOT_CAUSE_SECONDS
+            while self._pending and time.monotonic() < give_up:
+                with suppress(PeerLost):
+                    self._next_answer(TICK_SECONDS)
+            raise consequence from None
+
+    def _next_answer(self, timeout: float) -> bool:
         import ray
 
-        results, pending, waited = {}, list(self.ranks), 0.0
-        consequence, give_up = None, float("inf")
-        while pending and time.monotonic() < give_up:
-            check_cancelled()
-            if waited >= self.deadline.seconds and not consequence:
-                raise RankFailure(self._hang(sorted(self.ranks[reference] for reference in pending)))
-            ready, pending = ray.wait(pending, timeout=_TICK_SECONDS)
-            waited += 0 if ready else _TICK_SECONDS
-            for reference in ready:
-                try:
-                    results[reference] = ray.get(reference)
-                except ray.exceptions.RayTaskError as error:
-                    if not isinstance(error.cause, PeerLost):
-                        raise error.cause from None
-                    consequence, give_up = error.cause, min(give_up, time.monotonic() + _ROOT_CAUSE_SECONDS)
-                except ray.exceptions.RayError as error:
-                    raise RankFailure(f"{self._death(self.ranks[reference])}.\n{first_line(error)}") from None
-        if consequence:
-            raise consequence
-        return [results[reference] for reference in self.ranks]
+        ready, self._pending = ray.wait(self._pending, timeout=timeout)
+        for reference in ready:
+            try:
+                self._results[reference] = ray.get(reference)
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from None
+            except ray.exceptions.RayError as error:
+                rank, phase = self._ranks[reference], self._deadline.phase
+                raise RankFailure(
+                    f"rank {rank} died; it may have run out of memory in the {phase} phase. "
+                    f"If so, {MEMORY_ADVICE[phase]}.\n{first_line(error)}"
+                ) from None
+        return bool(ready)
 
-    def _hang(self, silent: list[int]) -> str:
-        if not self.contacts:
-            return overdue(self.deadline, silent)
-        return describe_hang(self.deadline, {rank: self.contacts[rank] for rank in silent})
-
-    def _death(self, rank: int) -> str:
-        phase = self.deadline.phase
-        return f"rank {rank} died; it may have run out of memory in the {phase} phase. If so, {MEMORY_ADVICE[phase]}"
+    def _count_tick(self) -> None:
+        silent = self._silent_ranks() if self._silent_ranks else sorted(self._ranks[each] for each in self._pending)
+        self._waited = self._waited + TICK_SECONDS if silent else 0.0
+        if self._waited < self._deadline.seconds:
+            return
+        if not self._contacts:
+            raise RankFailure(overdue(self._deadline, silent))
+        raise RankFailure(describe_hang(self._deadline, {rank: self._contacts[rank] for rank in silent}))

@@ -4,26 +4,34 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from rlcore.cluster import hardware
-from rlcore.cluster.launcher import WorkerFactory
+from rlcore.cluster import hardware, network
+from rlcore.cluster.deadlines import Contact, StackServer
 from rlcore.cluster.placement import Devices
-from rlcore.cluster.ray_actor import Job, RankActor
+from rlcore.cluster.rank_process import failures_named_after, run_call
 from rlcore.cluster.ray_bundles import bundle_of_each_rank, bundle_sizes
-from rlcore.cluster.ray_environment import Forwarded, forwarded_variables
 from rlcore.cluster.ray_group import RayGroup
-from rlcore.cluster.ray_nodes import RESOURCES, cluster_devices, cluster_machine, is_granted
+from rlcore.cluster.ray_nodes import (
+    RESOURCES,
+    Forwarded,
+    cluster_devices,
+    cluster_machine,
+    forwarded_variables,
+    is_granted,
+)
 from rlcore.compat.ray_cluster import joined_ray
 from rlcore.compat.ray_local import local_ray
 from rlcore.compat.ray_start import temporary_folder
 from rlcore.config.schema.running import DeadlineConfig, RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
-from rlcore.core.workers import WorkerGroup
+from rlcore.core.workers import COLLECTIVE_TIMEOUT, Call, RankInfo, WorkerFactory, WorkerGroup
 
 # Any number of ranks can share this machine's cores, so each reserves next to nothing.
 _SHARE_OF_A_LOCAL_CPU = 0.001
@@ -42,6 +50,7 @@ class RayLauncher:
     def __init__(self, config: RayConfig, deadlines: DeadlineConfig, cleanup: ExitStack) -> None:
         self._cleanup, self._wait_seconds, self._deadlines = cleanup, config.wait_seconds, deadlines
         self._ranks, self._has_started = ExitStack(), False  # Ray itself ends the last ranks, when we leave it
+        self._running: tuple[object, RayGroup] | None = None  # the ranks, with what they were launched for
         self._address = config.address or os.environ.get("RAY_ADDRESS")
         if self._address:
             cleanup.enter_context(joined_ray(self._address))
@@ -51,23 +60,39 @@ class RayLauncher:
             self.devices = _local_devices(config.device)
             self.machine = hardware.this_machine(self.devices.kind)
 
+    def launch(self, placement: Placement, threads: int | None) -> WorkerGroup:
+        # On one machine, it does not matter which ranks share a bundle.
+        bundles = bundle_sizes(placement, self.devices) if self._address else None
+        shape = placement.worlds, None if placement.colocated else placement.sync_ranks, bundles, threads
+        if not self._running or self._running[0] != shape:
+            self.end_ranks()
+            self._running = shape, self._new_ranks(placement, threads)
+        return self._running[1]
+
     def start(self, factory: WorkerFactory, placement: Placement, threads: int | None) -> WorkerGroup:
+        (ranks := self.launch(placement, threads)).build(factory)
+        return ranks
+
+    def end_ranks(self) -> None:
+        self._running = None
         self._ranks.close()
+
+    def _new_ranks(self, placement: Placement, threads: int | None) -> RayGroup:
         if not self._address and not self._has_started:
             # Ray starts a process in advance for each of its CPUs.
             self._cleanup.enter_context(local_ray(cpus=placement.size, gpus=self.devices.count))
         self._has_started = True
         group = RayGroup(dict(enumerate(self._place_actors(placement))), self._deadlines)
-        group.contacts = dict(enumerate(group.set_up("contact")))
+        group.contacts = dict(enumerate(group.call_actors("contact")))
         meeting_point: Path | int
         if self._address:
-            (meeting_point,) = group.subset(range(1)).set_up("open_store")
+            (meeting_point,) = group.subset(range(1)).call_actors("open_store")
         else:
             folder = tempfile.TemporaryDirectory(prefix="rlcore-", dir=temporary_folder())
             meeting_point = Path(self._cleanup.enter_context(folder)) / "store"
         device = torch.device("cuda", 0) if self.devices.kind == "cuda" else torch.device("cpu")
         addresses = [contact.address for contact in group.contacts.values()]
-        group.set_up("start", Job(factory, placement, device, threads, addresses, meeting_point))
+        group.call_actors("join", _Job(placement, device, threads, addresses, meeting_point))
         return group
 
     def _place_actors(self, placement: Placement) -> list[Any]:
@@ -100,6 +125,59 @@ class RayLauncher:
             actor_class.options(scheduling_strategy=strategy).remote(rank, str(Path.home()), variables.defaults)
             for rank, strategy in enumerate(strategies)
         ]
+
+
+@dataclass(frozen=True)
+class _Job:
+    placement: Placement
+    device: torch.device
+    threads: int | None
+    addresses: list[str]  # of each rank's node
+    meeting_point: Path | int  # a file on one machine; else the port of rank 0's store
+
+
+class RankActor:
+    """The process of one rank."""
+
+    def __init__(self, rank: int, home: str, default_variables: dict[str, str]) -> None:
+        import ray
+
+        self._rank, self._stacks = rank, StackServer(ray.util.get_node_ip_address())
+        os.environ["HOME"] = home  # Ray may run with a temporary one
+        for name, value in default_variables.items():
+            os.environ.setdefault(name, value)
+
+    def contact(self) -> Contact:
+        return self._stacks.contact
+
+    def open_store(self) -> int:
+        self._server = network.store_on(self._stacks.contact.address)
+        return self._server.port
+
+    def join(self, job: _Job) -> None:
+        """Join this rank's world, and the bridge if the engines have a world of their own."""
+        with self._stacks.busy(), failures_named_after(self._rank):
+            address, bridged = job.addresses[self._rank], job.placement.sync_ranks
+            torch.set_num_threads(job.threads or hardware.threads_per_rank(job.addresses.count(address)))
+            network.use_network_of(address)
+            store: dist.Store
+            if isinstance(job.meeting_point, Path):
+                store = dist.FileStore(str(job.meeting_point), -1)
+            else:
+                store = dist.TCPStore(job.addresses[0], job.meeting_point)
+            store.set_timeout(COLLECTIVE_TIMEOUT)
+            world = next(ranks for ranks in job.placement.worlds if self._rank in ranks)
+            own_store = dist.PrefixStore(f"world{world.start}", store)
+            network.join_world(job.device, store=own_store, rank=world.index(self._rank), world_size=len(world))
+            bridge = None
+            if self._rank in bridged and not job.placement.colocated:
+                bridge = network.join_bridge(job.device, dist.PrefixStore("bridge", store), self._rank, len(bridged))
+            self._info = RankInfo(job.device, self._rank, bridge, address)
+
+    def run(self, call: Call, bulk: Any) -> Any:
+        """`bulk` comes apart from the call, because Ray fetches only a whole argument from its object store."""
+        with failures_named_after(self._rank):
+            return run_call(call._replace(bulk=bulk), self._info, self._stacks)
 
 
 def _local_devices(wanted: str) -> Devices:

@@ -1,18 +1,47 @@
-"""The nodes of a joined Ray cluster: their devices, and what they can run."""
+"""The nodes of a joined Ray cluster: their devices, what they can run, and the environment that their ranks get."""
 
+import os
+import re
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from rlcore.cluster import hardware
 from rlcore.cluster.placement import Devices
-from rlcore.cluster.ray_environment import forwarded_variables
 from rlcore.compat import ray_autoscaler
 from rlcore.config.schema.running import RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
+
+_OF_THE_RANKS_LIBRARIES = re.compile(
+    r"(NCCL|GLOO|VLLM|NVTE|TORCH_NCCL|TORCH_DISTRIBUTED|TORCH_CPP|TORCHINDUCTOR|TORCHDYNAMO|TRITON|CUBLAS|CUDNN|FI|UCX)_.+"
+    r"|PYTORCH_(\w+_)?ALLOC_CONF|TORCH_LOGS|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING|MODULE_LOADING)"
+)
+# These identify one machine or one process, or describe what the command's machine has installed.
+_OF_ONE_NODE = re.compile(r"VLLM_(HOST_IP|LOOPBACK_IP|PORT|DP_\w+)|NCCL_(HOSTID|COMM_ID)|\w+_(VERSION|HOME|ROOT)")
+_SECRET = re.compile(r"(^|_)(KEYS?|TOKEN|SECRETS?|PASSWORD|CREDENTIALS?)(_|$)")
+# These name a node's devices or files. Most clusters have the same on every node, but a node knows its own best.
+_MAY_DIFFER_BY_NODE = re.compile(r"\w+_(IFNAME|IFACE|HCA|GID_INDEX|DEVICES|THREADS_BIND|PATH|DIR|FILE)|VLLM_\w+_ROOT")
+
+
+class Forwarded(NamedTuple):
+    overrides: dict[str, str]
+    defaults: dict[str, str]  # for the nodes that do not set them
+
+
+def forwarded_variables() -> Forwarded:
+    """Ranks inherit the environment of their node's `ray start`, which `NCCL_DEBUG=INFO rlcore train` does not change."""
+    forwarded = Forwarded({}, {})
+    for name, value in os.environ.items():
+        if _OF_THE_RANKS_LIBRARIES.fullmatch(name) and not _SECRET.search(name):
+            if _MAY_DIFFER_BY_NODE.fullmatch(name):
+                forwarded.defaults[name] = value
+            elif not _OF_ONE_NODE.fullmatch(name):
+                forwarded.overrides[name] = value
+    return forwarded
+
 
 RESOURCES = {"cuda": "GPU", "cpu": "CPU"}  # Ray's name for each kind of device
 

@@ -1,32 +1,51 @@
-"""All that a rank needs to become a worker. Importing this imports neither Megatron nor vLLM."""
+"""What one rank hosts: a trainer, an engine replica, or both.
 
+Importing this imports neither Megatron nor vLLM, so the controller can make a `WorkerSetup` and send it.
+"""
+
+import functools
+import gc
 import os
+import resource
 import socket
 import time
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from rlcore.algorithms.objectives import objectives_for
 from rlcore.compat.cuda_settings import keep_fp32_exact
 from rlcore.compat.glibc import keep_freed_memory
 from rlcore.compat.onednn import keep_fewer_kernels
 from rlcore.config.schema import Recipe
 from rlcore.core.code_snapshot import CodeSnapshot
+from rlcore.core.engine import ChannelAddress
 from rlcore.core.errors import UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.core.layout import Layout, Placement
-from rlcore.core.roles import Role
-from rlcore.core.seat import Seat
-from rlcore.core.workers import Worker
+from rlcore.core.roles import ROLES, Role
+from rlcore.core.workers import RankInfo, Worker
+from rlcore.engines.generation import Engine
+from rlcore.engines.replica import Replica
+from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
+from rlcore.trainer.peak_flops import peak_flops
+from rlcore.weights.sharding_manager import ShardingManager
+from rlcore.weights.streams import checked_for_completeness
+
+if TYPE_CHECKING:
+    from rlcore.trainer.roles import Trainer
 
 _LAG_SECONDS = 10  # a network file system may show a new file late
 
 
 @dataclass(frozen=True)
 class WorkerSetup:
+    """All that a rank needs to become a worker. The rank calls it."""
+
     recipe: Recipe  # with its dtype and its engine chosen
     sources: dict[Role, Pretrained]
     placement: Placement
@@ -52,28 +71,15 @@ class WorkerSetup:
     def dtype(self) -> torch.dtype:
         return cast(torch.dtype, getattr(torch, self.recipe.model.dtype))
 
-    def __call__(self, seat: Seat) -> Worker:
+    def __call__(self, info: RankInfo) -> Worker:
         self._check_shared_files()
         self.code.use()
         _set_deterministic(self.recipe.train.deterministic)
-        trains, generates = seat.rank in self.placement.trainer_ranks, seat.rank in self.placement.engine_ranks
-        kind: Any
-        with heavy_imports():
-            if trains and generates:
-                from rlcore.cluster.colocated_rank import ColocatedRank as kind
-            elif trains:
-                from rlcore.cluster.trainer_rank import TrainerRank as kind
-            elif generates:
-                from rlcore.cluster.engine_rank import EngineRank as kind
-            else:
-                from rlcore.cluster.model_rank import ModelRank as kind
-        keep_fewer_kernels()
-        keep_fp32_exact()  # loading a checkpoint with an adapter already multiplies
-        worker: Worker = kind(self, seat)
+        worker = Rank(self, info)
         keep_fp32_exact()  # again: the engine and the user's loss have been imported, and may have changed it
-        if seat.device.type == "cpu":
+        if info.device.type == "cpu":
             keep_freed_memory()
-        return worker
+        return cast(Worker, worker)
 
     def _check_shared_files(self) -> None:
         deadline = time.monotonic() + _LAG_SECONDS
@@ -85,6 +91,139 @@ class WorkerSetup:
                         "put that folder on a file system that all nodes share"
                     )
                 time.sleep(0.5)
+
+
+class Rank:
+    """Implements `rlcore.core.workers.Worker`. A call that concerns only the models goes straight to the trainer."""
+
+    def __init__(self, setup: WorkerSetup, info: RankInfo) -> None:
+        self._setup, self._info = setup, info
+        self.slice_map = SliceMap.of(setup.source.architecture)  # the policy's
+        self.replica: Replica | None = None
+        self.trainer: Trainer | None = None
+        roles = [role for role, site in setup.placement.sites.items() if info.rank in site.ranks]
+        if roles:
+            with heavy_imports():
+                import rlcore.trainer.roles  # noqa: F401 (Megatron)
+        keep_fewer_kernels()
+        keep_fp32_exact()  # loading a checkpoint with an adapter already multiplies
+        if info.rank in setup.placement.engine_ranks:  # first, so that vLLM sizes its cache on an empty device
+            self.replica = Replica(_build_engine(setup, info.device), info, setup.placement.engine_tp)
+        if roles:
+            self._put_engine_to_sleep()
+            self.trainer = self._build_trainer(roles)
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(vars(self).get("trainer"), method)
+
+    @property
+    def engine(self) -> Engine:
+        assert self.replica
+        return self.replica.engine
+
+    @functools.cached_property
+    def manager(self) -> ShardingManager:
+        return self._manager_of(self.slice_map)
+
+    def open_channel(self) -> ChannelAddress | None:
+        assert self.replica
+        return self.replica.open_channel()
+
+    def generate(self) -> None:
+        assert self.replica
+        self.replica.generate()
+
+    def engine_is_asleep(self) -> bool:
+        return not self.engine.has_weights
+
+    def sync_weights(self, version: int) -> None:
+        if not self.trainer:
+            stream = self.manager.receive(self._info.bridge)
+            return self.engine.load_weights(checked_for_completeness(stream, self.slice_map), version)
+        policy, offloads = self.trainer.use("policy"), self._setup.recipe.train.offload
+        if not self.replica:
+            return self.manager.send(self.trainer.read_policy, self._info.bridge)
+        if offloads:  # first, to make room for the engine's weights
+            policy.offload_optimizer()
+        stream = self.manager.stream(self.trainer.read_policy)
+        self.engine.load_weights(checked_for_completeness(stream, self.slice_map), version)
+        if offloads:
+            policy.offload()
+
+    def start_trace(self) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would announce each start
+        self._trace = torch.profiler.profile(record_shapes=True)
+        self._trace.start()
+
+    def save_trace(self, folder: Path) -> None:
+        self._trace.stop()
+        self._trace.export_chrome_trace(str(folder / f"rank_{self._info.rank}.json.gz"))
+        del self._trace
+
+    def peak_flops(self) -> float:
+        return peak_flops(self._info.device, self._setup.dtype, torch.get_num_threads())
+
+    def peak_memory(self) -> int:
+        if self._info.device.type == "cpu":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return self.engine.peak_gpu_memory() if self.replica else torch.cuda.max_memory_allocated(self._info.device)
+
+    def close(self) -> None:
+        """The engine goes last: vLLM must wake to shut down, and needs the memory of a trainer beside it for that."""
+        replica = self.replica
+        if self.trainer:
+            self.trainer.close()
+        vars(self).clear()
+        gc.collect()  # Megatron's models are full of reference cycles
+        if replica:
+            replica.close()
+
+    def _build_trainer(self, roles: list[Role]) -> "Trainer":
+        from rlcore.trainer.roles import RoleSetup, Trainer, TrainerSetup
+
+        setup, recipe, own = self._setup, self._setup.recipe, {}
+        for role in roles:
+            block = ROLES[role].optimizer if setup.trains else None
+            optim = attrgetter(block)(recipe) if block else None
+            own[role] = RoleSetup(setup.sources[role], setup.placement.sites[role].layout, optim)
+        objectives = objectives_for(recipe, setup.working_folder)
+        trainer_setup = TrainerSetup(
+            own, recipe.train, objectives, recipe.rollout.temperature, setup.dtype, setup.kernels, recipe.model.path
+        )
+        return Trainer(trainer_setup, self._info.device, self._manager_of, self._put_engine_to_sleep)
+
+    def _put_engine_to_sleep(self) -> None:
+        if self.replica:
+            self.engine.sleep()
+
+    def _manager_of(self, slice_map: SliceMap) -> ShardingManager:
+        setup, bucket_bytes = self._setup, int(self._setup.recipe.rollout.sync_bucket_mib * 2**20)
+        return ShardingManager(slice_map, setup.layout, setup.dtype, self._info.device, bucket_bytes)
+
+
+def _build_engine(setup: WorkerSetup, device: torch.device) -> Engine:
+    from rlcore.engines.builtin.decoder import Decoder
+    from rlcore.engines.builtin.engine import BuiltinEngine
+    from rlcore.engines.vllm.engine import VllmEngine
+
+    rollout, source = setup.recipe.rollout, setup.source
+    detokenize = functools.partial(_detokenize, source.folder, setup.recipe.model.trust_remote_code)
+    if rollout.engine == "vllm":
+        return VllmEngine(setup.recipe, source, setup.longest_sequence, device, detokenize)
+    assert rollout.kv_cache_gib
+    decoder = Decoder(source.architecture, source.usable_vocab, setup.dtype, device)
+    return BuiltinEngine(decoder, detokenize, rollout.max_batch_size, int(rollout.kv_cache_gib * 2**30))
+
+
+@functools.cache
+def _tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer  # slow to import, and only stop strings need it
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _detokenize(folder: Path, trust_remote_code: bool, ids: list[int]) -> str:
+    return str(_tokenizer(folder, trust_remote_code).decode(ids, clean_up_tokenization_spaces=False))
 
 
 def _set_deterministic(wanted: bool) -> None:

@@ -1,13 +1,12 @@
-"""What `rlcore eval` is pointed at: the recipe that it follows, and the models that it compares.
-
-`rlcore eval`: a run's own evaluation, on any models of one architecture.
-"""
+"""`rlcore eval`: a run's own evaluation, on any models of one architecture."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from rlcore.checkpoints.verifying import hash_if_small
 from rlcore.cluster.launch import launcher_for
 from rlcore.commands.eval_folder import EvalFolder
 from rlcore.config.compose import Override, Source, key_of, shipped_recipes
@@ -18,17 +17,17 @@ from rlcore.config.schema.running import RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded
 from rlcore.core.roles import Role
-from rlcore.core.workers import Worker
 from rlcore.formats import checkpoint, hf_folder
 from rlcore.monitor.console import progress, say
 from rlcore.monitor.eval_table import print_table
-from rlcore.run.data import DataReader, reward_pool, warn_of_data
+from rlcore.run.data import DataReader, RunData, reward_pool, warn_of_data
+from rlcore.run.evaluation import evaluate_set
 from rlcore.run.folder import MARKER_FILE, RunFolder
 from rlcore.run.identity import snapshot_code
 from rlcore.run.model_files import ModelFiles, read_models
 from rlcore.run.resolve import place_models, with_absolute_paths, with_commits, with_date, worker_setup
 from rlcore.run.resume import chosen_checkpoint
-from rlcore.run.wiring import Wiring
+from rlcore.run.runtime import Runtime, running
 
 
 class Candidate(NamedTuple):
@@ -83,7 +82,11 @@ class Target:
         if not self.run:
             return str(self.own or hf_folder.resolve_path(self.recipe.model.path))
         folder = RunFolder(self.run)
-        return str(folder.final if folder.finished_at and folder.final.is_dir() else chosen_checkpoint(self.run).folder)
+        return str(
+            folder.final
+            if folder.finished_at and folder.final.is_dir()
+            else chosen_checkpoint(self.run, hash_if_small).folder
+        )
 
     def _named(self, word: str) -> list[str]:
         if word in ("start", "0"):
@@ -131,23 +134,27 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
         say("\n".join(placed.summary[1:]))
         folder.begin(to_yaml(replace(placed.recipe, ray=RayConfig())))
         workers = launcher.start(replace(setup, shared_files=shared), setup.placement, recipe.parallel.threads)
-        parts, loaded = Wiring(placed, data, workers), first
-        for candidate in candidates:
-            if candidate.path != loaded:
-                trainers, loaded = workers.subset(placed.placement.trainer_ranks), candidate.path
-                trainers.call_all(Worker.load_policy, sources[loaded]).result()
-            parts.learner.sync_weights(candidate.step)
-            parts.floors.restore({})  # a model's figures must not depend on the models before it
-            for name, run in parts.evaluator().sets.items():
-                sampling = data.eval_tasks[name].spec.sampling if name in data.eval_tasks else None
-                total = len(data.held_out[name]) * (sampling.samples if sampling else 1)
-                with progress(f"evaluating {candidate.label} on {name}", total) as advance:
-                    if sampling:
-                        parts.rollouts.advance = advance
-                    folder.add(candidate.label, candidate.path, name, run(), sampling)
+        with running(placed, workers) as runtime:
+            loaded = first
+            for candidate in candidates:
+                if candidate.path != loaded:
+                    runtime.load_policy(sources[loaded := candidate.path])
+                _evaluate_loaded(candidate, runtime, placed.recipe, data, folder)
     print_table(folder.results)
     say(f"The results and the samples are in {folder.path}")
     return folder
+
+
+def _evaluate_loaded(candidate: Candidate, runtime: Runtime, recipe: Recipe, data: RunData, folder: EvalFolder) -> None:
+    if runtime.rollouts:
+        runtime.update_engines(candidate.step)
+        runtime.rollouts.floors.restore({})  # a model's figures must not depend on the models before it
+    for name, rows in data.held_out.items():
+        sampling = data.eval_tasks[name].spec.sampling if name in data.eval_tasks else None
+        total = len(rows) * (sampling.samples if sampling else 1)
+        with progress(f"evaluating {candidate.label} on {name}", total) as advance:
+            result = evaluate_set(runtime, recipe, data, name, partial(advance, 1))
+        folder.add(candidate.label, candidate.path, name, result, sampling)
 
 
 def _roles(recipe: Recipe) -> list[Role]:

@@ -1,25 +1,27 @@
-"""What the Python API returns.
-
-`rlcore.train` and `rlcore.evaluate`: the commands, for a Python program.
-"""
+"""`rlcore.train`, `rlcore.evaluate` and `rlcore.session`, and what they return."""
 
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlcore.config.compose import Override, Source
 from rlcore.config.load import load_recipe
+from rlcore.config.schema import Recipe
 from rlcore.config.text import escape
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.core.stop import OUT_OF_TIME, Stopped
 from rlcore.core.user_code import Pickled
 from rlcore.monitor.diagnosis.finding import Finding
+
+if TYPE_CHECKING:
+    from rlcore.run.session import Session
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class EvalResult:
         return found[0]
 
 
-__all__ = ["EvalResult", "Finding", "RunError", "SetScore", "TrainResult", "UserError", "evaluate", "train"]
+__all__ = ["EvalResult", "Finding", "RunError", "SetScore", "TrainResult", "UserError", "evaluate", "session", "train"]
 
 
 def train(
@@ -96,26 +98,43 @@ def train(
     """
     with heavy_imports():
         from rlcore.cluster import launch
-        from rlcore.run.folder import path_of
         from rlcore.run.train import train as run
 
     def work() -> TrainResult:
-        source = _source(recipe)
-        with _as_reference(reward) as reference:
-            loaded = load_recipe(source, _overrides(overrides, reference))
-            loaded.reward.name = reference or loaded.reward.name
-            name = Path(source).stem if isinstance(source, str) else "recipe"
-            loaded.run.dir = str(path := path_of(loaded.run.dir, name))
+        with _loaded(recipe, overrides, reward) as (loaded, name):
             try:
                 run(loaded, name)
             except Stopped as stop:
-                if stop.status != OUT_OF_TIME:  # the run has saved; now the signal is the program's
-                    raise (
-                        KeyboardInterrupt(str(stop)) if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)
-                    ) from None
-        return _result_in(path)
+                if stop.status != OUT_OF_TIME:
+                    raise _as_pythons_own(stop) from None
+        return _result_in(Path(str(loaded.run.dir)))
 
     return launch.on_the_controller(work)
+
+
+@contextmanager
+def session(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | Iterable[str] = (),
+    *,
+    reward: Callable[..., Any] | None = None,
+) -> Iterator["Session"]:
+    """Start or resume a run, for a loop of your own: `with rlcore.session(recipe) as s:`.
+
+    The arguments and the errors are those of `train`. Leaving the block saves a checkpoint, and ends the workers.
+    """
+    with heavy_imports():
+        from rlcore.cluster import launch
+        from rlcore.run.train import claimed_run
+
+    try:
+        with launch.program_on_rank_0(), _loaded(recipe, overrides, reward) as loaded, claimed_run(*loaded) as run:
+            if not (start := run.find_start()):
+                raise UserError(f"{run.folder.path} is finished; raise train.steps, or set a new run.dir")
+            with run.session(start) as opened:
+                yield opened
+    except Stopped as stop:
+        raise _as_pythons_own(stop) from None
 
 
 def evaluate(
@@ -153,6 +172,28 @@ def evaluate(
         return EvalResult(folder.path, tuple(scores))
 
     return launch.on_the_controller(work)
+
+
+@contextmanager
+def _loaded(recipe: Any, overrides: Any, reward: Callable[..., Any] | None) -> Iterator[tuple[Recipe, str]]:
+    """The recipe with its `run.dir` chosen, and its name."""
+    from rlcore.run.folder import path_of
+
+    source = _source(recipe)
+    with _as_reference(reward) as reference:
+        loaded = load_recipe(source, _overrides(overrides, reference))
+        loaded.reward.name = reference or loaded.reward.name
+        name = Path(source).stem if isinstance(source, str) else "recipe"
+        loaded.run.dir = str(path_of(loaded.run.dir, name))
+        yield loaded, name
+
+
+def _as_pythons_own(stop: Stopped) -> BaseException:
+    """The run has saved, and now the signal is the program's."""
+    if stop.status == 128 + signal.SIGINT:
+        return KeyboardInterrupt(str(stop))
+    print(stop, file=sys.stderr, flush=True)
+    return SystemExit(stop.status)
 
 
 def _result_in(path: Path) -> TrainResult:

@@ -49,7 +49,7 @@ class TrainGroup:
 
     @property
     def scored_tokens(self) -> int:
-        return sum(int(sample.trajectory.mask.sum()) for sample in self.samples)
+        return sum(sample.trajectory.scored for sample in self.samples)
 
 
 MicroBatch = list[TrainGroup]
@@ -77,7 +77,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, groups: Iterable[TrainGroup]) -> "Counts":
-        lengths = [int(sample.trajectory.mask.sum()) for sample in samples_of(groups)]
+        lengths = [sample.trajectory.scored for sample in samples_of(groups)]
         return cls(sum(lengths), sum(length > 0 for length in lengths))
 
 

@@ -1,8 +1,12 @@
-"""The protocol of a generation engine: token ids in; token ids, log-probs and finish reasons out."""
+"""What the controller and an engine replica say to each other: token ids in; token ids and log-probs out.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+Each replica has a connection of its own to the controller, its channel. `Command`s go down it and `Progress` comes
+back. They do not go through the launcher, whose calls wait for all ranks of a group.
+"""
+
+import pickle
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rlcore.core.trajectory import TokenIds, Trajectory
 
@@ -40,31 +44,33 @@ class Completion:
     trajectory: Trajectory  # holds the stop token, or the token that completed a stop string
 
 
-class Engine(Protocol):
-    """Takes single requests and batches them itself. Every request ends in exactly one completion."""
+@dataclass
+class Command:
+    """A replica carries it out between two decode steps, in the order of these fields."""
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Queue requests. Neighbours with the same prompt share its prefill."""
-
-    def poll(self) -> list[Completion]:
-        """Generate for a moment, and return what has finished since the last poll."""
-
-    def abort(self, request_ids: Sequence[int]) -> None:
-        """End requests early. The next poll returns them, with the finish reason "abort"."""
-
-    def pause(self) -> None:
-        """Stop generating. Unfinished requests keep their tokens."""
-
-    def resume(self) -> None:
-        """Go on generating, with the weights that the engine has now."""
+    submit: list[Request] = field(default_factory=list)
+    abort: list[int] = field(default_factory=list)  # the ids of requests; they get no completion
+    pause: bool = False  # end the call `Worker.generate`; unfinished requests go on in the next
 
 
-def generate(
-    engine: Engine, requests: Sequence[Request], meanwhile: Callable[[], None] = lambda: None
-) -> list[Trajectory]:
-    engine.submit(requests)  # in one call, so that batching, and so rounding, is repeatable
-    finished: dict[int, Trajectory] = {}
-    while len(finished) < len(requests):
-        meanwhile()
-        finished |= {completion.request_id: completion.trajectory for completion in engine.poll()}
-    return [finished[request.id] for request in requests]
+class Progress(NamedTuple):
+    """A replica sends it when requests have finished, and otherwise now and then as a sign of life."""
+
+    completions: list[Completion]
+    busy_seconds: float  # that it has spent on decode steps since its channel was opened
+    has_paused: bool
+    stop_status: int | None  # set if a signal has asked the replica's node to stop
+
+
+class ChannelAddress(NamedTuple):
+    host: str
+    port: int
+    secret: bytes  # the first bytes that the controller must send; until then, the replica unpickles nothing
+
+
+HEADER_BYTES = 8  # a message on a channel is its length, and then its pickle
+
+
+def encode_message(message: Command | Progress) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(body).to_bytes(HEADER_BYTES) + body

@@ -28,6 +28,10 @@ class StopRequest:
         self._at, self._signals = at, list[int]()
         self.status: int | None = None  # the exit status, once someone has asked for a stop
 
+    def ask(self, status: int | None) -> None:
+        """The first status counts. None asks for nothing."""
+        self.status = self.status or status
+
     def is_due(self) -> bool:
         return bool(self.status) or time.time() >= self._at
 
@@ -55,7 +59,7 @@ class StopRequest:
             if notice and len(self._signals) == 1:
                 with suppress(OSError):
                     os.write(2, f"{notice}\n".encode())  # the signal may have come in the middle of a print
-            self.status = self.status or 128 + number
+            self.ask(128 + number)
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {each: signal.signal(each, handle) for each in numbers if signal.getsignal(each) != signal.SIG_IGN}

@@ -26,6 +26,11 @@ class Trajectory:
     finish_reason: FinishReason
     replica: int = 0  # of the engine that drew it
 
+    @property
+    def scored(self) -> int:
+        """The number of the model's own tokens."""
+        return int(np.count_nonzero(self.mask))
+
     @classmethod
     def given(cls, ids: TokenIds, mask: NDArray[np.bool_]) -> "Trajectory":
         """Tokens that no engine drew."""
@@ -69,8 +74,8 @@ class Group:
     @cached_property
     def version(self) -> int:
         """That of its oldest token; 0 if the model has written none."""
-        drawn = np.concatenate([each.trajectory.versions[each.trajectory.mask] for each in self.samples])
-        return int(drawn.min()) if len(drawn) else 0
+        drawn = (each.trajectory.versions[each.trajectory.mask] for each in self.samples)
+        return min((int(versions.min()) for versions in drawn if len(versions)), default=0)
 
     @property
     def has_failed(self) -> bool:

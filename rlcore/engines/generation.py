@@ -1,18 +1,62 @@
-"""A request while it is being generated."""
+"""What both engines have in common: their interface, and the state of a request while it is being generated."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import NotFinite
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
+from rlcore.weights.streams import WeightStream
 
 Detokenize = Callable[[list[int]], str]
 
 
+class Engine(Protocol):
+    """One rank's part of an engine. It batches the requests itself, and each ends in one completion or an abort."""
+
+    @property
+    def has_work(self) -> bool: ...
+
+    @property
+    def has_weights(self) -> bool: ...
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue requests. Neighbours with the same prompt share its prefill."""
+
+    def step(self) -> list[Completion]:
+        """Run one decode step, and return the requests that it has finished."""
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        """Forget these requests. Ids of requests that have finished are ignored."""
+
+    def sleep(self) -> None:
+        """Give up the weights and the cache until the next load. Unfinished requests are then prefilled again."""
+
+    def load_weights(self, stream: WeightStream, version: int) -> None:
+        """Nothing computed with older weights survives. The cache takes its memory only at the next step."""
+
+    def peak_gpu_memory(self) -> int:
+        """The most bytes that the whole process has had in use on its GPU, the trainer's included."""
+
+    def close(self) -> None:
+        """Give up all memory and process groups for good, so that the process can build another engine."""
+
+
+def generate(engine: Engine, requests: Sequence[Request]) -> list[Trajectory]:
+    """Drive an engine directly, without a controller."""
+    engine.submit(requests)
+    finished: dict[int, Trajectory] = {}
+    while engine.has_work:
+        finished |= {completion.request_id: completion.trajectory for completion in engine.step()}
+    return [finished[request.id] for request in requests]
+
+
 class Generation:
+    """It decides where a reply ends, so stop tokens and stop strings mean the same in both engines."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         seed, *position = request.stream

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,15 @@ from rlcore.core.files import write_json
 from rlcore.core.roles import Role
 from rlcore.core.version import __version__
 
+# Format 3 has its groups' tokens as lists of numbers.
 # Format 2 lacks the floors, the kinds of failure and some fingerprints. Format 1 also lacks groups, draws and a store.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_FILE = "checkpoint.json"
 RECIPE_FILE = "recipe.yaml"
 INTERIM_FILE = "interim"  # marks one that was saved only by the clock; it is empty, and not in the manifest
 KEEP_FILE = "keep"  # likewise marks one that another run uses as its model
 FOLDER = "checkpoints"  # in a run folder
+Hasher = Callable[[Sequence[Path]], Sequence[str | OSError | None]]  # None for a file that is checked later
 
 
 class Damaged(UserError):
@@ -66,15 +68,28 @@ def write_manifest(checkpoint: Checkpoint, known: Mapping[Path, str]) -> None:
     write_json({"format": FORMAT_VERSION, "sha256": _checksum_of(content), "content": content}, folder / MANIFEST_FILE)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    """Reads every byte."""
+def hash_here(files: Sequence[Path]) -> Sequence[str | OSError]:
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(checksum_or_error, files))
+
+
+def checksum_or_error(file: Path) -> str | OSError:
+    try:
+        return _sha256(file)
+    except OSError as error:
+        return error
+
+
+def open_checkpoint(folder: Path, hash_files: Hasher = hash_here) -> Checkpoint:
+    """Has every byte read, and compared with the manifest."""
     try:
         content = _read_manifest(folder / MANIFEST_FILE)
         files = {folder / name: checksum for name, checksum in content["files"].items()}
-        with ThreadPoolExecutor() as threads:
-            for file, checksum in zip(files, threads.map(_sha256, files), strict=True):
-                if checksum != files[file]:
-                    raise Damaged(f"{file} does not match its checksum")
+        for file, checksum in zip(files, hash_files(list(files)), strict=True):
+            if isinstance(checksum, OSError):
+                raise checksum
+            if checksum not in (None, files[file]):
+                raise Damaged(f"{file} does not match its checksum")
     except FileNotFoundError as error:
         raise Damaged(f"{error.filename} is missing") from None
     except OSError as error:  # no proof of damage: the disk or the permissions may come back
@@ -87,12 +102,12 @@ def step_of(folder: Path) -> int:
     return int(_read_manifest(folder / MANIFEST_FILE)["progress"]["step"])
 
 
-def newest_intact(run: Path, passed_over: Callable[[Path, str], None]) -> Checkpoint | None:
+def newest_intact(run: Path, passed_over: Callable[[Path, str], None], hash_files: Hasher) -> Checkpoint | None:
     """None if the run has no checkpoint. `passed_over` gets each newer one and its fault, if one is intact."""
     faults: dict[Path, str] = {}
     for folder in reversed(by_step(run).values()):
         try:
-            checkpoint = open_checkpoint(folder)
+            checkpoint = open_checkpoint(folder, hash_files)
         except Damaged as error:
             faults[folder] = str(error)
             continue

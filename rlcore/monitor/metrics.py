@@ -35,7 +35,7 @@ def sample_metrics(groups: Sequence[Group]) -> Metrics:
         "left_out": failures["unavailable"],
         "unscored_at_limit": failures["limit"],
         "no_eos_ratio": fmean(sample.trajectory.finish_reason == "length" for sample in samples),
-        "response_len": fmean(sample.trajectory.mask.sum() for sample in samples),
+        "response_len": fmean(sample.trajectory.scored for sample in samples),
         "seq_len": token_count(groups) / len(samples),
         "turns": fmean(sample.turns for sample in samples),
     }

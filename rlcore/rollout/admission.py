@@ -58,9 +58,9 @@ class GroupQueue:
 
     def take(self, *, short: bool = False) -> list[Group] | None:
         """The oldest finished groups, or None while the step must wait. `short` says that no more will start."""
-        batch = self.finished[: self._wanted]
-        if len(batch) < self._wanted and (self.running or not short):
+        if len(self._finished) < self._wanted and (self.running or not short):
             return None
+        batch = self.finished[: self._wanted]
         taken = {group.draw for group in batch}
         for place, draw in enumerate(draw for draw in self._by_age() if draw not in taken):
             if self._version + 1 + place // self.per_step > self._began[draw] + self.staleness:

@@ -1,15 +1,13 @@
-"""Deciding when the failures of a reward or a workflow are no longer accidents.
-
-The floor: the score of a sample whose reward or workflow has failed, so that failing never pays.
-"""
+"""Samples whose reward or workflow has failed: what they are worth, and when there are too many to go on."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rlcore.core.errors import SourceFailed
-from rlcore.core.trajectory import Score
+from rlcore.core.trajectory import Group, Score
+from rlcore.monitor.console import warn
 from rlcore.rewards.failures import Failure
 
 MAX_FAILURES_IN_A_ROW = 64
@@ -87,7 +85,9 @@ def _description(outcome: Outcome, kinds: tuple[str, ...]) -> str | None:
 
 @dataclass
 class Floors:
-    """For each set, by its key in the recipe: the lower of 0 and the lowest reward so far, and so for each part.
+    """A failed sample gets its set's floor, so that failing never pays.
+
+    The floor is the lower of 0 and the set's lowest reward so far, and likewise for each part of the reward.
 
     A batch is noted whole before any of its samples gets the floor. So the floor does not depend on the order in which
     the samples ended, and no sample of the batch is worth less.
@@ -120,3 +120,19 @@ class Floors:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._floors = {name: Score(floor["reward"], floor["parts"]) for name, floor in state.items()}
+
+
+_CONSEQUENCES = {
+    "error": "have failed, and count as wrong",
+    "timeout": "have run out of time, and count as wrong",
+    "limit": "have hit a limit without a score, and count as wrong",
+    "unavailable": "have failed through no fault of their replies, and are left out",
+}
+
+
+def warn_of_failures(failed: Sequence[Outcome], groups: Sequence[Group]) -> None:
+    samples = max(len(failed), sum(len(group.samples) for group in groups))
+    for kind, consequence in _CONSEQUENCES.items():
+        own = [failure.described(where) for _, where, failure in failed if failure and failure.kind == kind]
+        if own:
+            warn(f"{len(own)} of {samples} samples {consequence}; first {own[0]}")

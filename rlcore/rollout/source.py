@@ -1,39 +1,44 @@
-"""Where the loop gets its finished groups."""
+"""Where a step gets its groups, and the source that samples them synchronously."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from rlcore.config.schema.learning import DynamicSamplingConfig
 from rlcore.core.batch import TrainGroup
+from rlcore.core.errors import RunError, suggest
 from rlcore.core.trajectory import Group
-from rlcore.data.examples import Example
-from rlcore.data.order import Mix
-from rlcore.data.row_set import RowSet
+from rlcore.data.order import Draw, Mix
+from rlcore.monitor.console import warn
 from rlcore.monitor.metrics import Metrics, Stopwatch, rollout_metrics
-from rlcore.rollout.draws import Draws
-from rlcore.rollout.rollouts import Rollouts
+from rlcore.rollout.failures import FailureWatch
+from rlcore.rollout.groups import Assignment, Rollouts
+from rlcore.rollout.task_set import TaskSet
 
 State = dict[str, Any]  # what a checkpoint keeps of a part of the controller: JSON, in which a `Group` may stand
+_DYNAMIC = "algorithm.dynamic_sampling"
 
 
-class Demand(NamedTuple):
+class BatchRequest(NamedTuple):
     groups: int
     version: int = 0  # the steps that the run has finished
     steps_after: int = 0  # that this source will serve after this one
 
 
 @dataclass(frozen=True)
-class Taken:
+class StepGroups:
     groups: list[Group]  # to train on
-    drawn: list[Group]  # with those that a filter has dropped
+    drawn: list[Group]  # those, and the ones that a filter has dropped
     metrics: Metrics
-    witnesses: Callable[[], list[TrainGroup]] = list  # further replies of the current weights, for the guard
+    # The guard needs tokens of the current weights. If the groups may have none, this gives other replies that do.
+    recent_replies: Callable[[], list[TrainGroup]] = list
 
 
 class Source(Protocol):
     """One that wraps another adds keys to its state, so a run can resume with or without it."""
 
-    def take(self, demand: Demand, clock: Stopwatch) -> Taken: ...
+    def take(self, request: BatchRequest, clock: Stopwatch) -> StepGroups: ...
 
     def state(self) -> State: ...
 
@@ -41,44 +46,125 @@ class Source(Protocol):
 
 
 @dataclass
-class RolloutSource:
-    """Samples the next prompts with the current weights, and waits for them all."""
+class Prompts:
+    """Hands each draw of the data to exactly one step, however often the run is resumed.
 
-    draws: Draws
-    rollouts: Rollouts
+    A draw is open until a step has its group. A checkpoint lists the open ones, and a resumed run begins with them.
+    """
 
-    def __post_init__(self) -> None:
-        self._watch = self.rollouts.new_watch()
+    mix: Mix
+    sets: dict[str, TaskSet]
+    pass_score: float
+    seed: int  # with a draw's number, it decides the random stream of each sample
+    _open: dict[int, Draw] = field(default_factory=dict)
+    _to_repeat: list[int] = field(default_factory=list)  # open in the checkpoint, and not started again yet
 
-    def take(self, demand: Demand, clock: Stopwatch) -> Taken:
-        groups = self.rollouts.run(self.draws.assign(demand.groups), self._watch, clock)
-        self.draws.close(groups)
-        return Taken(groups, groups, rollout_metrics(groups, groups))
+    def take(self, count: int) -> list[Assignment]:
+        again, self._to_repeat = self._to_repeat[:count], self._to_repeat[count:]
+        draws = [self._open[number] for number in again] + self.mix.draw(count - len(again))
+        self._open |= {draw.number: draw for draw in draws}
+        return [Assignment(number, self.sets[name], self.sets[name].rows.items[row]) for number, name, row in draws]
+
+    def is_to_repeat(self, number: int) -> bool:
+        return number in self._to_repeat
+
+    def do_not_repeat(self, number: int) -> None:
+        self._to_repeat.remove(number)
+
+    def close(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            draw = self._open.pop(group.draw)
+            if rates := self.mix.orders[draw.set].pass_rates:
+                rates.note(draw.row, [each.passes(self.pass_score) for each in group.samples if each.score])
 
     def state(self) -> State:
-        return self.draws.state()
+        return self.mix.state() | ({"open": sorted(self._open.values())} if self._open else {})
 
     def restore(self, state: State) -> None:
-        self.draws.restore(state)
+        """A run that has trained from a store has drawn nothing, and rows may be gone if the user changed the data."""
+        self.mix.restore({"drawn": 0} | state)
+        draws = (Draw(*each) for each in state.get("open", []))
+        self._open = {d.number: d for d in draws if d.set in self.sets and d.row < len(self.sets[d.set].rows)}
+        self._to_repeat = list(self._open)
+
+
+@dataclass(frozen=True)
+class DynamicSampling:
+    """DAPO's filter: only groups whose rewards differ are trained on.
+
+    It sees rewards as they were scored, since a length penalty would make nearly every group differ.
+    """
+
+    config: DynamicSamplingConfig
+
+    def fill(self, count: int, sample: Callable[[int], list[Group]]) -> StepGroups:
+        """Sample in rounds until `count` groups are kept. An asynchronous run replaces each dropped group instead."""
+        drawn, kept, rounds = list[Group](), list[Group](), 0
+        while len(kept) < count and rounds <= self.config.retries:
+            groups = sample(math.ceil((count - len(kept)) * self.config.oversample))
+            drawn += groups
+            kept += filter(self.keeps, groups)
+            self.check_part(drawn)
+            rounds += 1
+        metrics = self.report(len(kept), count, len(drawn)) | {"rollout/rounds": rounds}
+        return StepGroups(kept[:count], drawn, rollout_metrics(drawn, kept[:count]) | metrics)
+
+    def keeps(self, group: Group) -> bool:
+        return len({parts[self.config.part] for parts in _parts(group) if self.config.part in parts}) > 1
+
+    def most_draws(self, count: int) -> int:
+        """Those of all rounds, if no group were kept."""
+        return math.ceil(count * self.config.oversample) * (self.config.retries + 1)
+
+    def check_part(self, groups: list[Group]) -> None:
+        name, known = self.config.part, {name for group in groups for parts in _parts(group) for name in parts}
+        if known and name not in known:
+            raise RunError(
+                f"{_DYNAMIC}.part={name}, but the reward returned no such part; {suggest(name, sorted(known))}"
+            )
+
+    def report(self, kept: int, wanted: int, drawn: int) -> Metrics:
+        """Warns or raises if the step is short of groups."""
+        if kept < wanted:
+            shortage = (
+                f"after {_DYNAMIC}.retries={self.config.retries}, only {kept} of {drawn} groups differ in their "
+                f"{self.config.part}, and a step wants {wanted}"
+            )
+            if self.config.when_short == "stop":
+                raise RunError(f"{shortage}. The tasks are too easy or too hard; or set {_DYNAMIC}.when_short=train")
+            warn(f"{shortage}; " + ("this step trains on those" if kept else "this step trains on nothing"))
+        return {"rollout/filtered_ratio": 1 - kept / drawn, "rollout/groups": min(kept, wanted)}
 
 
 @dataclass
-class DataSource:
-    """The next rows of a data set, with their own replies."""
+class SynchronousSource:
+    """Samples the next prompts with the current weights, and waits for them all.
 
-    mix: Mix
-    sets: dict[str, RowSet[Example]]
+    Which replica gets a request, the rounds of dynamic sampling and the order of the groups depend only on the draws.
+    """
 
-    def take(self, demand: Demand, clock: Stopwatch) -> Taken:
-        groups = [
-            replace(group, draw=number, task_set=name)
-            for number, name, row in self.mix.draw(demand.groups)
-            for group in self.sets[name].items[row]
-        ]
-        return Taken(groups, groups, {})
+    prompts: Prompts
+    rollouts: Rollouts
+    watch: FailureWatch
+    dynamic_sampling: DynamicSampling | None = None
+
+    def take(self, request: BatchRequest, clock: Stopwatch) -> StepGroups:
+        def sample(count: int) -> list[Group]:
+            rollout = self.rollouts.roll_out(self.prompts.take(count), self.prompts.seed, self.watch, clock)
+            self.prompts.close(groups := self.rollouts.orchestrator.run(rollout))
+            return groups
+
+        if self.dynamic_sampling:
+            return self.dynamic_sampling.fill(request.groups, sample)
+        groups = sample(request.groups)
+        return StepGroups(groups, groups, rollout_metrics(groups, groups))
 
     def state(self) -> State:
-        return self.mix.state()
+        return self.prompts.state()
 
     def restore(self, state: State) -> None:
-        self.mix.restore({"drawn": 0} | state)
+        self.prompts.restore(state)
+
+
+def _parts(group: Group) -> list[dict[str, float]]:
+    return [{"score": sample.score.reward} | sample.score.parts for sample in group.samples if sample.score]

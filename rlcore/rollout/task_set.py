@@ -66,7 +66,7 @@ def reward_inputs(episode: EpisodeState, steps: int) -> RewardInputs:
         row=task.row,
         messages=conversation.finished_messages,
         finish_reason=episode.finish_reason,
-        response_ids=[token for turn in turns for token in turn.ids.tolist()],
+        response_ids=np.concatenate([turn.ids for turn in turns]),
         transcript=conversation.transcript,
         data_source=task.source,
         prompt_messages=len(task.messages) if task.is_chat else None,

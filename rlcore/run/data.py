@@ -28,8 +28,8 @@ from rlcore.rewards.pool import RewardPool
 from rlcore.rewards.rule import Rule, parts_to_call
 from rlcore.rollout.task_set import TaskSet
 from rlcore.run.model_files import ModelFiles
+from rlcore.workflows.builtin import workflow_of
 from rlcore.workflows.definition import Workflow
-from rlcore.workflows.registry import workflow_of
 
 
 @dataclass

@@ -4,22 +4,21 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from rlcore.config.schema import Recipe
 from rlcore.core.batch import mean_metrics
 from rlcore.core.trajectory import Group, Sample
-from rlcore.data.examples import Example
-from rlcore.data.row_set import RowSet
 from rlcore.data.tasks import Task
 from rlcore.monitor.console import warn
 from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
 from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
 from rlcore.rewards.forms import FORMS
-from rlcore.rollout.episodes import Assignment
 from rlcore.rollout.failures import RewardBroken
-from rlcore.rollout.rollouts import Rollouts
-from rlcore.rollout.task_set import TaskSet
-from rlcore.run.batches import Models, supervised_batch
+from rlcore.rollout.groups import Assignment
+from rlcore.run.data import RunData, supervised_objective
+from rlcore.run.learner import supervised_batch
+from rlcore.run.runtime import Runtime
 
 
 class Row(NamedTuple):
@@ -42,47 +41,48 @@ class SetResult:
         return self.metrics | sources
 
 
-@dataclass(frozen=True)
-class Evaluator:
-    sets: dict[str, Callable[[], SetResult]]
-    every: int
-
-    def is_due(self, step: int) -> bool:
-        return self.every > 0 and step % self.every == 0
-
-    def run(self, step: int) -> Metrics:
-        metrics: Metrics = {}
-        clock = Stopwatch()
-        for name, evaluate in self.sets.items():
-            with clock("eval"):
-                try:
-                    own = evaluate().flat
-                except RewardBroken as error:
-                    if step == 0:  # no training is lost yet
-                        raise
-                    warn(f"the evaluation of {name} is skipped: {error}")
-                    own = {"reward_failures": error.failures, "incomplete": 1}
-            metrics |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
-        return metrics | clock.metrics
+def evaluate_all(runtime: Runtime, recipe: Recipe, data: RunData, *, may_skip: bool) -> Metrics:
+    """With `may_skip`, a set whose reward is broken is skipped with a warning, so that it costs no training."""
+    metrics: Metrics = {}
+    clock = Stopwatch()
+    for name in data.held_out:
+        with clock("eval"):
+            try:
+                own = evaluate_set(runtime, recipe, data, name).flat
+            except RewardBroken as error:
+                if not may_skip:
+                    raise
+                warn(f"the evaluation of {name} is skipped: {error}")
+                own = {"reward_failures": error.failures, "incomplete": 1}
+        metrics |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
+    return metrics | clock.metrics
 
 
-def sampled_reward(rollouts: Rollouts, own: TaskSet) -> SetResult:
-    tasks = list(own.rows.items)
-    watch = rollouts.new_watch(len(tasks) * own.spec.sampling.samples)
-    groups = rollouts.run([Assignment(draw, own, task) for draw, task in enumerate(tasks)], watch, Stopwatch())
-    problems = zip(own.rows.identities, (group.variant for group in groups), strict=True)
+def evaluate_set(
+    runtime: Runtime, recipe: Recipe, data: RunData, name: str, on_episode_end: Callable[[], None] = lambda: None
+) -> SetResult:
+    """The loss on the set's own replies, or the reward of replies that the engines sample with the weights they have."""
+    if name in data.eval_examples:
+        objective, groups = (
+            supervised_objective(recipe),
+            [each for row in data.eval_examples[name].items for each in row],
+        )
+        batch = supervised_batch(groups, runtime.models, objective)
+        return SetResult(mean_metrics(runtime.models["policy"].compute_loss(batch, objective)))
+    task_set, rollouts = data.eval_tasks[name], runtime.rollouts
+    assert rollouts
+    tasks = list(task_set.rows.items)
+    assignments = [Assignment(draw, task_set, task) for draw, task in enumerate(tasks)]
+    watch = rollouts.new_watch(len(tasks) * task_set.spec.sampling.samples)
+    rollout = rollouts.roll_out(assignments, recipe.train.seed, watch, Stopwatch(), on_episode_end)
+    groups = rollouts.orchestrator.run(rollout)
+    problems = zip(task_set.rows.identities, (group.variant for group in groups), strict=True)
     rows, by_source = list(map(Row, tasks, problems, groups)), defaultdict(list)
     for row in rows:
         by_source[row.task.source].append(row)
-    settings = own.reply_format, rollouts.recipe.reward.pass_score
+    settings = task_set.reply_format, recipe.reward.pass_score
     sources = {source: summary(part, *settings) for source, part in sorted(by_source.items()) if len(by_source) > 1}
     return SetResult(summary(rows, *settings), sources, rows)
-
-
-def held_out_loss(models: Models, objective: Literal["sft", "dpo"], examples: RowSet[Example]) -> SetResult:
-    groups = [group for example in examples.items for group in example]
-    batch = supervised_batch(groups, models, pairs=objective == "dpo")
-    return SetResult(mean_metrics(models["policy"].compute_loss(batch, objective)))
 
 
 def summary(rows: Sequence[Row], reply_format: str | None, pass_score: float) -> Metrics:

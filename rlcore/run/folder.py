@@ -1,7 +1,4 @@
-"""A run's folder. docs/runs.md describes its format.
-
-The claim of one process to a run's folder.
-"""
+"""A run's folder, and the lock by which one process holds it. docs/runs.md describes its format."""
 
 import fcntl
 import json

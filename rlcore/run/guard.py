@@ -1,21 +1,24 @@
 """Comparing the trainer's log-probs with the engine's, before an update relies on them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlcore.config.schema import Recipe
-from rlcore.core.batch import TrainGroup
+from rlcore.core.batch import TrainGroup, samples_of
 from rlcore.core.errors import OutOfSync
 from rlcore.core.trajectory import TokenValues, Trajectory
 from rlcore.monitor.console import warn
 
 _DEFAULT_BOUNDS = {"float32": 0.005, "bfloat16": 0.3}
 _MIN_TOKENS_OF_A_REPLICA = 200  # with fewer, chance alone would now and then trip one of many replicas
-_MIN_TOKENS_OF_A_REMNANT = 30  # likewise one of the many steps in which most tokens are older
+_MIN_TOKENS_AMONG_OLDER = 30  # likewise one of the many steps in which most tokens are of older weights
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # spreads a token's id over all bits of a hash
 _AT_THE_START = "They differ from the start: `rlcore verify MODEL` with the same settings shows which one is wrong."
 _LATER = (
     "They agreed before: the engine may hold stale weights or a stale cache. For rounding, raise the bound; "
@@ -35,6 +38,23 @@ def _allowed_outliers(tokens: int) -> float:
     return 0.1 * tokens + 4 * math.sqrt(0.1 * 0.9 * tokens)
 
 
+class _Compared(NamedTuple):
+    """One sample's log-probs."""
+
+    drawn: Trajectory
+    trainer: TokenValues
+    version: int
+    outliers: NDArray[np.intp]  # the places of the compared tokens whose gap is beyond the bound
+
+    @property
+    def places(self) -> NDArray[np.intp]:
+        """Of the tokens that are compared: the model's own, of this version."""
+        return np.flatnonzero(self.drawn.mask & (self.drawn.versions == self.version))
+
+    def gaps(self, places: NDArray[np.intp]) -> TokenValues:
+        return np.abs(self.trainer[places] - self.drawn.logprobs[places])
+
+
 @dataclass(frozen=True)
 class LogprobGuard:
     bound: float
@@ -42,49 +62,59 @@ class LogprobGuard:
 
     def check(self, batch: Sequence[TrainGroup], trainers: Mapping[int, TokenValues], version: int) -> float | None:
         """`trainers` has each sample's log-probs under `version`. Returns mean exp(|gap|) of that version's tokens."""
-        samples = [sample for group in batch for sample in group.samples if sample.key in trainers]
-        tokens = np.concatenate([_tokens(each.trajectory, trainers[each.key], version) for each in samples])
-        is_a_remnant = any(each.stale is not None for each in samples)
-        self._check(tokens, "the engine", version, _MIN_TOKENS_OF_A_REMNANT * is_a_remnant)
-        for replica in (
-            () if self.only_warns else np.unique(tokens["replica"])
-        ):  # one of many would hide in the whole batch's allowance
-            own = tokens[tokens["replica"] == replica]
-            self._check(own, f"engine replica {replica}", version, _MIN_TOKENS_OF_A_REPLICA)
-        return float(np.exp(tokens["gap"].astype(np.float64)).mean()) if len(tokens) else None
+        by_replica: dict[int, list[_Compared]] = defaultdict(list)
+        tokens, total, has_older_tokens = 0, 0.0, False
+        for sample in (sample for sample in samples_of(batch) if sample.key in trainers):
+            drawn = sample.trajectory
+            is_compared = drawn.mask & (drawn.versions == version)
+            gaps = np.abs(trainers[sample.key] - drawn.logprobs)
+            outliers = np.flatnonzero(is_compared & (gaps > self.bound))
+            by_replica[drawn.replica].append(_Compared(drawn, trainers[sample.key], version, outliers))
+            gaps = gaps[is_compared]
+            tokens, total = tokens + len(gaps), total + float(np.exp(gaps, dtype=np.float64).sum())
+            has_older_tokens |= sample.stale is not None
+        everything = [each for own in by_replica.values() for each in own]
+        self._check(everything, "the engine", _MIN_TOKENS_AMONG_OLDER if has_older_tokens else 0)
+        if not self.only_warns:  # one wrong replica of many would hide in the whole batch's allowance
+            for replica, own in sorted(by_replica.items()):
+                self._check(own, f"engine replica {replica}", _MIN_TOKENS_OF_A_REPLICA)
+        return total / tokens if tokens else None
 
-    def _check(self, tokens: NDArray[np.void], who: str, version: int, min_tokens: int = 0) -> None:
-        # Siblings that begin alike repeat a token, and one outlier must not count as several.
-        tokens = tokens[np.unique(tokens[["id", "place", "engine"]], return_index=True)[1]]
-        gaps = tokens["gap"]
-        outliers, allowed = (gaps > self.bound).sum(), _allowed_outliers(len(gaps))
-        if len(gaps) >= min_tokens and outliers > allowed:
-            if self.only_warns:
-                return warn(
-                    f"the store's log-probs for step {version + 1} are not this policy's, so other weights drew them; "
-                    "algorithm.behave_imp_weight_cap=5 corrects for that"
-                )
-            worst = tokens[gaps.argmax()]
-            raise OutOfSync(
-                f"{who} and the trainer disagree at step {version + 1}, so its update was not applied.\n"
-                f"For {outliers} of {len(gaps)} tokens, their log-probs differ by more than "
-                f"rollout.max_logprob_gap={self.bound:g}; at most {int(allowed)} may. "
-                f"The median gap is {np.median(gaps):.3g}.\n"
-                f"The worst is token {worst['id']} at place {worst['place']} of a reply: "
-                f"{worst['engine']:.3f} in the engine, {worst['trainer']:.3f} in the trainer.\n"
-                + (_AT_THE_START if version == 0 else _LATER)
+    def _check(self, samples: list[_Compared], who: str, min_tokens: int) -> None:
+        """Siblings that begin alike repeat a token, and one outlier must not count as several. So all count once."""
+        outliers = _count_distinct((each.drawn, each.outliers) for each in samples if len(each.outliers))
+        # The tokens of some samples are a lower bound on those of all, and as a rule they already allow enough.
+        count = 1
+        while outliers > _allowed_outliers(tokens := _count_distinct((s.drawn, s.places) for s in samples[:count])):
+            if count >= len(samples):
+                return self._fail(samples, who, outliers, tokens) if tokens >= min_tokens else None
+            count *= 4
+
+    def _fail(self, samples: list[_Compared], who: str, outliers: int, tokens: int) -> None:
+        version = samples[0].version
+        if self.only_warns:
+            return warn(
+                f"the store's log-probs for step {version + 1} are not this policy's, so other weights drew them; "
+                "algorithm.behave_imp_weight_cap=5 corrects for that"
             )
+        worst = max(samples, key=lambda each: each.gaps(each.outliers).max(initial=0))
+        place = worst.outliers[worst.gaps(worst.outliers).argmax()]
+        raise OutOfSync(
+            f"{who} and the trainer disagree at step {version + 1}, so its update was not applied.\n"
+            f"For {outliers} of {tokens} tokens, their log-probs differ by more than "
+            f"rollout.max_logprob_gap={self.bound:g}; at most {int(_allowed_outliers(tokens))} may. "
+            f"The median gap is {np.median(np.concatenate([each.gaps(each.places) for each in samples])):.3g}.\n"
+            f"The worst is token {worst.drawn.ids[place]} at place {place} of a reply: "
+            f"{worst.drawn.logprobs[place]:.3f} in the engine, {worst.trainer[place]:.3f} in the trainer.\n"
+            + (_AT_THE_START if version == 0 else _LATER)
+        )
 
 
-def _tokens(drawn: Trajectory, trainer: TokenValues, version: int) -> NDArray[np.void]:
-    """A row for each of the model's own tokens of this version."""
-    columns = {
-        "id": drawn.ids,
-        "place": np.arange(len(drawn.ids)),
-        "replica": np.full(len(drawn.ids), drawn.replica),
-        "engine": drawn.logprobs,
-        "trainer": trainer,
-        "gap": np.abs(trainer - drawn.logprobs),
-    }
-    rows: NDArray[np.void] = np.rec.fromarrays(list(columns.values()), formats=None, names=list(columns))
-    return rows[drawn.mask & (drawn.versions == version)]
+def _count_distinct(selections: Iterable[tuple[Trajectory, NDArray[np.intp]]]) -> int:
+    """Tokens are the same if their id, their place and the engine's log-prob are. One 64-bit hash stands for the three."""
+    keys = [np.zeros(0, np.uint64)]
+    for drawn, places in selections:
+        place_and_logprob = places.astype(np.uint64) << np.uint64(32) | drawn.logprobs[places].view(np.uint32)
+        keys.append(place_and_logprob + drawn.ids[places].astype(np.uint64) * _ODD_MULTIPLIER)
+    (joined := np.concatenate(keys)).sort()
+    return int(np.count_nonzero(joined[1:] != joined[:-1])) + min(1, len(joined))

@@ -1,115 +1,179 @@
-"""Updating the policy and the critic on a batch, and handing the policy's weights on."""
+"""From a step's groups to a batch, and from that batch to optimizer steps."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
+from itertools import count
 from statistics import fmean
+from typing import Any, Literal
 
-import numpy as np
-
-from rlcore.config.schema.learning import TrainConfig
-from rlcore.core.batch import Counts, LossReport, TrainGroup, annotated, mean_metrics, samples_of
+from rlcore.algorithms.advantages import with_advantages
+from rlcore.algorithms.formula import Formula
+from rlcore.algorithms.kl import adapted
+from rlcore.algorithms.shaping import shaped_batch
+from rlcore.config.schema.learning import AlgorithmConfig
+from rlcore.core.batch import Counts, LossReport, TrainGroup, TrainSample, annotated, mean_metrics, samples_of
 from rlcore.core.errors import NotFinite
-from rlcore.core.layout import Placement
-from rlcore.core.roles import ObjectiveName, Role
-from rlcore.core.trajectory import TokenValues
-from rlcore.core.workers import Worker, WorkerGroup
+from rlcore.core.roles import ROLES, ObjectiveName, Role
+from rlcore.core.trajectory import Group, TokenValues
+from rlcore.core.workers import Future, Worker
 from rlcore.monitor.console import warn
-from rlcore.monitor.metrics import Metrics
-from rlcore.rollout.engine_relay import EngineRelay
+from rlcore.monitor.metrics import Metrics, staleness_metrics
 from rlcore.rollout.source import State
 from rlcore.run.guard import LogprobGuard
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.models import Ready, RemoteModel
 
 MAX_SKIPS_IN_A_ROW = 10
-FreshReplies = Callable[[], list[TrainGroup]]  # replies of the current weights that the batch does not hold
-_NAMES: dict[Role, tuple[str, str]] = {"policy": ("actor", "optim.lr"), "critic": ("critic", "critic.optim.lr")}
+Models = Mapping[Role, RemoteModel]
 
 
-@dataclass(frozen=True)
-class Update:
-    """What one step trains."""
+def as_batch(groups: Sequence[Group], *, pairs: bool = False) -> list[TrainGroup]:
+    """All of their samples, numbered in order."""
+    keys = count()
+    return [
+        TrainGroup(group.prompt_ids, tuple(TrainSample(next(keys), each.trajectory) for each in group.samples), pairs)
+        for group in groups
+    ]
 
-    objective: ObjectiveName  # the policy's
-    lr: float | None  # None freezes the policy
-    critic_lr: float | None = None
-    minibatches: int = 1
-    epochs: int = 1
-    shuffle_seed: tuple[int, ...] = ()
 
-    @classmethod
-    def of(
-        cls, train: TrainConfig, step: int, objective: ObjectiveName, lr: float | None, critic_lr: float | None = None
-    ) -> "Update":
-        return cls(objective, lr, critic_lr, train.minibatches, train.update_epochs, (train.seed, step))
-
-    def split(self, batch: list[TrainGroup]) -> Iterator[list[TrainGroup]]:
-        """The mini-batches that have a scored token. The groups come shuffled, and each later epoch shuffles anew."""
-        generator, order = np.random.default_rng(self.shuffle_seed), np.arange(len(batch))
-        for _ in range(self.epochs):
-            parts = ([batch[index] for index in part] for part in np.array_split(order, self.minibatches))
-            yield from (part for part in parts if Counts.of(part).tokens)
-            order = generator.permutation(len(batch))
+def supervised_batch(groups: Sequence[Group], models: Models, objective: Literal["sft", "dpo"]) -> list[TrainGroup]:
+    if objective == "sft":
+        return as_batch(groups)
+    return _with_outputs(as_batch(groups, pairs=True), models, ["reference"])
 
 
 @dataclass
-class Learner:
-    workers: WorkerGroup  # all of the job's
-    placement: Placement
-    models: Mapping[Role, RemoteModel]
-    guard: LogprobGuard
-    engines: EngineRelay | None = None
-    trains: bool = True  # else the weights stay those of version 0
-    peak_memory_gib: float = 0.0  # of the largest rank, at the last sync
-    _skips_in_a_row: Counter[Role] = field(default_factory=Counter)
-    _version: int = -1
+class AdvantageEstimator:
+    """It makes the batch of a reinforcement step, and keeps the coefficient of a KL in the reward, which may adapt."""
 
-    def sync_weights(self, version: int) -> None:
-        with self.engines.paused() if self.engines else nullcontext():
-            if self.engines and (self.trains or self._version < 0):
-                ranks = self.workers.subset(self.placement.sync_ranks)
-                ranks.call_all(Worker.sync_weights, version if self.trains else 0).result()
-            # Only now does no engine make this call wait.
-            self.peak_memory_gib = max(self.workers.call_all(Worker.peak_memory).result()) / 2**30
-        self._version = version
+    config: AlgorithmConfig
+    max_new_tokens: int
+    formula: Formula
+    models: Models
+    kl_coef: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.kl_coef = self.config.kl_coef if self.config.kl_in == "reward" else 0.0
+
+    def batch(
+        self, groups: Sequence[Group], version: int, *, policy_is_frozen: bool, given: Sequence[Any] | None = None
+    ) -> tuple[list[TrainGroup], Metrics]:
+        """`given` replaces the formula's result: for each sample that is trained on, a number or one per token."""
+        batch, rewards = shaped_batch(groups, self.config, self.max_new_tokens)
+        metrics = staleness_metrics(groups, version)
+        if not batch:
+            return batch, metrics
+        # The policy's own log-probs are needed this early only for a KL in the reward.
+        roles = [role for role in self.models if ROLES[role].column and (role != "policy" or self.kl_coef)]
+        batch = _with_outputs(batch, self.models, roles)
+        batch, own = with_advantages(batch, rewards, self.formula, self.config, self.kl_coef, given)
+        if self.kl_coef and not policy_is_frozen:
+            self.kl_coef = adapted(self.kl_coef, own["actor/reply_kl"], len(rewards), self.config)
+        return _with_stale_marked(batch, version), metrics | own | {"actor/shaped_reward": sum(rewards) / len(rewards)}
+
+    def state(self) -> State:
+        return {"kl_coef": {"first": self.config.kl_coef, "now": self.kl_coef}}
+
+    def restore(self, state: State) -> None:
+        kl = state.get("kl_coef")
+        if self.config.kl_target and kl and kl["now"] and kl["first"] == self.config.kl_coef:  # else it was edited
+            self.kl_coef = kl["now"]
+
+
+@dataclass
+class _Updates:
+    """One model's in the current step. A model on ranks of its own may still be working on them."""
+
+    reports: list[Future[list[LossReport]]] = field(default_factory=list)
+    norms: list[Future[float]] = field(default_factory=list)
+    checked_norms: list[float] = field(default_factory=list)
+    count: int = 0  # with those of mini-batches that have no scored token
+    lr: float = 0.0
+
+
+class Learner:
+    """The updates of one step go like this: `begin`, then `compute_gradients` and `apply` in turns, then `finish`."""
+
+    def __init__(self, models: Models, guard: LogprobGuard) -> None:
+        self._models, self._guard = models, guard
+        self._skips_in_a_row = Counter[Role]()
+        self._updates: dict[Role, _Updates] = defaultdict(_Updates)
+        self._metrics: Metrics = {}
+        self.begin([], "reinforcement", 0)
+
+    def begin(
+        self,
+        batch: list[TrainGroup],
+        objective: ObjectiveName,
+        version: int,
+        recent_replies: Callable[[], list[TrainGroup]] = list,
+    ) -> None:
+        """`objective` is the policy's, and `version` that of its weights now."""
+        self._batch, self._objective, self._version, self._recent_replies = batch, objective, version, recent_replies
+        self._old_logprobs = {
+            each.key: each.old_logprobs for each in samples_of(batch) if each.old_logprobs is not None
+        }
+        self._needs_guard = objective == "reinforcement" and Counts.of(batch).tokens > 0
+        self._has_gradients = False
+
+    def compute_gradients(self, minibatch: list[TrainGroup], role: Role) -> None:
+        self._has_gradients = Counts.of(minibatch).tokens > 0
+        if not self._has_gradients:
+            return
+        model, updates = self._models[role], self._updates[role]
+        if objective := ROLES[role].objective:
+            updates.reports.append(model.compute_gradients(minibatch, objective))
+            return
+        if self._needs_guard:
+            # This mini-batch still sees the old weights, so its own pass gives its old log-probs. The others need one.
+            self._add_old_logprobs(but=minibatch)
+        minibatch = annotated(minibatch, "old_logprobs", self._old_logprobs)
+        reports = model.compute_gradients(minibatch, self._objective).result()
+        if self._needs_guard:
+            self._old_logprobs = {
+                key: own for each in reports for key, own in each.outputs.items()
+            } | self._old_logprobs
+            self._run_guard()
+        updates.reports.append(Ready([replace(report, outputs={}) for report in reports]))
+
+    def apply(self, role: Role, lr: float) -> None:
+        """A mini-batch without a scored token makes no update, and counts as skipped."""
+        model, updates = self._models[role], self._updates[role]
+        updates.count, updates.lr = updates.count + 1, lr
+        if self._has_gradients:
+            updates.norms.append(model.apply_gradients(lr))
+        if not model.has_own_ranks:  # else it goes on working during the next model's updates
+            self._check_norms(role)
+
+    def finish(self) -> Metrics:
+        """Token metrics are means over all of a model's updates."""
+        if self._needs_guard:  # the policy has had no update in this step
+            self._add_old_logprobs(but=[])
+            self._run_guard()
+        metrics = self._metrics
+        for role, updates in self._updates.items():
+            own = mean_metrics([report for reports in updates.reports for report in reports.result()])
+            self._check_norms(role)
+            skipped = updates.count - sum(map(math.isfinite, updates.checked_norms))
+            own |= {"grad_norm": fmean(updates.checked_norms or [0.0]), "lr": updates.lr, "skipped_updates": skipped}
+            metrics |= {f"{ROLES[role].metrics}/{name}": value for name, value in own.items()}
+        self._updates, self._metrics = defaultdict(_Updates), {}
+        self.begin([], self._objective, self._version)  # a batch takes gigabytes, and the next is about to come
+        return metrics
 
     @property
     def flops(self) -> int:
         """Of all passes so far."""
-        return sum(model.flops for model in self.models.values())
+        return sum(model.flops for model in self._models.values())
 
     @cached_property
     def peak_flops(self) -> float:
-        """Of the ranks that update."""
-        sites = {site.ranks for role, site in self.placement.sites.items() if role != "reward"}
-        return sum(sum(self.workers.subset(ranks).call_all(Worker.peak_flops).result()) for ranks in sites)
-
-    @property
-    def generating_seconds(self) -> float:
-        return self.engines.busy_seconds if self.engines else 0.0
-
-    def update(self, batch: list[TrainGroup], update: Update, witnesses: FreshReplies = list) -> Metrics:
-        """One optimizer step of each model per mini-batch. Token metrics are means over all of them."""
-        if update.critic_lr is None:
-            return self._update_policy(batch, update, witnesses)
-        critic, lr = self.models["critic"], update.critic_lr
-        # The critic's steps depend on nothing here, so on ranks of its own they run during the policy's.
-        steps = [(critic.compute_gradients(part, "value"), critic.apply_gradients(lr)) for part in update.split(batch)]
-        metrics, reports, norms = self._update_policy(batch, update, witnesses), [], []
-        for gradients, norm in steps:
-            reports += gradients.result()
-            norms.append(self._watched(norm.result(), "critic"))
-        return metrics | _summary("critic", reports, norms, lr, update)
-
-    def start_afresh(self) -> None:
-        self.models["policy"].ranks.call_all(Worker.start_afresh).result()
-
-    def save_policy(self, folder: Path) -> None:
-        self.models["policy"].ranks.call_all(Worker.save_policy, folder).result()
+        """Per second, of the ranks that update."""
+        models = (each for each in self._models.values() if each.role == "policy" or each.has_own_ranks)
+        groups = [model.ranks for model in models if ROLES[model.role].column]
+        return sum(sum(ranks.call_all(Worker.peak_flops).result()) for ranks in groups)
 
     def state(self) -> State:
         return {"skips_in_a_row": dict(self._skips_in_a_row)}
@@ -117,47 +181,45 @@ class Learner:
     def restore(self, state: State) -> None:
         self._skips_in_a_row = Counter(state["skips_in_a_row"])
 
-    def _update_policy(self, batch: list[TrainGroup], update: Update, witnesses: FreshReplies) -> Metrics:
-        policy, parts = self.models["policy"], list(update.split(batch)) if update.lr is not None else []
-        reports: list[LossReport] = []
-        norms: list[float] = []
-        metrics: Metrics = {}
-        unchecked = update.objective == "reinforcement" and Counts.of(batch).tokens > 0
-        old = {each.key: each.old_logprobs for each in samples_of(batch) if each.old_logprobs is not None}
-        if unchecked and not old:
-            # The first mini-batch still sees the old weights, so its own forward pass gives its old log-probs.
-            first = {each.key for part in parts[:1] for each in samples_of(part)}
-            old = policy.forward([group for group in batch if group.samples[0].key not in first]).result()
-        for part in parts:
-            assert update.lr is not None
-            reports += policy.compute_gradients(annotated(part, "old_logprobs", old), update.objective).result()
-            if unchecked:
-                old = {key: logprobs for report in reports for key, logprobs in report.outputs.items()} | old
-                metrics, unchecked = self._guarded(batch, old, witnesses), False
-            norms.append(self._watched(policy.apply_gradients(update.lr).result(), "policy"))
-        if unchecked:
-            metrics = self._guarded(batch, old, witnesses)
-        return metrics if update.lr is None else metrics | _summary("policy", reports, norms, update.lr, update)
+    def _add_old_logprobs(self, but: list[TrainGroup]) -> None:
+        known = self._old_logprobs.keys() | {sample.key for sample in samples_of(but)}
+        missing = [
+            replace(each, samples=tuple(own for own in each.samples if own.key not in known)) for each in self._batch
+        ]
+        self._old_logprobs |= self._models["policy"].forward([group for group in missing if group.samples]).result()
 
-    def _guarded(
-        self, batch: list[TrainGroup], logprobs: Mapping[int, TokenValues], witnesses: FreshReplies
-    ) -> Metrics:
-        error = self.guard.check(batch, logprobs, self._version)
-        if others := witnesses():
-            error = self.guard.check(others, self.models["policy"].forward(others).result(), self._version)
-        return {} if error is None else {"actor/logprob_error": error}
+    def _run_guard(self) -> None:
+        """Before the first update of the policy, which a wrong weight sync would spoil."""
+        error = self._guard.check(self._batch, self._old_logprobs, self._version)
+        if replies := self._recent_replies():
+            error = self._guard.check(replies, self._models["policy"].forward(replies).result(), self._version)
+        if error is not None:
+            self._metrics["actor/logprob_error"] = error
+        self._needs_guard = False
 
-    def _watched(self, norm: float, role: Role) -> float:
-        self._skips_in_a_row[role] = 0 if math.isfinite(norm) else self._skips_in_a_row[role] + 1
-        if self._skips_in_a_row[role] == MAX_SKIPS_IN_A_ROW:
-            remedy = f"try a lower {_NAMES[role][1]}"
-            raise NotFinite(f"the {role}'s gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; {remedy}")
-        if self._skips_in_a_row[role]:
-            warn(f"the {role}'s gradient is not finite, so this update is skipped and its weights stay as they were")
-        return norm
+    def _check_norms(self, role: Role) -> None:
+        updates, spec = self._updates[role], ROLES[role]
+        while updates.norms:
+            updates.checked_norms.append(norm := updates.norms.pop(0).result())
+            self._skips_in_a_row[role] = 0 if math.isfinite(norm) else self._skips_in_a_row[role] + 1
+            if self._skips_in_a_row[role] == MAX_SKIPS_IN_A_ROW:
+                remedy = f"try a lower {spec.optimizer}.lr"
+                raise NotFinite(f"the {role}'s gradient was not finite {MAX_SKIPS_IN_A_ROW} times in a row; {remedy}")
+            if self._skips_in_a_row[role]:
+                warn(
+                    f"the {role}'s gradient is not finite, so this update is skipped and its weights stay as they were"
+                )
 
 
-def _summary(role: Role, reports: list[LossReport], norms: list[float], lr: float, update: Update) -> Metrics:
-    skipped = update.minibatches * update.epochs - sum(map(math.isfinite, norms))
-    metrics = mean_metrics(reports) | {"grad_norm": fmean(norms or [0.0]), "lr": lr, "skipped_updates": skipped}
-    return {f"{_NAMES[role][0]}/{name}": value for name, value in metrics.items()}
+def _with_stale_marked(batch: list[TrainGroup], version: int) -> list[TrainGroup]:
+    stale = {each.key: each.trajectory.mask & (each.trajectory.versions != version) for each in samples_of(batch)}
+    return annotated(batch, "stale", stale) if any(own.any() for own in stale.values()) else batch
+
+
+def _with_outputs(batch: list[TrainGroup], models: Models, roles: Sequence[Role]) -> list[TrainGroup]:
+    """With each role's column filled. Models on ranks of their own start first, and work during the others' passes."""
+    in_order = sorted(roles, key=lambda role: (not models[role].has_own_ranks, role == "policy"))
+    running: dict[Role, Future[dict[int, TokenValues]]] = {role: models[role].forward(batch) for role in in_order}
+    for role, outputs in running.items():
+        batch = annotated(batch, str(ROLES[role].column), outputs.result())
+    return batch

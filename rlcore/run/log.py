@@ -1,7 +1,4 @@
-"""Reading a run's metrics and samples, which may be written at this moment or have been torn by a kill.
-
-A run's metrics and samples, in which every step appears once however often the run is resumed.
-"""
+"""A run's metrics and samples. Every step appears once, however often the run is resumed or a kill has torn a file."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,7 +9,7 @@ from typing import Any
 from rlcore.core.errors import UserError
 from rlcore.core.files import replace_text, sync, writing
 from rlcore.core.trajectory import Group, Sample
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import StepDisplay, warn
 from rlcore.monitor.diagnosis.watch import Watch
 from rlcore.monitor.loggers.fan_out import Loggers
 from rlcore.monitor.metrics import Metrics, for_json
@@ -78,10 +75,12 @@ MAX_SAVED_SAMPLES = 256
 
 
 class RunLog:
-    def __init__(self, run: Path, resumed_at: int, loggers: Loggers, watch: Watch) -> None:
+    def __init__(
+        self, run: Path, resumed_at: int, loggers: Loggers, watch: Watch, display: StepDisplay | None = None
+    ) -> None:
         """Removes what follows that step. At step 0, a run has nothing to keep."""
         self._run, self._file, last_kept = run, run / METRICS_FILE, resumed_at or -1
-        self._loggers, self._watch = loggers, watch
+        self._loggers, self._watch, self._display = loggers, watch, display
         self.evaluations: dict[int, dict[str, float | None]] = {}  # by step
         self.last_step = -1
         if self._file.exists():
@@ -105,18 +104,25 @@ class RunLog:
         self._loggers.log(step, metrics)
         for finding in self._watch.add(step, row):
             warn("\n  ".join([finding.heading, *finding.details]))
+        if self._display:
+            self._display.show(step, metrics)
 
     def write_samples(self, step: int, groups: Sequence[Group]) -> None:
         """The first groups of a step are a fair selection, since the prompts come shuffled."""
-        rows = [
-            sample_record(group, sample) | _versions(sample, step - 1)
+        samples = [
+            (group, sample)
             for group in groups[: max(1, MAX_SAVED_SAMPLES // len(groups[0].samples))]
             for sample in group.samples[:MAX_SAVED_SAMPLES]
         ]
+
+        def record_at(index: int) -> dict[str, Any]:  # one at a time: as lists, their ids take 36 bytes each
+            return sample_record(*samples[index]) | _versions(samples[index][1], step - 1)
+
         with writing(file := samples_file(self._run, step)):
             file.parent.mkdir(exist_ok=True)
-            file.write_text(_lines(rows))
-        self._loggers.log_samples(step, rows)
+            with file.open("w") as lines:
+                lines.writelines(json.dumps(record_at(index)) + "\n" for index in range(len(samples)))
+        self._loggers.log_samples(step, len(samples), record_at)
 
     def make_durable(self) -> None:
         """A checkpoint must not outlive the metrics of its steps."""

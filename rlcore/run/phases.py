@@ -1,86 +1,70 @@
-"""What a run does in each of its steps: an optional SFT warm-up, then the recipe's algorithm."""
+"""What a run does in each of its steps: an optional SFT warm-up, and then the recipe's algorithm."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Literal
 
 from rlcore.algorithms.schedules import learning_rate
 from rlcore.config.schema.learning import OptimConfig, TrainConfig
-from rlcore.core.batch import TrainGroup
-from rlcore.core.trajectory import Group
-from rlcore.monitor.metrics import Metrics, staleness_metrics
+from rlcore.core.roles import ROLES, Role
+from rlcore.core.stop import StopRequest
 from rlcore.rollout.source import Source, State
-from rlcore.run.batches import AdvantageEstimation, Models, supervised_batch
-from rlcore.run.learner import Update
+from rlcore.run.data import supervised_objective
+from rlcore.run.folder import RunFolder
+from rlcore.run.learner import AdvantageEstimator
+from rlcore.run.resolve import Prepared
+from rlcore.run.runtime import Runtime
+from rlcore.run.sources import main_source, warm_up_source
 
 
-@dataclass
-class Phase(ABC):
-    """Its own steps count from 1. A version counts the finished steps of all phases."""
-
+@dataclass(frozen=True)
+class Phase:
+    steps: range  # the run's steps that belong to it; they count from 1 through all phases
     source: Source
     train: TrainConfig
-    steps: int
+    objective: Literal["sft", "dpo", "reinforcement"]  # the policy's
+    optimizers: dict[Role, OptimConfig]  # of the models that it trains, in the order of their updates
+    estimator: AdvantageEstimator | None = None
+    frozen_steps: int = 0  # in which only the critic trains; the policy's schedule begins after them
 
-    @abstractmethod
-    def batch(self, groups: Sequence[Group], step: int, version: int) -> tuple[list[TrainGroup], Metrics]: ...
-
-    @abstractmethod
-    def update(self, step: int) -> Update: ...
+    def learning_rates(self, step: int) -> dict[Role, float]:
+        """Of the models that this step trains."""
+        rates = {}
+        for role, optim in self.optimizers.items():
+            steps = self.steps[self.frozen_steps :] if role == "policy" else self.steps
+            if step in steps:
+                rates[role] = learning_rate(optim, steps.index(step) + 1, len(steps))
+        return rates
 
     def state(self) -> State:
-        return {"source": self.source.state()}
+        return {"source": self.source.state()} | (self.estimator.state() if self.estimator else {})
 
     def restore(self, state: State) -> None:
         self.source.restore(state["source"])
+        if self.estimator:
+            self.estimator.restore(state)
 
 
-@dataclass
-class Supervised(Phase):
-    objective: Literal["sft", "dpo"]
-    optim: OptimConfig
-    models: Models
-
-    def batch(self, groups: Sequence[Group], step: int, version: int) -> tuple[list[TrainGroup], Metrics]:
-        return supervised_batch(groups, self.models, pairs=self.objective == "dpo"), {}
-
-    def update(self, step: int) -> Update:
-        return Update.of(self.train, step, self.objective, learning_rate(self.optim, step, self.steps))
-
-
-class Exploration(Phase):
-    """Its source stores the groups, and nothing is trained."""
-
-    def batch(self, groups: Sequence[Group], step: int, version: int) -> tuple[list[TrainGroup], Metrics]:
-        return [], {}
-
-    def update(self, step: int) -> Update:
-        return Update("reinforcement", lr=None)
-
-
-@dataclass
-class Reinforcement(Phase):
-    estimate: AdvantageEstimation
-
-    def batch(self, groups: Sequence[Group], step: int, version: int) -> tuple[list[TrainGroup], Metrics]:
-        batch, metrics = self.estimate(groups, version, policy_is_frozen=self.update(step).lr is None)
-        return batch, metrics | staleness_metrics(groups, version)
-
-    def update(self, step: int) -> Update:
-        """The policy's schedule begins when the critic's warm-up is over."""
-        recipe = self.estimate.recipe
-        frozen = recipe.critic.warmup_steps
-        lr = learning_rate(recipe.optim, step - frozen, self.steps - frozen) if step > frozen else None
-        critic_lr = learning_rate(recipe.critic.optim, step, self.steps) if "critic" in self.estimate.models else None
-        return Update.of(self.train, step, "reinforcement", lr, critic_lr)
-
-    def state(self) -> State:
-        kl = {"first": self.estimate.recipe.algorithm.kl_coef, "now": self.estimate.kl_coef}
-        return super().state() | {"kl_coef": kl}
-
-    def restore(self, state: State) -> None:
-        super().restore(state)
-        config, kl = self.estimate.recipe.algorithm, state.get("kl_coef")
-        if config.kl_target and kl and kl["now"] and kl["first"] == config.kl_coef:  # else the user has changed it
-            self.estimate.kl_coef = kl["now"]
+def phases_of(run: Prepared, runtime: Runtime, folder: RunFolder, stop: StopRequest) -> list[Phase]:
+    recipe, phases = run.placed.recipe, []
+    sft, train = recipe.sft, recipe.train
+    if sft.steps:
+        own = replace(
+            train, prompts_per_step=sft.prompts_per_step or train.prompts_per_step, minibatches=1, update_epochs=1
+        )
+        phases.append(
+            Phase(range(1, sft.steps + 1), warm_up_source(run), own, "sft", {"policy": OptimConfig(lr=sft.lr)})
+        )
+    assert train.steps
+    steps, source = range(sft.steps + 1, sft.steps + train.steps + 1), main_source(run, runtime, folder, stop)
+    if recipe.is_supervised:
+        return [*phases, Phase(steps, source, train, supervised_objective(recipe), {"policy": recipe.optim})]
+    if not recipe.trains:  # its source stores the groups
+        return [*phases, Phase(steps, source, train, "reinforcement", {})]
+    # The policy comes last, so that a model on ranks of its own updates at the same time.
+    roles = sorted(runtime.models, key=lambda role: role == "policy")
+    optimizers = {role: attrgetter(block)(recipe) for role in roles if (block := ROLES[role].optimizer)}
+    estimator = AdvantageEstimator(
+        recipe.algorithm, recipe.rollout.max_new_tokens, run.algorithm.estimator, runtime.models
+    )
+    return [*phases, Phase(steps, source, train, "reinforcement", optimizers, estimator, recipe.critic.warmup_steps)]

@@ -19,9 +19,8 @@ from rlcore.algorithms.checks import checked_algorithm
 from rlcore.algorithms.registry import Algorithm
 from rlcore.buffer.replay import ReplayQueue
 from rlcore.buffer.store import Store
-from rlcore.cluster.kernels import choose_kernels
-from rlcore.cluster.launch import launcher_for, unused_gpus
-from rlcore.cluster.launcher import Launcher
+from rlcore.cluster.hardware import choose_kernels
+from rlcore.cluster.launch import Launcher, launcher_for, unused_gpus
 from rlcore.cluster.placement import place
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.schema import Recipe

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlcore.checkpoints.contents import CheckpointContents
+from rlcore.checkpoints.saving import CheckpointContents
 from rlcore.config.changes import FIXED, guarded_changes
 from rlcore.config.keys import as_typed
 from rlcore.config.load import load_recipe
@@ -14,7 +14,15 @@ from rlcore.config.schema.running import CheckpointConfig
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import expanded, read_json, replace_text, writing
 from rlcore.formats import hf_folder, peft_adapter
-from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
+from rlcore.formats.checkpoint import (
+    MANIFEST_FILE,
+    RECIPE_FILE,
+    Checkpoint,
+    Hasher,
+    hash_here,
+    newest_intact,
+    open_checkpoint,
+)
 from rlcore.formats.hf_weights import open_hf_weights, read_headers
 from rlcore.monitor.console import say, warn
 from rlcore.run.folder import MARKER_FILE, RunFolder
@@ -30,14 +38,16 @@ def is_of_a_run(path: str) -> bool:
     return any((expanded(path) / name).is_file() for name in (MARKER_FILE, MANIFEST_FILE))
 
 
-def chosen_checkpoint(folder: Path) -> Checkpoint:
+def chosen_checkpoint(folder: Path, hash_files: Hasher = hash_here) -> Checkpoint:
     """That checkpoint, or a run folder's newest. Nothing is changed there: the run may be live."""
     if not (folder / MARKER_FILE).is_file():
         if not (folder / MANIFEST_FILE).is_file():
             raise UserError(f"{folder} is neither a run's folder nor one of its checkpoints")
-        checkpoint: Checkpoint | None = open_checkpoint(folder)
+        checkpoint: Checkpoint | None = open_checkpoint(folder, hash_files)
     else:
-        checkpoint = newest_intact(folder, lambda each, fault: warn(f"{each} is damaged and passed over: {fault}"))
+        checkpoint = newest_intact(
+            folder, lambda each, fault: warn(f"{each} is damaged and passed over: {fault}"), hash_files
+        )
     if checkpoint is None:
         raise UserError(f"{folder} has no checkpoint")
     if not checkpoint.roles:
@@ -56,10 +66,10 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
 
-def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
+def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hasher) -> Start | None:
     """None if the run is finished."""
     recipe = contents.setup.recipe
-    checkpoint, chosen = newest_intact(folder.path, _set_aside), recipe.checkpoint.start_from
+    checkpoint, chosen = newest_intact(folder.path, _set_aside, hash_files), recipe.checkpoint.start_from
     last, finished_at = recipe.sft.steps + (recipe.train.steps or 0), folder.finished_at
     before, changes = None, list[str]()
     if checkpoint or (folder.has_results and folder.recipe.exists()):
@@ -83,7 +93,7 @@ def find_start(folder: RunFolder, contents: CheckpointContents) -> Start | None:
     is_own = checkpoint is not None
     if chosen and not checkpoint:
         with blamed_on("checkpoint.start_from"):
-            checkpoint = chosen_checkpoint(Path(chosen))
+            checkpoint = chosen_checkpoint(Path(chosen), hash_files)
         origin = _saved_recipe(checkpoint.folder / RECIPE_FILE)
         _checked_changes(origin, contents, checkpoint, checkpoint.folder, is_branch=True)
     if checkpoint and (reached := max(checkpoint.step, finished_at or 0)) > last:

@@ -1,70 +1,222 @@
-"""The chain of sources behind a run's main phase: data, rollouts or a store; then storing; then replay."""
+"""The chain of sources from which a step takes its groups.
 
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+The first is a data set with replies, a rollout (`rlcore.rollout`), or a store. One that writes to a store may wrap a
+rollout, and the replay queue may wrap any but the data set.
+"""
 
-from rlcore.buffer.replay import ReplayQueue
+import time
+from dataclasses import dataclass, field, replace
+
+from rlcore.buffer.replay import Held, ReplayQueue
 from rlcore.buffer.store import Store
+from rlcore.config.schema.experience import BufferConfig
+from rlcore.core.errors import SourceFailed
 from rlcore.core.stop import StopRequest
+from rlcore.core.trajectory import Group
+from rlcore.data.examples import Example
 from rlcore.data.order import Mix, Order
 from rlcore.data.pass_rates import PassRates
-from rlcore.monitor.console import say
+from rlcore.data.row_set import RowSet
+from rlcore.monitor.console import say, warn
+from rlcore.monitor.metrics import Stopwatch, drop_metrics, rollout_metrics, sample_metrics
 from rlcore.rollout.admission import GroupQueue
-from rlcore.rollout.async_source import AsyncSource
-from rlcore.rollout.draws import Draws
-from rlcore.rollout.dynamic_sampling import DynamicSampling, GroupFilter
-from rlcore.rollout.source import DataSource, RolloutSource, Source
+from rlcore.rollout.asynchronous import AsynchronousSource
+from rlcore.rollout.source import BatchRequest, DynamicSampling, Prompts, Source, State, StepGroups, SynchronousSource
 from rlcore.run.folder import RunFolder
-from rlcore.run.replay_source import ReplaySource
-from rlcore.run.store_sources import StoredSource, StoringSource
-from rlcore.run.wiring import Wiring
+from rlcore.run.resolve import Prepared
+from rlcore.run.runtime import Runtime
+
+_POLL_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Sources:
-    parts: Wiring
-    store: Store | None
-    replay: ReplayQueue | None
-    folder: RunFolder
-    stop: StopRequest
-    cleanup: ExitStack
-
-    def main(self) -> Source:
-        recipe = self.parts.recipe
-        if recipe.is_supervised:
-            return DataSource(self._mix(recipe.train.seed), self.parts.data.examples)
-        source = self._new_groups()
-        return ReplaySource(source, self.replay.empty_copy(), recipe.new_per_step) if self.replay else source
-
-    def _new_groups(self) -> Source:
-        recipe, store = self.parts.recipe, self.store
-        if not store:
-            return self._rollouts(recipe.train.seed)
-        if recipe.run.mode == "train":
-            return StoredSource(store, recipe.buffer, self.parts.meanwhile)
-        run, seed = self.folder.identity(), recipe.train.seed
-        free_seed = store.claim_seed(seed, run)
+def main_source(run: Prepared, runtime: Runtime, folder: RunFolder, stop: StopRequest) -> Source:
+    recipe, store, seed = run.placed.recipe, run.store, run.placed.recipe.train.seed
+    if recipe.is_supervised:
+        return DataSource(_mix(run, seed), run.data.examples)
+    source: Source
+    if not store:
+        source = _rollout_source(run, runtime, seed)
+    elif recipe.run.mode == "train":
+        source = StoreReader(store, recipe.buffer, stop)
+    else:
+        free_seed = store.claim_seed(seed, folder.identity())
         if free_seed != seed and not recipe.trains:
             say(f"seed    {free_seed}, since another run has written to this store with train.seed={seed}")
             seed = free_seed
-        return StoringSource(store, self._rollouts(seed), run)
+        source = StoreWriter(store, _rollout_source(run, runtime, seed), folder.identity())
+    return ReplaySource(source, run.replay.empty_copy(), recipe.new_per_step) if run.replay else source
 
-    def _rollouts(self, seed: int) -> Source:
-        recipe, sampling = self.parts.recipe, self.parts.recipe.algorithm.dynamic_sampling
-        rollouts = self.parts.rollouts
-        rollouts.seed = seed
-        draws = Draws(self._mix(seed), self.parts.data.tasks, recipe.reward.pass_score)
-        keep = GroupFilter(sampling) if sampling.enabled else None
-        if recipe.rollout.max_staleness and recipe.trains:
-            queue = GroupQueue(recipe.rollout.max_staleness, recipe.new_per_step, recipe.buffer.capacity)
-            return self.cleanup.enter_context(closing(AsyncSource(draws, rollouts, queue, keep, self.stop)))
-        source = RolloutSource(draws, rollouts)
-        return DynamicSampling(source, keep) if keep else source
 
-    def _mix(self, seed: int) -> Mix:
-        recipe, data, orders = self.parts.recipe, self.parts.data, {}
-        course = recipe.data.curriculum
-        for number, (name, rows) in enumerate(data.training.items()):
-            rates = PassRates(len(rows), course.window, course.revisit) if course.name == "pass_rate" else None
-            orders[name] = Order(len(rows), seed, recipe.data.shuffle, rows.difficulties, rates, number)
-        return Mix(orders, data.weights(recipe))
+def warm_up_source(run: Prepared) -> Source:
+    examples = run.data.warm_up
+    assert examples
+    return DataSource(Mix({"sft": Order(len(examples), run.placed.recipe.train.seed)}, {"sft": 1}), {"sft": examples})
+
+
+def _rollout_source(run: Prepared, runtime: Runtime, seed: int) -> Source:
+    recipe, rollouts = run.placed.recipe, runtime.rollouts
+    assert rollouts
+    prompts = Prompts(_mix(run, seed), run.data.tasks, recipe.reward.pass_score, seed)
+    watch = rollouts.new_watch(recipe.train.prompts_per_step * recipe.algorithm.group_size)
+    dynamic = DynamicSampling(config) if (config := recipe.algorithm.dynamic_sampling).enabled else None
+    if not rollouts.orchestrator.runs_ahead:
+        return SynchronousSource(prompts, rollouts, watch, dynamic)
+    queue = GroupQueue(recipe.rollout.max_staleness, recipe.new_per_step, recipe.buffer.capacity)
+    return AsynchronousSource(prompts, rollouts, watch, queue, dynamic)
+
+
+def _mix(run: Prepared, seed: int) -> Mix:
+    recipe, orders = run.placed.recipe, {}
+    curriculum = recipe.data.curriculum
+    for number, (name, rows) in enumerate(run.data.training.items()):
+        rates = PassRates(len(rows), curriculum.window, curriculum.revisit) if curriculum.name == "pass_rate" else None
+        orders[name] = Order(len(rows), seed, recipe.data.shuffle, rows.difficulties, rates, number)
+    return Mix(orders, run.data.weights(recipe))
+
+
+@dataclass
+class DataSource:
+    """The next rows of a data set, with their own replies."""
+
+    mix: Mix
+    sets: dict[str, RowSet[Example]]
+
+    def take(self, request: BatchRequest, clock: Stopwatch) -> StepGroups:
+        groups = [
+            replace(group, draw=number, task_set=name)
+            for number, name, row in self.mix.draw(request.groups)
+            for group in self.sets[name].items[row]
+        ]
+        return StepGroups(groups, groups, {})
+
+    def state(self) -> State:
+        return self.mix.state()
+
+    def restore(self, state: State) -> None:
+        self.mix.restore({"drawn": 0} | state)
+
+
+class StoreExhausted(SourceFailed):
+    pass
+
+
+@dataclass
+class _StorePosition:
+    """Writer and reader keep it alike, so a trainer that starts from a writer's checkpoint gets the next groups."""
+
+    store: Store
+    _position: int = field(default=0, init=False)
+
+    def state(self) -> State:
+        return {"store": {"id": self.store.id, "position": self._position}}
+
+    def restore(self, state: State) -> None:
+        saved = state.get("store")
+        self._position = saved["position"] if saved and saved["id"] == self.store.id else 0
+
+
+@dataclass
+class StoreWriter(_StorePosition):
+    """Groups are stored before they are trained on, so those of a step that crashes are there."""
+
+    source: Source
+    run: str
+
+    def take(self, request: BatchRequest, clock: Stopwatch) -> StepGroups:
+        taken = self.source.take(request, clock)
+        with clock("store"):
+            if taken.groups:
+                self._position = self.store.append(taken.groups, self.run, request.version + 1)
+        return replace(taken, metrics=taken.metrics | {"buffer/position": self._position})
+
+    def state(self) -> State:
+        return self.source.state() | super().state()
+
+    def restore(self, state: State) -> None:
+        self.source.restore(state)
+        super().restore(state)
+
+
+@dataclass
+class StoreReader(_StorePosition):
+    """Each of the store's groups once, in the order of their arrival."""
+
+    config: BufferConfig
+    stop: StopRequest
+
+    def take(self, request: BatchRequest, clock: Stopwatch) -> StepGroups:
+        start = self._position
+        with clock("store"):
+            depth = self.store.count() - start
+            groups = self._read(request)
+        expired, name = self._position - start - len(groups), f"buffer.store={self.store.name}"
+        if not groups:
+            cause = f"all {start} are used. Explore more, raise buffer.wait_seconds"
+            if expired:
+                cause = f"its last {expired} are older than buffer.max_age={self.config.max_age}. Raise that"
+            raise StoreExhausted(
+                f"{name} has no group left for step {request.version + 1}: {cause}, "
+                "or lower train.steps to finish the run"
+            )
+        if len(groups) < request.groups:
+            warn(f"{name} has only {len(groups)} of {request.groups} groups left for step {request.version + 1}")
+        metrics = {"buffer/depth": depth, "buffer/position": self._position} | drop_metrics({"expired": expired})
+        return StepGroups(groups, groups, rollout_metrics(groups, groups) | metrics)
+
+    def _read(self, request: BatchRequest) -> list[Group]:
+        limit, patience, has_said = self.config.max_age, self.config.wait_seconds, False
+        groups, end = list[Group](), time.monotonic() + patience
+        while len(groups) < request.groups:
+            self.stop.check()
+            if new := self.store.read(self._position, request.groups - len(groups)):
+                self._position, end = self._position + len(new), time.monotonic() + patience
+                groups += [group for group in new if limit is None or request.version - group.version <= limit]
+            elif time.monotonic() >= end:
+                break
+            else:
+                if not has_said and time.monotonic() > end - patience + 10:
+                    say(f"waiting for explorers, up to buffer.wait_seconds={patience:g}")
+                    has_said = True
+                self.stop.sleep(_POLL_SECONDS)
+        return groups
+
+
+@dataclass(frozen=True)
+class ReplaySource:
+    """A priority queue between another source and the update."""
+
+    source: Source
+    queue: ReplayQueue
+    new_per_step: int
+
+    def take(self, request: BatchRequest, clock: Stopwatch) -> StepGroups:
+        queue, available = self.queue, self.queue.available(request.version)
+        try:
+            new = self.source.take(request._replace(groups=max(self.new_per_step, request.groups - available)), clock)
+        except StoreExhausted:
+            if not available:
+                raise
+            new = StepGroups([], [], {})
+        depth = len(queue.held) + new.metrics.get("buffer/depth", 0)
+        queue.add(new.groups)
+        queue.dropped.update(expired=0, evicted=0)
+        batch = queue.take(request.groups, request.version)
+        groups, is_new = [each.group for each in batch], set(map(id, new.groups))
+        metrics = new.metrics | drop_metrics(queue.dropped, new.metrics) | {"buffer/depth": depth}
+        metrics["buffer/replayed"] = sum(each.uses > 0 for each in batch)
+        if "rollout/groups" in metrics:
+            metrics["rollout/groups"] = len(groups)
+        if groups:
+            metrics["actor/task_reward"] = sample_metrics(groups)["reward"]
+        queue.dropped.clear()
+        earlier = [group for group in groups if id(group) not in is_new]
+        return replace(new, groups=groups, drawn=new.drawn + earlier, metrics=metrics)
+
+    def state(self) -> State:
+        return self.source.state() | {"replay": [vars(each) for each in self.queue.held]}
+
+    def restore(self, state: State) -> None:
+        self.source.restore(state)
+        self.queue.held = [Held(**each) for each in state.get("replay", [])]
+        if self.queue.cooldown is None:  # the user has ended the reuse
+            self.queue.held = [each for each in self.queue.held if not each.uses]

@@ -1,12 +1,18 @@
-"""`rlcore train`: where the controller's side and the workers' side meet."""
+"""rlcore's own training loop, and all that surrounds a session: its start, its resume, and its restarts."""
 
 import math
 import time
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from itertools import count
 
-from rlcore.checkpoints.contents import CheckpointContents
-from rlcore.cluster.launcher import Launcher
+import yaml
+
+from rlcore.buffer.saved_groups import read_groups
+from rlcore.checkpoints.saving import CheckpointContents, Checkpoints
+from rlcore.checkpoints.verifying import hasher_on
+from rlcore.cluster.launch import Launcher
 from rlcore.config.load import to_yaml
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import RayConfig, RunConfig
@@ -14,52 +20,154 @@ from rlcore.core import scheduler
 from rlcore.core.errors import RankFailure, RunError
 from rlcore.core.files import NotWritten
 from rlcore.core.stop import StopRequest
+from rlcore.core.urls import without_passwords
+from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.families.slice_map import SliceMap
-from rlcore.formats.checkpoint import by_step
-from rlcore.monitor.console import say, warn
+from rlcore.formats.checkpoint import MANIFEST_FILE, by_step
+from rlcore.monitor.console import say, step_display, warn
+from rlcore.monitor.diagnosis.finding import Failure
+from rlcore.monitor.diagnosis.watch import Watch
+from rlcore.monitor.loggers.fan_out import Loggers
+from rlcore.monitor.loggers.protocol import RunInfo
 from rlcore.run import identity
-from rlcore.run.attempt import Attempt
 from rlcore.run.folder import RunFolder, claim, path_of
+from rlcore.run.log import RunLog
 from rlcore.run.resolve import Prepared, prepared, worker_setup
-from rlcore.run.resume import find_start
+from rlcore.run.resume import Start, find_start, record_start
+from rlcore.run.runtime import running
+from rlcore.run.session import Session
 from rlcore.run.summary import method, sizes
 
 
+def loop(s: Session) -> None:
+    """Every algorithm takes this loop. It uses only the calls that a loop of your own would."""
+    s.evaluate(if_due=True)
+    for _ in s.steps:
+        groups = s.generate()
+        batch = s.batch(groups)
+        for model in s.trained_models:
+            for minibatch in s.minibatches(batch):
+                s.forward_backward(minibatch, model)
+                s.step()
+        s.finish_step()
+        s.evaluate(if_due=True)
+        s.save(if_due=True)
+
+
 def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFolder:
-    """`name` goes into the default `run.dir`. Without a `launcher`, the run opens the recipe's."""
-    path, stop = path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
-    with prepared(recipe, path, stop, launcher) as run:
-        recipe, contents = run.placed.recipe, _contents(run)
-        summary = [method(recipe, run.algorithm), *run.placed.summary, *sizes(recipe, run.data, run.store)]
-        with claim(path) as folder:
-            _run_with_restarts(Attempt(run, contents, folder, stop), [*summary, f"folder  {path}"])
-    return folder
+    """`name` goes into the default `run.dir`. Without a `launcher`, the run opens the recipe's.
+
+    A restart is a resume: after a rank has failed, new ranks go on from the newest intact checkpoint.
+    """
+    with claimed_run(recipe, name, launcher) as run:
+        launcher, recipe = run.resolved.launcher, run.resolved.placed.recipe
+        limit = recipe.run.max_restarts if launcher.restarts_ranks and recipe.checkpoint.enabled else 0
+        for restarts in count():
+            if not (start := run.find_start(is_first=not restarts)):
+                say("This run is finished; a higher train.steps extends it.")
+                break
+            try:
+                with run.session(start) as session:
+                    loop(session)
+                break
+            except RankFailure as failure:
+                if restarts == limit or run.stop.status:
+                    raise
+                warn(f"{failure}\nThe workers start anew: restart {restarts + 1} of run.max_restarts={limit}.")
+                launcher.end_ranks()
+    return run.folder
 
 
-def _run_with_restarts(attempt: Attempt, summary: list[str]) -> None:
-    recipe = attempt.run.placed.recipe
-    limit = recipe.run.max_restarts if attempt.run.launcher.restarts_ranks and recipe.checkpoint.enabled else 0
-    for restarts in count():
-        start = find_start(attempt.folder, attempt.contents)
-        if start is None:
-            return say("This run is finished; a higher train.steps extends it.")
-        if not restarts:
-            say("\n".join(summary))
-        if start.checkpoint:
+@dataclass(frozen=True)
+class ClaimedRun:
+    """A resolved run whose folder this process holds."""
+
+    resolved: Prepared
+    contents: CheckpointContents
+    folder: RunFolder
+    stop: StopRequest
+
+    def find_start(self, *, is_first: bool = True) -> Start | None:
+        """Also says where that is. None if the run is finished."""
+        run, recipe = self.resolved, self.resolved.placed.recipe
+        start = find_start(
+            self.folder, self.contents, hasher_on(run.launcher, run.placed.placement, recipe.parallel.threads)
+        )
+        if start and is_first:
+            lines = [method(recipe, run.algorithm), *run.placed.summary, *sizes(recipe, run.data, run.store)]
+            say("\n".join([*lines, f"folder  {self.folder.path}"]))
+        if start and start.checkpoint:
             say(f"resume  after step {start.step}, from {start.checkpoint.folder}")
-        elif attempt.folder.has_results:
+        elif start and self.folder.has_results:
             warn("this run has no checkpoint yet, so it starts again from the beginning")
-        try:
-            return attempt.go_on_from(start)
-        except NotWritten as error:
-            if saved := by_step(attempt.folder.path):
-                remedy = "free some space or mend the disk, and the run continues from it"
-                raise RunError(f"{error}\n{saved[max(saved)]} is intact: {remedy}") from None
-            raise
-        except RankFailure as failure:
-            if restarts == limit or attempt.stop.status:
+        return start
+
+    @contextmanager
+    def session(self, start: Start) -> Iterator[Session]:
+        """One life of the workers: from their start to the end of the loop, or to their failure."""
+        run, recipe, workers = self.resolved, self.resolved.placed.recipe, self._start_workers(start)
+        sites = run.placed.placement.sites
+        self.folder.remove_leftovers()  # of ranks that have failed, and that are gone only now
+        trained = [workers.subset(ranks) for ranks in {sites[role].ranks for role in self.contents.roles_at(0)}]
+        progress = None
+        if saved := start.checkpoint:
+            roles = self.contents.roles_at(start.step)
+            for call in [ranks.call_all(Worker.load_state, saved.folder, roles) for ranks in trained]:
+                call.result()
+            progress = read_groups(saved.progress, saved.folder)
+        record_start(self.folder, start, self.contents.recipe_yaml)
+        runs_ahead = recipe.rollout.max_staleness > 0 and recipe.trains
+        with (
+            self._logging(start) as log,
+            self.stop.deferring_signals("stopping after a save; Ctrl-C now exits without one"),
+            running(run.placed, workers, self.stop, runs_ahead=runs_ahead) as runtime,
+        ):
+            checkpoints = Checkpoints(recipe.checkpoint, self.folder.path, trained, self.contents, log)
+            session = Session(run, runtime, self.folder, log, checkpoints, self.stop)
+            with session.continuing(progress):
+                del progress  # its groups take gigabytes, and must go once they have been trained on
+                yield session
+
+    def _start_workers(self, start: Start) -> WorkerGroup:
+        setup = self.contents.setup
+        with self.folder.probe() as probe:
+            shared = setup.shared_files | {"run.dir": probe}
+            if start.checkpoint and not start.is_own:
+                shared["checkpoint.start_from"] = start.checkpoint.folder / MANIFEST_FILE
+            setup = replace(setup, shared_files=shared)
+            return self.resolved.launcher.start(setup, setup.placement, setup.recipe.parallel.threads)
+
+    @contextmanager
+    def _logging(self, start: Start) -> Iterator[RunLog]:
+        """An error that ends the session is kept for `rlcore doctor`."""
+        recipe, folder, resumed_at = self.resolved.placed.recipe, self.folder, start.step if start.is_own else 0
+        info = RunInfo(folder.path, folder.identity(), yaml.safe_load(self.contents.recipe_yaml), resumed_at)
+        with (
+            closing(Loggers(recipe.log, self.resolved.loggers, info)) as loggers,
+            step_display(recipe.sft.steps + (recipe.train.steps or 0)) as display,
+        ):
+            log = RunLog(folder.path, resumed_at, loggers, Watch(recipe), display)
+            try:
+                yield log
+            except RunError as error:
+                step = max(log.last_step + 1, start.step, not recipe.eval.sets)
+                folder.note_failure(Failure(int(step), error.sign, without_passwords(str(error))))
                 raise
-            warn(f"{failure}\nThe workers start anew: restart {restarts + 1} of run.max_restarts={limit}.")
+
+
+@contextmanager
+def claimed_run(recipe: Recipe, name: str, launcher: Launcher | None = None) -> Iterator[ClaimedRun]:
+    path, stop = path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
+    with prepared(recipe, path, stop, launcher) as resolved:
+        contents = _contents(resolved)
+        with claim(path) as folder:
+            try:
+                yield ClaimedRun(resolved, contents, folder, stop)
+            except NotWritten as error:
+                if saved := by_step(path):
+                    remedy = "free some space or mend the disk, and the run continues from it"
+                    raise RunError(f"{error}\n{saved[max(saved)]} is intact: {remedy}") from None
+                raise
 
 
 def _time_to_stop(config: RunConfig) -> float:

@@ -23,7 +23,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
 from rlcore.rewards.builtin import BUILTIN_REWARDS
 from rlcore.studio.draft import Draft, Reference
-from rlcore.workflows.registry import WORKFLOWS
+from rlcore.workflows.builtin import WORKFLOWS
 
 # A run refuses these only once it knows its model and devices, or lets them pass.
 _NEEDS: dict[tuple[str, ...], Callable[[Recipe], object]] = {

@@ -1,4 +1,4 @@
-"""What a workflow of your own works with: `async def my_workflow(episode: Episode)`."""
+"""What a workflow of your own works with: `def my_workflow(episode: Episode)`, or the same with `async def`."""
 
 from rlcore.chat.call_syntax import ToolCall
 from rlcore.workflows.definition import workflow

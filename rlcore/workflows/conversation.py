@@ -1,7 +1,4 @@
-"""An episode's token ids, which only ever grow at their end.
-
-An episode's chat and its token ids, kept in step.
-"""
+"""An episode's chat and its token ids, kept in step. The ids only ever grow at their end."""
 
 from collections.abc import Sequence
 from os.path import commonprefix
@@ -64,6 +61,7 @@ class Conversation:
         self._first_opening, self._first_reply_at = "", 0  # that of the first reply, and how many tokens end with it
         self._closed: list[tuple[Message, str]] = []  # ends of thoughts that are in the tokens, and not yet read
         self._is_observed = self._is_unanswered = False
+        self._decoded = 0, 0, ""
 
     @property
     def transcript(self) -> str:
@@ -174,4 +172,8 @@ class Conversation:
             self._closed.append((self._reply, end))
 
     def _text(self, start: int, end: int) -> str:
-        return self._chat.decode(self.tokens.ids[start : end - (self.tokens.ids[end - 1] in self._stop_ids)])
+        """The last result is kept, so the reply of a single turn, which is also its transcript, is decoded once."""
+        if self._decoded[:2] != (start, end):
+            ids = self.tokens.ids[start : end - (self.tokens.ids[end - 1] in self._stop_ids)]
+            self._decoded = start, end, self._chat.decode(ids)
+        return self._decoded[2]

@@ -1,15 +1,16 @@
-"""A workflow: an async function that talks to the model, with the tools and instructions that its prompts show."""
+"""A workflow: a function that talks to the model, with the tools and instructions that its prompts show."""
 
 import copy
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from rlcore.core.errors import UserError
 
-Function = Callable[..., Awaitable[Any]]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,18 @@ class Workflow:
     tools: list[dict[str, Any]] = field(default_factory=list)
     instructions: str = ""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
+    @cached_property
+    def is_async(self) -> bool:
+        """Also for a decorated function, and for an object with an `async def __call__`."""
+        forms = [self.function, inspect.unwrap(self.function), type(self.function).__call__]
+        return any(map(inspect.iscoroutinefunction, forms))
+
     def check(self, label: str, args: dict[str, Any]) -> None:
-        if not any(map(inspect.iscoroutinefunction, [inspect.unwrap(self.function), type(self.function).__call__])):
-            raise UserError(f"{label} must be an async function: `async def name(episode):`")
+        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+            raise UserError(f"{label} must return, not yield")
         try:
             inspect.signature(self.function).bind(None, **args)
         except TypeError as error:

@@ -1,8 +1,10 @@
 """What a workflow gets: one sample of one task, and the means to talk to the model."""
 
+import asyncio
 import copy
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +18,8 @@ from rlcore.data.prompts import question_of
 from rlcore.data.tasks import Task
 from rlcore.workflows.conversation import Conversation
 
-Generate = Callable[[TokenIds, Sampling, Stream], Awaitable[Trajectory]]
+# Its last argument is the replica that holds the episode's earlier turns, if it has had any.
+Generate = Callable[[TokenIds, Sampling, Stream, int | None], Future[Trajectory]]
 
 
 class LimitReached(BaseException):
@@ -57,16 +60,30 @@ class EpisodeState:
     last_reply: Reply | None = None
     results: int = 0  # how many results of tools the workflow has added
     results_before_reply: int = 0
+    blocks: bool = False  # the workflow is a plain `def`, so `generate` waits for the reply
+    _turn: Future[Trajectory] | None = None  # while the model writes
+    _clock: Callable[[], float] = time.monotonic
     _own_seconds: float = 0.0
     _own_since: float | None = None  # None while the model writes
 
-    def begin(self) -> None:
-        self._own_since = time.monotonic()
+    def begin(self, clock: Callable[[], float], *, blocks: bool) -> None:
+        self._clock, self.blocks, self._own_since = clock, blocks, clock()
+
+    def end(self) -> None:
+        """From any thread. It aborts a turn that the model is still writing."""
+        self.is_over = True
+        if turn := self._turn:
+            turn.cancel()
+
+    def charge(self, seconds: float) -> None:
+        """For time in which the workflow has blocked the others, and the clock has stood still."""
+        self._own_seconds += seconds
 
     @property
     def own_seconds(self) -> float:
         """The workflow's own time. How long a turn takes depends on the other episodes."""
-        return self._own_seconds + (0 if self._own_since is None else time.monotonic() - self._own_since)
+        since = self._own_since
+        return self._own_seconds + (0 if since is None else self._clock() - since)
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -74,12 +91,23 @@ class EpisodeState:
         return "length" if self.limit_hit else turns[-1][1].finish_reason if turns else "abort"
 
     def check_is_free(self) -> None:
-        if self.is_over or self._own_since is None:
-            raise RuntimeError(
-                "the episode is over" if self.is_over else "the model is still writing; await its turn first"
-            )
+        if self.is_over:  # no `Exception`, so that a loop that retries on errors ends too
+            raise asyncio.CancelledError("the episode is over")
+        if self._turn:
+            raise RuntimeError("the model is still writing; wait for its turn first")
 
-    async def take_turn(self, sampling: Sampling) -> Reply:
+    def sampling_for(self, max_new_tokens: int | None = None, stop: str | Sequence[str] | None = None) -> Sampling:
+        usual = self.sampling.stop_strings + self.tool_format.stop_strings(self.task.tools)
+        stops = usual if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
+        limit = self.sampling.max_new_tokens if max_new_tokens is None else max_new_tokens
+        if not isinstance(limit, int) or limit < 1 or not all(text and isinstance(text, str) for text in stops):
+            raise ValueError(
+                f"max_new_tokens={limit!r} must be a whole number from 1, and stop={stops!r} hold only text"
+            )
+        return replace(self.sampling, max_new_tokens=min(limit, self.sampling.max_new_tokens), stop_strings=stops)
+
+    def begin_turn(self, sampling: Sampling) -> None:
+        """Submit the request. `await_turn` or `wait_for_turn` must follow."""
         self.check_is_free()
         self.conversation.open_reply()
         tokens = self.conversation.tokens
@@ -88,11 +116,31 @@ class EpisodeState:
             self.limit_hit = "workflow.max_tokens or the model's context" if room < 1 else "workflow.max_turns"
             raise LimitReached(f"{self.limit_hit} allows no further turn")
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        replica = tokens.turns[-1][1].replica if tokens.turns else None
         self._own_seconds, self._own_since = self.own_seconds, None
+        self._turn = self.generate(tokens.ids, sampling, self.stream._replace(turn=len(tokens.turns)), replica)
+        if self.is_over:  # another thread has ended it just now, and has not seen this turn
+            self._turn.cancel()
+
+    async def await_turn(self) -> Reply:
+        assert self._turn
         try:
-            turn = await self.generate(tokens.ids, sampling, self.stream._replace(turn=len(tokens.turns)))
+            return self._add_turn(await asyncio.wrap_future(self._turn))
         finally:
-            self._own_since = time.monotonic()
+            self._turn, self._own_since = None, self._clock()
+
+    def wait_for_turn(self) -> Reply:
+        assert self._turn
+        try:
+            return self._add_turn(self._turn.result())
+        except CancelledError:
+            raise asyncio.CancelledError("the episode is over") from None
+        finally:
+            self._turn, self._own_since = None, self._clock()
+
+    def _add_turn(self, turn: Trajectory) -> Reply:
+        if self.is_over:  # its sample may be in the making
+            raise asyncio.CancelledError("the episode is over")
         # The turn may go on with a thought that an earlier one has opened.
         was_thinking = self.conversation.is_thinking
         text = self.conversation.add_turn(turn)
@@ -147,19 +195,21 @@ class Episode:
     def turns_left(self) -> int:
         return self._state.max_turns - len(self._conversation.tokens.turns)
 
-    async def generate(self, *, max_new_tokens: int | None = None, stop: str | Sequence[str] | None = None) -> Reply:
-        """One turn of the model. `max_new_tokens` can lower the recipe's limit, and `stop` replaces its strings."""
-        state, sampling = self._state, self._state.sampling
-        usual = sampling.stop_strings + state.tool_format.stop_strings(state.task.tools)
-        stops = usual if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
-        limit = sampling.max_new_tokens if max_new_tokens is None else max_new_tokens
-        if not isinstance(limit, int) or limit < 1 or not all(text and isinstance(text, str) for text in stops):
-            raise ValueError(
-                f"max_new_tokens={limit!r} must be a whole number from 1, and stop={stops!r} hold only text"
-            )
-        return await state.take_turn(
-            replace(sampling, max_new_tokens=min(limit, sampling.max_new_tokens), stop_strings=stops)
-        )
+    def generate(self, *, max_new_tokens: int | None = None, stop: str | Sequence[str] | None = None) -> Any:
+        """One turn of the model. In a plain `def` this returns the `Reply`; in an `async def`, await it.
+
+        `max_new_tokens` can lower the recipe's limit, and `stop` replaces its stop strings.
+        """
+        state, sampling = self._state, self._state.sampling_for(max_new_tokens, stop)
+        if state.blocks:
+            state.begin_turn(sampling)
+            return state.wait_for_turn()
+
+        async def generate() -> Reply:
+            state.begin_turn(sampling)
+            return await state.await_turn()
+
+        return generate()
 
     def add_message(self, role: str, content: str, **fields: Any) -> None:
         """End the model's turn, and add a message as the chat template writes it."""

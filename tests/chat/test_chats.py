@@ -20,8 +20,8 @@ from rlcore.data.row_set import Reading, RowSet
 from rlcore.data.tasks import TaskParser
 from rlcore.formats.tokenizer import correct_tokenizer_class
 from rlcore.rewards.function import Needs
+from rlcore.workflows.builtin import workflow_of
 from rlcore.workflows.conversation import Conversation
-from rlcore.workflows.registry import workflow_of
 from tests.support import templates, tiny
 from tests.support.runs import write_jsonl
 from tests.support.templates import TIDE

@@ -20,7 +20,7 @@ import sys
 
 class Injector:
     def find_spec(self, name, *_):
-        if name == "rlcore.cluster.engine_rank":
+        if name == "rlcore.engines.builtin.engine":
             import torch.distributed, rlcore.trainer.optimizer
             if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
                 rlcore.trainer.optimizer.Optimizer.zero_gradients = lambda self: 1 / 0

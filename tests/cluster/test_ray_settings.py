@@ -6,8 +6,7 @@ import pytest
 
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.ray_bundles import bundle_of_each_rank, bundle_sizes
-from rlcore.cluster.ray_environment import forwarded_variables
-from rlcore.cluster.ray_nodes import common_to
+from rlcore.cluster.ray_nodes import common_to, forwarded_variables
 from rlcore.config.load import load_recipe
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout, Placement, Site

@@ -13,7 +13,7 @@ from rlcore.data import spool
 from rlcore.data.row_set import Reading, RowSet
 from rlcore.data.tasks import TaskParser
 from rlcore.rewards.function import Needs
-from rlcore.workflows.registry import workflow_of
+from rlcore.workflows.builtin import workflow_of
 from tests.support import tiny
 from tests.support.runs import write_jsonl
 

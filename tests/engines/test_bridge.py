@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from rlcore.cluster.network import join_bridge, join_world
-from rlcore.core.engine import Sampling, generate
-from rlcore.core.seat import Seat
+from rlcore.core.engine import Sampling
+from rlcore.core.workers import RankInfo
+from rlcore.engines.generation import generate
 from tests.support import oracle
 from tests.support.engines import requests
 from tests.support.pool import RankPool, own_device
@@ -25,10 +26,10 @@ def _sync_and_generate(setup, file):
     join_world(
         device, store=dist.PrefixStore(f"world{world.start}", store), rank=world.index(rank), world_size=len(world)
     )
-    worker = setup(Seat(device, rank, join_bridge(device, dist.PrefixStore("bridge", store), rank, placement.size)))
+    worker = setup(RankInfo(device, rank, join_bridge(device, dist.PrefixStore("bridge", store), rank, placement.size)))
     for version in range(2):  # the second sync reuses the connections of the first
         worker.sync_weights(version)
-    return generate(worker, BATCH) if rank in placement.engine_ranks else None
+    return generate(worker.engine, BATCH) if rank in placement.engine_ranks else None
 
 
 @pytest.mark.parametrize("layout", ["rollout.replicas=1", "parallel.tp=2 rollout.replicas=2"])

@@ -5,12 +5,13 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlcore.core.engine import Sampling, generate
+from rlcore.core.engine import Sampling
 from rlcore.core.errors import RunError
 from rlcore.engines.builtin.batch import Batch
 from rlcore.engines.builtin.decoder import Decoder
 from rlcore.engines.builtin.engine import BuiltinEngine
 from rlcore.engines.builtin.sampling import sample_tokens
+from rlcore.engines.generation import generate
 from rlcore.families.slice_map import SliceMap
 from rlcore.weights.streams import checked_for_completeness
 from tests.support import families, oracle, tiny
@@ -19,9 +20,7 @@ from tests.support.workers import pretrained
 
 
 @pytest.fixture
-def engine_for(tiny_model, device_type, monkeypatch):
-    monkeypatch.setattr("rlcore.engines.builtin.engine.POLL_SECONDS", 0)  # one token per poll
-
+def engine_for(tiny_model, device_type):
     def build(folder=tiny_model, max_batch_size=64, cache_tokens=10**6, vocab=101):
         model = pretrained(folder).architecture
         decoder = Decoder(model, vocab, torch.float32, torch.device(device_type))
@@ -73,7 +72,7 @@ def test_a_bounded_cache_changes_no_sample_and_each_prompt_is_prefilled_once(eng
     with patch.object(Batch, "_prefill", autospec=True, side_effect=Batch._prefill) as prefill:
         engine.submit(requests())
         while len(done) < 16:
-            done |= {completion.request_id: completion.trajectory for completion in engine.poll()}
+            done |= {completion.request_id: completion.trajectory for completion in engine.step()}
             sizes.append(engine._batch.cache.prompts.shape.tokens + engine._batch.cache.responses.shape.tokens)
     assert 200 < max(sizes) <= 400 and sizes[-1] == 0
     assert [len(ids) for call in prefill.call_args_list for ids in call.args[1]] == [5, 33, 1, 70]
@@ -87,24 +86,19 @@ def test_a_stop_string_that_spans_tokens(engine_for):
     assert (stopped.ids.tolist(), stopped.finish_reason) == (free.ids[:13].tolist(), "stop")
 
 
-def test_abort_and_pause(engine_for):
+def test_abort(engine_for):
     batch = requests(Sampling(9, 1.0), [5], 4)
     expected, engine = ids_of(generate(engine_for(), batch)), engine_for(max_batch_size=3)
     engine.submit(batch)
-    assert engine.poll() == engine.poll() == []
-    engine.pause()
-    assert engine.poll() == []
-    engine.abort([0, 3])
-    engine.resume()
-    trajectories = finish(engine, 4)
-    assert [trajectory.finish_reason for trajectory in trajectories] == ["abort", "length", "length", "abort"]
-    assert ids_of(trajectories) == [expected[0][:2], expected[1], expected[2], []]
+    assert engine.step() == engine.step() == []
+    engine.abort([0, 3])  # one runs, and one waits
+    assert ids_of(finish(engine, 2)) == expected[1:3] and not engine.has_work
 
 
 def test_nothing_of_the_old_weights_survives_an_update(engine_for, tmp_path):
     newer, engine, batch = tiny.save_model(tmp_path, seed=1), engine_for(), requests(Sampling(9, 1.0))
     engine.submit(batch)
-    assert engine.poll() == engine.poll() == []
+    assert engine.step() == engine.step() == []
     engine.load_weights(stream(newer), version=1)
     model = oracle.load(newer)
     for request, trajectory in zip(batch, finish(engine, 16), strict=True):

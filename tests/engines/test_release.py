@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.core.workers import Worker
 from rlcore.run.balance import Balancer
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.models import RemoteModel
 from tests.support.workers import random_groups, setup_for
 
 _STORAGES = []  # of the rank's workers so far

@@ -5,9 +5,7 @@ import pytest
 from rlcore.config.schema.learning import DynamicSamplingConfig
 from rlcore.core.errors import RunError
 from rlcore.core.trajectory import Score
-from rlcore.monitor.metrics import Stopwatch
-from rlcore.rollout.dynamic_sampling import DynamicSampling, GroupFilter
-from rlcore.rollout.source import Demand, Taken
+from rlcore.rollout.source import DynamicSampling
 from tests.support.records import scored_group
 
 MIXED, CONSTANT = [0, 1], [1, 1]
@@ -17,14 +15,14 @@ class Prepared:
     def __init__(self, groups):
         self.groups, self.asked = groups, []
 
-    def take(self, demand, clock):
-        self.asked.append(count := demand.groups)
+    def take(self, count):
+        self.asked.append(count)
         groups, self.groups = self.groups[:count], self.groups[count:]
-        return Taken(groups, groups, {})
+        return groups
 
 
 def sampled(source, count, **settings):
-    return DynamicSampling(source, GroupFilter(DynamicSamplingConfig(**settings))).take(Demand(count), Stopwatch())
+    return DynamicSampling(DynamicSamplingConfig(**settings)).fill(count, source.take)
 
 
 def take(rewards, count, **settings):

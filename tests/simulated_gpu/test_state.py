@@ -52,7 +52,7 @@ def test_offload_pins_what_it_moves_once_and_waits_once_for_each_move(simulating
 def _sync(job):
     with simulated_rank(job, with_engine=True) as rank:
         with rank.gpu.traced() as alone:
-            streamed = sum(values.numel() for _, values in rank.worker._manager.stream(rank.worker._read))
+            streamed = sum(values.numel() for _, values in rank.worker.manager.stream(rank.worker.read_policy))
         with rank.gpu.traced() as sync:
             rank.worker.sync_weights(1)
         assert streamed == model_bytes(rank.setup.source.architecture, 1)

@@ -31,7 +31,7 @@ def requests(sampling=UNTIL_A_DIGIT, lengths=(5, 33, 1, 70), siblings=4):
 def finish(engine, count):
     done = {}
     while len(done) < count:
-        done |= {completion.request_id: completion.trajectory for completion in engine.poll()}
+        done |= {completion.request_id: completion.trajectory for completion in engine.step()}
     return [done[key] for key in sorted(done)]
 
 

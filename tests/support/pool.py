@@ -12,7 +12,7 @@ import torch
 
 from rlcore.cluster.network import LOOPBACK, join_world, use_network_of
 
-_PRELOADED = ["rlcore.cluster.colocated_rank", "rlcore.run.train", "tests.support.oracle", "tests.support.tiny"]
+_PRELOADED = ["rlcore.trainer.roles", "rlcore.run.train", "tests.support.oracle", "tests.support.tiny"]
 
 
 class RankPool:

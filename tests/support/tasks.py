@@ -8,17 +8,20 @@ import numpy as np
 import torch
 
 from rlcore.config.load import load_recipe
+from rlcore.core.layout import Layout, Placement
+from rlcore.core.workers import RankInfo
 from rlcore.engines.builtin.decoder import Decoder
 from rlcore.engines.builtin.engine import BuiltinEngine
+from rlcore.engines.replica import Replica
 from rlcore.monitor.metrics import Stopwatch
-from rlcore.rollout.engine_relay import EngineRelay
-from rlcore.rollout.episodes import Assignment
-from rlcore.rollout.rollouts import Rollouts
+from rlcore.rollout.groups import Assignment, Rollouts
+from rlcore.rollout.orchestrator import orchestrating
 from rlcore.run.data import DataReader, reward_pool
 from rlcore.run.model_files import read_models
 from rlcore.run.resolve import with_absolute_paths
 from tests.support.engines import stream, text_of
 from tests.support.workers import pretrained
+from tools.thread_ranks import ThreadRanks
 
 
 def recipe_of(folder, model, /, **blocks):
@@ -47,13 +50,24 @@ class RecordingEngine(BuiltinEngine):
         super().submit(requests)
 
 
-def roll_out(recipe, engine, meanwhile=lambda: None):
+def orchestrator_on(*engines, stop=None, runs_ahead=False):
+    ranks = ThreadRanks([Replica(engine, RankInfo(torch.device("cpu"))) for engine in engines])
+    placement = Placement(Layout(1, len(engines), (1,)), 1, len(engines), colocated=True)
+    return orchestrating(ranks, placement, stop, runs_ahead=runs_ahead)
+
+
+def rollouts_of(recipe, orchestrator):
+    return Rollouts(orchestrator, recipe.reward, recipe.workflow.concurrency, recipe.train.steps or 1)
+
+
+def roll_out(recipe, *engines, stop=None):
     """One group of each row."""
-    with data_of(recipe) as data:
-        rollouts = Rollouts(recipe, EngineRelay(engine), None, meanwhile)
+    with data_of(recipe) as data, orchestrator_on(*engines, stop=stop) as orchestrator:
+        rollouts = rollouts_of(recipe, orchestrator)
         tasks = [(own, task) for own in data.tasks.values() for task in own.rows.items]
         watch = rollouts.new_watch(len(tasks) * recipe.algorithm.group_size)
-        return rollouts.run([Assignment(draw, *pair) for draw, pair in enumerate(tasks)], watch, Stopwatch())
+        assignments = [Assignment(draw, *pair) for draw, pair in enumerate(tasks)]
+        return orchestrator.run(rollouts.roll_out(assignments, recipe.train.seed, watch, Stopwatch()))
 
 
 def marked(trajectory):

@@ -13,8 +13,8 @@ from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.load import load_recipe
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.files import read_json
-from rlcore.core.seat import Seat
 from rlcore.core.trajectory import Trajectory
+from rlcore.core.workers import RankInfo
 from rlcore.families.lora import lora_for
 from rlcore.families.registry import read_architecture
 from rlcore.families.scalar import read_scalar_architecture
@@ -66,7 +66,7 @@ def own_share(setup, groups, role="policy"):
 
 
 def build(setup):
-    return setup(Seat(own_device(), dist.get_rank()))
+    return setup(RankInfo(own_device(), dist.get_rank()))
 
 
 def trained_pieces(setup, role="policy"):

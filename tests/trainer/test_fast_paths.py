@@ -9,8 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore.algorithms.objectives import needs_advantages
-from rlcore.cluster.hardware import this_machine
-from rlcore.cluster.kernels import choose_kernels
+from rlcore.cluster.hardware import choose_kernels, this_machine
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.commands.proofs.gradients import gradient_error, save_expected_gradients
 from rlcore.config.load import load_recipe
@@ -20,7 +19,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.workers import Worker
 from rlcore.models import experts
 from rlcore.run.balance import Balancer
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.models import RemoteModel
 from rlcore.trainer.pipeline import Pipeline
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers, assert_slices_equal
@@ -82,7 +81,7 @@ def _steps(setup):
         worker.compute_gradients(own_share(setup, groups))
         worker.forward(own_share(setup, groups), "policy")
         worker.apply_gradients(0.01)
-    worker._use("policy")
+    worker.use("policy")
     return np.concatenate([values.ravel() for _, values in own_slices(setup, worker)])
 
 

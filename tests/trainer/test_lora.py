@@ -22,7 +22,7 @@ def _with_random_b(setup):
     for piece in trained_pieces(setup):
         if "lora_B" in piece.hf_name:
             whole = np.random.default_rng(list(piece.hf_name.encode())).normal(0, 0.2, shapes[piece.hf_name])
-            worker._shards.view(piece).copy_(torch.from_numpy(whole)[as_index(piece.hf_region)])
+            worker.shards.view(piece).copy_(torch.from_numpy(whole)[as_index(piece.hf_region)])
     return worker
 
 
@@ -112,7 +112,7 @@ def test_the_seed_decides_the_first_adapter_and_the_layout_does_not(cpu_ranks, t
 def _reference_before_and_after_a_warm_up(setup):
     worker, share = _with_random_b(setup), own_share(setup, GROUPS)
     before = worker.forward(share, "reference")
-    worker.start_afresh()
+    worker.end_warm_up()
     warmed_up = worker.forward(share, "policy")
     worker.compute_gradients(share)
     worker.apply_gradients(0.1)

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 
+from rlcore.cluster.rank_process import HOSTED
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.core.errors import RunError
 from rlcore.run.balance import Balancer
 from rlcore.run.guard import LogprobGuard
-from rlcore.run.learner import MAX_SKIPS_IN_A_ROW, Learner, Update
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.learner import MAX_SKIPS_IN_A_ROW, Learner
+from rlcore.run.models import RemoteModel
 from tests.support.workers import build, own_share, own_slices, random_groups, setup_for
 
 GROUPS = random_groups([(5, [7, 3]), (4, [6, 9])])
@@ -53,13 +54,17 @@ def _updates(setup, groups, count):
         balancer = Balancer(setup.source.architecture, setup.layout, 4096)
         workers = launcher.start(setup, setup.placement, 1)
         models = {"policy": RemoteModel("policy", workers, balancer)}
-        learner = Learner(workers, setup.placement, models, LogprobGuard(math.inf))
-        before = _flat(setup, launcher._worker)
+        learner = Learner(models, LogprobGuard(math.inf))
+        before = _flat(setup, HOSTED.worker)
         try:
-            outcome = [learner.update(groups, Update("reinforcement", 0.1)) for _ in range(count)][-1]
+            for _ in range(count):
+                learner.begin(groups, "reinforcement", 0)
+                learner.compute_gradients(groups, "policy")
+                learner.apply("policy", 0.1)
+                outcome = learner.finish()
         except RunError as error:
             outcome = str(error)
-        assert (_flat(setup, launcher._worker) == before).all()
+        assert (_flat(setup, HOSTED.worker) == before).all()
     return outcome
 
 

@@ -59,7 +59,7 @@ def test_the_plan_is_bounded_complete_and_spread(tiny_model):
 
 def _sync_and_save(setup, folder):
     worker = build(setup)
-    stream = whole_tensors(worker._manager.stream(worker._shards.view), worker._slice_map)
+    stream = whole_tensors(worker.manager.stream(worker.shards.view), worker.slice_map)
     received = {name: tensor.numpy().copy() for name, tensor in stream}
     with patch("rlcore.cluster.trainer_rank.SHARD_BYTES", 100_000):
         worker.save_policy(folder)

@@ -6,7 +6,7 @@ from rlcore import workflows
 from rlcore.chat.call_syntax import ToolCall
 from rlcore.chat.format import ChatFormat
 from rlcore.chat.tool_format import ToolFormat
-from rlcore.workflows.calculator import calculate
+from rlcore.workflows.builtin import calculate
 from tests.support import tiny
 
 CALL = '{"name": "add", "arguments": {"a": "}"}}'

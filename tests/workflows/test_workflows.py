@@ -1,13 +1,14 @@
 """Episodes on the real engine, with the tiny model."""
 
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
 from rlcore.core.errors import RunError, UserError
-from rlcore.core.stop import Stopped
+from rlcore.core.stop import Stopped, StopRequest
 from rlcore.rollout.failures import RewardBroken
 from tests.support import oracle, tiny
 from tests.support.engines import text_of
@@ -27,13 +28,13 @@ def engine(tiny_model):
 
 @pytest.fixture
 def play(tmp_path, tiny_model, engine):
-    def groups(source, rows=1, meanwhile=lambda: None, engine=engine, **blocks):
+    def groups(source, rows=1, stop=None, engines=(engine,), **blocks):
         file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "q", "answer": row} for row in range(rows)])
         named = user_file(tmp_path, HEAD + source)
         blocks["workflow"] = {"name": named("flow")} | blocks.get("workflow", {})
         blocks["reward"] = {"name": named("reward") if "def reward" in source else None} | blocks.get("reward", {})
         blocks["data"] = {"path": str(file)} | blocks.get("data", {})
-        return roll_out(recipe_of(tmp_path, tiny_model, **blocks), engine, meanwhile)
+        return roll_out(recipe_of(tmp_path, tiny_model, **blocks), *engines, stop=stop)
 
     return groups
 
@@ -202,17 +203,93 @@ async def flow(episode):
     )
 
 
-def test_an_abandoned_rollout_lets_its_workflows_clean_up(play, tmp_path, engine):
-    source = "async def flow(episode):\n  try: await episode.generate(); await asyncio.sleep(600)\n"
-    source += "  finally: await asyncio.sleep(0.1); LOG.open('ab', buffering=0).write(b'.')"
+ABANDONED = {
+    "async def": "await episode.generate(); LOG.with_name('begun').touch(); await asyncio.sleep(600)",
+    "def": "episode.generate(); LOG.with_name('begun').touch(); time.sleep(2); episode.generate(); time.sleep(600)",
+}
 
-    def meanwhile():
-        if engine.submitted:
-            raise Stopped(143)
 
+@pytest.mark.parametrize("kind", ABANDONED)
+def test_an_abandoned_rollout_lets_its_workflows_clean_up(play, tmp_path, kind):
+    class Stop(StopRequest):
+        def is_due(self):
+            return (tmp_path / "begun").exists()
+
+    source = f"{kind} flow(episode):\n  try: {ABANDONED[kind]}\n  finally: "
+    source += "await asyncio.sleep(0.1); " * (kind == "async def") + "LOG.open('ab', buffering=0).write(b'.')"
     with pytest.raises(Stopped):
-        play(source, meanwhile=meanwhile)
+        play(source, stop=Stop())
     assert (tmp_path / "log").read_text() == ".."
+
+
+def test_plain_functions_all_block_at_once_and_draw_what_async_ones_do(play):
+    source = """
+import threading
+everyone = threading.Barrier(200)
+def flow(episode):
+    first = episode.generate()
+    everyone.wait(120)
+    episode.add_message("tool", "<|end|>" + first.text)
+    return len(episode.generate().text)
+"""
+    awaited = source.replace("def flow", "async def flow").replace("episode.generate()", "(await episode.generate())")
+    plain, expected = (play(each, rows=100) for each in (source, awaited.replace("everyone.wait(120)", "")))
+    assert outcomes(plain) == outcomes(expected) and {failure for _, failure in outcomes(plain)} == {None}
+    texts = [[marked(each.trajectory) for group in own for each in group.samples] for own in (plain, expected)]
+    assert texts[0] == texts[1]
+
+
+def test_a_plain_function_that_fails_hangs_or_hits_a_limit(play, capsys):
+    source = """
+def flow(episode):
+    episode.generate()
+    if episode.answer == 1:
+        1 / 0
+    if episode.answer == 2:
+        time.sleep(4)
+    if episode.answer == 3:
+        return asyncio.sleep(0)
+    while episode.answer in (2, 4):
+        try:
+            episode.add_text(".")
+            episode.generate()
+        except Exception:
+            pass
+    return 1
+"""
+    groups = play(source, rows=5, workflow={"timeout": 2, "max_turns": 2}, reward={"max_failure_ratio": 1})
+    assert outcomes(groups)[::2] == [(1, None), (0, "error"), (0, "timeout"), (0, "error"), (0, "limit")]
+    assert re.search(
+        r'(?s)the workflow on .*line 2:.*user\.py", line \d+, in flow.*ZeroDivision', capsys.readouterr().err
+    )
+
+
+def test_a_stall_is_named_once_and_charged_only_to_its_own_episode(play, capsys):
+    """Together they block for longer than the timeout. Only the last row's two episodes do so alone."""
+    source = """
+async def block():
+    time.sleep(0.7)
+
+async def flow(episode):
+    await episode.generate()
+    for _ in range(4 if episode.answer == 3 else 1):
+        await asyncio.create_task(block())
+    await asyncio.sleep(0.5)
+    return 1
+"""
+    groups = play(source, rows=4, workflow={"timeout": 2.5})
+    assert outcomes(groups) == [(1, None)] * 6 + [(0, "timeout")] * 2
+    errors = capsys.readouterr().err
+    assert errors.count("is blocking all other episodes") == 1 and "time.sleep(0.7)" in errors
+
+
+def test_a_later_turn_goes_to_the_replica_that_holds_its_prefix(play, tiny_model):
+    source = (
+        "def flow(episode):\n  for _ in range(4): episode.generate(); episode.add_message('user', 'on')\n  return 1"
+    )
+    play(source, rows=8, engines=(engines := [RecordingEngine(tiny_model) for _ in range(3)]))
+    episodes = [Counter(each.stream[:3] for call in engine.submitted for each in call) for engine in engines]
+    assert sum(map(len, episodes)) == 16 and all(set(turns.values()) == {4} for turns in episodes)
 
 
 def test_a_workflow_that_blocks_all_others_is_shown(play):
@@ -244,7 +321,7 @@ def test_a_reward_that_fails_gives_the_floor_and_one_that_always_does_stops_the_
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def flow(episode): pass", "must be an async function"),
+        ("def flow(episode): yield", "must return, not yield"),
         ("async def flow(episode, url): pass", "argument: 'url'"),
     ],
 )
@@ -269,6 +346,6 @@ def test_the_calculator_answers_a_call_in_the_models_own_format(play, tiny_model
     model.save_pretrained(tmp_path / "model")
     blocks = {"model": {"chat_template": template}, "rollout": {"max_new_tokens": 80, "temperature": 0.1}}
     source = "def reward(response): return response == '42'"
-    (group,) = play(source, engine=RecordingEngine(tmp_path / "model"), workflow={"name": "calculator"}, **blocks)
+    (group,) = play(source, engines=[RecordingEngine(tmp_path / "model")], workflow={"name": "calculator"}, **blocks)
     for sample in group.samples:
         assert (marked(sample.trajectory), sample.score.reward) == (f"[{call}]t:42<|end|>a:[42<|end|>]", 1)

@@ -23,7 +23,7 @@ from rlcore.core.batch import Share
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.core.layout import Placement
-from rlcore.core.seat import Seat
+from rlcore.core.workers import RankInfo
 from rlcore.families.slice_map import Slice
 from rlcore.formats.hf_folder import fetch_config
 from rlcore.formats.pretrained import Pretrained
@@ -43,7 +43,7 @@ class _NoWeights(StoredWeights):
 @dataclass
 class SimulatedRank:
     gpu: Gpu
-    worker: Any  # a `TrainerRank`
+    worker: Any  # a `Rank`
     setup: WorkerSetup
     planner: Planner
     placement: Placement  # the job's, with its engines
@@ -67,7 +67,7 @@ def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[Simulated
             tokens = sum(group.tokens for group in share.microbatches[0])
             own_tokens = -(-tokens // layout.tp) if layout.sequence_parallel else tokens
             gpu.stage_shape = own_tokens, 1, setup.source.architecture.hidden
-            yield SimulatedRank(gpu, setup(Seat(DEVICE, job.rank, bridge)), setup, planner, placement, share)
+            yield SimulatedRank(gpu, setup(RankInfo(DEVICE, job.rank, bridge)), setup, planner, placement, share)
     finally:
         destroy_megatron_groups()
         dist.destroy_process_group()

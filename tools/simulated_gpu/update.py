@@ -70,14 +70,14 @@ def run_update(rank: SimulatedRank) -> dict[str, Trace]:
     for model in rank.planner.sizer.models.values():  # RoPE's frequencies are uploaded once in a process
         model.rope_tables(torch.arange(1, device=DEVICE), rank.setup.dtype)
     for role in map(role_trained_by, objectives):
-        worker._use(role).optimizer.begin_at(1)  # Adam's moments exist from the first step on
+        worker.use(role).optimizer.begin_at(1)  # Adam's moments exist from the first step on
     for role in (role for role in roles if role != "policy"):
         with gpu.traced() as traces[f"{role} forward"]:
             worker.forward(rank.share, role)
     for objective in objectives:
         role = role_trained_by(objective)
         with gpu.traced() as traces[f"{role} onto the GPU"]:  # apart, so that offloaded state is no activation
-            worker._for_a_pass(role)
+            worker.move_to_device(role)
         with gpu.traced() as traces[f"{role} gradients"]:
             worker.compute_gradients(rank.share, objective)
         with gpu.traced() as traces[f"{role} step"]:

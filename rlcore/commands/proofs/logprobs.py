@@ -1,5 +1,6 @@
 """Drawing replies, and comparing the log-probs that the engine, Megatron and transformers give their tokens."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.core.batch import TrainGroup, TrainSample, samples_of
-from rlcore.core.engine import Request, Sampling, Stream, generate
-from rlcore.core.trajectory import TokenIds, TokenValues
+from rlcore.core.engine import Sampling, Stream
+from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats.transformers_model import TransformersModel
-from rlcore.rollout.engine_pool import EnginePool
+from rlcore.rollout.orchestrator import orchestrating, together
+from rlcore.rollout.replicas import Replicas
 
 _SAMPLES = 2
 
@@ -38,12 +40,16 @@ def sync_and_draw(
 ) -> list[TrainGroup]:
     workers.subset(setup.placement.sync_ranks).call_all(Worker.sync_weights, version).result()
     sampling = Sampling(setup.recipe.rollout.max_new_tokens, setup.recipe.rollout.temperature)
-    requests = [
-        Request(draw * _SAMPLES + sample, prompt, sampling, Stream(setup.recipe.train.seed, draw, sample))
-        for draw, prompt in enumerate(prompts)
-        for sample in range(_SAMPLES)
-    ]
-    samples = [TrainSample(*pair) for pair in enumerate(generate(EnginePool(workers, setup.placement), requests))]
+
+    async def draw(replicas: Replicas) -> list[Trajectory]:
+        streams = [
+            Stream(setup.recipe.train.seed, draw, each) for draw in range(len(prompts)) for each in range(_SAMPLES)
+        ]
+        turns = [replicas.submit(prompts[stream.draw], sampling, stream) for stream in streams]
+        return await together(map(asyncio.wrap_future, turns))
+
+    with orchestrating(workers, setup.placement) as orchestrator:
+        samples = [TrainSample(*pair) for pair in enumerate(orchestrator.run(draw(orchestrator.replicas)))]
     return [TrainGroup(ids, tuple(samples[draw * _SAMPLES :][:_SAMPLES])) for draw, ids in enumerate(prompts)]
 
 

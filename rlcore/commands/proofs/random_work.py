@@ -10,7 +10,7 @@ import numpy as np
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.trajectory import Trajectory
 from rlcore.core.workers import Worker
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.models import RemoteModel
 
 
 class Throughput(NamedTuple):

@@ -8,7 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlcore.cluster.launch import launcher_for
-from rlcore.commands.proofs.kept_ranks import KeptRanks
 from rlcore.commands.proofs.selftest_checks import Checks, Outcome
 from rlcore.commands.proofs.selftest_plan import planned_rows
 from rlcore.commands.proofs.selftest_report import FILE, Report, Row
@@ -47,7 +46,7 @@ def selftest(overrides: Sequence[str]) -> None:
             scratch = TemporaryDirectory(prefix="models-", dir=folder, ignore_cleanup_errors=True)
         with scratch:
             Path(scratch.name).chmod(folder.stat().st_mode)  # a cluster's ranks may run as another user
-            checks = Checks(recipe, KeptRanks(launcher), Path(scratch.name))
+            checks = Checks(recipe, launcher, Path(scratch.name))
             planned = list(planned_rows(checks))
             report = Report(folder / FILE, launcher.name, launcher.devices.kind, [row for row, _ in planned])
             say(f"selftest on {report.device}, by {report.launcher}; its results go to {report.file}\n")
@@ -81,8 +80,10 @@ def _run(row: Row, check: Callable[[], Outcome] | None, checks: Checks, report: 
     except Exception as error:
         is_explained = isinstance(error, UserError | RunError)
         row.status, row.detail = "failed", str(error) if is_explained else traceback.format_exc().rstrip()
-        if not checks.ranks.recover():
+        launcher = checks.ranks
+        if not launcher.restarts_ranks and launcher.devices.count > 1:  # they may be in different collectives now
             raise
+        launcher.end_ranks()
         if "\n" in row.detail:
             print(row.detail, file=sys.stderr, flush=True)
     finally:

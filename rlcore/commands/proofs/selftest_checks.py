@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rlcore.cluster.launch import Launcher
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.commands.proofs import gradients
 from rlcore.commands.proofs.installation import Installation, installation_of
-from rlcore.commands.proofs.kept_ranks import KeptRanks
 from rlcore.commands.proofs.logprobs import compare_logprobs, sync_and_draw, transformers_logprobs
 from rlcore.commands.proofs.random_work import random_groups, update_throughput
 from rlcore.commands.proofs.selftest_cases import Case, Config, model_to_time, tiny_model
@@ -32,9 +32,8 @@ from rlcore.formats.random_model import CHARACTERS, write_character_tokenizer, w
 from rlcore.formats.transformers_model import TransformersModel
 from rlcore.run.guard import logprob_bound
 from rlcore.run.log import read_metrics
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.models import RemoteModel, remote_models
 from rlcore.run.resolve import PlacedModels, place_models, worker_setup
-from rlcore.run.wiring import remote_models
 
 VOCAB = len(CHARACTERS)
 _SPREAD = 0.08  # of the weights; with the usual 0.02, every token would have nearly the same log-prob
@@ -52,14 +51,14 @@ class Checks:
     """Each method is one check. It builds a random model under `folder`, which every node must see."""
 
     base: Recipe  # with the user's settings
-    ranks: KeptRanks
+    ranks: Launcher
     folder: Path
     installations: list[Installation] = field(default_factory=list)  # of each rank, once `devices` has run
 
     def devices(self, case: Case) -> Outcome:
         """Every rank starts and builds a model, and all have the same packages."""
-        self._start(*self._set_up(self._tiny_recipe(case, "pytorch", "float32")))
-        found = self.installations = self.ranks.on_each_rank(installation_of)
+        workers, _ = self._start(*self._set_up(self._tiny_recipe(case, "pytorch", "float32")))
+        found = self.installations = workers.apply(installation_of)
         kinds = Counter(each.device + f" ({each.memory_gib} GiB)" * bool(each.memory_gib) for each in found)
         nodes = len({each.host for each in found})
         detail = f"{', '.join(f'{count} x {kind}' for kind, count in kinds.items())}, on {nodes} node(s)"
@@ -76,12 +75,12 @@ class Checks:
         placed, setup = self._set_up(recipe)
         groups, file = _uneven_groups(), Path(recipe.model.path, "gradients")
         gradients.save_expected_gradients(setup.source, groups, dtype, file)
-        policy = self._start(placed, replace(setup, shared_files={"run.dir": file}))[1]
+        workers, policy = self._start(placed, replace(setup, shared_files={"run.dir": file}))
         # The loss is a mean over tokens, so copies of the batch leave the gradient as it is, and keep every rank busy.
         policy.compute_gradients(_copies(groups, math.ceil(setup.layout.dp / 2)), "reinforcement").result()
-        errors = self.ranks.on_each_rank(gradients.gradient_error, file, dtype)
+        errors = workers.apply(gradients.gradient_error, file, dtype)
         if dtype == "bfloat16" and setup.source.architecture.experts:
-            errors = list(map(max, errors, self.ranks.on_each_rank(gradients.uneven_experts_error)))
+            errors = list(map(max, errors, workers.apply(gradients.uneven_experts_error)))
         worst, tolerance = max(errors), gradients.TOLERANCES[dtype]
         place = f"{worst.tensor} on rank {errors.index(worst)}"
         norm = gradients.norm_error(policy.apply_gradients(0.0).result(), file, dtype)
@@ -104,7 +103,7 @@ class Checks:
         policy.compute_gradients(annotated(first, "advantages", advantages), "reinforcement").result()
         policy.apply_gradients(_SPREAD).result()  # so large that nothing of the old policy could pass for the new
         # Without a cache size, vLLM has taken most of the GPU, and by now it should have given that back.
-        free = min(self.ranks.on_each_rank(_free_share_of_the_gpu)) if rollout.kv_cache_gib is None else 1.0
+        free = min(policy.ranks.apply(_free_share_of_the_gpu)) if rollout.kv_cache_gib is None else 1.0
         if free < 0.5:
             return Outcome(False, f"the engine sleeps, and only {free:.0%} of its GPU is free", {"free": free})
         groups = sync_and_draw(setup, workers, prompts, version=1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from rlcore.cluster.kernels import broken_kernels, choose_kernels, usable_kernels
+from rlcore.cluster.hardware import broken_kernels, choose_kernels, usable_kernels
 from rlcore.cluster.launch import unused_gpus
 from rlcore.cluster.placement import place
 from rlcore.commands.proofs.selftest_cases import Case, case_to_time, cases_for, tiny_model

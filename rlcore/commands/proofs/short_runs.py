@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rlcore.cluster.launcher import Launcher
+from rlcore.cluster.launch import Launcher
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.run.folder import RunFolder

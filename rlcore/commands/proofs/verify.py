@@ -20,9 +20,8 @@ from rlcore.formats.megatron_weights import is_megatron_checkpoint
 from rlcore.formats.transformers_model import TransformersModel, check_that_transformers_knows
 from rlcore.monitor.console import say
 from rlcore.run.guard import logprob_bound
-from rlcore.run.remote_model import RemoteModel
+from rlcore.run.models import RemoteModel, remote_models
 from rlcore.run.resolve import place_models, with_absolute_paths, worker_setup
-from rlcore.run.wiring import remote_models
 from rlcore.weights.conversion import Conversion
 
 _QUESTIONS = (

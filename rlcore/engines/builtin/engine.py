@@ -1,6 +1,5 @@
 """The built-in engine: a queue in front of a batch that sequences join and leave at any token."""
 
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -15,11 +14,9 @@ from rlcore.engines.builtin.sampling import sample_tokens
 from rlcore.engines.generation import Detokenize, Generation
 from rlcore.families.slice_map import Slice
 
-POLL_SECONDS = 0.5  # batching depends only on what was submitted, never on where a poll ends
-
 
 class BuiltinEngine:
-    """Implements `rlcore.engines.hosted.HostedEngine`."""
+    """Implements `rlcore.engines.generation.Engine`."""
 
     def __init__(self, decoder: Decoder, detokenize: Detokenize, max_batch_size: int, cache_bytes: int) -> None:
         self._decoder, self._detokenize = decoder, detokenize
@@ -27,9 +24,15 @@ class BuiltinEngine:
         self._max_cache_tokens = cache_bytes // decoder.model.kv_bytes(decoder.dtype.itemsize)
         self._batch = Batch(decoder)
         self._waiting: deque[Generation] = deque()
-        self._finished: list[Completion] = []
         self._version: int | None = None
-        self._paused = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._batch.running)
+
+    @property
+    def has_weights(self) -> bool:
+        return self._version is not None
 
     def sleep(self) -> None:
         for sequence in reversed(self._batch.running):
@@ -53,30 +56,14 @@ class BuiltinEngine:
     def submit(self, requests: Sequence[Request]) -> None:
         self._waiting.extend(map(Generation, requests))
 
-    def poll(self) -> list[Completion]:
-        deadline = time.monotonic() + POLL_SECONDS
-        while not self._paused and (self._waiting or self._batch.running):
-            self._step()
-            if time.monotonic() >= deadline:
-                break
-        finished, self._finished = self._finished, []
-        return finished
-
     @torch.inference_mode()
     def abort(self, request_ids: Sequence[int]) -> None:
         wanted = set(request_ids)
-        everyone = [*self._batch.running, *self._waiting]
         self._waiting = deque(sequence for sequence in self._waiting if sequence.request.id not in wanted)
-        self._finish({sequence: sequence.completion("abort") for sequence in everyone if sequence.request.id in wanted})
-
-    def pause(self) -> None:
-        self._paused = True
-
-    def resume(self) -> None:
-        self._paused = False
+        self._remove(wanted)
 
     @torch.inference_mode()
-    def _step(self) -> None:
+    def step(self) -> list[Completion]:
         """One more token for every running sequence, and the first for each that has room to join."""
         if self._version is None:
             raise RunError("the engine was asked to generate before a complete weight sync")
@@ -88,13 +75,14 @@ class BuiltinEngine:
             [sequence.request.sampling for sequence in running],
             [sequence.generator for sequence in running],
         )
-        ended = {}
+        completions = []
         for sequence, token, logprob in zip(running, tokens, logprobs, strict=True):
             if reason := sequence.append(token, logprob, self._version, self._detokenize):
-                ended[sequence] = sequence.completion(reason)
-        self._finish(ended)
+                completions.append(sequence.completion(reason))
+        self._remove({completion.request_id for completion in completions})
+        return completions
 
-    def _finish(self, ended: dict[Generation, Completion]) -> None:
-        if ended:
-            self._finished += ended.values()
-            self._batch.remove(ended.__contains__, next_up=self._waiting[0] if self._waiting else None)
+    def _remove(self, request_ids: set[int]) -> None:
+        if request_ids:
+            next_up = self._waiting[0] if self._waiting else None
+            self._batch.remove(lambda sequence: sequence.request.id in request_ids, next_up)

@@ -1,4 +1,4 @@
-"""One TP rank of a vLLM replica. Each rank has its own scheduler, and they stay in step by getting the same calls."""
+"""One TP rank of a vLLM replica. Each rank has its own scheduler; `Replica` keeps them in step by identical calls."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,11 +19,9 @@ from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
 from rlcore.weights.streams import WeightStream, whole_tensors_in_turn
 
-STEPS_PER_POLL = 32  # a count, not a time, so that the ranks of a TP group stop together
-
 
 class VllmEngine:
-    """Implements `rlcore.engines.hosted.HostedEngine`."""
+    """Implements `rlcore.engines.generation.Engine`."""
 
     def __init__(
         self, recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device, detokenize: Detokenize
@@ -49,10 +47,16 @@ class VllmEngine:
         self._peak = PeakMemory(device)
         self._waiting: list[Generation] = []
         self._running: dict[str, Generation] = {}
-        self._finished: list[Completion] = []
         self._asleep: set[str] = set()  # vLLM's tags
         self._version: int | None = None
-        self._paused = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    @property
+    def has_weights(self) -> bool:
+        return self._version is not None
 
     def sleep(self) -> None:
         self._forget_weights()
@@ -92,36 +96,19 @@ class VllmEngine:
     def submit(self, requests: Sequence[Request]) -> None:
         self._waiting.extend(map(Generation, requests))
 
-    def poll(self) -> list[Completion]:
-        if not self._paused and (self._waiting or self._running):
-            self._generate()
-        finished, self._finished = self._finished, []
-        return finished
-
     def abort(self, request_ids: Sequence[int]) -> None:
         wanted = set(request_ids)
-        ended = [*self._withdraw([str(key) for key in request_ids if str(key) in self._running]), *self._waiting]
+        self._withdraw([str(key) for key in request_ids if str(key) in self._running])
         self._waiting = [sequence for sequence in self._waiting if sequence.request.id not in wanted]
-        self._finished += [sequence.completion("abort") for sequence in ended if sequence.request.id in wanted]
 
-    def pause(self) -> None:
-        self._paused = True
-
-    def resume(self) -> None:
-        self._paused = False
-
-    def _generate(self) -> None:
-        if self._version is None:
+    def step(self) -> list[Completion]:
+        if (version := self._version) is None:
             raise RunError("the engine was asked to generate before a complete weight sync")
         self._wake("kv_cache")
         for sequence in self._waiting:
             self._add(sequence)
         self._waiting = []
-        for _ in range(STEPS_PER_POLL):
-            for output in self._vllm.step():
-                self._take(output, self._version)
-            if not self._running:
-                break
+        return [completion for output in self._vllm.step() if (completion := self._take(output, version))]
 
     def _add(self, sequence: Generation) -> None:
         from vllm import SamplingParams
@@ -143,16 +130,15 @@ class VllmEngine:
         self._vllm.add_request(key, {"type": "token", "prompt_token_ids": sequence.context.tolist()}, settings)
         self._running[key] = sequence
 
-    def _take(self, output: Any, version: int) -> None:
-        """`Generation` decides where a reply ends, so stop strings mean the same in both engines."""
+    def _take(self, output: Any, version: int) -> Completion | None:
         sequence = self._running[output.request_id]
         for token, logprob in _new_tokens(output):
             if reason := sequence.append(token, logprob, version, self._detokenize):
                 self._withdraw([output.request_id])
-                self._finished.append(sequence.completion(reason))
-                return
+                return sequence.completion(reason)
         if output.finished:
             raise RunError(f"vLLM ended a reply after {len(sequence.ids)} tokens: {output.outputs[0].finish_reason}")
+        return None
 
     def _withdraw(self, keys: list[str]) -> list[Generation]:
         self._vllm.abort_request(keys)

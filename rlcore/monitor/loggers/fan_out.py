@@ -1,7 +1,7 @@
 """The loggers that a recipe asks for, fed together."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 
@@ -58,12 +58,12 @@ class Loggers:
         for logger in self._all:
             logger.call("log", step, {name: float(value) for name, value in metrics.items()})
 
-    def log_samples(self, step: int, samples: Sequence[SampleRecord]) -> None:
+    def log_samples(self, step: int, total: int, record_at: Callable[[int], SampleRecord]) -> None:
         """They are taken evenly, so that they answer different prompts."""
-        count = min(self._config.samples, len(samples))
+        count = min(self._config.samples, total)
         if count and (step == 1 or step % self._config.samples_every == 0):
             for logger in self._all:
-                logger.call("log_samples", step, [samples[at * len(samples) // count] for at in range(count)])
+                logger.call("log_samples", step, [record_at(at * total // count) for at in range(count)])
 
     def catch_up(self) -> None:
         for logger in self._all:

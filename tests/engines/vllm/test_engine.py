@@ -6,7 +6,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from rlcore.core.engine import Sampling, generate
+from rlcore.core.engine import Sampling
+from rlcore.engines.generation import generate
 from rlcore.engines.vllm import engine as vllm_engine
 from rlcore.engines.vllm.argument_names import ARGUMENT_NAMES
 from rlcore.engines.vllm.arguments import engine_arguments
@@ -50,15 +51,12 @@ def _exercise(setup, newer):
 
     batch = requests(Sampling(60, 1.0))
     engine.submit(batch)
-    assert engine.poll() == []
-    engine.pause()
-    assert engine.poll() == []
+    assert not any(engine.step() for _ in range(32))
     engine.abort([15])
     engine.sleep()
     engine.load_weights(iter(stream(newer)), 1)
-    engine.resume()
-    *resumed, aborted = finish(engine, 16)
-    assert aborted.finish_reason == "abort" and 0 < len(aborted.ids) < 60
+    resumed = finish(engine, 15)
+    assert not engine.has_work
     assert all(len(each.ids) == 60 and set(each.versions) == {0, 1} for each in resumed)
     assert_logprobs(folder, batch[:-1], resumed, 0)
     assert_logprobs(newer, batch[:-1], resumed, 1)

@@ -10,7 +10,8 @@ import pytest
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from rlcore.core.engine import Sampling, generate
+from rlcore.core.engine import Sampling
+from rlcore.engines.generation import generate
 from tests.support import oracle
 from tests.support.engines import requests
 from tests.support.parity import assert_matches_transformers
@@ -39,7 +40,7 @@ def _transformers_logprobs(folder):
 def _generate_then_use_transformers(setup):
     worker = build(setup)
     worker.sync_weights(0)
-    generate(worker, requests(Sampling(4, 1.0)))
+    generate(worker.engine, requests(Sampling(4, 1.0)))
     logprobs = _transformers_logprobs(setup.source.folder)
     worker.close()
     return logprobs, "vllm.model_executor.models.transformers" in sys.modules
@@ -77,9 +78,9 @@ def _leftovers(setups):
     for setup in setups:
         worker = build(setup)
         worker.sync_weights(0)
-        generate(worker, requests(Sampling(4, 1.0)))
-        caches = worker._engine._vllm.model_executor.driver_worker.model_runner.kv_caches
-        storages = [StorageWeakRef(each.untyped_storage()) for each in [*worker._engine._model.parameters(), *caches]]
+        generate(worker.engine, requests(Sampling(4, 1.0)))
+        caches = worker.engine._vllm.model_executor.driver_worker.model_runner.kv_caches
+        storages = [StorageWeakRef(each.untyped_storage()) for each in [*worker.engine._model.parameters(), *caches]]
         del caches
         worker.close()
         place = [os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]

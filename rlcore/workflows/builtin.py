@@ -1,13 +1,17 @@
-"""A tool that does arithmetic, and the workflow that offers it."""
+"""The built-in workflows, among them a calculator, and finding the one that a set names."""
 
 import ast
 import operator
 from collections.abc import Callable
 from fractions import Fraction
+from types import ModuleType
 from typing import Any
 
 from rlcore.chat.call_syntax import ToolCall
-from rlcore.workflows.definition import workflow
+from rlcore.config.sets import SetSpec
+from rlcore.core.errors import UserError, suggest
+from rlcore.core.user_code import load_function
+from rlcore.workflows.definition import Workflow, workflow
 from rlcore.workflows.episode import Episode
 
 _MAX_CHARACTERS, _MAX_BITS = 500, 4096
@@ -70,3 +74,25 @@ def _value(node: ast.expr) -> Fraction:
 
 def _bits(number: Fraction) -> int:
     return max(number.numerator.bit_length(), number.denominator.bit_length())
+
+
+_ASK_FOR_TAGS = "First reason between <think> and </think>. Then give only the result, between <answer> and </answer>."
+
+
+def _one_turn(episode: Episode) -> None:
+    """The orchestrator does this itself, for all of a step's episodes at once."""
+    episode.generate()
+
+
+WORKFLOWS = {"simple": Workflow(_one_turn), "math": Workflow(_one_turn, [], _ASK_FOR_TAGS), "calculator": calculator}
+
+
+def workflow_of(spec: SetSpec, loaded: dict[str, ModuleType]) -> Workflow:
+    """The sets that name one file share its module in `loaded`."""
+    key, name = f"{spec.workflow_key}.name", spec.workflow.name
+    if ":" not in name and name not in WORKFLOWS:
+        raise UserError(f"{key}={name} is neither a built-in workflow nor file.py:function; {suggest(name, WORKFLOWS)}")
+    found = WORKFLOWS.get(name) or load_function(name, key, loaded=loaded)
+    workflow = found if isinstance(found, Workflow) else Workflow(found)
+    workflow.check(f"{key}={name}", spec.workflow.args)
+    return workflow

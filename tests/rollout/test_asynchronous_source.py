@@ -1,30 +1,25 @@
-"""The asynchronous source with its threads, on the real built-in engine. The test plays the trainer."""
+"""The asynchronous source on the real built-in engine. The test plays the trainer."""
 
 import json
 import random
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from rlcore.buffer.saved_groups import read_groups, write_groups
 from rlcore.core.errors import RankFailure
-from rlcore.core.stop import StopRequest
 from rlcore.data.order import Mix, Order
 from rlcore.monitor.metrics import Stopwatch
 from rlcore.rollout.admission import GroupQueue
-from rlcore.rollout.async_source import AsyncSource
-from rlcore.rollout.draws import Draws
-from rlcore.rollout.dynamic_sampling import GroupFilter
-from rlcore.rollout.engine_relay import EngineRelay
+from rlcore.rollout.asynchronous import AsynchronousSource
 from rlcore.rollout.failures import RewardBroken
-from rlcore.rollout.rollouts import Rollouts
-from rlcore.rollout.source import Demand, RolloutSource
+from rlcore.rollout.source import BatchRequest, DynamicSampling, Prompts, SynchronousSource
 from tests.support import oracle, tiny
 from tests.support.engines import stream
 from tests.support.runs import write_jsonl
-from tests.support.tasks import RecordingEngine, data_of, recipe_of, user_file
+from tests.support.tasks import RecordingEngine, data_of, orchestrator_on, recipe_of, rollouts_of, user_file
 
 BATCH = 3
 MOODY = """
@@ -48,25 +43,20 @@ async def play(episode, fails=0.0, constant=0.0, late=False):
 """
 
 
-@pytest.fixture(autouse=True)
-def short_polls(monkeypatch):
-    monkeypatch.setattr("rlcore.engines.builtin.engine.POLL_SECONDS", 0)
-
-
 class Trainer:
-    def __init__(self, recipe, data, model, staleness):
-        self.engine, self.weights, self.source = RecordingEngine(model), stream(model), None
-        self.rollouts = Rollouts(recipe, EngineRelay(self.engine))
-        self.draws = Draws(Mix({"data": Order(7, 0)}, {"data": 1}), data.tasks, 1.0)
-        keep = GroupFilter(sampling) if (sampling := recipe.algorithm.dynamic_sampling).enabled else None
-        self.source = AsyncSource(self.draws, self.rollouts, GroupQueue(staleness, BATCH), keep, StopRequest())
+    def __init__(self, recipe, data, model, staleness, engine, orchestrator):
+        self.engine, self.weights, self.rollouts = engine, stream(model), rollouts_of(recipe, orchestrator)
+        self.prompts = Prompts(Mix({"data": Order(7, 0)}, {"data": 1}), data.tasks, 1.0, seed=0)
+        self.watch, queue = self.rollouts.new_watch(recipe.train.prompts_per_step * 2), GroupQueue(staleness, BATCH)
+        keep = DynamicSampling(sampling) if (sampling := recipe.algorithm.dynamic_sampling).enabled else None
+        self.source = AsynchronousSource(self.prompts, self.rollouts, self.watch, queue, keep)
 
     def sync(self, version):
-        with self.rollouts.relay.paused():
-            self.engine.load_weights(iter(self.weights), version)
+        self.rollouts.orchestrator.pause()
+        self.engine.load_weights(iter(self.weights), version)
 
     def step(self, version, steps, seconds=0.0):
-        taken = self.source.take(Demand(BATCH, version, steps - 1 - version), Stopwatch())
+        taken = self.source.take(BatchRequest(BATCH, version, steps - 1 - version), Stopwatch())
         time.sleep(seconds)
         self.sync(version + 1)
         return taken
@@ -81,8 +71,9 @@ def trainer(tmp_path, tiny_model):
         if workflow is not None:
             blocks["workflow"] = {"name": user_file(tmp_path, MOODY)("play"), "args": workflow, "max_tokens": 16}
         recipe = recipe_of(tmp_path, tiny_model, **blocks)
-        with data_of(recipe) as data, closing((built := Trainer(recipe, data, tiny_model, staleness)).source):
-            yield built
+        engine = RecordingEngine(tiny_model)
+        with data_of(recipe) as data, orchestrator_on(engine, runs_ahead=True) as orchestrator:
+            yield Trainer(recipe, data, tiny_model, staleness, engine, orchestrator)
 
     return build
 
@@ -112,7 +103,7 @@ def test_a_long_reply_is_paused_and_goes_on_under_the_new_weights(trainer, tiny_
     other = tiny.save_model(tmp_path / "other", seed=1)
     with trainer(1, rollout={"max_new_tokens": 40, "ignore_eos": True}) as run:
         run.step(0, 9)
-        run.source.take(Demand(BATCH, 1, 7), Stopwatch())  # which starts the third batch
+        run.source.take(BatchRequest(BATCH, 1, 7), Stopwatch())  # which starts the third batch
         while not any(0 < len(each.ids) < 20 for each in list(run.engine._batch.running)):
             time.sleep(0.001)
         run.weights = stream(other)
@@ -129,7 +120,7 @@ def test_a_long_reply_is_paused_and_goes_on_under_the_new_weights(trainer, tiny_
 
 def test_a_resume_keeps_finished_groups_and_a_synchronous_one_their_prompts(trainer):
     with trainer(2) as run:
-        first = run.step(0, 9).groups
+        first = run.source.take(BatchRequest(BATCH, 0, 8), Stopwatch()).groups
         while len((state := run.source.state())["finished"]) < 2 * BATCH:
             time.sleep(0.01)
     with trainer(2) as run:
@@ -137,18 +128,20 @@ def test_a_resume_keeps_finished_groups_and_a_synchronous_one_their_prompts(trai
         run.sync(1)
         assert run.source.state() == state and run.step(1, 9).groups == state["finished"][:BATCH]
     with trainer(2) as run:
-        source = RolloutSource(run.draws, run.rollouts)
+        source = SynchronousSource(run.prompts, run.rollouts, run.watch)
         source.restore(state)
-        assert sorted(group.draw for group in first + source.take(Demand(8), Stopwatch()).groups) == list(range(11))
+        assert sorted(group.draw for group in first + source.take(BatchRequest(8), Stopwatch()).groups) == list(
+            range(11)
+        )
 
 
 def test_the_guard_does_not_wait_for_a_tool_and_a_checkpoint_keeps_no_failure(trainer):
     with trainer(2, {"late": True}) as run:
         run.step(0, 9)
-        taken = run.source.take(Demand(BATCH, 1, 7), Stopwatch())  # the groups that it starts hang in their tool
-        while not (witnesses := taken.witnesses()):
+        taken = run.source.take(BatchRequest(BATCH, 1, 7), Stopwatch())  # the groups that it starts hang in their tool
+        while not (replies := taken.recent_replies()):
             time.sleep(0.01)
-        assert all(1 in each.trajectory.versions for group in witnesses for each in group.samples)
+        assert all(1 in each.trajectory.versions for group in replies for each in group.samples)
         while not run.source._queue.finished:
             time.sleep(0.01)
         assert run.source.state()["finished"] == [] and len(run.source.state()["open"]) == 2 * BATCH
@@ -165,12 +158,10 @@ def test_when_every_group_fails(trainer):
         run.step(0, 9)
 
 
-def test_an_engines_failure_reaches_the_step_and_the_sync(trainer):
-    def poll():
+def test_an_engines_failure_reaches_the_step(trainer):
+    def step():
         raise RankFailure("rank 1 died")
 
-    with trainer(2) as run:
-        run.engine.poll = poll
-        for call in (lambda: run.step(0, 9), lambda: run.sync(1)):
-            with pytest.raises(RankFailure, match="rank 1 died"):
-                call()
+    with pytest.raises(RankFailure, match="rank 1 died"), trainer(2) as run:
+        run.engine.step = step
+        run.step(0, 9)

@@ -1,13 +1,10 @@
-"""Finding out where the ranks are when a deadline has passed.
+"""The deadline of each call to the ranks, and finding out where the ranks are when it has passed.
 
-A rank that hangs cannot be reached through its launcher. So a thread in each one listens on a port, and says what the
-rank is doing to a connection that begins with its secret. The secret is part of the rank's `Contact`, which only the
-launcher passes on.
+A rank that hangs cannot be reached through its launcher. So each one runs a `StackServer`, which says what the rank
+is doing.
 """
 
-import hmac
 import json
-import secrets
 import socket
 import sys
 import threading
@@ -15,18 +12,54 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from rlcore.cluster.call_phases import Deadline
-from rlcore.cluster.network import listen_on
 from rlcore.cluster.watchdog import this_process
+from rlcore.config.schema.running import DeadlineConfig
+from rlcore.core.sockets import PrivateServer
+
+_METHODS = {
+    "start": ("start", "build", "map", "load_state", "load_policy"),
+    "rollout": ("open_channel", "generate"),
+    "forward": ("forward", "layer_outputs", "compute_loss"),
+    "weight_sync": ("sync_weights",),
+    "save": ("begin_saving", "is_saved", "end_saving", "save_policy", "save_trace"),
+}
+_SPLIT = "raise parallel.tp or parallel.pp"
+MEMORY_ADVICE = {
+    "start": f"{_SPLIT}, or set train.offload=true, model.lora.rank or rollout.placement=separate",
+    "rollout": "lower rollout.kv_cache_gib or rollout.max_batch_size, raise rollout.tp, or set train.offload=true",
+    "forward": f"lower train.max_tokens_per_microbatch, set train.offload=true, or {_SPLIT}",
+    "update": f"lower train.max_tokens_per_microbatch, set train.recompute=true or train.offload=true, or {_SPLIT}",
+    "weight_sync": "lower rollout.sync_bucket_mib or rollout.kv_cache_gib, or set train.offload=true",
+    "save": "set checkpoint.overlap=false, or lower rollout.sync_bucket_mib",
+}
+
+
+class Deadline(NamedTuple):
+    phase: str
+    seconds: float
+
+    @classmethod
+    def of(cls, method: str, config: DeadlineConfig) -> "Deadline":
+        return cls(phase_of(method), getattr(config, phase_of(method)))
+
+    def __str__(self) -> str:
+        return f"run.deadline.{self.phase}={self.seconds:g} seconds"
+
+
+def phase_of(method: str) -> str:
+    return next((phase for phase, methods in _METHODS.items() if method in methods), "update")
+
 
 REPLY_SECONDS = 2.0
 _FRAMES = 12
 
 
 class Contact(NamedTuple):
+    """How to reach a rank's `StackServer`."""
+
     address: str
     port: int
     secret: bytes
@@ -38,13 +71,13 @@ class Reply(NamedTuple):
     stack: str | None  # None without a reply
 
 
-class Presence:
+class StackServer:
     """Made by the thread that does the rank's work."""
 
     def __init__(self, address: str) -> None:
-        self._listener, self._thread, self._is_busy = listen_on(address), threading.get_ident(), False
-        self.contact = Contact(address, self._listener.getsockname()[1], secrets.token_bytes(32), this_process())
-        threading.Thread(target=self._serve, daemon=True).start()
+        self._thread, self._is_busy = threading.get_ident(), False
+        self._server = PrivateServer(address, self._reply)
+        self.contact = Contact(address, self._server.port, self._server.secret, this_process())
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -55,24 +88,14 @@ class Presence:
             self._is_busy = False
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # which ends the thread
-        self._listener.close()
-
-    def _serve(self) -> None:
-        while self._listener.fileno() >= 0:
-            with suppress(OSError, RuntimeError):  # a thread for each, so that a silent stranger holds nobody up
-                threading.Thread(target=self._reply, args=(self._listener.accept()[0],), daemon=True).start()
+        self._server.close()
 
     def _reply(self, connection: socket.socket) -> None:
-        with suppress(OSError), connection, connection.makefile("rb") as stream:
-            connection.settimeout(REPLY_SECONDS)
-            if hmac.compare_digest(stream.read(len(self.contact.secret)), self.contact.secret):
-                stack = traceback.format_stack(sys._current_frames().get(self._thread), _FRAMES)
-                connection.sendall(json.dumps(Reply(self._is_busy, "".join(stack).rstrip())).encode())
+        stack = traceback.format_stack(sys._current_frames().get(self._thread), _FRAMES)
+        connection.sendall(json.dumps(Reply(self._is_busy, "".join(stack).rstrip())).encode())
 
 
-def ask(contact: Contact) -> Reply:
+def ask_for_stack(contact: Contact) -> Reply:
     """A process that is gone refuses at once. That is no hang, and its launcher reports it."""
     try:
         with socket.create_connection(contact[:2], REPLY_SECONDS) as connection, connection.makefile() as stream:
@@ -87,7 +110,7 @@ def ask(contact: Contact) -> Reply:
 def describe_hang(deadline: Deadline, contacts: Mapping[int, Contact]) -> str:
     """Names those of the ranks that are still at work or give no reply; if there are none, all of them."""
     with ThreadPoolExecutor(256) as threads:
-        replies = dict(zip(contacts, threads.map(ask, contacts.values()), strict=True))
+        replies = dict(zip(contacts, threads.map(ask_for_stack, contacts.values()), strict=True))
     silent = [rank for rank, reply in replies.items() if reply.is_busy] or list(replies)
     by_stack: dict[str | None, list[int]] = defaultdict(list)
     for rank in silent:

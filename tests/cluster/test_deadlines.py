@@ -2,23 +2,22 @@ import socket
 import threading
 from contextlib import closing
 
-from rlcore.cluster.call_phases import Deadline
+from rlcore.cluster.deadlines import Deadline, StackServer, describe_hang
 from rlcore.cluster.network import LOOPBACK
-from rlcore.cluster.roll_call import Presence, describe_hang
 
 
 def test_a_hang_names_the_ranks_at_work_with_their_stacks():
     stuck, ready, released = [], threading.Event(), threading.Event()
 
     def stuck_in_a_collective():
-        stuck.append(Presence(LOOPBACK))
+        stuck.append(StackServer(LOOPBACK))
         with closing(stuck[0]), stuck[0].busy():
             ready.set()
             released.wait()
 
     threading.Thread(target=stuck_in_a_collective, daemon=True).start()
     ready.wait()
-    with closing(Presence(LOOPBACK)) as idle:
+    with closing(StackServer(LOOPBACK)) as idle:
         message = describe_hang(Deadline("update", 5), {0: idle.contact, 1: stuck[0].contact})
     released.set()
     assert message.startswith("rank 1 did not answer in the update phase within run.deadline.update=5 seconds")
@@ -26,6 +25,6 @@ def test_a_hang_names_the_ranks_at_work_with_their_stacks():
 
 
 def test_a_connection_without_the_secret_learns_nothing():
-    with closing(Presence(LOOPBACK)) as rank, socket.create_connection(rank.contact[:2]) as stranger:
+    with closing(StackServer(LOOPBACK)) as rank, socket.create_connection(rank.contact[:2]) as stranger:
         stranger.sendall(bytes(len(rank.contact.secret)))
         assert stranger.recv(1) == b""

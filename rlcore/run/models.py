@@ -1,0 +1,158 @@
+"""The controller's handles on the Megatron models. Each splits a batch over its ranks, and combines their answers."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress, groupby
+from operator import itemgetter, not_
+from os.path import commonprefix
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from rlcore.algorithms.objectives import needs_advantages
+from rlcore.chat.format import ChatFormat, Message
+from rlcore.core.batch import Counts, LossReport, Share, TrainGroup, TrainSample
+from rlcore.core.errors import first_line
+from rlcore.core.roles import ObjectiveName, Role
+from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
+from rlcore.core.workers import Future, Worker, WorkerGroup
+from rlcore.rewards.failures import Failure
+from rlcore.rewards.values import MAX_REWARD
+from rlcore.run.balance import Balancer
+from rlcore.run.resolve import PlacedModels
+
+Result = TypeVar("Result")
+_ENOUGH_ON_CPUS = 1024  # tokens: larger fp32 products are no faster, and their activations crowd the caches
+
+
+@dataclass(frozen=True)
+class Ready(Generic[Result]):
+    """A future that has its result already."""
+
+    value: Result
+
+    def result(self) -> Result:
+        return self.value
+
+
+@dataclass(frozen=True)
+class _Combined(Generic[Result]):
+    """A future whose result is made of the ranks' answers."""
+
+    answers: Future[list[Any]]
+    combine: Callable[[list[Any]], Result]
+
+    def result(self) -> Result:
+        return self.combine(self.answers.result())
+
+
+@dataclass
+class RemoteModel:
+    role: Role
+    ranks: WorkerGroup
+    balancer: Balancer
+    has_own_ranks: bool = False
+    needs_advantages: bool = False  # without them, a group gives its reinforcement loss no gradient
+    backward_cost: int = 2  # in forward passes; with LoRA, the weights' own gradients are not computed
+    flops: int = 0  # of all its passes so far, without recomputation
+
+    def forward(self, groups: Sequence[TrainGroup]) -> Future[dict[int, TokenValues]]:
+        """Each sample's log-probs or values, by its key."""
+        if not groups:
+            return Ready({})
+        answers = self._begun(self.ranks.call_each(Worker.forward, self._by_rank(self._shares(groups)), self.role))
+        return _Combined(answers, lambda each: {key: values for answer in each for key, values in answer.items()})
+
+    def compute_loss(self, groups: Sequence[TrainGroup], objective: ObjectiveName) -> list[LossReport]:
+        return self.ranks.call_each(Worker.compute_loss, self._by_rank(self._shares(groups)), objective).result()
+
+    def compute_gradients(self, groups: Sequence[TrainGroup], objective: ObjectiveName) -> Future[list[LossReport]]:
+        may_skip = self.needs_advantages and objective == "reinforcement"
+        inert = [may_skip and not group.has_advantages for group in groups]
+        shares = self._shares(list(compress(groups, map(not_, inert))), self.backward_cost)
+        if any(inert):  # they still count in the denominator and in the metrics
+            extras, totals = self._shares(list(compress(groups, inert))), Counts.of(groups)
+            shares = [
+                Share(own.microbatches, totals, extra.microbatches) for own, extra in zip(shares, extras, strict=True)
+            ]
+        return self._begun(self.ranks.call_each(Worker.compute_gradients, self._by_rank(shares), objective))
+
+    def apply_gradients(self, lr: float) -> Future[float]:
+        """The gradient's norm."""
+        norms = self._begun(self.ranks.call_all(Worker.apply_gradients, lr, self.role))
+        return _Combined(norms, itemgetter(0))
+
+    def _shares(self, groups: Sequence[TrainGroup], backward_cost: int = 0) -> list[Share]:
+        """One for each DP rank."""
+        shares = self.balancer.shares(groups)
+        pieces = (piece for share in shares for batch in share.microbatches for piece in batch)
+        self.flops += (1 + backward_cost) * sum(map(self.balancer.cost, pieces))
+        return shares
+
+    def _by_rank(self, shares: list[Share]) -> list[Share]:
+        """The TP and PP ranks of one DP rank get the same object, so the launcher stores it once."""
+        layout = self.balancer.layout
+        return [shares[layout.coordinates(rank).dp] for rank in range(layout.world_size)]
+
+    def _begun(self, call: Future[Result]) -> Future[Result]:
+        """On its own ranks it works while the caller goes on. On shared ones, its failure would hang a later call."""
+        return call if self.has_own_ranks else Ready(call.result())
+
+
+def remote_models(placed: PlacedModels, workers: WorkerGroup) -> dict[Role, RemoteModel]:
+    recipe, models = placed.recipe, {}
+    enough = _ENOUGH_ON_CPUS if (placed.device_kind, recipe.model.dtype) == ("cpu", "float32") else math.inf
+    for role, site in placed.placement.sites.items():
+        files = placed.models[role]
+        balancer = Balancer(files.architecture, site.layout, recipe.train.max_tokens_per_microbatch, enough)
+        ranks, backward_cost = workers.subset(site.ranks), 1 if role == "policy" and files.lora else 2
+        models[role] = RemoteModel(role, ranks, balancer, site.first_rank > 0, needs_advantages(recipe), backward_cost)
+    return models
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    """A learned reward: a sequence classifier reads each finished chat."""
+
+    model: RemoteModel
+    chat: ChatFormat  # its own: it need not share the policy's tokenizer
+    weight: float
+
+    def score(self, chats: Sequence[list[Message]]) -> list[float | Failure]:
+        """Neighbours with the same prompt share its computation."""
+        encoded = [self._encode(messages) for messages in chats]
+        readable = {key: ids for key, ids in enumerate(encoded) if not isinstance(ids, Failure)}
+        siblings = groupby(readable, key=lambda key: chats[key][:-1])
+        groups = [group for _, keys in siblings for group in _sharing({key: readable[key] for key in keys})]
+        values = self.model.forward(groups).result()
+        return [ids if isinstance(ids, Failure) else _finite(float(values[key][-1])) for key, ids in enumerate(encoded)]
+
+    def _encode(self, messages: list[Message]) -> TokenIds | Failure:
+        architecture = self.model.balancer.model
+        try:
+            ids = self.chat.encode_finished(messages)
+        except Exception as error:  # a template can raise anything
+            return Failure(f"the reward model's chat template failed: {first_line(error)}")
+        if len(ids) > architecture.context:
+            return Failure(f"the chat has {len(ids)} tokens, over the reward model's {architecture.context}")
+        if ids.max(initial=0) >= architecture.vocab:
+            return Failure(f"the chat has token {ids.max()}, which the reward model lacks")
+        # transformers reads the score at the last token that is not padding, even where the template wrote that.
+        (real,) = np.nonzero(ids != architecture.padding_id)
+        return ids[: real[-1] + 1] if len(real) else Failure("the chat has no tokens for the reward model")
+
+
+def _sharing(sequences: dict[int, TokenIds]) -> list[TrainGroup]:
+    shared = len(commonprefix([ids.tolist() for ids in sequences.values()]))  # noqa: RUF071 (these are no paths)
+    if not shared:
+        return [group for key, ids in sequences.items() for group in _sharing({key: ids})]
+    samples = []
+    for key, ids in sequences.items():
+        rest = np.append(ids[shared:], np.int32(0))  # a token's value comes from the position before it
+        samples.append(TrainSample(key, Trajectory.given(rest, np.arange(len(rest)) == len(rest) - 1)))
+    return [TrainGroup(next(iter(sequences.values()))[:shared], tuple(samples))]
+
+
+def _finite(score: float) -> float | Failure:
+    return score if abs(score) <= MAX_REWARD else Failure(f"the reward model's score is {score}")

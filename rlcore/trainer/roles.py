@@ -1,0 +1,203 @@
+"""The Megatron models of one rank: a shard of each role that is placed there."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from rlcore.algorithms.objectives import Objective
+from rlcore.compat.megatron_groups import destroy_megatron_groups
+from rlcore.config.schema.learning import OptimConfig, TrainConfig
+from rlcore.core.batch import LossReport, Share
+from rlcore.core.files import new_folder, writing
+from rlcore.core.layout import Layout
+from rlcore.core.roles import ObjectiveName, Role, role_trained_by
+from rlcore.core.trajectory import TokenValues
+from rlcore.families.slice_map import SliceMap
+from rlcore.formats.checkpoint import folder_of
+from rlcore.formats.hf_folder import is_hub_name
+from rlcore.formats.hub import Repository
+from rlcore.formats.merged import MergedWeights
+from rlcore.formats.pretrained import Pretrained
+from rlcore.formats.stored_weights import Read
+from rlcore.models.adapters import Factors, factors_replaced, frozen_factors
+from rlcore.models.layer_outputs import layer_outputs
+from rlcore.models.megatron_config import Training
+from rlcore.models.parallel import initialize_megatron
+from rlcore.trainer.pipeline import Pipeline
+from rlcore.trainer.role_model import RoleModel
+from rlcore.trainer.state import Written, write_state
+from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter
+from rlcore.weights.sharding_manager import ShardingManager
+from rlcore.weights.small_files import write_small_files
+from rlcore.weights.streams import whole_tensors
+
+
+@dataclass(frozen=True)
+class RoleSetup:
+    source: Pretrained
+    layout: Layout
+    optim: OptimConfig | None  # None if it is frozen
+
+
+@dataclass(frozen=True)
+class TrainerSetup:
+    roles: dict[Role, RoleSetup]  # those on this rank
+    train: TrainConfig
+    objectives: Mapping[ObjectiveName, Objective]
+    temperature: float
+    dtype: torch.dtype
+    kernels: str
+    policy_name: str  # as the recipe names the starting model; an exported adapter refers to it
+
+
+class Trainer:
+    """It answers those calls of `rlcore.core.workers.Worker` that concern only the models.
+
+    With `train.offload`, only the model at work is on the device. With LoRA, the reference needs no model of its own:
+    it is the policy with other LoRA factors.
+    """
+
+    _writing: Future[Written]
+
+    def __init__(
+        self,
+        setup: TrainerSetup,
+        device: torch.device,
+        manager_of: Callable[[SliceMap], ShardingManager],
+        make_room: Callable[[], None],
+    ) -> None:
+        """`make_room` is called before a model works, so that an engine on the same device can go to sleep."""
+        self._setup, self._manager_of, self._make_room = setup, manager_of, make_room
+        self._lora = setup.roles["policy"].source.lora if "policy" in setup.roles else None
+        self._reference_factors: Factors = {}
+        # Models on the same ranks differ at most in the layers per stage, so they share Megatron's groups.
+        self._at = initialize_megatron(next(iter(setup.roles.values())).layout, device)
+        self.models: dict[Role, RoleModel] = {}
+        for role in setup.roles:
+            if not self._is_lora_reference(role):
+                self._offload_all_but(role)
+                self.models[role] = self._build(role, device)
+        if "policy" in self.models:
+            self.shards = LocalShards(self.use("policy").chunks)  # only now: DDP has moved them into its buffer
+            self.read_policy: Read = MergedWeights(self.shards.view, self._lora) if self._lora else self.shards.view
+
+    def forward(self, share: Share, role: Role) -> dict[int, TokenValues]:
+        if self._is_lora_reference(role):
+            with factors_replaced(self.models["policy"].chunks, self._reference_factors):
+                return self.forward(share, "policy")
+        outputs = self.move_to_device(role).forward(share, self._setup.temperature)
+        if role == "reward" and self._setup.train.offload and "policy" in self.models:
+            self.models[role].offload()  # an engine on this device may go on generating
+        return outputs
+
+    def layer_outputs(self, share: Share) -> dict[int, TokenValues]:
+        with layer_outputs(self.models["policy"].chunks) as outputs:
+            self.forward(share, "policy")
+        return outputs if self._at.tp == self._at.dp == 0 else {}
+
+    def compute_loss(self, share: Share, objective: ObjectiveName) -> LossReport:
+        return self.use(role_trained_by(objective)).run(share, self._setup.objectives[objective], backward=False)
+
+    def compute_gradients(self, share: Share, objective: ObjectiveName = "reinforcement") -> LossReport:
+        model = self.move_to_device(role_trained_by(objective))
+        return model.run(share, self._setup.objectives[objective], backward=True)
+
+    def apply_gradients(self, lr: float, role: Role = "policy") -> float:
+        return self.models[role].optimizer.step(lr)
+
+    def end_warm_up(self) -> None:
+        policy = self.use("policy")
+        policy.optimizer.begin_at(0)
+        if reference := self.models.get("reference"):
+            if self._setup.train.offload:
+                policy.offload_optimizer()
+            reference.restore()
+            reference.copy_weights_of(policy)
+        elif "reference" in self._setup.roles:
+            self._reference_factors = frozen_factors(policy.chunks)
+
+    def load_policy(self, source: Pretrained) -> None:
+        self.use("policy").load_pretrained(source)
+
+    def save_policy(self, folder: Path) -> None:
+        self.use("policy")
+        source, dtype, lora = self._setup.roles["policy"].source, self._setup.dtype, self._lora
+        slice_map = SliceMap.of(source.architecture)
+        weights = self._manager_of(slice_map).stream(self.read_policy)
+        adapter = self._manager_of(lora.slice_map).stream(self.shards.view) if lora else iter(())
+        if torch.distributed.get_rank() > 0:  # it takes part in the broadcasts, and rank 0 writes
+            deque(chain(weights, adapter), maxlen=0)
+            return
+        with writing(folder), new_folder(folder) as partial:
+            write_hf_weights(whole_tensors(weights, slice_map), source, dtype, partial, SHARD_BYTES)
+            if lora:
+                name = self._setup.policy_name
+                base = Repository(name, source.folder.name if is_hub_name(name) else None)
+                tensors = whole_tensors(adapter, lora.slice_map)
+                write_peft_adapter(tensors, lora, source.weights, base, partial / "adapter")
+            write_small_files(source, dtype, partial)
+
+    def begin_saving(self, folder: Path, roles: Sequence[Role], in_background: bool) -> None:
+        state = {}
+        for role in (role for role in roles if role in self._setup.roles):
+            if self._is_lora_reference(role):
+                state[role] = self.models["policy"].blocks(self._reference_factors)
+            else:
+                state[role] = self.models[role].blocks()
+        self._writing = write_state(folder, state, in_background=in_background)
+
+    def is_saved(self) -> bool:
+        return self._writing.done()
+
+    def end_saving(self) -> Written:
+        return self._writing.result()
+
+    def load_state(self, folder: Path, roles: Sequence[Role]) -> None:
+        for role in (role for role in roles if role in self._setup.roles):
+            if self._is_lora_reference(role):
+                self._reference_factors = frozen_factors(self.use("policy").chunks)
+                self.models["policy"].load(folder_of(role, folder), self._reference_factors)
+            else:
+                self.use(role).load(folder_of(role, folder))
+
+    def close(self) -> None:
+        for model in self.models.values():
+            model.settle()  # no collective may be under way when its group goes
+        destroy_megatron_groups()
+        vars(self).clear()  # a caller or a traceback may still hold the trainer, but no longer its models
+
+    def use(self, role: Role) -> RoleModel:
+        """The role's model, on the device and with all of its weights."""
+        (model := self.move_to_device(role)).settle()
+        return model
+
+    def move_to_device(self, role: Role) -> RoleModel:
+        """Enough for a forward pass, which may begin while the weights of the last step are still being gathered."""
+        if role != "reward":  # it scores between the rounds of a rollout, for which the engine must keep its weights
+            self._make_room()
+        self._offload_all_but(role)
+        self.models[role].restore()
+        return self.models[role]
+
+    def _build(self, role: Role, device: torch.device) -> RoleModel:
+        setup, own, train = self._setup, self._setup.roles[role], self._setup.train
+        training = Training()
+        if own.optim:
+            overlap = own.layout.dp > 1 and (device.type == "cuda" if train.overlap is None else train.overlap)
+            training = Training(train.recompute, train.load_balancing_coef if role == "policy" else 0.0, overlap)
+        pipeline = Pipeline(own.source, own.layout, self._at, setup.dtype, device, setup.kernels)
+        return RoleModel(pipeline, own.optim, training, train.seed)
+
+    def _offload_all_but(self, role: Role) -> None:
+        if self._setup.train.offload:
+            for idle in self.models.keys() - {role}:
+                self.models[idle].offload()
+
+    def _is_lora_reference(self, role: Role) -> bool:
+        return role == "reference" and self._lora is not None
