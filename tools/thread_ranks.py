@@ -35,4 +35,4 @@ class ThreadRanks(WorkerGroup):
         )
 
     def subset(self, ranks: range) -> "ThreadRanks":
-        return ThreadRanks([self._workers[rank] for rank in ranks], [self._threads[rank] for rank in ranks])
+        return type(self)([self._workers[rank] for rank in ranks], [self._threads[rank] for rank in ranks])
