@@ -1,6 +1,7 @@
 """Whole asynchronous runs on Ray, and explorers as processes of their own."""
 
 import json
+import re
 import subprocess
 import time
 from collections import Counter
@@ -25,6 +26,15 @@ from tests.support.runs import (
 )
 from tests.support.tool_task import tool_task
 
+TELLS_THE_TRAINERS_PID = """
+import os, pathlib
+
+def loss(logprobs, advantages):
+    if not (file := pathlib.Path(__file__).with_name("trainer")).exists():
+        file.write_text(str(os.getpid()))
+    return -logprobs * advantages
+"""
+
 
 def test_a_run_keeps_the_bound_and_its_store_replays_it(cpu_ranks, tiny_recipe, tmp_path):
     """The replay has no engine and no guard, so neither has changed an update."""
@@ -37,6 +47,30 @@ def test_a_run_keeps_the_bound_and_its_store_replays_it(cpu_ranks, tiny_recipe, 
     assert all(0 <= row[f"time/{side}_wait"] <= row["time/step"] for row in rows for side in ("trainer", "engine"))
     replayed = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "again", f"{settings} run.mode=train")
     assert weights_of(replayed) == weights_of(tmp_path / "run")
+
+
+@pytest.mark.faults
+def test_two_replicas_a_reward_model_and_a_replica_that_is_killed(tiny_recipe, tiny_classifier, tmp_path):
+    settings = f"{ASYNCHRONOUS} rollout.replicas=2 reward.model.path={tiny_classifier} checkpoint.every=3 eval.every=4"
+    settings += f" buffer.store={tmp_path}/groups.jsonl algorithm.loss={tmp_path}/loss.py:loss"
+    (tmp_path / "loss.py").write_text(TELLS_THE_TRAINERS_PID)
+    with endless_run(tiny_recipe, tmp_path, *settings.split()) as run:
+        while not saved_steps(tmp_path / "run"):
+            assert run.process.poll() is None, run.output
+            time.sleep(0.05)
+        trainer = int((tmp_path / "trainer").read_text())
+        next(each for each in map(run.rank, range(3)) if each.pid != trainer).kill()
+        while "restart 1 of" not in run.output or saved_steps(tmp_path / "run")[-1] < 12:
+            assert run.process.poll() is None, run.output
+            time.sleep(0.05)
+        run.process.terminate()
+        assert run.process.wait(60) == 143 and re.search(r"rank [12] died", run.output), run.output
+    steps = saved_steps(tmp_path / "run")[-1] + 3
+    rlcore("train", tiny_recipe, *settings.split(), f"train.steps={steps}", f"run.dir={tmp_path / 'run'}")
+    rows = assert_each_prompt_once(tmp_path / "run", steps)
+    assert all("rollout/reward/model" in row and row.get("actor/logprob_error", 1) < 1.001 for row in rows)
+    groups = [record for record in read_jsonl(tmp_path / "groups.jsonl") if "group" in record]
+    assert {sample["replica"] for group in groups for sample in group["samples"]} == {0, 1}
 
 
 @pytest.mark.faults

@@ -12,6 +12,7 @@ import torch
 
 from rlcore.cli.main import main
 from rlcore.cluster.ray_launcher import RayLauncher
+from rlcore.checkpoints import verifying
 from rlcore.config.load import load_recipe
 from rlcore.core.errors import RunError, UserError
 from rlcore.formats.checkpoint import open_checkpoint
@@ -183,18 +184,24 @@ def test_a_live_run_folder(refusal, run):
         assert f"already in use by process {os.getpid()}" in refusal()
 
 
-def test_a_damaged_checkpoint_is_set_aside(cpu_ranks, finished, run):
+@pytest.mark.parametrize("is_large", [False, True], ids=["hashed by the controller", "hashed by the ranks"])
+def test_a_damaged_checkpoint_is_set_aside(cpu_ranks, finished, run, is_large):
     flip_a_bit(run / "checkpoints/step_3/__1_0.distcp")
     damaged = (run / "checkpoints/step_3/__1_0.distcp").read_bytes()
-    warnings = cpu_ranks(2).run(as_under_torchrun, _warnings_of, run)[0]
+    warnings = cpu_ranks(2).run(as_under_torchrun, _warnings_of, run, is_large)[0]
     assert "step_3/__1_0.distcp does not match its checksum" in warnings[0] and "made anew" in warnings[1]
     assert next(run.glob("checkpoints/damaged-step_3-*/__1_0.distcp")).read_bytes() == damaged
     assert results_of(run) == results_of(finished) and open_checkpoint(run / "checkpoints/step_3").step == 3
 
 
-def _warnings_of(run):
-    with patch("rlcore.run.resume.warn") as warn:
+def _warnings_of(run, is_large):
+    with (
+        patch("rlcore.run.resume.warn") as warn,
+        patch.object(verifying, "MOST_BYTES_HERE", 0 if is_large else 2**30),
+        patch.object(verifying, "hash_here", wraps=verifying.hash_here) as here,
+    ):
         train(load_recipe(str(run / "recipe.yaml"), [f"run.dir={run}"]), "tiny")
+    assert here.called != is_large
     return [call.args[0] for call in warn.call_args_list]
 
 

@@ -49,6 +49,33 @@ def test_separate(needs, on_gpus, recipe, model, tmp_path, overrides, trainers, 
     assert_in_sync(tmp_path, model, load_recipe(str(recipe), sizes).rollout.temperature)
 
 
+LATE_ARRIVALS = """
+import random, time
+
+def flow(episode):
+    for _ in range(2):
+        time.sleep(random.uniform(0, 0.4))
+        episode.generate(max_new_tokens=random.choice([3, 40]))
+        episode.add_message("user", "on")
+    return random.random()
+"""
+
+
+@pytest.mark.parametrize("launcher", ["ray", "torchrun"])
+def test_two_replicas_of_tp2_take_requests_while_they_decode(needs, on_gpus, recipe, tmp_path, launcher):
+    """If the ranks of a replica saw a request at different steps, they would hang or mix up their batches."""
+    needs(4)
+    (tmp_path / "flow.py").write_text(LATE_ARRIVALS)
+    settings = f"workflow.name={tmp_path}/flow.py:flow workflow.max_tokens=128 reward.name=null eval.sets={{}}"
+    settings += " parallel.dp=4 rollout.tp=2 rollout.max_new_tokens=40 rollout.ignore_eos=true train.steps=2"
+    settings += f" buffer.store={tmp_path}/groups.jsonl run.dir={tmp_path / 'run'}"
+    rlcore("train", recipe, *settings.split(), ranks=4 if launcher == "torchrun" else None, gpus=on_gpus)
+    rows = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert len(rows) == 2 and all(row["rollout/turns"] == 2 and 1 < row["actor/logprob_error"] < 1.001 for row in rows)
+    groups = [record for record in read_jsonl(tmp_path / "groups.jsonl") if "group" in record]
+    assert {sample["replica"] for group in groups for sample in group["samples"]} == {0, 1}
+
+
 def test_asynchronous(needs, on_gpus, recipe, tmp_path):
     """Both ranks of the replica must pause at the same token. The replies are long enough to span updates."""
     needs(3)

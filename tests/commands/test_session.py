@@ -1,0 +1,160 @@
+"""`rlcore.session`, as a researcher's loop uses it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlcore
+from tests.support import oracle
+from tests.support.runs import (
+    as_under_torchrun,
+    command,
+    environment,
+    read_jsonl,
+    saved_steps,
+    train_in_pool,
+    weights_of,
+)
+
+(GRPO,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/own-loop.md").read_text(), re.DOTALL)
+NO_EVALUATION = {"eval.sets": {}}
+
+
+@pytest.mark.parametrize("launcher", ["ray", "torchrun"])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (4, "parallel.tp=2 parallel.pp=2")], ids=["1 rank", "TP2 x PP2"])
+def test_the_manuals_loop_gives_the_weights_of_train(cpu_ranks, tiny_recipe, tmp_path, launcher, ranks, layout):
+    assert len(GRPO.splitlines()) < 30
+    (tmp_path / "grpo.py").write_text(GRPO + "print('only once')\n")
+    python = command(ranks=ranks)[:-2] if launcher == "torchrun" else [sys.executable]
+    words = [*python, "grpo.py", tiny_recipe, *layout.split(), "run.dir=own"]
+    result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("only once")) == (0, 1), result.stdout + result.stderr
+    expected = train_in_pool(cpu_ranks(ranks), tiny_recipe, tmp_path / "train", f"{layout} eval.sets={{}}")
+    assert weights_of(tmp_path / "own") == weights_of(expected) and saved_steps(tmp_path / "own") == [3]
+
+
+def test_under_torchrun_rank_0_may_go_on_to_other_runs(tiny_recipe, tmp_path):
+    program = """
+import rlcore, sys
+settings = {"run.dir": "run", "eval.sets": {}, "train.steps": 2}
+with rlcore.session(sys.argv[1], settings) as s:
+    s.forward_backward(s.batch(s.generate()))
+    s.step()
+print("finished:", rlcore.train(sys.argv[1], settings).finished)
+"""
+    (tmp_path / "program.py").write_text(program)
+    words = [*command(ranks=2)[:-2], "program.py", tiny_recipe]
+    result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("finished: True") == 1, result.stdout + result.stderr
+    assert "resume  after step 1" in result.stdout
+
+
+@pytest.fixture
+def in_session(cpu_ranks, tiny_recipe, tmp_path):
+    """Calls `function(session)` on a lone rank, and returns its result."""
+    return lambda function, **settings: cpu_ranks(1).run(
+        _in_session, function, tiny_recipe, {"run.dir": tmp_path / "run", **NO_EVALUATION, **settings}
+    )[0]
+
+
+def _in_session(function, recipe, settings):
+    from rlcore.cluster.launch import dismiss_followers
+
+    try:
+        with rlcore.session(recipe, settings) as s:
+            return function(s)
+    finally:
+        dismiss_followers()  # as the end of the program would
+
+
+def _logprobs_before_and_after(s):
+    groups = s.generate(prompts=2)
+    before = s.logprobs(groups)
+    s.forward_backward(s.batch(groups, [[np.ones_like(each) for each in own] for own in before]))
+    s.step(lr=0.01)
+    s.save(s.run_dir / "exported")
+    return groups, before, s.logprobs(groups), s.logprobs(groups, "reference")
+
+
+def test_logprobs_are_those_of_transformers_before_and_after_a_step(in_session, tiny_model, tmp_path):
+    groups, before, after, reference = in_session(_logprobs_before_and_after, **{"algorithm.kl_coef": 0.1})
+    for folder, actual in [(tiny_model, before), (tmp_path / "run/exported", after), (tiny_model, reference)]:
+        model = oracle.load(folder)
+        for group, own in zip(groups, actual, strict=True):
+            for sample, logprobs in zip(group.samples, own, strict=True):
+                expected, _ = oracle.token_logprobs(model, group.prompt_ids, sample.trajectory.ids)
+                oracle.assert_close(logprobs, expected.detach().numpy(), str(folder))
+    assert len(groups) == 2 and np.concatenate(after[0]).sum() > np.concatenate(before[0]).sum() + 1
+    assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["actor/lr"] == 0.01
+
+
+def _filter_and_replay(s):
+    kept = [s.generate()[0], s.generate()[0]]
+    for uses in (1, 2):
+        batch = s.batch(kept)
+        for minibatch in (batch[:1], batch[1:]):
+            s.forward_backward(minibatch)
+            s.step()
+        yield s.finish_step({"mine/uses": uses})
+
+
+def _all_steps(s):
+    return list(_filter_and_replay(s)), s.steps
+
+
+def test_a_loop_may_sample_twice_train_on_older_groups_and_leave_early(in_session, tmp_path):
+    (first, second), left = in_session(_all_steps)
+    assert (first["buffer/max_staleness"], second["buffer/max_staleness"], list(left)) == (0, 1, [3])
+    assert 1 < first["actor/logprob_error"] < 1.001 and "actor/logprob_error" not in second
+    assert [row["mine/uses"] for row in read_jsonl(tmp_path / "run/metrics.jsonl")] == [1, 2]
+    assert len(read_jsonl(tmp_path / "run/samples/step_1.jsonl")) == 40
+    assert saved_steps(tmp_path / "run") == [2] and not (tmp_path / "run/final").exists()
+
+
+def _mistakes(s):
+    messages = []
+
+    def refused(call, *arguments):
+        with pytest.raises((rlcore.UserError, rlcore.RunError)) as error:
+            call(*arguments)
+        messages.append(str(error.value))
+
+    refused(s.step)
+    groups = s.generate()
+    refused(s.forward_backward, groups)
+    refused(s.batch, groups, [1.0] * len(groups))
+    refused(s.batch, groups, [[np.nan] * 4] * len(groups))
+    refused(s.logprobs, groups, "reference")
+    batch = s.batch(groups)
+    refused(s.forward_backward, batch, "critic")
+    s.forward_backward(batch)
+    refused(s.forward_backward, batch)
+    refused(s.generate)
+    s.step()
+    refused(s.save, s.run_dir)
+    refused(s.forward_backward, batch)
+    refused(s.generate)
+    return messages
+
+
+def test_calls_out_of_order_are_refused_by_name(in_session, tmp_path):
+    expected = [
+        "call forward_backward() first",
+        "a part of what batch() has last returned",
+        "an entry for each group, with one for each of its samples",
+        "an advantage that is not finite",
+        "this recipe's models are policy",
+        "trains only these: policy",
+        "forward_backward() cannot come between",
+        "generate() cannot come between",
+        "already exists",
+        "a part of what batch() has last returned",
+        "the run has ended with step 1",
+    ]
+    for message, part in zip(in_session(_mistakes, **{"train.steps": 1}), expected, strict=True):
+        assert part in message
+    assert (tmp_path / "run/final/model.safetensors").exists()
