@@ -4,7 +4,7 @@
 
 Each night gets a folder with results.json, scaling.png and each case's log. Exits with 1 if a case fails, or is worse
 than the median of its last five good results on the same hardware. Overrides apply to every case:
-reward.args.delay=0.05 injects a slowdown.
+reward.args.delay=0.05 injects a slowdown. The night also runs the controller's two benchmarks on stand-in ranks.
 """
 
 import argparse
@@ -34,6 +34,7 @@ from tools.shapes import SHAPES
 from tools.watched_run import TORCHRUN
 
 _MEDIANS = {"tokens_per_second": "perf/tokens_per_second", "mfu": "perf/mfu", "sync_seconds": "time/weight_sync"}
+_BENCHMARKS = ("controller_cost", "replica_balance")  # modules of tools/, which have fixed limits of their own
 
 
 def run_case(case: Case, settings: list[str], scratch: Path, log: Path) -> Result:
@@ -51,6 +52,14 @@ def run_case(case: Case, settings: list[str], scratch: Path, log: Path) -> Resul
     _, *rows = read_metrics(run).rows
     last = {"peak_memory_gib": rows[-1]["perf/peak_memory_gib"], "final_reward": rows[-1]["rollout/reward"]}
     return {name: median(row[metric] for row in rows) for name, metric in _MEDIANS.items()} | last
+
+
+def run_benchmark(name: str, log: Path) -> bool:
+    """Whether it has kept its limits."""
+    with log.open("w") as output:
+        status = subprocess.run([sys.executable, "-m", f"tools.{name}"], stdout=output, stderr=output).returncode
+    print(f"{name}{': FAILED' if status else ''}\n{log.read_text()}", flush=True)
+    return not status
 
 
 def write_rows(size: Size, file: Path) -> None:
@@ -78,7 +87,9 @@ def main(arguments: list[str] | None = None) -> int:
     size, earlier = SIZES[size_name], history.earlier_results(options.output, machine.name, size_name)
     with tempfile.TemporaryDirectory() as folder:
         write_rows(size, (scratch := Path(folder)) / "rows.jsonl")
-        if not (chosen := [case for case in cases(size, machine, scratch) if options.only.search(case.name)]):
+        chosen = [case for case in cases(size, machine, scratch) if options.only.search(case.name)]
+        benchmarks = list(filter(options.only.search, _BENCHMARKS))
+        if not chosen and not benchmarks:
             parser.error(f"no case of size {size_name} fits {machine.name} and matches --only")
         options.output.mkdir(parents=True, exist_ok=True)
         night = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=options.output))
@@ -95,9 +106,11 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"{case.name:40}{described(result)}", flush=True)
     head = {"format": history.FORMAT_VERSION, "hardware": machine.name, "size": size_name, "rlcore": __version__}
     write_json(head | {"cases": {case.name: each for case, each in results.items()}}, night / "results.json")
-    plots.draw(results, machine.name, night / "scaling.png")
+    if results:
+        plots.draw(results, machine.name, night / "scaling.png")
+    passed = [run_benchmark(name, night / f"{name}.log") for name in benchmarks]
     print(f"The results are in {night}")
-    return int(any("error" in result or result["regressions"] for result in results.values()))
+    return int(not all(passed) or any("error" in result or result["regressions"] for result in results.values()))
 
 
 if __name__ == "__main__":
