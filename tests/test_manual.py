@@ -10,9 +10,8 @@ import yaml
 
 from rlcore.cli.parser import parse
 from rlcore.commands.sweep.space import Space
-from rlcore.config.catalogue import entries_of
 from rlcore.config.compose import shipped_recipes
-from rlcore.config.keys import type_of
+from rlcore.config.keys import entries_of, type_of
 from rlcore.config.load import model_to_convert, recipe_for_model, recipe_to_evaluate, recipe_to_plan
 from rlcore.monitor.diagnosis.watch import SIGNS
 from rlcore.studio.draft import Draft
@@ -84,10 +83,10 @@ def test_python_compiles_and_each_named_key_exists(page):
     for code in (block for own, language, block in BLOCKS if (own, language) == (page, "python")):
         compile(code, page, "exec")
     text = re.sub(r"(?m)^(\|[^|]*)\|.*", r"\1", PAGES[page]) if page == "migrating.md" else PAGES[page]
-    blocks = "|".join(entry.name for entry in entries_of())
+    blocks = "|".join(entries_of())
     for key in re.findall(rf"`'?((?:{blocks})(?:\.[a-z_]+)+)[=`]", text):
         if not re.search(r"\.(jsonl?|yaml|pt|safetensors|sh)$", key):
-            type_of(key.split("."))
+            type_of(key)
 
 
 def test_the_key_reference_is_up_to_date_and_every_key_has_a_meaning():

@@ -10,7 +10,7 @@ from rlcore.core.user_code import load_function, users_traceback
 
 
 class Formula:
-    """It gets those inputs and settings that it names. So its signature says which models and keys a run needs."""
+    """The function gets only the inputs and settings that it names, so its signature says what a run must provide."""
 
     def __init__(
         self,

@@ -71,7 +71,7 @@ def objectives_for(recipe: Recipe, folder: Path | None = None) -> dict[Objective
 
 
 def needs_advantages(recipe: Recipe) -> bool:
-    """A group whose advantages are all 0 then adds nothing to the policy's gradient."""
+    """Whether the whole gradient comes from the advantages, so that a group in which all are 0 can be skipped."""
     config = recipe.algorithm
     others = config.entropy_coef, config.kl_coef and config.kl_in == "loss", recipe.train.load_balancing_coef
     return ":" not in (config.loss or "") and not any(others)

@@ -35,8 +35,9 @@ def algorithm_for(recipe: Recipe) -> Algorithm:
         "policy": True,
         "reference": config.name == "dpo" or config.kl_coef or "reference_logprobs" in policy_loss.names,
         "critic": "values" in estimator.names,
-        "reward": recipe.reward.model.path,
     }
+    for role, side in recipe.side_models.items():  # any other model takes part if the recipe names its weights
+        needed.setdefault(role, side.config.path)
     return Algorithm(estimator, policy_loss, tuple(role for role, is_needed in needed.items() if is_needed))
 
 

@@ -1,6 +1,6 @@
 """`rlcore check`: everything about a recipe's data and rewards that can be known without weights.
 
-For `rlcore check`: does a set's reward tell its reference answers from a wrong reply?
+It reads every row, and tries whether each set's reward tells the reference answers from a wrong reply.
 """
 
 import asyncio
@@ -29,9 +29,12 @@ from rlcore.run.data import DataReader, reward_pool, warn_of_data
 from rlcore.run.experience import check_store_suffices, open_store, replay_queue
 from rlcore.run.model_files import read_models
 from rlcore.run.resolve import check_policy_layout, with_absolute_paths
-from rlcore.run.summary import method, settle_length, sizes
+from rlcore.run.summary import method, sizes, with_length
 
 _GROUPS_PER_READ = 256
+_WRONG = "I do not know."
+_ROWS_TO_FIND_THE_FORM = 4
+Outcomes = Sequence[Score | Failure]
 
 
 def check(recipe: Recipe, shown: int, tried: int) -> None:
@@ -58,8 +61,8 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
     warn_of_data(data)
     if errors:
         raise UserError("\n".join(errors))
-    settle_length(recipe, data, store)
-    if store and recipe.run.mode == "train":
+    recipe = with_length(recipe, data, store)
+    if store and recipe.reads_store:
         check_store_suffices(recipe, store)
         for position in range(0, store.count(), _GROUPS_PER_READ):
             store.read(position, _GROUPS_PER_READ)
@@ -68,7 +71,7 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
 
 
 def _report(rows: RowSet[Any]) -> list[str]:
-    """Returns what would stop a run."""
+    """Prints a set's sizes and faults. Returns the errors that would stop a run."""
     config, key = rows.reading.config, rows.reading.key
     say(f"\n{key}: {len(rows):,} usable row(s) in {config.path}")
     if rows.lengths:
@@ -77,9 +80,9 @@ def _report(rows: RowSet[Any]) -> list[str]:
         say(f"  tokens  {', '.join(f'{label} {cut:,.0f}' for label, cut in zip(labels, cuts, strict=True))}")
     _list(rows.overlong, "too long")
     _list(rows.bad, "not valid")
-    errors = (
-        [f"{key} has {rows.bad.count:,} row(s) that are not valid; first {rows.bad.first[0]}"] if rows.bad.count else []
-    )
+    errors = []
+    if rows.bad.count:
+        errors.append(f"{key} has {rows.bad.count:,} row(s) that are not valid; first {rows.bad.first[0]}")
     if rows.overlong.count and not (config.drop_overlong and rows):
         remedy = "none is left" if config.drop_overlong else f"{key}.drop_overlong=true leaves them out"
         errors.append(f"{key} has {rows.overlong.count:,} row(s) that are too long; {remedy}")
@@ -89,7 +92,9 @@ def _report(rows: RowSet[Any]) -> list[str]:
 def _list(faults: Faults, what: str) -> None:
     if faults.count:
         say(f"  {faults.count:,} row(s) are {what}:")
-        say("\n".join(f"    {line}" for line in [*faults.first, *["..."] * (faults.count > len(faults.first))]))
+        say("\n".join(f"    {line}" for line in faults.first))
+        if faults.count > len(faults.first):
+            say("    ...")
 
 
 def _show(item: Any, chat: ChatFormat) -> None:
@@ -107,13 +112,8 @@ def _show(item: Any, chat: ChatFormat) -> None:
             say(printable(chat.decode(group.prompt_ids) + reply))
 
 
-_WRONG = "I do not know."
-_ROWS_TO_FIND_THE_FORM = 4
-Outcomes = Sequence[Score | Failure]
-
-
 def try_reward(own: TaskSet, count: int, pass_score: float, *, strict: bool = False) -> list[str]:
-    """On rows from all over the set. Returns what would stop a run, or if `strict`, any failure."""
+    """Tries `count` rows from all over the set. Returns the errors that would stop a run; if `strict`, any failure."""
     key, size = own.spec.key, len(own.rows)
     if not own.spec.reward or not count:
         return []
@@ -150,10 +150,12 @@ def _report_failures(key: str, tasks: list[Task], outcomes: Outcomes, strict: bo
     ]
     if len(failures) == len(outcomes):
         return [f"{key}: every trial of the reward has failed; first {failures[0]}"]
-    some = [f"{key}: {len(failures)} trial(s) of the reward have failed; first {first}" for first in failures[:1]]
-    if some and not strict:
-        warn(some.pop())
-    return some
+    if failures:
+        message = f"{key}: {len(failures)} trial(s) of the reward have failed; first {failures[0]}"
+        if strict:
+            return [message]
+        warn(message)
+    return []
 
 
 def _score(own: TaskSet, tasks: list[Task], form: str) -> Outcomes:

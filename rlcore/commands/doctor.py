@@ -29,13 +29,16 @@ class Diagnosis:
 
     @property
     def headline(self) -> str:
-        return f"{self.state}, at step {self.step}" + f" of {self.last_step}" * bool(self.last_step)
+        total = f" of {self.last_step}" if self.last_step else ""
+        return f"{self.state}, at step {self.step}{total}"
 
     @property
     def verdict(self) -> str:
         if self.findings:
             return f"{len(self.findings)} warning sign(s), the likeliest cause first."
-        return "No warning signs." + f" Some need {PATIENCE} steps to show." * (self.step < PATIENCE)
+        if self.step < PATIENCE:
+            return f"No warning signs. Some need {PATIENCE} steps to show."
+        return "No warning signs."
 
 
 def diagnose(path: str | Path) -> Diagnosis:
@@ -63,8 +66,10 @@ def diagnose(path: str | Path) -> Diagnosis:
 
 def described(finding: Finding) -> list[str]:
     """Its heading, and the lines below that."""
-    cause = [f"It probably follows from: {SIGNS[finding.follows_from].lower()}."] if finding.follows_from else []
-    return [finding.heading, *(finding.details if not cause else [*finding.evidence.splitlines(), *cause])]
+    if not finding.follows_from:
+        return [finding.heading, *finding.details]
+    cause = f"It probably follows from: {SIGNS[finding.follows_from].lower()}."
+    return [finding.heading, *finding.evidence.splitlines(), cause]
 
 
 def doctor(path: str, *, as_json: bool) -> None:
@@ -77,7 +82,7 @@ def doctor(path: str, *, as_json: bool) -> None:
     blocks += [f"{number}. " + "\n   ".join(described(each)) for number, each in enumerate(diagnosis.findings, start=1)]
     if slowest := diagnosis.bottleneck:
         blocks.append("\n   ".join([f"Speed: {slowest.title.lower()}", *slowest.details]))
-    if overrides := next((each.overrides for each in diagnosis.findings[:1]), None):
+    if diagnosis.findings and (overrides := diagnosis.findings[0].overrides):
         command = shlex.join(["rlcore", "train", str(Path(path, "recipe.yaml")), *overrides])
         blocks.append(f"To try the first in a new run:\n   {command}")
     say(printable("\n\n".join(blocks)))

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from rlcore.cluster.launch import launcher_for
 from rlcore.commands.eval_folder import EvalFolder
 from rlcore.config.compose import Override, Source, key_of, shipped_recipes
-from rlcore.config.load import recipe_to_evaluate, to_yaml
+from rlcore.config.load import recipe_to_evaluate, to_saved_yaml
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import LoraConfig
-from rlcore.config.schema.running import RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded
 from rlcore.core.roles import Role
@@ -129,7 +128,7 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
         sources = {path: files.with_weights() for path, files in others.items()} | {first: setup.source}
         shared = setup.shared_files | {each.label: sources[each.path].folder / "config.json" for each in candidates}
         say("\n".join(placed.summary[1:]))
-        folder.begin(to_yaml(replace(placed.recipe, ray=RayConfig())))
+        folder.begin(to_saved_yaml(placed.recipe))
         workers = launcher.start(replace(setup, shared_files=shared), setup.placement, recipe.parallel.threads)
         parts, loaded = Wiring(placed, data, workers), first
         for candidate in candidates:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.cluster.placement import Devices
@@ -24,7 +24,7 @@ from rlcore.weights.sync_plan import plan_sync
 
 USUAL_PROMPT_TOKENS = 512
 _GIB = 2**30
-_PARTS = ("weights", "gradients", "optimizer", "activations", "reference", "critic", "reward", "engine", "kv_cache")
+# What the search chooses, in the order of its recommendation. That always states the first three.
 _CHOSEN = (
     *("parallel.tp", "parallel.pp", "parallel.dp", "parallel.vpp", "parallel.ep", "parallel.expert_tp"),
     *("parallel.sequence_parallel", "parallel.stage_layers", "rollout.tp", "rollout.replicas", "rollout.kv_cache_gib"),
@@ -41,11 +41,11 @@ class Hardware:
     @property
     def devices(self) -> Devices:
         nodes, rest = divmod(self.count, self.per_node)
-        return Devices("cuda", (self.per_node,) * nodes + (rest,) * (rest > 0))
+        return Devices("cuda", (self.per_node,) * nodes + ((rest,) if rest else ()))
 
     @property
     def room(self) -> float:
-        """The rest is for CUDA's context, NCCL, vLLM's own activations and fragmentation."""
+        """The usable bytes of a GPU. The rest is for CUDA's context, NCCL, vLLM's activations and fragmentation."""
         return max(0.0, 0.9 * self.memory_gib - 1) * _GIB
 
 
@@ -70,7 +70,7 @@ class Planner:
         return cls(recipe, Sizer(models, lora_for(recipe.model.lora, models["policy"]), work, itemsize))
 
     def options(self, hardware: Hardware) -> list[Option]:
-        """The recipe's own layout and cache are set aside, but for its number of separate replicas."""
+        """Every valid layout, the best first. Of the recipe's own layout, only its separate replicas are kept."""
         rollout = self.recipe.rollout if self.recipe.generates else RolloutConfig()
         replicas = rollout.replicas if rollout.placement == "separate" else None
         recipe = replace(self.recipe, rollout=replace(rollout, replicas=replicas, kv_cache_gib=None))
@@ -97,7 +97,7 @@ def plan(recipe: Recipe, hardware: Hardware, prompt_tokens: int | None, reply_to
         raise UserError(no_layout(hardware))
     rows = table_of(found[:shown], planner.sizer)
     print_rows(list(rows[0]), [list(row.values()) for row in rows])
-    host = "; host is per node" * any(row["host"] for row in rows)
+    host = "; host is per node" if any(row["host"] for row in rows) else ""
     say(f"GiB on the fullest rank{host}. {sum(each.fits for each in found)} of {len(found)} valid layouts fit.")
     if not (best := found[0]).fits:
         raise UserError(shortage(planner, hardware, best))
@@ -109,27 +109,33 @@ def plan(recipe: Recipe, hardware: Hardware, prompt_tokens: int | None, reply_to
 
 
 def table_of(found: list[Option], sizer: Sizer) -> list[dict[str, str]]:
+    """A row for each layout, by the columns' titles. A cell that does not apply is empty."""
     rows, whole = [], model_bytes(sizer.models["policy"], sizer.itemsize)
     for option in found:
         layout, train, placement = option.placement.layout, option.recipe.train, option.placement
-        degrees = {"TP": layout.tp, "PP": layout.pp, "DP": layout.dp, "VPP": layout.vpp, "EP": layout.ep}
-        savings = [*["recompute"] * train.recompute, *["offload"] * train.offload]
-        row = {name: str(degree) * (degree > 1 or name in ("TP", "PP", "DP")) for name, degree in degrees.items()}
-        row |= {"engine TP": str(placement.engine_tp) * bool(placement.replicas), "with": ", ".join(savings)}
+        row = {"TP": str(layout.tp), "PP": str(layout.pp), "DP": str(layout.dp)}
+        row["VPP"] = str(layout.vpp) if layout.vpp > 1 else ""
+        row["EP"] = str(layout.ep) if layout.ep > 1 else ""
+        row["engine TP"] = str(placement.engine_tp) if placement.replicas else ""
+        row["with"] = ", ".join(name for name in ("recompute", "offload") if getattr(train, name))
         row["tokens"] = str(train.max_tokens_per_microbatch)
-        sizes = {name.replace("kv_", "KV "): getattr(option.memory, name) for name in (*_PARTS, "peak")}
-        row |= {name: f"{size / _GIB:.1f}" * bool(size) for name, size in sizes.items()}
+        for name, size in asdict(option.memory).items():
+            row[name.replace("kv_", "KV ")] = f"{size / _GIB:.1f}" if size else ""
+        row["bubble"] = f"{option.bubble:.0%}"
         moved = whole * max(0, len(placement.engine_ranks) - placement.colocated)
-        row |= {"bubble": f"{option.bubble:.0%}", "sync": f"{moved / _GIB:,.0f}" * bool(placement.replicas)}
-        row["host"] = f"{option.host_memory / _GIB:,.1f}" * bool(option.host_memory)
-        rows.append(row | {"fits": "yes" if option.fits else "no"})
+        row["sync"] = f"{moved / _GIB:,.0f}" if placement.replicas else ""
+        row["host"] = f"{option.host_memory / _GIB:,.1f}" if option.host_memory else ""
+        row["fits"] = "yes" if option.fits else "no"
+        rows.append(row)
     return rows
 
 
 def _host_line(option: Option) -> str:
-    saves = option.recipe.checkpoint.enabled and option.recipe.checkpoint.overlap
-    uses = " and ".join(["offload"] * option.recipe.train.offload + ["a background checkpoint's copy"] * saves)
-    return f"The first needs {option.host_memory / _GIB:,.1f} GiB of host memory on its fullest node, for {uses}."
+    recipe, size = option.recipe, option.host_memory / _GIB
+    uses = ["offload"] if recipe.train.offload else []
+    if recipe.checkpoint.enabled and recipe.checkpoint.overlap:
+        uses.append("a background checkpoint's copy")
+    return f"The first needs {size:,.1f} GiB of host memory on its fullest node, for {' and '.join(uses)}."
 
 
 def _sync_line(option: Option, sizer: Sizer) -> str:
@@ -152,6 +158,7 @@ def no_layout(hardware: Hardware) -> str:
 
 
 def shortage(planner: Planner, hardware: Hardware, best: Option) -> str:
+    """The message for a model that does not fit, with the changes that would make it fit."""
     recipe, sizer, missing = planner.recipe, planner.sizer, (best.memory.peak - hardware.room) / _GIB
 
     def fits(other: Planner, on: Hardware = hardware) -> bool:

@@ -8,13 +8,12 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlcore.config.compose import Override, Source
+from rlcore.config.compose import Override, Source, escape
 from rlcore.config.load import load_recipe
-from rlcore.config.text import escape
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.core.stop import OUT_OF_TIME, Stopped
@@ -103,9 +102,9 @@ def train(
         source = _source(recipe)
         with _as_reference(reward) as reference:
             loaded = load_recipe(source, _overrides(overrides, reference))
-            loaded.reward.name = reference or loaded.reward.name
             name = Path(source).stem if isinstance(source, str) else "recipe"
-            loaded.run.dir = str(path := path_of(loaded.run.dir, name))
+            path = path_of(loaded.run.dir, name)
+            loaded = loaded.with_values({"reward.name": reference or loaded.reward.name, "run.dir": str(path)})
             try:
                 run(loaded, name)
             except Stopped as stop:
@@ -143,7 +142,8 @@ def evaluate(
         source = _source(target.run_dir if isinstance(target, TrainResult) else target)
         with _as_reference(reward) as reference:
             found = Target.of(source, _overrides(overrides, reference))
-            found.recipe.reward.name = reference or found.recipe.reward.name
+            if reference:
+                found = replace(found, recipe=found.recipe.with_values({"reward.name": reference}))
             folder = run(found, [str(_plain(each)) for each in _several(checkpoints)], _plain(output))
         scores = (
             SetScore(model, name, result["metrics"], result["sources"])

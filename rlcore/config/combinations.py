@@ -1,17 +1,20 @@
-"""Settings that are each valid, but contradict one another."""
+"""Refusing settings that are each valid, but contradict one another."""
 
-from rlcore.config.buffer_checks import check_buffer
-from rlcore.config.idle import refuse_idle_settings
+from rlcore.config.idle import refuse_idle_keys
+from rlcore.config.keys import value_of
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import SplitConfig
-from rlcore.config.set_checks import check_sets
+from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
+from rlcore.config.structure import required
 from rlcore.core.errors import UserError
+from rlcore.core.roles import ROLES
+from rlcore.core.urls import Url
 
 
 def check_combinations(recipe: Recipe) -> None:
-    for key, optim in {"optim": recipe.optim, "critic.optim": recipe.critic.optim}.items():
-        if len(optim.betas) != 2:
-            raise UserError(f"{key}.betas={optim.betas} must hold two numbers")
+    for key in (spec.optimizer for spec in ROLES.values() if spec.optimizer):
+        if len(betas := value_of(recipe, key).betas) != 2:
+            raise UserError(f"{key}.betas={betas} must hold two numbers")
     _check_split(recipe.parallel, "parallel")
     for key, side, _ in recipe.side_models.values():
         if side.placement == "separate":
@@ -26,9 +29,9 @@ def check_combinations(recipe: Recipe) -> None:
         )
     if train.steps and train.epochs:
         raise UserError(f"train.steps={train.steps} and train.epochs={train.epochs:g} are both set; make one null")
-    check_sets(recipe.with_both_sides)
-    check_buffer(recipe)
-    refuse_idle_settings(recipe)
+    _check_sets(recipe.with_both_sides)
+    _check_buffer(recipe)
+    refuse_idle_keys(recipe, "load")
     if recipe.checkpoint.best:
         _check_best(recipe.checkpoint.best, list(recipe.eval.sets))
     if not recipe.is_supervised:
@@ -78,4 +81,93 @@ def _check_reinforcement(recipe: Recipe) -> None:
         raise UserError(
             f"algorithm.kl_horizon={algorithm.kl_horizon} must be at least the {samples} samples of one step, "
             "or the KL coefficient would overshoot"
+        )
+
+
+def _check_sets(recipe: Recipe) -> None:
+    data = recipe.data
+    if data.path and data.sets:
+        raise UserError("data.path and data.sets are both set; make that file one of the sets, and set data.path=null")
+    weighted = [name for name, own in data.sets.items() if own.weight]
+    if weighted and (others := [name for name in data.sets if name not in weighted]):
+        raise UserError(f"data.sets.{weighted[0]} has a weight, so data.sets.{others[0]}.weight is required too")
+    if recipe.sft.steps and data.sets and not recipe.sft.path:
+        raise UserError("sft.path is required: with data.sets, the warm-up has no one file to read")
+    if recipe.is_supervised and data.curriculum.name == "pass_rate":
+        raise UserError(f"data.curriculum.name=pass_rate needs rewards, and {recipe.algorithm.name} has none")
+    for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
+        if not spec.data.path:
+            raise required(f"{spec.key}.path")
+    for spec in generated_sets(recipe):
+        _check_generated(recipe, spec)
+
+
+def _check_generated(recipe: Recipe, spec: SetSpec) -> None:
+    if not (spec.reward or recipe.reward.model.path or ":" in spec.workflow.name):
+        raise UserError("reward.name=null leaves no reward; name one, or set reward.model.path")
+    if spec.reward and not any(part.weight for part in spec.reward) and not recipe.reward.model.path:
+        raise UserError(f"{spec.reward[0].key}.weight=0 leaves no reward; give one part a weight")
+    sampling = spec.sampling
+    if not sampling.temperature and (sampling.samples > 1 or sampling.top_k or sampling.top_p < 1):
+        raise UserError(f"{spec.key} is greedy, so passes, top_k and top_p have no effect; set eval.preset=standard")
+
+
+def _check_buffer(recipe: Recipe) -> None:
+    if recipe.is_supervised:
+        if not recipe.has_both_sides:
+            reason = f"{recipe.algorithm.name} trains on the data's own replies"
+            raise UserError(f"run.mode={recipe.run.mode} is for reinforcement learning; {reason}")
+        return
+    rollout = recipe.rollout
+    if rollout.max_staleness and rollout.placement != "separate" and recipe.has_both_sides:
+        raise UserError(
+            f"rollout.max_staleness={rollout.max_staleness} needs rollout.placement=separate: engines that share "
+            "the trainer's devices cannot generate while it updates"
+        )
+    _check_replay(recipe)
+    _check_store(recipe)
+
+
+def _check_replay(recipe: Recipe) -> None:
+    buffer, batch = recipe.buffer, recipe.train.prompts_per_step
+    for key, least in {"train.prompts_per_step": batch, "buffer.new_per_step": recipe.new_per_step}.items():
+        if buffer.capacity and buffer.capacity < least:
+            raise UserError(f"buffer.capacity={buffer.capacity} cannot hold one batch: {key} is {least} groups")
+    if buffer.reuse_cooldown is None:
+        if buffer.priority and recipe.new_per_step < batch:
+            raise UserError(
+                f"buffer.new_per_step={buffer.new_per_step} is below train.prompts_per_step={batch}, and no group "
+                "is used twice; set buffer.reuse_cooldown"
+            )
+    elif not buffer.priority:
+        raise UserError("buffer.reuse_cooldown needs a buffer.priority, such as linear_decay")
+    elif not buffer.max_age:
+        raise UserError("buffer.reuse_cooldown needs buffer.max_age: how many steps old a replayed group may be")
+    elif buffer.max_age <= buffer.reuse_cooldown:
+        raise UserError(
+            f"buffer.max_age={buffer.max_age} must be above buffer.reuse_cooldown={buffer.reuse_cooldown}, "
+            "or every group would be too old when it returns"
+        )
+    elif buffer.priority == "linear_decay" and recipe.new_per_step >= batch and not recipe.rollout.max_staleness:
+        raise UserError(
+            f"buffer.new_per_step={recipe.new_per_step} fills every batch with new groups, which linear_decay "
+            f"prefers, so none would be replayed; set it below train.prompts_per_step={batch}"
+        )
+
+
+def _check_store(recipe: Recipe) -> None:
+    store = recipe.buffer.store
+    if store and not isinstance(store, Url) and not store.lower().endswith(".jsonl"):
+        raise UserError("buffer.store must be a .jsonl file or a database URL, such as sqlite:///groups.db")
+    if recipe.has_both_sides:
+        return
+    if not store:
+        raise UserError(f"run.mode={recipe.run.mode} needs buffer.store: a .jsonl file or a database URL")
+    if recipe.reads_store and recipe.sft.steps and not (recipe.sft.path or recipe.data.path):
+        raise UserError("sft.path is required: the warm-up does not read the store")
+    if not recipe.trains and (recipe.sft.steps or recipe.checkpoint.start_from):
+        key = "sft.steps" if recipe.sft.steps else "checkpoint.start_from"
+        raise UserError(
+            f"{key} does not go with run.mode=explore, which trains nothing; "
+            "to explore with a trained model or a checkpoint, name it in model.path"
         )

@@ -1,9 +1,14 @@
-"""From a recipe's name and overrides to plain nested values, through Hydra's compose API."""
+"""From a recipe's name and overrides to plain nested values, through Hydra's compose API.
+
+Three things are done by hand, because Hydra and OmegaConf do not offer them. Overrides are read by the schema's types,
+so that text needs no quoting. Users' text is escaped, since OmegaConf reads `${...}` as a reference. And a recipe is
+refused if it is small on disk but would be huge once its aliases or references are followed.
+"""
 
 import re
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast, get_origin
 
@@ -14,10 +19,9 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlcore.config.defaults import drop_spelled_out_defaults
-from rlcore.config.keys import allows_null, leaves, type_of, without_null
-from rlcore.config.limits import check_references, check_yaml
-from rlcore.config.text import escape
+from rlcore.config.keys import allows_null, entries_along, leaves, type_of, value_of, without_null
+from rlcore.config.schema.learning import ALGORITHM_DEFAULTS
+from rlcore.config.structure import defaults_of
 from rlcore.core.errors import UserError, first_line, suggest
 from rlcore.core.files import expanded
 
@@ -25,13 +29,17 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 MAX_RECIPE_BYTES = 2**20
-_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}  # an override of one replaces the other
+MAX_DEPTH = 32
+MAX_REPEATED_VALUES = 10_000
+_CHARACTERS_PER_VALUE = 100
+_REFERENCE = re.compile(r"\$\{(?:oc\.[\w.]+:)?\s*(\.*)([\w.\[\]-]+)")
 _PLAINLY_YAML = re.compile(r"""[-+]?(0|[1-9]\d*|\d*\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null|[\[{"'].*""")
 EXPERIMENT = "experiment"  # the override that names a preset for the whole recipe, and the folder of those
 _HYDRA = threading.Lock()  # its state is global
 
 Source = str | dict[str, Any]  # a file, a shipped name, or what a file would hold
 Override = str | tuple[str, Any]  # `key=value`, or a key with its value
+KeyPath = tuple[str, ...]
 
 
 def shipped_recipes(group: str = "") -> list[str]:
@@ -39,7 +47,7 @@ def shipped_recipes(group: str = "") -> list[str]:
 
 
 def key_of(override: Override) -> str:
-    """Hydra users write + before a key that the file lacks."""
+    """Without the + that Hydra's users write before a key that the file lacks."""
     return (override.partition("=")[0] if isinstance(override, str) else override[0]).lstrip("+")
 
 
@@ -53,10 +61,10 @@ def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bo
         values = _compose(own, folders)
         if OmegaConf.select(own, "eval", default={}) and OmegaConf.select(own, "eval.sets") == {}:
             values.eval.sets = {}  # as for the override; a merge would keep the inherited sets
-        drop_spelled_out_defaults(values)
+        _drop_spelled_out_defaults(values)
         for override in overrides:
             _apply(values, override, folders)
-        check_references(OmegaConf.to_container(values), recipe)
+        _check_references(OmegaConf.to_container(values), recipe)
         return cast(dict[str, Any], OmegaConf.to_container(values, resolve=resolve))
     except OmegaConfBaseException as error:
         raise UserError(f"{recipe}: {error.full_key}: {first_line(error)}; write \\${{ for a literal ${{") from None
@@ -72,6 +80,18 @@ def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bo
         raise UserError(f"{recipe}: its values, references or defaults are nested too deeply") from None
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{recipe}: {first_line(error)}") from None
+
+
+def _drop_spelled_out_defaults(values: DictConfig) -> None:
+    """A saved recipe states its algorithm's defaults. Left in, they would turn `algorithm.name=dapo` into GRPO."""
+    keys = {key for own in ALGORITHM_DEFAULTS.values() for key, _ in leaves(own)}
+    stated = dict(leaves(OmegaConf.to_container(values)))
+    if keys <= set(stated):
+        defaults = defaults_of(str(stated.get("algorithm.name")))
+        for key in keys:
+            if stated[key] == value_of(defaults, key):
+                block, _, name = key.rpartition(".")
+                del OmegaConf.select(values, block)[name]
 
 
 def _find(recipe: str) -> Path:
@@ -95,7 +115,7 @@ def _check_size(file: Path) -> None:
     if file.stat().st_size > MAX_RECIPE_BYTES:
         raise UserError(f"{file} is larger than 1 MiB, so it is not a recipe")
     try:
-        check_yaml(file.read_text(encoding="utf-8"), str(file))
+        _check_yaml(file.read_text(encoding="utf-8"), str(file))
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
 
@@ -137,7 +157,7 @@ def _apply(values: DictConfig, override: Override, folders: list[Path]) -> None:
         for name, value in leaves(_experiment(str(given), folders)):
             _set(values, name, value)
         return
-    hint = type_of(key.split("."))
+    hint = type_of(key)
     presets = _presets(key, folders)
     if presets and isinstance(given, str) and not given.startswith("{"):
         if given not in presets:
@@ -149,8 +169,8 @@ def _apply(values: DictConfig, override: Override, folders: list[Path]) -> None:
 
 def _set(values: DictConfig, key: str, value: Any) -> None:
     OmegaConf.update(values, key, value, merge=isinstance(value, dict | DictConfig) and len(value) > 0)
-    if key in _RIVALS and value is not None:
-        OmegaConf.update(values, _RIVALS[key], None)
+    if value is not None and (alternative := entries_along(key)[-1].declared.clears):
+        OmegaConf.update(values, alternative, None)
 
 
 def _presets(group: str, folders: list[Path]) -> dict[str, Path]:
@@ -171,7 +191,7 @@ def parse_value(key: str, text: str, hint: Any) -> Any:
         return None if text == "null" and allows_null(hint) else escape(text)
     if hint is Any and not _PLAINLY_YAML.fullmatch(text):
         return escape(text)
-    check_yaml(text, key)
+    _check_yaml(text, key)
     try:
         value = OmegaConf.from_dotlist([f"value={escape(text)}"]).value
     except yaml.YAMLError:
@@ -180,3 +200,98 @@ def parse_value(key: str, text: str, hint: Any) -> Any:
         example = "; write a list as [a, b], with quotes around text" if get_origin(without_null(hint)) is list else ""
         raise UserError(f"{key}={text} is not a valid value{example}") from None
     return escape(text) if isinstance(value, str) and "${" in value else value
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of nested values, with each string changed."""
+    if isinstance(value, dict):
+        return {key: with_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def escape(value: Any) -> Any:
+    """A copy whose strings OmegaConf takes literally."""
+    return with_texts(value, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", str(text)))  # it refuses subclasses of str
+
+
+def unescape(value: Any) -> Any:
+    return with_texts(value, lambda text: re.sub(r"(\\*)\1\\\$\{", r"\1${", text))
+
+
+def has_reference(text: str) -> bool:
+    return bool(re.search(r"(?<!\\)(\\\\)*\$\{", text))
+
+
+def _check_yaml(text: str, name: str) -> None:
+    """Refuses deep nesting and runaway aliases. It reads only the parser's events, so no value is built."""
+    sizes: dict[str | None, tuple[int, int]] = {}  # by anchor: its values, and its depth
+    opened: list[list[Any]] = []  # each with its anchor, the values before it, and the deepest level in it
+    values = repeated = 0
+    for event in _events(text):
+        where, depth = f"{name}, line {event.start_mark.line + 1}", len(opened)
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _, _ in opened):
+                raise UserError(f"{where}: the alias *{event.anchor} stands inside what it repeats")
+            size, levels = sizes.get(event.anchor, (1, 0))
+            values, repeated, depth = values + size, repeated + size, depth + levels
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, values, depth := depth + 1])
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, depth = opened.pop()
+            sizes[anchor] = values - before, depth - len(opened)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = _size_of(event.value), 0
+            values += _size_of(event.value)
+        if opened:
+            opened[-1][2] = max(opened[-1][2], depth)
+        if depth > MAX_DEPTH:
+            raise UserError(f"{where}: the values are nested more than {MAX_DEPTH} deep")
+        if repeated > MAX_REPEATED_VALUES:
+            raise UserError(f"{where}: the aliases repeat more than {MAX_REPEATED_VALUES:,} values")
+
+
+def _check_references(recipe: Any, name: str) -> None:
+    """Refuses runaway ${...} references. `recipe` holds plain values, in which they are not resolved yet."""
+    nodes: dict[KeyPath, Any] = dict(_nodes(recipe, ()))
+    sizes: dict[KeyPath, int] = {}
+
+    def repeated_by(path: KeyPath) -> int:
+        value = nodes[path]
+        references = _REFERENCE.findall(value) if isinstance(value, str) else []
+        targets = [(*path[: -len(dots)], *re.findall(r"[\w-]+", key)) for dots, key in references]
+        return sum(size(target) for target in targets if target in nodes)
+
+    def size(path: KeyPath) -> int:
+        if path not in sizes:
+            sizes[path] = 1  # OmegaConf reports a circle
+            children = sum(size((*path, key)) for key, _ in _children(nodes[path]))
+            sizes[path] = _size_of(nodes[path]) + children + repeated_by(path)
+        return sizes[path]
+
+    if sum(map(repeated_by, nodes)) > MAX_REPEATED_VALUES:
+        raise UserError(f"{name}: the ${{...}} references repeat more than {MAX_REPEATED_VALUES:,} values")
+
+
+def _events(text: str) -> Iterator[Any]:
+    try:
+        yield from yaml.parse(text, yaml.SafeLoader)
+    except yaml.YAMLError:  # whoever loads the text reports it
+        return
+
+
+def _size_of(value: Any) -> int:
+    return 1 + len(value) // _CHARACTERS_PER_VALUE if isinstance(value, str) else 1
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    pairs = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [(str(key), item) for key, item in pairs]
+
+
+def _nodes(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    yield path, value
+    for key, item in _children(value):
+        yield from _nodes(item, (*path, key))

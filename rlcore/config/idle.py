@@ -1,89 +1,97 @@
-"""Settings of sets, the buffer and the loggers that would silently do nothing. The studio hides them."""
+"""Finding the keys that have no effect in a recipe, by the conditions that the schema declares on them.
 
-from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+A run refuses such a key if it is set, and the studio hides it.
+"""
 
-from rlcore.config.keys import as_typed, keys_in, value_of
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rlcore.config.keys import Setting, as_typed, is_within, value_of, walk
 from rlcore.config.schema import Recipe
-from rlcore.config.schema.tasks import EvalSampling, EvalSetConfig, Location
-from rlcore.config.sets import SINGLE_TURN, evaluation_sets, generated_sets, training_sets
+from rlcore.config.schema.tasks import SetConfig
+from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
+from rlcore.config.setting import Stage
+from rlcore.config.structure import defaults_of, inherited_by_sets
 from rlcore.core.errors import UserError
-from rlcore.core.urls import Url
-
-Idle = Iterator[tuple[list[str], str]]  # keys or blocks that have no effect, and why
-_SAMPLING = [field.name for field in fields(EvalSampling)]
 
 
-def idle_settings(recipe: Recipe) -> Idle:
-    """Not those of another mode: one recipe serves all three."""
-    yield from _in_sets(recipe.with_both_sides)
-    yield from _in_buffer(recipe)
-    if not recipe.checkpoint.enabled and recipe.checkpoint.every_minutes:
-        yield ["checkpoint.every_minutes"], "checkpoint.enabled is false"
-    for key, path in {"critic": recipe.critic.path, "sft": recipe.sft.path}.items():
-        if not path:
-            yield [f"{key}.revision"], f"{key}.path is not set"
-    if not recipe.log.wandb.project:
-        yield keys_in("log.wandb", "project"), "log.wandb.project is not set"
-    if not recipe.log.custom:
-        yield ["log.args"], "log.custom is empty"
+class _CannotTell(Exception):
+    """A condition has asked for something that is not known. Its key then counts as having an effect."""
 
 
-def refuse_idle_settings(recipe: Recipe) -> None:
-    for keys, reason in idle_settings(recipe):
-        for key in keys:
-            parent, _, name = key.rpartition(".")
-            block = value_of(recipe, parent)
-            if (value := getattr(block, name)) != getattr(type(block)(), name):
-                shown = "" if is_dataclass(value) else f"={as_typed(value)}"
-                raise UserError(f"{key}{shown} has no effect: {reason}")
+@dataclass(frozen=True)
+class KeyContext:
+    """What a condition sees. For `reward.timeout`, `parent` is "reward", `name` "timeout", and `block` the reward's."""
+
+    recipe: Recipe
+    parent: str
+    name: str
+    block: Any
+    value: Any
+    generated_sets: list[SetSpec]
+    _sets: list[SetSpec]
+    _algorithm: Any
+
+    @property
+    def algorithm(self) -> Any:
+        """The loaded `Algorithm`. The studio has none if that would run the user's code."""
+        if self._algorithm is None:
+            raise _CannotTell
+        return self._algorithm
+
+    @property
+    def task_set(self) -> SetSpec:
+        """The set in whose block the key lies."""
+        for spec in self._sets:
+            if spec.key != "data" and is_within(self.parent, [spec.key]):
+                return spec
+        raise _CannotTell
+
+    @property
+    def normalizes_rewards(self) -> bool:
+        """Multiplying every reward by the same positive number would leave the advantages as they are."""
+        config, estimator = self.recipe.algorithm, self.algorithm.estimator
+        if self.recipe.is_supervised or not estimator.is_builtin or "critic" in self.algorithm.roles:
+            return False
+        has_fixed_scale = config.reward_clip or (config.kl_coef and config.kl_in == "reward")
+        return (estimator.name == "grpo" or config.whiten) and not has_fixed_scale
 
 
-def _of(block: str, *names: str) -> list[str]:
-    return [f"{block}.{name}" for name in names]
+def idle_keys(recipe: Recipe, stage: Stage, algorithm: Any = None) -> dict[str, str]:
+    """Each key without an effect, and why. The keys of another `run.mode` are not idle: one recipe serves all three."""
+    recipe, idle = recipe.with_both_sides, dict[str, str]()
+    settings, generated = list(walk(recipe)), generated_sets(recipe)
+    sets = [*training_sets(recipe), *evaluation_sets(recipe)]
+    keys = [setting.key for setting in settings if not setting.entry.is_block]
+    for key, value, entry, block in settings:
+        for condition in entry.declared.conditions:
+            at = KeyContext(recipe, key.rpartition(".")[0], entry.name, block, value, generated, sets, algorithm)
+            with suppress(_CannotTell):
+                if condition.stage != stage or condition.holds(at):
+                    continue
+                reason = condition.reason.format(at=at) if isinstance(condition.reason, str) else condition.reason(at)
+                exempt = [f"{key}.{name}" for name in condition.but]
+                for inner in keys:
+                    if inner.startswith(key) and is_within(inner, [key]) and not is_within(inner, exempt):
+                        idle.setdefault(inner, reason)
+    return idle
 
 
-def _in_sets(recipe: Recipe) -> Idle:
-    data, generated = recipe.data, generated_sets(recipe)
-    if data.sets:
-        yield _of("data", *(field.name for field in fields(Location))), "each of data.sets has its own"
-    if data.curriculum.name != "difficulty":
-        yield _of("data.curriculum", "key", "levels"), "data.curriculum.name is not difficulty"
-    if data.curriculum.name != "pass_rate":
-        yield _of("data.curriculum", "window", "revisit"), "data.curriculum.name is not pass_rate"
-    if recipe.eval.metric == "loss":
-        yield _of("eval", *_SAMPLING), "with eval.metric=loss, the model writes no replies"
-    if generated and not any(spec.is_multi_turn for spec in generated):
-        yield keys_in("workflow", "name"), "no set has a workflow of several turns"
-    no_function = "it is for the reward function, and reward.name is not set"
-    if not recipe.reward.name:
-        yield ["reward.args"], no_function
-    if generated and not any(spec.reward for spec in generated):
-        yield _of("reward", "timeout", "concurrency", "retries", "retry_seconds"), no_function
-    for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
-        if spec.key == "data":  # it has only the recipe's reward and workflow
-            continue
-        if spec not in generated:
-            names = ["reward", "workflow", *_SAMPLING * isinstance(spec.data, EvalSetConfig)]
-            yield _of(spec.key, *names), "the model writes no replies to this set"
-        elif spec.workflow.name in SINGLE_TURN:
-            limits = _of(f"{spec.key}.workflow", "args", "max_turns", "max_tokens")
-            yield limits, f"the workflow {spec.workflow.name} has one turn"
-        if all(part.label for part in spec.reward):
-            yield [f"{spec.key}.reward.args"], "each of the reward's parts has its own"
+def refuse_idle_keys(recipe: Recipe, stage: Stage, algorithm: Any = None) -> None:
+    idle = idle_keys(recipe, stage, algorithm)
+    for setting in walk(recipe):
+        if setting.key in idle and setting.value != _default(recipe, setting):
+            shown = "" if setting.entry.named_block else f"={as_typed(setting.value)}"
+            raise UserError(f"{setting.key}{shown} has no effect: {idle[setting.key]}")
 
 
-def _in_buffer(recipe: Recipe) -> Idle:
-    buffer = recipe.buffer
-    if recipe.is_supervised:
-        reason = f"{recipe.algorithm.name} trains on the data's own replies"
-        yield ["buffer.store"], f"{reason}; for rows in a database, set data.path and data.table"
-        yield ["rollout.max_staleness", *keys_in("buffer")], reason
-    if not buffer.priority:
-        yield _of("buffer", "args", "new_per_step"), "buffer.priority is not set"
-    if not buffer.store:
-        yield ["buffer.wait_seconds"], "buffer.store is not set"
-        if buffer.reuse_cooldown is None:
-            yield ["buffer.max_age"], "no group is replayed; rollout.max_staleness limits the age of the others"
-    if not isinstance(buffer.store, Url):
-        yield _of("buffer", "retries", "retry_seconds"), "buffer.store is no database"
+def _default(recipe: Recipe, setting: Setting) -> Any:
+    """The value that it would have if the recipe did not state it."""
+    name = setting.entry.name
+    if isinstance(setting.block, SetConfig) and name in inherited_by_sets(setting.key.partition(".")[0]):
+        return getattr(recipe.data, name)
+    try:
+        return value_of(defaults_of(recipe.algorithm.name), setting.key)
+    except KeyError:  # it lies in a set or a reward's part, of which the defaults have none
+        return setting.entry.default

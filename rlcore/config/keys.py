@@ -1,40 +1,177 @@
-"""Looking keys up in the schema."""
+"""The schema as data: looking a key up, walking over a recipe's keys, and comparing two recipes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import is_dataclass
+import ast
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache, reduce
+from itertools import pairwise
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, get_args, get_origin
 
 from rlcore.config.schema import Recipe
+from rlcore.config.setting import Declaration, Resume
 from rlcore.core.errors import UserError, suggest
 
-hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+
+@dataclass(frozen=True)
+class Entry:
+    """A field of the schema: a setting, a block of settings, or blocks that the user names, such as `eval.sets`."""
+
+    owner: type
+    name: str
+    hint: Any
+    default: Any
+    declared: Declaration
+
+    @property
+    def is_block(self) -> bool:
+        return is_dataclass(self.hint)
+
+    @property
+    def named_block(self) -> Any:
+        return named_block(self.hint)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return tuple(choice for rule in self.declared.rules for choice in rule.choices)
+
+    @property
+    def meaning(self) -> str:
+        """Its docstring, in Markdown."""
+        return _docstrings(self.owner).get(self.name, "")
+
+
+@cache
+def entries_of(block: Any = Recipe) -> dict[str, Entry]:
+    entries = {}
+    for field in fields(block):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        declared = field.metadata.get("declaration", Declaration())
+        entries[field.name] = Entry(block, field.name, field.type, default, declared)
+    return entries
+
+
+@cache
+def _docstrings(block: Any) -> dict[str, str]:
+    """Python keeps no docstring of an attribute, so they are read from the source."""
+    texts = {}
+    for each in reversed(block.__mro__[:-1]):
+        for field, below in pairwise(_class_bodies(inspect.getmodule(each))[each.__name__]):
+            match field, below:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    texts[name] = " ".join(text.split())
+    return texts
+
+
+@cache
+def _class_bodies(module: Any) -> dict[str, list[ast.stmt]]:
+    nodes = ast.parse(inspect.getsource(module)).body
+    return {node.name: node.body for node in nodes if isinstance(node, ast.ClassDef)}
 
 
 @cache
 def all_keys(block: Any = Recipe, prefix: str = "") -> tuple[str, ...]:
     """The dotted name of every setting."""
     keys: list[str] = []
-    for name, hint in hints_of(block).items():
-        is_block = is_dataclass(hint)
-        keys += all_keys(hint, f"{prefix}{name}.") if is_block else [prefix + name]
+    for name, entry in entries_of(block).items():
+        keys += all_keys(entry.hint, f"{prefix}{name}.") if entry.is_block else [prefix + name]
     return tuple(keys)
 
 
-def settings_of(block: Any, prefix: str = "") -> dict[str, Any]:
-    """Every value by its dotted key, also those of named sets and reward parts."""
-    settings: dict[str, Any] = {}
-    for name, value in (block if isinstance(block, dict) else vars(block)).items():
-        if is_dataclass(value) or (isinstance(value, dict) and any(map(is_dataclass, value.values()))):
-            settings |= settings_of(value, f"{prefix}{name}.")
-        elif value != {}:
-            settings[prefix + name] = value
-    return settings
+def type_of(key: str) -> Any:
+    """The declared type of a key. An unknown key is the user's mistake."""
+    return _look_up(key)[0]
 
 
-def keys_in(block: str, *but: str) -> list[str]:
-    return [key for key in all_keys() if key.startswith(f"{block}.") and key.removeprefix(f"{block}.") not in but]
+def entries_along(key: str) -> list[Entry]:
+    """Those of the blocks that hold a key, from the outermost, and then its own."""
+    return _look_up(key)[1]
+
+
+def _look_up(key: str) -> tuple[Any, list[Entry]]:
+    hint: Any = Recipe
+    path, entries = key.split("."), []
+    for depth, name in enumerate(path):
+        if get_origin(hint) is dict:
+            hint = get_args(hint)[1]
+        elif is_dataclass(hint):
+            if name not in entries_of(hint):
+                raise unknown_key(path[:depth], path[depth:], hint)
+            entries.append(entries_of(hint)[name])
+            hint = entries[-1].hint
+        elif hint is not Any:
+            raise UserError(f"unknown key {key}; {'.'.join(path[:depth])} is a single setting")
+    return hint, entries
+
+
+def unknown_key(parents: Sequence[str], rest: Sequence[str], block: Any) -> UserError:
+    """`parents` lead to `block`, which lacks the first name of `rest`."""
+    key, parent = ".".join([*parents, *rest]), "".join(f"{name}." for name in parents)
+    if "." in rest[0]:
+        advice = f"in a file, nest it: {rest[0].replace('.', ': {')}: ...{'}' * rest[0].count('.')}"
+    elif rest[-1] in ("top_p", "top_k", "min_p"):
+        advice = "training samples from the whole distribution, so that the trainer's log-probs describe it"
+    elif elsewhere := [other for other in all_keys() if other.rpartition(".")[2] == rest[-1]]:
+        advice = suggest(key, elsewhere)
+    else:  # compared without the shared parent, which would make any two keys look alike
+        known = all_keys(block) if len(rest) > 1 else entries_of(block)
+        advice = suggest(".".join(rest), known).replace("did you mean ", f"did you mean {parent}")
+    return UserError(f"unknown key {key}; {advice}")
+
+
+class Setting(NamedTuple):
+    """A key of one recipe, with its value."""
+
+    key: str
+    value: Any
+    entry: Entry
+    block: Any  # that holds it
+
+
+def walk(block: Any, prefix: str = "") -> Iterator[Setting]:
+    """Every key, also those of named sets and reward parts. A block comes before the keys in it."""
+    for name, entry in entries_of(type(block)).items():
+        key, value = prefix + name, getattr(block, name)
+        yield Setting(key, value, entry, block)
+        if entry.is_block:
+            yield from walk(value, f"{key}.")
+        elif entry.named_block:
+            for label, own in value.items():
+                yield from walk(own, f"{key}.{label}.")
+
+
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """Every single value by its key. An empty `args` counts as not set."""
+    return {
+        key: value
+        for key, value, entry, _ in walk(recipe)
+        if not entry.is_block and not entry.named_block and value != {}
+    }
+
+
+def value_of(recipe: Recipe, key: str) -> Any:
+    return reduce(lambda at, name: at[name] if isinstance(at, dict) else getattr(at, name), key.split("."), recipe)
+
+
+def on_resume(key: str) -> Resume:
+    return next((entry.declared.resume for entry in entries_along(key) if entry.declared.resume), "guarded")
+
+
+def guarded_changes(before: Recipe, now: Recipe) -> list[str]:
+    """A line for each change to the model, the algorithm or the data."""
+    return _changes(before, now, ("guarded", "fixed"))
+
+
+def fixed_changes(before: Recipe, now: Recipe) -> list[str]:
+    """A line for each change after which a checkpoint no longer fits."""
+    return _changes(before, now, ("fixed",))
+
+
+def _changes(before: Recipe, now: Recipe, kinds: tuple[Resume, ...]) -> list[str]:
+    old, new = settings_of(before), settings_of(now)
+    changed = [key for key in old | new if old.get(key) != new.get(key) and on_resume(key) in kinds]
+    return [f"{key}: {as_typed(old.get(key))} -> {as_typed(new.get(key))}" for key in changed]
 
 
 def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -46,46 +183,14 @@ def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{name}", value
 
 
-def value_of(recipe: Recipe, key: str) -> Any:
-    return reduce(lambda at, name: at[name] if isinstance(at, dict) else getattr(at, name), key.split("."), recipe)
-
-
 def is_within(key: str, blocks: Iterable[str]) -> bool:
     """`blocks` holds keys, or whole blocks of them."""
     return any(f"{key}.".startswith(f"{block}.") for block in blocks)
 
 
 def as_typed(value: Any) -> str:
+    """As one writes it in an override."""
     return {"None": "null", "True": "true", "False": "false"}.get(str(value), str(value))
-
-
-def type_of(path: Sequence[str]) -> Any:
-    """The declared type of a key. An unknown key is the user's mistake."""
-    hint: Any = Recipe
-    for depth, name in enumerate(path):
-        parent = "".join(f"{part}." for part in path[:depth])
-        if get_origin(hint) is dict:
-            hint = get_args(hint)[1]
-        elif is_dataclass(hint) and name in hints_of(hint):
-            hint = hints_of(hint)[name]
-        elif is_dataclass(hint):
-            raise UserError(f"unknown key {'.'.join(path)}; {_advice(path, depth, hint, parent)}")
-        elif hint is not Any:
-            raise UserError(f"unknown key {'.'.join(path)}; {parent[:-1]} is a single setting")
-    return hint
-
-
-def _advice(path: Sequence[str], depth: int, block: Any, parent: str) -> str:
-    if "." in path[depth]:
-        return f"in a file, nest it: {path[depth].replace('.', ': {')}: ...{'}' * path[depth].count('.')}"
-    if path[-1] in ("top_p", "top_k", "min_p"):
-        return "training samples from the whole distribution, so that the trainer's log-probs describe it"
-    misplaced = [key for key in all_keys() if key.rpartition(".")[2] == path[-1]]
-    if misplaced:
-        return suggest(".".join(path), misplaced)
-    # Compare without the shared parent, which would make any two keys look alike.
-    below = all_keys(block) if len(path) > depth + 1 else hints_of(block)
-    return suggest(".".join(path[depth:]), below).replace("did you mean ", f"did you mean {parent}")
 
 
 def allows_null(hint: Any) -> bool:

@@ -29,6 +29,8 @@ class SetSampling:
 
 @dataclass(frozen=True)
 class SetSpec:
+    """One set of rows, with everything that is needed to sample and score it."""
+
     name: str
     key: str  # its block in the recipe
     data: SetConfig
@@ -53,7 +55,7 @@ class SetSpec:
 
 
 def training_sets(recipe: Recipe) -> list[SetSpec]:
-    if recipe.run.mode == "train":  # the store has the prompts
+    if recipe.reads_store:  # the store has the prompts
         return []
     data, rollout = recipe.data, recipe.rollout
     sampling = SetSampling(recipe.algorithm.group_size, rollout.max_new_tokens, rollout.temperature)
@@ -67,17 +69,26 @@ def training_sets(recipe: Recipe) -> list[SetSpec]:
 
 
 def evaluation_sets(recipe: Recipe) -> list[SetSpec]:
+    if not recipe.has_both_sides:  # one side alone has either no engine, or a model that never changes
+        return []
     return [
         replace(_spec(recipe, name, f"eval.sets.{name}", own, _eval_sampling(recipe, own)), is_held_out=True)
         for name, own in recipe.eval.sets.items()
-        if recipe.run.mode == "both"  # one side alone has either no engine, or a model that never changes
     ]
 
 
 def generated_sets(recipe: Recipe) -> list[SetSpec]:
-    """Those to which the model replies."""
+    """The sets to which the model writes replies."""
     training = [] if recipe.is_supervised else training_sets(recipe)
     return training + (evaluation_sets(recipe) if recipe.eval.metric == "reward" else [])
+
+
+def with_first_rows(recipe: Recipe, training: int, held_out: int) -> Recipe:
+    """A copy that reads at most so many rows of each set."""
+    blocks = {f"data.sets.{name}": own for name, own in recipe.data.sets.items()} or {"data": recipe.data}
+    limits = {key: min(own.max_rows or training, training) for key, own in blocks.items()}
+    limits |= {f"eval.sets.{name}": min(own.max_rows or held_out, held_out) for name, own in recipe.eval.sets.items()}
+    return recipe.with_values({f"{key}.max_rows": limit for key, limit in limits.items()})
 
 
 def _spec(recipe: Recipe, name: str, key: str, own: SetConfig, sampling: SetSampling) -> SetSpec:
@@ -85,7 +96,7 @@ def _spec(recipe: Recipe, name: str, key: str, own: SetConfig, sampling: SetSamp
     changes["args"] = own.workflow.args if own.workflow.name else recipe.workflow.args | own.workflow.args
     workflow, workflow_key = replace(recipe.workflow, **changes), f"{key}.workflow" if own.workflow.name else "workflow"
     reward = _reward(recipe, key, own)
-    if workflow.name == "math":  # it asks for tags
+    if workflow.name == "math":  # its prompts ask for the answer in tags
         reward = [part._replace(args={"tags": True} | part.args) if part.name == "math" else part for part in reward]
     return SetSpec(name, key, own, reward, workflow, workflow_key, sampling)
 

@@ -17,6 +17,11 @@ class RoleSpec:
     metrics: str = ""  # the prefix of the metrics of its updates
     objective: ObjectiveName | None = None  # what it is trained on, where the algorithm does not choose that
 
+    @property
+    def reads_batches(self) -> bool:
+        """It runs on the policy's token ids, in training. A model that scores rollouts reads their text instead."""
+        return self.column is not None
+
 
 ROLES: dict[Role, RoleSpec] = {
     "policy": RoleSpec("the policy", None, "tokens", "old_logprobs", optimizer="optim", metrics="actor"),

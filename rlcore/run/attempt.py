@@ -22,7 +22,7 @@ from rlcore.run.folder import RunFolder
 from rlcore.run.log import RunLog
 from rlcore.run.loop import Loop
 from rlcore.run.profiling import Profiler
-from rlcore.run.resolve import Prepared
+from rlcore.run.resolve import ResolvedRun
 from rlcore.run.resume import Start, record_start
 from rlcore.run.sources import Sources
 from rlcore.run.wiring import Wiring
@@ -30,7 +30,7 @@ from rlcore.run.wiring import Wiring
 
 @dataclass(frozen=True)
 class Attempt:
-    run: Prepared
+    run: ResolvedRun
     contents: CheckpointContents
     folder: RunFolder
     stop: StopRequest

@@ -112,7 +112,7 @@ class DataReader:
                 tasks[spec.name] = self._tasks(spec, workflows[spec.key], reading)
             else:
                 examples[spec.name] = self._examples(supervised_objective(recipe), reading)
-        if recipe.sft.steps and (data.training or recipe.run.mode == "train"):
+        if recipe.sft.steps and (data.training or recipe.reads_store):
             data.warm_up = self._examples(
                 "sft", Reading(self._pinned(warm_up_block(recipe)), "sft", None, self.goes_on)
             )

@@ -10,7 +10,7 @@ from rlcore.buffer.replay import ReplayQueue
 from rlcore.buffer.store import Fit, Store
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
-from rlcore.core.roles import Role
+from rlcore.core.roles import ROLES, Role
 from rlcore.monitor.console import warn
 from rlcore.run.model_files import ModelFiles
 
@@ -18,28 +18,31 @@ from rlcore.run.model_files import ModelFiles
 def open_store(
     recipe: Recipe, models: Mapping[Role, ModelFiles], meanwhile: Callable[[], None] = lambda: None
 ) -> Store | None:
-    """Writes nothing."""
+    """The recipe's store, if it has one. Opening it writes nothing."""
     if not recipe.buffer.store:
         return None
     policy = models["policy"]
     tokenizer = hashlib.sha256(json.dumps(sorted(policy.chat.vocabulary.items())).encode()).hexdigest()[:16]
-    context = min(model.architecture.context for role, model in models.items() if role != "reward")
+    context = min(model.architecture.context for role, model in models.items() if ROLES[role].reads_batches)
     fit = Fit(policy.path, tokenizer, recipe.rollout.temperature, policy.usable_vocab, context)
     store = Store(recipe.buffer, fit, meanwhile)
-    if recipe.run.mode == "train":
+    if recipe.reads_store:
         _check_has_groups(recipe, store)
     return store
 
 
 def stored_steps(recipe: Recipe, store: Store) -> int:
-    """Those that read all of the store's groups. Until the first are back from their cooldown, a batch is all new."""
+    """How many steps it takes to read every group of the store.
+
+    The first steps read a whole batch each, because no used group is back from its cooldown yet.
+    """
     groups, first = store.count(), max(recipe.train.prompts_per_step, recipe.new_per_step)
     at_first = min(math.ceil(groups / first), 1 + (recipe.buffer.reuse_cooldown or 0))
     return at_first + math.ceil(max(0, groups - at_first * first) / recipe.new_per_step)
 
 
 def check_store_suffices(recipe: Recipe, store: Store) -> None:
-    """Before a run's first step."""
+    """Refuses a new run that would use up the store, or outlive its groups, before the last step."""
     if recipe.checkpoint.start_from:
         return
     buffer, steps, count = recipe.buffer, stored_steps(recipe, store), store.count()
@@ -61,7 +64,7 @@ def replay_queue(recipe: Recipe) -> ReplayQueue | None:
     buffer = recipe.buffer
     if not buffer.priority or not recipe.trains:
         return None
-    first_use = buffer.max_age if recipe.run.mode == "train" else recipe.rollout.max_staleness
+    first_use = buffer.max_age if recipe.reads_store else recipe.rollout.max_staleness
     # By default, all that the age limits let it hold; a store's groups may have none.
     steps = 1 + max(buffer.max_age or 0, recipe.rollout.max_staleness)
     capacity = buffer.capacity or steps * max(recipe.train.prompts_per_step, recipe.new_per_step)

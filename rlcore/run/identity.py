@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from rlcore.config.keys import walk
 from rlcore.config.schema import Recipe
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets
 from rlcore.core.code_snapshot import CodeSnapshot
@@ -20,16 +21,15 @@ _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache", "dtype", "t
 
 
 def users_functions(recipe: Recipe) -> dict[str, str]:
-    """Those that shape training, by their key."""
-    algorithm = recipe.algorithm
-    named = {"algorithm.loss": algorithm.loss, "algorithm.advantage": algorithm.advantage}
-    named["buffer.priority"] = recipe.buffer.priority
+    """The references to the user's code that shapes training, by their keys."""
+    named = {key: value for key, value, entry, _ in walk(recipe) if entry.declared.fingerprinted}
+    # Which rewards and workflows count depends on the sets: one that only an evaluation uses does not.
     named |= dict(pair for spec in generated_sets(recipe) if not spec.is_held_out for pair in _functions_of(spec))
     return {key: reference for key, reference in named.items() if reference and ":" in reference}
 
 
 def snapshot_code(recipe: Recipe) -> CodeSnapshot:
-    """Call it before anything imports the user's files."""
+    """Copies the user's files, so that an edit does not reach a live run. Call it before anything imports them."""
     references = [*users_functions(recipe).values(), *recipe.model.families.values()]
     references += [reference for spec in generated_sets(recipe) for _, reference in _functions_of(spec)]
     code = CodeSnapshot.of(sorted({reference.rpartition(":")[0] for reference in references} - {OBJECT, ""}))
@@ -40,7 +40,7 @@ def snapshot_code(recipe: Recipe) -> CodeSnapshot:
 def fingerprints(
     recipe: Recipe, code: CodeSnapshot, models: Mapping[Role, ModelFiles], data: RunData
 ) -> dict[str, str]:
-    """By the recipe's key. Checkpoints store them, so what goes into one must stay the same in later releases."""
+    """A hash for each such key. Checkpoints store them, so what goes into one must stay the same in later releases."""
     found = {key: _of_function(reference, code) for key, reference in users_functions(recipe).items()}
     for model in models.values():
         config = {name: value for name, value in model.config.items() if name not in _INCIDENTAL}

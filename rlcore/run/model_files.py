@@ -10,7 +10,7 @@ from rlcore.chat.format import ChatFormat
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import expanded, read_json
-from rlcore.core.roles import Role
+from rlcore.core.roles import ROLES, Role
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora, lora_for
 from rlcore.families.overrides import overridden
@@ -25,6 +25,8 @@ from rlcore.monitor.console import warn
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """All that is known of a model before its weights are fetched."""
+
     key: str  # in the recipe
     path: str
     commit: str | None  # if the path is a name on the Hub
@@ -51,9 +53,11 @@ class ModelFiles:
 
 
 def read_models(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, ModelFiles]:
-    models: dict[Role, ModelFiles] = {role: _read(recipe, role) for role in roles if role != "reference"}
-    if "critic" in models:
-        _check_same_tokens(models["critic"], models["policy"])
+    """A role without a block of its own in the recipe, such as the reference, has the policy's files."""
+    models = {role: _read(recipe, role) for role in roles if role == "policy" or ROLES[role].block}
+    for role, model in models.items():
+        if role != "policy" and ROLES[role].reads_batches:
+            _check_same_tokens(ROLES[role].description, model, models["policy"])
     for key, path in {model.key: model.path for model in models.values()}.items():
         if _is_checkpoint(path):
             with blamed_on(key):
@@ -77,7 +81,7 @@ def keep_starting_checkpoints(models: dict[Role, ModelFiles]) -> None:
 def read_config(folder: Path, overrides: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """A model's config, and its name in messages."""
     file = folder / "config.json"
-    return overridden(read_json(file), overrides), f"{file}{' with model.config_overrides' * bool(overrides)}"
+    return overridden(read_json(file), overrides), f"{file} with model.config_overrides" if overrides else str(file)
 
 
 def read_architectures(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, Architecture]:
@@ -87,29 +91,30 @@ def read_architectures(recipe: Recipe, roles: Sequence[Role]) -> dict[Role, Arch
         key, place = place_of(recipe, role)
         with blamed_on(key):
             folder = hf_folder.fetch_config(place.name, place.pinned(recipe.run.commits))
-            _, architectures[role] = _described(recipe, role, folder)
+            _, architectures[role] = _config_and_architecture(recipe, role, folder)
     return architectures
 
 
 def place_of(recipe: Recipe, role: Role) -> tuple[str, Repository]:
     """The key of a model's path, and where its config, tokenizer and weights are. For an adapter, that is its base."""
-    key, named = _named(recipe, role)
+    key, named = _named_in_recipe(recipe, role)
     with blamed_on(key):
         return key, base_of(named.name) or named
 
 
-def _named(recipe: Recipe, role: Role) -> tuple[str, Repository]:
+def _named_in_recipe(recipe: Recipe, role: Role) -> tuple[str, Repository]:
     if (side := recipe.side_models.get(role)) and side.config.path:
         return f"{side.key}.path", Repository(side.config.path, side.config.revision)
     return "model.path", Repository(recipe.model.path, recipe.model.revision)
 
 
-def _described(recipe: Recipe, role: Role, folder: Path) -> tuple[dict[str, Any], Architecture]:
-    model, path = recipe.model, _named(recipe, role)[1].name
+def _config_and_architecture(recipe: Recipe, role: Role, folder: Path) -> tuple[dict[str, Any], Architecture]:
+    model, path = recipe.model, _named_in_recipe(recipe, role)[1].name
     config, where = read_config(folder, model.config_overrides if path == model.path else {})
-    if role == "reward" and not is_classifier(config):
+    is_scalar = ROLES[role].head == "scalar"
+    if is_scalar and not ROLES[role].optimizer and not is_classifier(config):  # a new head would never be trained
         raise UserError(f"{path} is not a sequence classifier, so it has no head that gives a score")
-    return config, (read_scalar_architecture if role in recipe.side_models else read_architecture)(config, where, model)
+    return config, (read_scalar_architecture if is_scalar else read_architecture)(config, where, model)
 
 
 def _read(recipe: Recipe, role: Role) -> ModelFiles:
@@ -118,10 +123,10 @@ def _read(recipe: Recipe, role: Role) -> ModelFiles:
         folder = hf_folder.fetch(
             place.name, place.pinned(recipe.run.commits), weights=False, code=model.trust_remote_code
         )
-        config, architecture = _described(recipe, role, folder)
-        template = None if role == "reward" else model.chat_template
+        config, architecture = _config_and_architecture(recipe, role, folder)
+        template = model.chat_template if ROLES[role].reads_batches else None
         read_chat = partial(ChatFormat, config=config, trust_remote_code=model.trust_remote_code, date=recipe.run.date)
-        chat, named = read_chat(folder, template=template), _named(recipe, role)[1]
+        chat, named = read_chat(folder, template=template), _named_in_recipe(recipe, role)[1]
         adapter = None if named == place else expanded(named.name)
         if adapter and (adapter / "tokenizer_config.json").is_file():  # trainers save theirs beside it
             if (own := read_chat(adapter, template=template)).vocabulary != chat.vocabulary:
@@ -137,13 +142,13 @@ def _is_checkpoint(path: str) -> bool:
     return Path(path, checkpoint.MANIFEST_FILE).is_file()
 
 
-def _check_same_tokens(critic: ModelFiles, policy: ModelFiles) -> None:
-    """The critic reads the policy's token ids. It may have more tokens, as a classifier's padding often is."""
+def _check_same_tokens(description: str, model: ModelFiles, policy: ModelFiles) -> None:
+    """`model` reads the policy's token ids. It may have more tokens, such as a classifier's padding."""
     for token, number in sorted(policy.chat.vocabulary.items(), key=lambda entry: entry[1]):
-        theirs = critic.chat.vocabulary.get(token)
-        if number < policy.usable_vocab and (theirs != number or number >= critic.architecture.vocab):
+        theirs = model.chat.vocabulary.get(token)
+        if number < policy.usable_vocab and (theirs != number or number >= model.architecture.vocab):
             there = f"is {theirs}" if theirs not in (None, number) else "does not exist"
             raise UserError(
-                f"critic.path={critic.path} has another tokenizer than the policy, whose ids it must read: "
-                f"{token!r} is token {number} of the policy, and {there} in the critic; use a model with the same one"
+                f"{model.key}={model.path} has another tokenizer than the policy, whose ids it must read: {token!r} "
+                f"is token {number} of the policy, and {there} in {description}; use a model with the same one"
             )

@@ -1,17 +1,16 @@
-"""Recording what could move while a run lasts: the commit of each model and data set from the Hub, and the date.
+"""Resolving a recipe, once, into a frozen description of its run.
 
-Every check across recipe, models and devices. All of it happens before any weights load.
-
-All that a run reads and checks before it fetches weights or writes to its folder.
+`resolve_run` fills in all that the recipe leaves open, and makes every check across the recipe, the models, the data
+and the devices. It fetches no weights and writes nothing to the run's folder. Other commands use some of its steps.
 """
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,15 +23,17 @@ from rlcore.cluster.launch import launcher_for, unused_gpus
 from rlcore.cluster.launcher import Launcher
 from rlcore.cluster.placement import place
 from rlcore.cluster.worker import WorkerSetup
+from rlcore.config.keys import walk
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.config.sets import evaluation_sets, training_sets
+from rlcore.config.setting import Names
 from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import expanded
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.machine import Machine
-from rlcore.core.roles import Role
+from rlcore.core.roles import ROLES, Role
 from rlcore.core.stop import StopRequest
 from rlcore.core.urls import Url
 from rlcore.core.user_code import resolve_reference
@@ -53,11 +54,94 @@ from rlcore.run.data import DataReader, RunData, reward_pool, warm_up_block, war
 from rlcore.run.experience import check_store_suffices, open_store, replay_queue
 from rlcore.run.identity import snapshot_code
 from rlcore.run.model_files import ModelFiles, keep_starting_checkpoints, place_of, read_models
-from rlcore.run.summary import settle_length
+from rlcore.run.summary import with_length
+
+_KV_CACHE_GIB = 2.0  # except for vLLM on a GPU, which takes a share of the memory
+
+
+@dataclass(frozen=True)
+class PlacedModels:
+    recipe: Recipe  # with the dtype, the engine and what depends on them filled in
+    models: dict[Role, ModelFiles]
+    placement: Placement
+    device_kind: str
+    summary: list[str]  # for the user
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    launcher: Launcher
+    placed: PlacedModels
+    algorithm: Algorithm
+    data: RunData
+    store: Store | None
+    replay: ReplayQueue | None  # empty; each attempt takes a copy
+    loggers: Makers
+    code: CodeSnapshot
+
+    @property
+    def recipe(self) -> Recipe:
+        """With absolute paths, the commits, the date, every `auto` of the model and the engine, and `train.steps`."""
+        return self.placed.recipe
+
+
+@contextmanager
+def resolve_run(
+    recipe: Recipe, path: Path, stop: StopRequest, open_launcher: Launcher | None = None
+) -> Iterator[ResolvedRun]:
+    """`path` is the run's folder. The launcher and the reward's processes stay open inside the block."""
+    recipe = with_date(with_absolute_paths(recipe), path)
+    code = snapshot_code(recipe)
+    launching = nullcontext(open_launcher) if open_launcher else launcher_for(recipe, stop)
+    with launching as launcher, reward_pool(recipe, stop.check, code) as pool:
+        if not open_launcher and (reason := unused_gpus(recipe, launcher)):
+            warn(f"this run is on CPUs: {reason}")
+        algorithm = checked_algorithm(recipe)
+        placed = place_models(with_commits(recipe, algorithm.roles, path), algorithm.roles, launcher)
+        recipe = placed.recipe
+        keep_starting_checkpoints(placed.models)
+        replay, loggers = replay_queue(recipe), logger_makers(recipe.log)
+        store = open_store(recipe, placed.models, stop.check)
+        data = DataReader(recipe, placed.models["policy"], pool).read()
+        warn_of_data(data)
+        recipe = with_length(recipe, data, store)
+        if store and recipe.reads_store and not by_step(path):
+            check_store_suffices(recipe, store)
+        _check_contexts(placed.models, data.longest_trained)
+        yield ResolvedRun(launcher, replace(placed, recipe=recipe), algorithm, data, store, replay, loggers, code)
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """A copy that means the same from any working folder."""
+    absolute: dict[str, Any] = {}
+    for key, value, entry, block in walk(recipe):
+        if not (value and (names := entry.declared.names)):
+            continue
+        if isinstance(value, dict):
+            absolute[key] = {name: _absolute(names, item, block) for name, item in value.items()}
+        elif isinstance(value, list):
+            absolute[key] = [_absolute(names, item, block) for item in value]
+        else:
+            absolute[key] = _absolute(names, value, block)
+    return recipe.with_values(absolute)
+
+
+def _absolute(names: Names, text: str, block: Any) -> str:
+    match names:
+        case "model":
+            return hf_folder.resolve_path(text)
+        case "rows":
+            return resolve_path(text, has_loader=bool(getattr(block, "loader", None)))
+        case "code":
+            return resolve_reference(text)
+        case "template":
+            return read_chat_template(text)
+        case "store" | "folder":
+            return resolve_url(text) if isinstance(text, Url) else str(expanded(text).absolute())
 
 
 def with_commits(recipe: Recipe, roles: Sequence[Role], run: Path | None = None) -> Recipe:
-    """A copy with `run.commits` filled in. Those of the run in the folder `run`, and of its starting point, stay."""
+    """A copy whose `run.commits` pins each name on the Hub, to the commit that the folder `run` has recorded if any."""
     commits = list(recipe.run.commits)
     for folder in filter(None, [run, recipe.checkpoint.start_from]):
         names = {entry.rpartition("=")[0] for entry in commits}
@@ -66,15 +150,16 @@ def with_commits(recipe: Recipe, roles: Sequence[Role], run: Path | None = None)
         if not repository.commit_in(commits):
             with blamed_on(key):
                 commit = commit_of_data_set(repository) if repository.is_data_set else _commit_of_model(repository)
-            commits += [repository.entry(commit)] if commit else []
-    return replace(recipe, run=replace(recipe.run, commits=commits))
+            if commit:
+                commits.append(repository.entry(commit))
+    return recipe.with_values({"run.commits": commits})
 
 
 def with_date(recipe: Recipe, run: Path | None = None) -> Recipe:
-    """A copy with `run.date` filled in. That of the run in the folder `run`, or of its starting point, stays."""
+    """A copy with `run.date`: the one that the folder `run` or `checkpoint.start_from` has recorded, or else today."""
     folders = [Path(folder) for folder in (run, recipe.checkpoint.start_from) if folder]
     dates = [recipe.run.date, *(recorded_in(folder).date for folder in folders)]
-    return replace(recipe, run=replace(recipe.run, date=next(filter(None, dates), date.today().isoformat())))
+    return recipe.with_values({"run.date": next(filter(None, dates), date.today().isoformat())})
 
 
 def _commit_of_model(repository: Repository) -> str:
@@ -93,77 +178,30 @@ def _repositories(recipe: Recipe, roles: Sequence[Role]) -> Iterator[tuple[str, 
             yield f"{key}.path", Repository(str(block.path), block.revision, is_data_set=True)
 
 
-_KV_CACHE_GIB = 2.0  # except for vLLM on a GPU, which takes a share of the memory
-
-
-@dataclass(frozen=True)
-class PlacedModels:
-    recipe: Recipe  # with the dtype, the engine and what depends on them filled in
-    models: dict[Role, ModelFiles]
-    placement: Placement
-    device_kind: str
-    summary: list[str]  # for the user
-
-
-def with_absolute_paths(recipe: Recipe) -> Recipe:
-    """A copy that means the same from any working folder."""
-    recipe = copy.deepcopy(recipe)
-    model = recipe.model
-    model.path = hf_folder.resolve_path(model.path)
-    model.chat_template = model.chat_template and read_chat_template(model.chat_template)
-    model.families = {name: resolve_reference(reference) for name, reference in model.families.items()}
-    for _, side, _ in recipe.side_models.values():
-        side.path = side.path and hf_folder.resolve_path(side.path)
-    sets = [*recipe.data.sets.values(), *recipe.eval.sets.values()]
-    rules = [recipe.reward, *(own.reward for own in sets)]
-    named = [
-        *rules,
-        *(part for rule in rules for part in rule.parts.values()),
-        recipe.workflow,
-        *(own.workflow for own in sets),
-    ]
-    references: list[tuple[object, str]] = [(recipe.algorithm, "advantage"), (recipe.algorithm, "loss")]
-    references.append((recipe.buffer, "priority"))
-    for block, name in (
-        references + [(each, "name") for each in named] + [(each, "loader") for each in [recipe.data, *sets]]
-    ):
-        if reference := getattr(block, name):
-            setattr(block, name, resolve_reference(reference))
-    for data in [recipe.data, *sets]:
-        data.path = data.path and resolve_path(data.path, has_loader=bool(data.loader))
-    recipe.log.custom = list(map(resolve_reference, recipe.log.custom))
-    recipe.sft.path = recipe.sft.path and resolve_path(recipe.sft.path)
-    if store := recipe.buffer.store:
-        recipe.buffer.store = resolve_url(store) if isinstance(store, Url) else str(expanded(store).absolute())
-    if start := recipe.checkpoint.start_from:
-        recipe.checkpoint.start_from = str(expanded(start).absolute())
-    return recipe
-
-
 def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> PlacedModels:
+    """Reads the models' configs, chooses the engine, the dtype and the kernels, and gives each model its ranks."""
     models, devices, machine = read_models(recipe, roles), launcher.devices, launcher.machine
     policy = models["policy"].architecture
     check_policy_layout(recipe, policy)
-
-    recipe = copy.deepcopy(recipe)
-    rollout = recipe.rollout
     _check_nodes_agree(recipe, machine)
     if recipe.generates:
         family = models["policy"].config["model_type"]
-        rollout.engine, engine = choose_engine(rollout, policy, machine, family, family in recipe.model.families)
-        if rollout.engine == "builtin" or devices.kind == "cpu":
-            rollout.kv_cache_gib = rollout.kv_cache_gib or _KV_CACHE_GIB
+        engine, engine_text = choose_engine(recipe.rollout, policy, machine, family, family in recipe.model.families)
+        recipe = recipe.with_values({"rollout.engine": engine})
+        if not recipe.rollout.kv_cache_gib and (engine == "builtin" or devices.kind == "cpu"):
+            recipe = recipe.with_values({"rollout.kv_cache_gib": _KV_CACHE_GIB})
     placement = place(recipe, {role: model.architecture for role, model in models.items()}, devices)
     if recipe.model.dtype == "auto":
-        recipe.model.dtype = "bfloat16" if machine.has_fast_bfloat16 else "float32"
-    recipe.model.kernels, kernels = choose_kernels(recipe.model, machine)
+        recipe = recipe.with_values({"model.dtype": "bfloat16" if machine.has_fast_bfloat16 else "float32"})
+    kernels, kernels_text = choose_kernels(recipe.model, machine)
+    recipe = recipe.with_values({"model.kernels": kernels})
     if devices.kind == "cuda" and placement.size < devices.count:
         warn(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
 
     summary = [
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
         f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher.name}",
-        f"kernels {kernels}",
+        f"kernels {kernels_text}",
     ]
     if lora := models["policy"].lora:
         size = sum(map(math.prod, lora.slice_map.hf_shapes.values()))
@@ -172,7 +210,10 @@ def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> P
         if site := placement.others.get(role):
             summary.append(f"{role:8}{models[role].path}; {_described(site.layout)}, {side.config.placement}")
     if recipe.generates:
-        summary.append(f"engine  {engine}; {placement.replicas} replica(s) at TP {rollout.tp}, {rollout.placement}")
+        rollout = recipe.rollout
+        summary.append(
+            f"engine  {engine_text}; {placement.replicas} replica(s) at TP {rollout.tp}, {rollout.placement}"
+        )
     return PlacedModels(recipe, models, placement, devices.kind, summary)
 
 
@@ -187,12 +228,16 @@ def _check_nodes_agree(recipe: Recipe, machine: Machine) -> None:
             warn(f"the cluster's nodes differ: {text}. So model.{key}=auto takes what all of them can run")
 
 
-def check_critic_context(placed: PlacedModels, longest_sequence: int) -> None:
-    if (critic := placed.models.get("critic")) and longest_sequence > (context := critic.architecture.context):
-        raise UserError(
-            f"critic.path={critic.path} has a context of {context} tokens, and the longest prompt with its reply can "
-            f"have {longest_sequence}; lower rollout.max_new_tokens, or for several turns workflow.max_tokens"
-        )
+def _check_contexts(models: dict[Role, ModelFiles], longest_sequence: int) -> None:
+    """Of the other models that read the policy's sequences. The policy's own is checked as the rows are read."""
+    for role, model in models.items():
+        context = model.architecture.context
+        if ROLES[role].block and ROLES[role].reads_batches and longest_sequence > context:
+            raise UserError(
+                f"{ROLES[role].block}.path={model.path} has a context of {context} tokens, and the longest prompt with "
+                f"its reply can have {longest_sequence}; lower rollout.max_new_tokens, or for several turns "
+                "workflow.max_tokens"
+            )
 
 
 def worker_setup(placed: PlacedModels, longest_sequence: int) -> WorkerSetup:
@@ -207,11 +252,17 @@ def worker_setup(placed: PlacedModels, longest_sequence: int) -> WorkerSetup:
 
 
 def _described(layout: Layout) -> str:
-    stages = f" (layers {'+'.join(map(str, layout.stage_layers))})" if layout.pp > 1 else ""
-    interleaved = f" x VPP {layout.vpp}" * (layout.vpp > 1)
-    experts = f", experts at EP {layout.ep} x TP {layout.expert_tp}" * (layout.ep * layout.expert_tp > 1)
-    sequences = ", sequence parallel" * layout.sequence_parallel
-    return f"TP {layout.tp} x PP {layout.pp}{interleaved}{stages} x DP {layout.dp}{experts}{sequences}"
+    text = f"TP {layout.tp} x PP {layout.pp}"
+    if layout.vpp > 1:
+        text += f" x VPP {layout.vpp}"
+    if layout.pp > 1:
+        text += f" (layers {'+'.join(map(str, layout.stage_layers))})"
+    text += f" x DP {layout.dp}"
+    if layout.ep * layout.expert_tp > 1:
+        text += f", experts at EP {layout.ep} x TP {layout.expert_tp}"
+    if layout.sequence_parallel:
+        text += ", sequence parallel"
+    return text
 
 
 def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
@@ -222,7 +273,7 @@ def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
 
 
 def check_for_a_cluster(recipe: Recipe, policy: Architecture) -> None:
-    """It will have vLLM, whatever this machine has."""
+    """For a recipe that will run elsewhere: it assumes that vLLM is there, whatever this machine has."""
     check_policy_layout(recipe, policy)
     if recipe.generates and recipe.rollout.engine == "builtin":
         check_engine_settings(recipe.rollout, policy)
@@ -240,41 +291,3 @@ def check_kv_cache(recipe: Recipe, model: Architecture, longest_sequence: int) -
             f"rollout.kv_cache_gib={rollout.kv_cache_gib} cannot hold the longest prompt and one reply, "
             f"which take {needed:.3g} GiB; raise it"
         )
-
-
-@dataclass(frozen=True)
-class Prepared:
-    launcher: Launcher
-    placed: PlacedModels
-    algorithm: Algorithm
-    data: RunData
-    store: Store | None
-    replay: ReplayQueue | None  # empty; each attempt takes a copy
-    loggers: Makers
-    code: CodeSnapshot
-
-
-@contextmanager
-def prepared(
-    recipe: Recipe, path: Path, stop: StopRequest, open_launcher: Launcher | None = None
-) -> Iterator[Prepared]:
-    """`path` is the run's folder."""
-    recipe = with_date(with_absolute_paths(recipe), path)
-    code = snapshot_code(recipe)
-    launching = nullcontext(open_launcher) if open_launcher else launcher_for(recipe, stop)
-    with launching as launcher, reward_pool(recipe, stop.check, code) as pool:
-        if not open_launcher and (reason := unused_gpus(recipe, launcher)):
-            warn(f"this run is on CPUs: {reason}")
-        algorithm = checked_algorithm(recipe)
-        placed = place_models(with_commits(recipe, algorithm.roles, path), algorithm.roles, launcher)
-        recipe = placed.recipe
-        keep_starting_checkpoints(placed.models)
-        replay, loggers = replay_queue(recipe), logger_makers(recipe.log)
-        store = open_store(recipe, placed.models, stop.check)
-        data = DataReader(recipe, placed.models["policy"], pool).read()
-        warn_of_data(data)
-        settle_length(recipe, data, store)
-        if store and recipe.run.mode == "train" and not by_step(path):
-            check_store_suffices(recipe, store)
-        check_critic_context(placed, data.longest_trained)
-        yield Prepared(launcher, placed, algorithm, data, store, replay, loggers, code)

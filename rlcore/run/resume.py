@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.checkpoints.contents import CheckpointContents
-from rlcore.config.changes import FIXED, guarded_changes
-from rlcore.config.keys import as_typed
+from rlcore.config.keys import as_typed, fixed_changes, guarded_changes
 from rlcore.config.load import load_recipe
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import CheckpointConfig
@@ -167,7 +166,7 @@ def _checked_changes(
                 edits.append(_described(key, moved, recipe))
         changes += edits
         lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
-        if misfits := guarded_changes(before, recipe, FIXED) + lacking:
+        if misfits := fixed_changes(before, recipe) + lacking:
             remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."
             raise UserError(_listed(f"{checkpoint.folder} does not fit this recipe:", misfits, remedy))
     is_meant = is_branch and not any(line.startswith(_MODELS) for line in changes)

@@ -15,15 +15,17 @@ from rlcore.run.experience import stored_steps
 from rlcore.run.folder import RunFolder
 
 
-def settle_length(recipe: Recipe, data: RunData, store: Store | None) -> None:
-    """From here on, `train.steps` alone says how long the run is."""
+def with_length(recipe: Recipe, data: RunData, store: Store | None) -> Recipe:
+    """A copy in which `train.steps` alone says how long the run is."""
     train = recipe.train
-    if store and recipe.run.mode == "train":  # the epochs were the explorers'
-        steps = train.steps or stored_steps(recipe, store)
+    if train.steps:
+        steps = train.steps
+    elif store and recipe.reads_store:  # train.epochs was for the runs that filled it
+        steps = stored_steps(recipe, store)
     else:
-        steps = train.steps or max(1, math.ceil(round((train.epochs or 1) * data.rows / _new_prompts(recipe), 9)))
-    train.steps, train.epochs = steps, None
+        steps = max(1, math.ceil(round((train.epochs or 1) * data.rows / _new_prompts(recipe), 9)))
     check_length(recipe, steps)
+    return recipe.with_values({"train.steps": steps, "train.epochs": None})
 
 
 def check_length(recipe: Recipe, steps: int) -> None:
@@ -36,41 +38,53 @@ def check_length(recipe: Recipe, steps: int) -> None:
 
 
 def method(recipe: Recipe, algorithm: Algorithm) -> str:
+    """The line on the algorithm."""
     config, loss = recipe.algorithm, algorithm.policy_loss
     if recipe.is_supervised:
         return f"method  {config.name}"
     if not recipe.trains:
         return "method  explore: generate, score and store, with weights that do not change"
     clips = f" at -{config.clip_low:g}/+{config.clip_high:g}" if loss.takes("clip_high") else ""
-    details = {
-        f"advantage {algorithm.estimator.name}" + ", whitened" * config.whiten: True,
-        f"loss {loss.name}{clips}, by {config.aggregation}": True,
-        f"KL {config.kl_coef:g} in the {config.kl_in}": config.kl_coef,
-        f"overlong penalty {config.overlong_penalty:g}": config.overlong_penalty,
-        "dynamic sampling": config.dynamic_sampling.enabled,
-    }
-    return f"method  {config.name}: {'; '.join(text for text, applies in details.items() if applies)}"
+    details = [
+        f"advantage {algorithm.estimator.name}{', whitened' if config.whiten else ''}",
+        f"loss {loss.name}{clips}, by {config.aggregation}",
+    ]
+    if config.kl_coef:
+        details.append(f"KL {config.kl_coef:g} in the {config.kl_in}")
+    if config.overlong_penalty:
+        details.append(f"overlong penalty {config.overlong_penalty:g}")
+    if config.dynamic_sampling.enabled:
+        details.append("dynamic sampling")
+    return f"method  {config.name}: {'; '.join(details)}"
 
 
 def sizes(recipe: Recipe, data: RunData, store: Store | None) -> list[str]:
-    train, size, rows = recipe.train, recipe.algorithm.group_size, data.rows
-    prompts, steps = train.prompts_per_step, train.steps or 0
+    """The lines on the mix of sets, the batch, the buffer and the run's length."""
+    return [*_mix(recipe, data), _batch(recipe), *_buffer(recipe, store), _length(recipe, data.rows)]
+
+
+def _mix(recipe: Recipe, data: RunData) -> Iterator[str]:
     weights = data.weights(recipe)
-    mix = [
-        f"{weight / sum(weights.values()):.0%} {name} ({len(data.training[name]):,} rows)"
-        for name, weight in weights.items()
-    ]
+    if len(weights) > 1:
+        total = sum(weights.values())
+        shares = [f"{own / total:.0%} {name} ({len(data.training[name]):,} rows)" for name, own in weights.items()]
+        yield f"mix     {', '.join(shares)}"
+
+
+def _batch(recipe: Recipe) -> str:
+    train, prompts, size = recipe.train, recipe.train.prompts_per_step, recipe.algorithm.group_size
     batch = f"{prompts} rows" if recipe.is_supervised else f"{prompts} prompts x {size} samples = {prompts * size}"
     epochs = f" x {train.update_epochs} epochs" if train.update_epochs > 1 else ""
+    return f"batch   {batch} per step, in {train.minibatches} mini-batch(es){epochs}"
+
+
+def _length(recipe: Recipe, rows: int) -> str:
+    steps = recipe.train.steps or 0
     warm_up = f"{recipe.sft.steps} steps of SFT, then " if recipe.sft.steps else ""
-    at_least = "at least " * (recipe.algorithm.dynamic_sampling.enabled or recipe.data.curriculum.name == "pass_rate")
-    tasks = f" = {at_least}{steps * _new_prompts(recipe) / rows:.3g} epochs of {rows} tasks" if rows else ""
-    return [
-        *[f"mix     {', '.join(mix)}"] * (len(mix) > 1),
-        f"batch   {batch} per step, in {train.minibatches} mini-batch(es){epochs}",
-        *_buffer(recipe, store),
-        f"length  {warm_up}{steps} steps{tasks}",
-    ]
+    skips_tasks = recipe.algorithm.dynamic_sampling.enabled or recipe.data.curriculum.name == "pass_rate"
+    at_least = "at least " if skips_tasks else ""
+    epochs = f" = {at_least}{steps * _new_prompts(recipe) / rows:.3g} epochs of {rows} tasks" if rows else ""
+    return f"length  {warm_up}{steps} steps{epochs}"
 
 
 def _new_prompts(recipe: Recipe) -> int:
@@ -78,8 +92,8 @@ def _new_prompts(recipe: Recipe) -> int:
 
 
 def _buffer(recipe: Recipe, store: Store | None) -> Iterator[str]:
-    buffer, mode, staleness = recipe.buffer, recipe.run.mode, recipe.rollout.max_staleness
-    if staleness and mode == "both":
+    buffer, staleness = recipe.buffer, recipe.rollout.max_staleness
+    if staleness and recipe.has_both_sides:
         yield f"overlap generation runs up to {staleness} step(s) ahead of training"
     if buffer.priority and recipe.trains:
         reuse = f"a used one sits out {buffer.reuse_cooldown} step(s), up to the age of {buffer.max_age}"
@@ -89,8 +103,8 @@ def _buffer(recipe: Recipe, store: Store | None) -> Iterator[str]:
         yield f"replay  by {buffer.priority}: {details}"
     if store:
         yield f"store   {store.name}, which holds {store.count():,} group(s)"
-    if recipe.eval.sets and mode != "both":
-        yield f"eval    none with run.mode={mode}; `rlcore eval` does it"
+    if recipe.eval.sets and not recipe.has_both_sides:
+        yield f"eval    none with run.mode={recipe.run.mode}; `rlcore eval` does it"
 
 
 def outcome(recipe: Recipe, folder: RunFolder) -> str:

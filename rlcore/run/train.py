@@ -7,9 +7,9 @@ from itertools import count
 
 from rlcore.checkpoints.contents import CheckpointContents
 from rlcore.cluster.launcher import Launcher
-from rlcore.config.load import to_yaml
+from rlcore.config.load import to_saved_yaml
 from rlcore.config.schema import Recipe
-from rlcore.config.schema.running import RayConfig, RunConfig
+from rlcore.config.schema.running import RunConfig
 from rlcore.core import scheduler
 from rlcore.core.errors import RankFailure, RunError
 from rlcore.core.files import NotWritten
@@ -20,7 +20,7 @@ from rlcore.monitor.console import say, warn
 from rlcore.run import identity
 from rlcore.run.attempt import Attempt
 from rlcore.run.folder import RunFolder, claim, path_of
-from rlcore.run.resolve import Prepared, prepared, worker_setup
+from rlcore.run.resolve import ResolvedRun, resolve_run, worker_setup
 from rlcore.run.resume import find_start
 from rlcore.run.summary import method, sizes
 
@@ -28,7 +28,7 @@ from rlcore.run.summary import method, sizes
 def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFolder:
     """`name` goes into the default `run.dir`. Without a `launcher`, the run opens the recipe's."""
     path, stop = path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
-    with prepared(recipe, path, stop, launcher) as run:
+    with resolve_run(recipe, path, stop, launcher) as run:
         recipe, contents = run.placed.recipe, _contents(run)
         summary = [method(recipe, run.algorithm), *run.placed.summary, *sizes(recipe, run.data, run.store)]
         with claim(path) as folder:
@@ -67,7 +67,7 @@ def _time_to_stop(config: RunConfig) -> float:
     return min(limit, scheduler.time_to_stop(60 * config.margin_minutes))
 
 
-def _contents(run: Prepared) -> CheckpointContents:
+def _contents(run: ResolvedRun) -> CheckpointContents:
     placed, data, store = run.placed, run.data, run.store
     setup = replace(worker_setup(placed, data.longest_sequence), code=run.code)
     fingerprints = data.fingerprints() | identity.fingerprints(placed.recipe, run.code, placed.models, data)
@@ -77,6 +77,4 @@ def _contents(run: Prepared) -> CheckpointContents:
     if store:
         store.create(fingerprints["model.path"])
         fingerprints["buffer.store"] = str(store.id)
-    # A cluster's address and the leave to change a run belong to one launch, like the folder.
-    saved = replace(placed.recipe, ray=RayConfig(), run=replace(placed.recipe.run, allow_changes=False))
-    return CheckpointContents(setup, to_yaml(saved), fingerprints)
+    return CheckpointContents(setup, to_saved_yaml(placed.recipe), fingerprints)

@@ -1,18 +1,29 @@
-"""The recipe builder."""
+"""The recipe builder: the form, and beside it the recipe, the data's first rows and the planner's estimate.
 
+The last two may reach the Hub or a database, so each waits until its tab is opened.
+"""
+
+import json
 import re
+import shlex
 import tempfile
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
 
 from rlcore.config.compose import shipped_recipes
+from rlcore.config.schema import Recipe
+from rlcore.config.sets import evaluation_sets, training_sets
 from rlcore.core.errors import UserError
-from rlcore.studio import plain
 from rlcore.studio.draft import Draft
 from rlcore.studio.form import Form
-from rlcore.studio.previews import data_preview, memory_estimate
 from rlcore.studio.review import Review, launch_command
+from rlcore.studio.widgets import problems_shown, show_problem, show_text
+
+_MOST_ROWS, _MOST_COLUMNS = 1000, 40  # of the data's preview
 
 
 def builder_page(runs: Path) -> None:
@@ -45,7 +56,7 @@ def _controls() -> bool:
         )
         st.file_uploader("Or upload one", ["yaml", "yml"], key="upload", on_change=_open_upload)
     if refusal := st.session_state.pop("not opened", None):
-        plain.problem("Not opened", refusal)
+        show_problem("Not opened", refusal)
     return view == "Expert"
 
 
@@ -66,7 +77,7 @@ def _open_upload() -> None:
 
 def _result(review: Review, runs: Path) -> None:
     if review.error:
-        plain.problem("Not valid yet", review.error.partition("; set it in the recipe")[0])
+        show_problem("Not valid yet", review.error.partition("; set it in the recipe")[0])
     else:
         st.success("The recipe is valid.")
     recipe, data, memory = st.tabs(["Recipe", "Data", "Memory"], key="pane", on_change="rerun")
@@ -75,10 +86,13 @@ def _result(review: Review, runs: Path) -> None:
             _download(review, runs)
     if data.open:
         with data:
-            data_preview(review.recipe)
+            _data_preview(review.recipe)
     if memory.open:
         with memory:
-            memory_estimate(review.recipe) if not review.error else st.info("The estimate needs a valid recipe.")
+            if review.error:
+                st.info("The estimate needs a valid recipe.")
+            else:
+                _memory_estimate(review.recipe)
 
 
 def _download(review: Review, runs: Path) -> None:
@@ -87,7 +101,7 @@ def _download(review: Review, runs: Path) -> None:
     )
     if review.left_out:
         st.caption("Left out, since they would have no effect:")
-        plain.show("\n".join(f"{key}: {reason}" for key, reason in review.left_out.items()))
+        show_text("\n".join(f"{key}: {reason}" for key, reason in review.left_out.items()))
     with st.container(horizontal=True, vertical_alignment="bottom"):
         name = st.text_input("Name", "mine", key="name", live=True, max_chars=80, persist_state="session")
         # A browser would change these in a download's name, and the command would then miss the file.
@@ -97,3 +111,64 @@ def _download(review: Review, runs: Path) -> None:
     if is_valid:
         st.caption("Save it in the folder where the studio runs, and start it there:")
         st.code(launch_command(review.recipe, file, runs), language=None, wrap_lines=True)
+
+
+def _data_preview(recipe: Recipe) -> None:
+    from rlcore.data.rows import column
+    from rlcore.data.sources import read_rows, resolve_path
+
+    specs = [spec for spec in [*training_sets(recipe), *evaluation_sets(recipe)] if spec.data.path]
+    if not specs:
+        st.info("Fill in `data.path` to see its first rows.")
+        return
+    left, right = st.columns(2)
+    by_key = {spec.key: spec for spec in specs}
+    spec = by_key[left.selectbox("Set", list(by_key))]
+    number = right.number_input("Row", 1, _MOST_ROWS, 1)
+    with problems_shown("This set cannot be used yet"):
+        data = replace(spec.data, path=resolve_path(spec.data.path or ""))
+        *_, (where, row) = islice(read_rows(data, spec.key), number)
+        show_text(where)
+        with st.container(border=True):
+            for name, value in islice(row.items(), _MOST_COLUMNS):
+                label, content = st.columns([1, 3])
+                with label:
+                    show_text(str(name))
+                with content:
+                    show_text(_as_text(value))
+        if not recipe.is_supervised:  # whose rows may be whole chats
+            column(row, spec.data.prompt_key, f"{spec.key}.prompt_key", where)
+    st.caption("`rlcore check` reads every row, applies the chat template and tries the reward.")
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value):
+        return "\n".join(f"{message['role']}: {_as_text(message.get('content'))}" for message in value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _memory_estimate(recipe: Recipe) -> None:
+    left, right = st.columns(2)
+    devices = left.number_input("GPUs", 1, 4096, 1, key="devices")
+    memory = right.number_input("GiB of each", 1, 1024, 80, key="memory")
+    with problems_shown("No estimate"), st.spinner("Reading the model's config"):
+        from rlcore.commands.plan import Hardware, Planner, no_layout, shortage, table_of
+
+        hardware, planner = Hardware(devices, memory), Planner.of(recipe)
+        if not (found := planner.options(hardware)):
+            raise UserError(no_layout(hardware))
+        best, work = found[0], planner.sizer.work
+        st.metric(
+            "Peak on the fullest GPU", f"{best.memory.peak / 2**30:.1f} of {hardware.room / 2**30:.1f} usable GiB"
+        )
+        st.caption(f"For prompts of {work.prompt} tokens and replies of {work.reply}, by `rlcore plan`.")
+        rows = table_of(found[:8], planner.sizer)
+        first = ["fits", "peak"]
+        st.dataframe(
+            rows,
+            column_order=first + [name for name in rows[0] if name not in first and any(row[name] for row in rows)],
+        )
+        if not best.fits:
+            return show_problem("It does not fit", shortage(planner, hardware, best))
+        st.caption("The first layout's overrides")
+        st.code(shlex.join(planner.overrides(best)), language=None, wrap_lines=True)

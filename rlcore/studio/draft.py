@@ -8,11 +8,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rlcore.config.catalogue import Entry, entries_of
-from rlcore.config.compose import compose_values, parse_value
-from rlcore.config.keys import is_within, type_of
+from rlcore.config.compose import compose_values, escape, has_reference, parse_value, unescape, with_texts
+from rlcore.config.keys import Entry, entries_of, is_within, type_of, unknown_key
 from rlcore.config.schema import Recipe
-from rlcore.config.text import escape, has_reference, unescape, with_texts
 from rlcore.core.errors import UserError
 
 
@@ -33,9 +31,10 @@ class Draft:
         return draft
 
     def _take(self, values: Any, block: Any, prefix: str) -> None:
-        entries = {entry.name: entry for entry in entries_of(block)}
+        entries = entries_of(block)
         for name, value in _as_block(values, prefix[:-1]).items():
-            type_of([*prefix.split(".")[:-1], str(name)])  # refuses an unknown key
+            if name not in entries:
+                raise unknown_key(prefix.split(".")[:-1], [str(name)], block)
             entry, key = entries[name], prefix + name
             if entry.is_block:
                 self._take(value, entry.hint, f"{key}.")
@@ -62,17 +61,17 @@ class Draft:
         return [key for key in self.blocks if key.rpartition(".")[0] == parent]
 
     def type_in(self, key: str, text: str) -> None:
-        """As an override would read it. An empty field is the default; what cannot be read stays, to be named."""
+        """Reads `text` as an override would. An empty one restores the default; a bad one stays, for the review."""
         self.values[key] = text
         with suppress(UserError):
-            parsed = parse_value(key, text, type_of(key.split(".")))
+            parsed = parse_value(key, text, type_of(key))
             self.values[key] = unescape(OmegaConf.to_container(parsed) if OmegaConf.is_config(parsed) else parsed)
         if not text:
             del self.values[key]
 
     def settings(self, block: Any = Recipe, prefix: str = "") -> Iterator[tuple[str, Entry]]:
         """Every setting that this draft could state, in the schema's order."""
-        for entry in entries_of(block):
+        for entry in entries_of(block).values():
             key = prefix + entry.name
             if entry.is_block:
                 yield from self.settings(entry.hint, f"{key}.")
@@ -93,7 +92,7 @@ class Draft:
             for parent in parents:
                 at = at.setdefault(parent, {})
             at.setdefault(name, value)
-        return {entry.name: tree[entry.name] for entry in entries_of() if entry.name in tree}
+        return {name: tree[name] for name in entries_of() if name in tree}
 
 
 def _as_block(value: Any, key: str) -> dict[Any, Any]:

@@ -7,17 +7,12 @@ from typing import Any
 import streamlit as st
 from omegaconf import OmegaConf
 
-from rlcore.config.catalogue import Entry, entries_of
 from rlcore.config.compose import SHIPPED, shipped_recipes
-from rlcore.config.keys import allows_null, as_typed, is_within, without_null
+from rlcore.config.keys import Entry, allows_null, as_typed, entries_of, is_within, without_null
 from rlcore.core.errors import UserError
-from rlcore.studio import plain
 from rlcore.studio.draft import Draft
 from rlcore.studio.review import Review, registry_of
-from rlcore.studio.widgets import set_widget
-
-_PROSE = ("system_prompt", "prompt_suffix", "reply_prefix", "chat_template")  # they may have several lines
-_OPEN_AT_FIRST = ("model", "data", "reward", "train")
+from rlcore.studio.widgets import set_widget, show_problem
 
 
 @dataclass(frozen=True)
@@ -27,34 +22,38 @@ class Form:
     is_expert: bool
 
     def draw(self) -> None:
-        for entry in entries_of():
-            if self._shows(entry.name, entry):
-                title = f"**{entry.name}**: {entry.meaning}" if entry.is_block else f"**{entry.name}**"
-                is_open = not self.is_expert or entry.name in _OPEN_AT_FIRST
-                with st.expander(title, is_open, key=f"section {entry.name} {self.is_expert}"):
-                    self._block(entries_of(entry.hint), f"{entry.name}.") if entry.is_block else self._block(
-                        (entry,), ""
-                    )
+        for name, entry in entries_of().items():
+            if not self._shows(name, entry):
+                continue
+            title = f"**{name}**: {entry.meaning}" if entry.is_block else f"**{name}**"
+            is_open = not self.is_expert or entry.declared.expanded
+            with st.expander(title, is_open, key=f"section {name} {self.is_expert}"):
+                if entry.is_block:
+                    self._block(entries_of(entry.hint), f"{name}.")
+                else:
+                    self._block({name: entry}, "")
 
     def _shows(self, key: str, entry: Entry) -> bool:
-        """The beginner's view also has whatever differs from its default."""
+        """The beginner's view has the basic keys, and whatever differs from its default."""
         if is_within(key, self.review.hidden):
             return False
         if entry.is_block:
-            return any(self._shows(f"{key}.{own.name}", own) for own in entries_of(entry.hint))
+            return any(self._shows(f"{key}.{own.name}", own) for own in entries_of(entry.hint).values())
         if entry.named_block:
-            return self.is_expert or entry.is_basic or bool(self.draft.blocks_in(key))
+            return self.is_expert or entry.declared.basic or bool(self.draft.blocks_in(key))
         default = self.review.defaults[key]
         is_inherited = is_within(key, self.draft.blocks) and entry.name != "path"
-        is_basic = entry.is_basic and not is_inherited
+        is_basic = entry.declared.basic and not is_inherited
         return self.is_expert or is_basic or self.draft.values.get(key, default) != default
 
-    def _block(self, entries: tuple[Entry, ...], prefix: str) -> None:
-        shown = [entry for entry in entries if self._shows(prefix + entry.name, entry)]
-        free: list[Any] = []
+    def _block(self, entries: dict[str, Entry], prefix: str) -> None:
+        shown = [entry for entry in entries.values() if self._shows(prefix + entry.name, entry)]
+        free: list[Any] = []  # the cells that are left in this row
         for entry in (entry for entry in shown if not entry.is_block and not entry.named_block):
-            is_wide = entry.name in ("path", *_PROSE)
-            free = [] if is_wide else free or [column.container(gap="xsmall") for column in st.columns(2)]
+            if entry.declared.multiline or entry.declared.names in ("model", "rows"):  # it takes the whole width
+                free = []
+            elif not free:
+                free = [column.container(gap="xsmall") for column in st.columns(2)]
             with free.pop(0) if free else st.container(gap="xsmall"):
                 self._field(prefix + entry.name, entry)
                 if not self.is_expert:
@@ -79,7 +78,7 @@ class Form:
             st.text_input(f"Add to {parent}", key=f"name {parent}", placeholder="a name", help=entry.meaning)
             st.form_submit_button("Add", key=f"add {parent}", on_click=self._add, args=(parent,))
         if refusal := st.session_state.pop(f"refusal {parent}", None):
-            plain.problem("Not added", refusal)
+            show_problem("Not added", refusal)
 
     def _add(self, parent: str) -> None:
         try:
@@ -92,11 +91,14 @@ class Form:
         stated = _as_text(self.draft.values[key]) if key in self.draft.values else ""
         common: dict[str, Any] = {"key": widget, "on_change": self._changed, "args": (key,)}
         common["help"] = entry.meaning if self.is_expert else None
-        suggestions = _suggestions(key)
-        if options := ["true", "false"] * is_flag + [*entry.choices, *suggestions]:
+        suggestions = _model_presets() if key == "model.path" else registry_of(key)
+        if options := ["true", "false"] if is_flag else [*entry.choices, *suggestions]:
             now = stated or (None if key == "model.path" else _as_text(default))
             set_widget(widget, now)
-            options = list(dict.fromkeys(["null"] * allows_null(entry.hint) + options + ([now] if now else [])))
+            if allows_null(entry.hint):
+                options.insert(0, "null")
+            if now and now not in options:
+                options.append(now)
             hint = "choose, or type a name or folder"
             st.selectbox(key, options, placeholder=hint, accept_new_options=bool(suggestions), **common)
             return
@@ -104,7 +106,7 @@ class Form:
         if st.session_state.get(f"typed {key}") != (st.session_state.get(widget), stated):
             set_widget(widget, stated)
         shown_default = "" if default is None else _as_text(default)
-        if entry.name in _PROSE or "\n" in stated:
+        if entry.declared.multiline or "\n" in stated:
             st.text_area(key, placeholder=shown_default, height=68, **common)
         else:
             st.text_input(key, placeholder=shown_default, live=True, **common)
@@ -119,10 +121,6 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return value if isinstance(value, str) else as_typed(value)
-
-
-def _suggestions(key: str) -> list[str]:
-    return _model_presets() if key == "model.path" else registry_of(key)
 
 
 @st.cache_data

@@ -13,8 +13,7 @@ from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable
 from rlcore.run.folder import MARKER_FILE, RunFolder, runs_under
 from rlcore.run.log import METRICS_FILE, read_metrics, read_samples, sampled_steps
-from rlcore.studio import plain
-from rlcore.studio.widgets import set_widget
+from rlcore.studio.widgets import problems_shown, set_widget, show_text
 
 REFRESH_SECONDS = 3
 _FAILURES = {
@@ -35,7 +34,7 @@ def runs_page(folder: Path) -> None:
     _look_for_new_runs(folder)
     if not runs:
         st.info("There is no run yet. One appears here as soon as it starts in this folder:")
-        return plain.show(str(folder.absolute()))
+        return show_text(str(folder.absolute()))
     kept = [name for name in st.session_state.get("runs", []) if name in runs]
     set_widget("runs", kept + [name for name in runs if name not in known and name not in kept][:3])
     chosen = {name: runs[name] for name in st.multiselect("Runs to show, the newest first", list(runs), key="runs")}
@@ -63,7 +62,7 @@ def _look_for_new_runs(folder: Path) -> None:
 
 
 def _stamp(run: Path) -> list[object]:
-    """It changes whenever what is read from the run does."""
+    """A key for the caches below, which changes whenever the run's state or metrics do."""
     stamp: list[object] = []
     with suppress(OSError, UserError):
         stamp += [RunFolder(run).state, (run / MARKER_FILE).stat().st_mtime_ns, (run / METRICS_FILE).stat().st_mtime_ns]
@@ -89,7 +88,7 @@ def _diagnosis(run: Path, stamp: list[object]) -> Diagnosis:
 def _curves(runs: Runs) -> None:
     metrics = {}
     for name, run in runs.items():
-        with plain.problems_shown("A run cannot be read"):
+        with problems_shown("A run cannot be read"):
             metrics[name] = _metrics(run, _stamp(run))
     if not (known := sorted({metric for own in metrics.values() for metric in own})):
         st.info("No step has finished yet.")
@@ -102,7 +101,7 @@ def _curves(runs: Runs) -> None:
     for metric in st.multiselect("Metrics", known, default=usual):
         series = {name: own[metric] for name, own in metrics.items() if metric in own}
         with (columns := columns or list(st.columns(2))).pop(0):
-            plain.show(metric)
+            show_text(metric)
             _chart(series, list(runs))
 
 
@@ -132,17 +131,18 @@ def _chart(series: dict[str, list[tuple[int, float]]], all_runs: list[str]) -> N
 @st.fragment(run_every=REFRESH_SECONDS)
 def _findings(runs: Runs) -> None:
     for name, run in runs.items():
-        with st.container(border=True), plain.problems_shown("No diagnosis"):
+        with st.container(border=True), problems_shown("No diagnosis"):
             diagnosis = _diagnosis(run, _stamp(run))
-            plain.show(f"{name}: {diagnosis.headline}" + f"\n{diagnosis.damage}" * bool(diagnosis.damage))
+            damage = f"\n{diagnosis.damage}" if diagnosis.damage else ""
+            show_text(f"{name}: {diagnosis.headline}{damage}")
             (st.warning if diagnosis.findings else st.success)(diagnosis.verdict)
             for finding in diagnosis.findings:
                 heading, *details = described(finding)
                 st.markdown(f"**{heading}**")
-                plain.show("\n".join(details))
+                show_text("\n".join(details))
             if slowest := diagnosis.bottleneck:
                 st.markdown(f"**Speed: {slowest.title.lower()}**")
-                plain.show("\n".join(slowest.details))
+                show_text("\n".join(slowest.details))
 
 
 def _samples(runs: Runs) -> None:
@@ -153,26 +153,27 @@ def _samples(runs: Runs) -> None:
         return
     step = middle.selectbox("Step", steps[::-1], key=f"step {run}")
     groups = defaultdict(list)
-    with plain.problems_shown("The samples cannot be read"):
+    with problems_shown("The samples cannot be read"):
         lines = read_samples(run, step)
         for sample in lines.rows:
             groups[sample["group"]].append(sample)
         if lines.damage:
-            plain.show(lines.damage)
+            show_text(lines.damage)
     if not groups:
         return
     group = groups[right.selectbox("Group", list(groups), format_func=lambda own: f"{own}: {_rewards_of(groups[own])}")]
     with st.container(border=True):
         st.caption("Prompt, as the model got it")
-        plain.show(group[0]["prompt"])
+        show_text(group[0]["prompt"])
     for sample in sorted(group, key=lambda each: -math.inf if each["reward"] is None else each["reward"], reverse=True):
         with st.container(border=True):
             score, text = st.columns([1, 5])
             reward = "No reward" if sample["reward"] is None else f"Reward {sample['reward']:.4g}"
             failure = _FAILURES.get(sample.get("failure", ""), "")
-            score.markdown(f"**{reward}**{failure}" + ", cut off" * (sample["finish_reason"] == "length"))
+            cut_off = ", cut off" if sample["finish_reason"] == "length" else ""
+            score.markdown(f"**{reward}**{failure}{cut_off}")
             with text:
-                plain.show(sample["response"])
+                show_text(sample["response"])
 
 
 def _rewards_of(group: list[dict[str, Any]]) -> str:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from rlcore.config.changes import guarded_changes
+from rlcore.config.keys import guarded_changes
 from rlcore.config.load import load_recipe, recipe_to_evaluate, to_yaml
 from rlcore.config.sets import SetSampling, evaluation_sets, training_sets
 from rlcore.core.errors import UserError

@@ -9,7 +9,7 @@ from rlcore.core.errors import UserError
 
 def test_a_skipped_evaluation_is_not_taken_for_a_misspelled_metric(tmp_path):
     recipe = load_recipe({"model": {"path": "m"}, "data": {"path": "d"}}, [])
-    recipe.checkpoint.best = "eval/t/reward"
+    recipe = recipe.with_values({"checkpoint.best": "eval/t/reward"})
     evaluation = {"eval/t/reward_failures": 8, "eval/t/incomplete": 1}
     checkpoints = Checkpoints(recipe.checkpoint, tmp_path, [], Mock(), Mock(evaluations={0: evaluation}))
     checkpoints.check_best_metric(0)

@@ -1,21 +1,22 @@
 """A cluster's recipe, cut down to what a laptop runs in minutes. Each cut is noted, as something left untried."""
 
-import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from rlcore.cluster.hardware import this_machine
 from rlcore.commands.proofs.short_runs import JITTER
+from rlcore.config.keys import value_of
 from rlcore.config.schema import Recipe
-from rlcore.config.schema.models import SplitConfig
 from rlcore.config.schema.running import CheckpointConfig, LogConfig, RayConfig, RunConfig
 from rlcore.config.schema.tasks import RewardPartConfig
+from rlcore.config.sets import with_first_rows
 from rlcore.core.errors import UserError
-from rlcore.core.roles import Role
+from rlcore.core.roles import ROLES, Role
 from rlcore.core.urls import Url
 from rlcore.engines.choice import choose_engine
 from rlcore.families.architecture import Architecture
@@ -36,7 +37,7 @@ class Miniature:
     untried: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.recipe = copy.deepcopy(self.original)
+        self.recipe = self.original
         policy = self._shrink_models()
         self._shrink_layout(policy)
         self._shrink_work()
@@ -44,18 +45,26 @@ class Miniature:
         if not self.recipe.is_supervised:
             self._add_jitter()
 
+    def _set(self, block: str, **values: Any) -> None:
+        self.recipe = self.recipe.with_values({f"{block}.{name}": value for name, value in values.items()})
+
+    def _limit(self, block: str, **limits: int) -> None:
+        """Lowers each of these keys to its limit. One that is null stays so."""
+        for name, limit in limits.items():
+            if value := value_of(self.recipe, f"{block}.{name}"):
+                self._set(block, **{name: min(value, limit)})
+
     def _shrink_models(self) -> Architecture:
-        model, small = self.recipe.model, dict[str, Architecture]()
-        for files in {files.key: files for files in self.models.values() if files.key != "model.path"}.values():
-            side = next(side.config for side in self.recipe.side_models.values() if f"{side.key}.path" == files.key)
-            side.path, small[files.key] = self._tiny_copy(files, is_scalar=True)
-            side.revision = None
-        model.path, small["model.path"] = self._tiny_copy(self.models["policy"], is_scalar=False)
-        model.revision, model.config_overrides, model.dtype, model.kernels = None, {}, "auto", "auto"
-        model.lora.rank = min(model.lora.rank, 8)
+        for role, files in self.models.items():
+            if files.key != "model.path":
+                path, _ = self._tiny_copy(files, is_scalar=ROLES[role].head == "scalar")
+                self._set(files.key.removesuffix(".path"), path=path, revision=None)
+        path, policy = self._tiny_copy(self.models["policy"], is_scalar=False)
+        self._set("model", path=path, revision=None, config_overrides={}, dtype="auto", kernels="auto")
+        self._limit("model.lora", rank=8)
         self.untried.append("the real weights, so whether they fit (see `rlcore plan`), and whether the run learns")
         self.untried.append("GPUs: CUDA's kernels, NCCL, several nodes, and the cluster's launcher")
-        return small["model.path"]
+        return policy
 
     def _tiny_copy(self, files: ModelFiles, *, is_scalar: bool) -> tuple[str, Architecture]:
         config, folder = shrunk_config(files.config, files.architecture, LAYERS), self.folder / files.key
@@ -71,91 +80,79 @@ class Miniature:
         return str(folder), small
 
     def _shrink_layout(self, policy: Architecture) -> None:
-        recipe, rollout = self.recipe, self.recipe.rollout
         # An unset `dp` fills the cluster. On a single GPU it is 1, but 2 leaves nothing out.
-        _halve(recipe.parallel, has_dp=recipe.parallel.dp != 1)
-        recipe.parallel.threads, recipe.launcher, recipe.ray = None, "auto", RayConfig()
-        for _, side, _ in recipe.side_models.values():
+        self._halve("parallel", has_dp=self.recipe.parallel.dp != 1)
+        self.recipe = self.recipe.with_values({"parallel.threads": None, "launcher": "auto", "ray": RayConfig()})
+        for key, side, _ in self.recipe.side_models.values():
             if side.placement == "separate":
-                _halve(side.parallel, has_dp=(side.parallel.dp or 1) > 1)
-        if not recipe.generates:
+                self._halve(f"{key}.parallel", has_dp=(side.parallel.dp or 1) > 1)
+        if not self.recipe.generates:
             return
-        wanted, family = rollout.engine, self.models["policy"].config["model_type"]
-        rollout.engine, description = choose_engine(
+        rollout, split, family = self.recipe.rollout, self.recipe.parallel, self.models["policy"].config["model_type"]
+        engine, description = choose_engine(
             replace(rollout, engine="auto", tp=1, vllm={}), policy, this_machine("cpu"), family
         )
-        rollout.engine = "builtin" if wanted == "builtin" else rollout.engine
-        if wanted != "builtin" and rollout.engine == "builtin":
+        if rollout.engine == "builtin":
+            engine = "builtin"
+        elif engine == "builtin":
             self.untried.append(f"vLLM and its rollout.tp: the engine is {description} (`make install-vllm`)")
         if rollout.vllm:
             self.untried.append("rollout.vllm, whose arguments may need a GPU")
         is_separate = rollout.placement == "separate"
-        can_split = rollout.engine == "vllm" and (
-            is_separate or recipe.parallel.tp * recipe.parallel.pp * (recipe.parallel.dp or 1) > 1
-        )
-        rollout.tp, rollout.vllm, rollout.kv_cache_gib = min(rollout.tp, 1 + can_split), {}, 0.25
-        rollout.replicas = min(rollout.replicas or 2, 2) if is_separate else None
+        can_split = engine == "vllm" and (is_separate or split.tp * split.pp * (split.dp or 1) > 1)
+        replicas = min(rollout.replicas or 2, 2) if is_separate else None
+        self._set("rollout", engine=engine, vllm={}, kv_cache_gib=0.25, replicas=replicas)
+        self._limit("rollout", tp=2 if can_split else 1)
+
+    def _halve(self, key: str, *, has_dp: bool) -> None:
+        """Every degree above 1 becomes 2."""
+        self._limit(key, tp=2, pp=2, vpp=2, ep=2, expert_tp=2)
+        self._set(key, dp=max(2 if has_dp else 1, value_of(self.recipe, key).dp_step), stage_layers=None)
 
     def _shrink_work(self) -> None:
-        recipe, train, algorithm = self.recipe, self.recipe.train, self.recipe.algorithm
-        train.prompts_per_step, train.epochs = min(train.prompts_per_step, PROMPTS), None
-        train.minibatches, train.update_epochs = min(train.minibatches, 2), min(train.update_epochs, 2)
-        recipe.sft.steps, recipe.sft.prompts_per_step, recipe.critic.warmup_steps = min(recipe.sft.steps, 1), None, 0
-        if recipe.buffer.new_per_step:
-            share = recipe.buffer.new_per_step / self.original.train.prompts_per_step
-            recipe.buffer.new_per_step = max(1, int(share * train.prompts_per_step))
-        for own in recipe.data.sets.values() or [recipe.data]:
-            own.max_rows = min(own.max_rows or ROWS, ROWS)
-        for held_out in recipe.eval.sets.values():
-            held_out.max_rows = min(held_out.max_rows or HELD_OUT_ROWS, HELD_OUT_ROWS)
-        for block in [recipe.eval, *recipe.eval.sets.values()]:
-            block.passes = block.passes and min(block.passes, 2)
-            block.max_new_tokens = block.max_new_tokens and min(block.max_new_tokens, NEW_TOKENS)
+        original = self.original
+        self._limit("train", prompts_per_step=PROMPTS, minibatches=2, update_epochs=2)
+        self._limit("sft", steps=1)
+        self.recipe = self.recipe.with_values(
+            {"train.epochs": None, "sft.prompts_per_step": None, "critic.warmup_steps": 0}
+        )
+        if original.buffer.new_per_step:
+            share = original.buffer.new_per_step / original.train.prompts_per_step
+            self._set("buffer", new_per_step=max(1, int(share * self.recipe.train.prompts_per_step)))
+        self.recipe = with_first_rows(self.recipe, ROWS, HELD_OUT_ROWS)
+        for key in ["eval", *(f"eval.sets.{name}" for name in original.eval.sets)]:
+            self._limit(key, passes=2, max_new_tokens=NEW_TOKENS)
         self.untried.append(f"rows after the first {ROWS} of a set, or {HELD_OUT_ROWS} held out (see `rlcore check`)")
-        if recipe.generates:
-            recipe.rollout.max_new_tokens = min(recipe.rollout.max_new_tokens, NEW_TOKENS)
+        if original.generates:
+            self._limit("rollout", max_new_tokens=NEW_TOKENS)
             self.untried.append(
                 f"the real model's replies: these are up to {NEW_TOKENS} random tokens, and call no tool"
             )
-        if not recipe.is_supervised:
-            algorithm.group_size = min(algorithm.group_size, SAMPLES)
-            algorithm.overlong_tokens = algorithm.overlong_tokens and min(
-                algorithm.overlong_tokens, recipe.rollout.max_new_tokens
-            )
-        if (sampling := algorithm.dynamic_sampling).enabled:
+        if not original.is_supervised:
+            self._limit("algorithm", group_size=SAMPLES, overlong_tokens=self.recipe.rollout.max_new_tokens)
+        if (sampling := original.algorithm.dynamic_sampling).enabled:
             if sampling.part != "score":
                 self.untried.append(f"algorithm.dynamic_sampling.part={sampling.part}, which would filter every group")
-            sampling.part, sampling.oversample, sampling.retries, sampling.when_short = "score", 1.5, 1, "train"
+            self._set("algorithm.dynamic_sampling", part="score", oversample=1.5, retries=1, when_short="train")
 
     def _keep_to_the_folder(self) -> None:
         """Nothing of the user's is written to."""
-        recipe, buffer = self.recipe, self.recipe.buffer
-        recipe.run = RunConfig(dir=str(self.folder / "run"), mode=recipe.run.mode, max_restarts=0)
+        recipe, store = self.recipe, self.recipe.buffer.store
         if recipe.log.custom or recipe.log.wandb.project:
             self.untried.append("writing to W&B, or to your own loggers")
-        recipe.log = LogConfig()
         if recipe.checkpoint.start_from:
             self.untried.append("checkpoint.start_from, which holds the real model")
-        own = recipe.checkpoint
-        recipe.checkpoint = replace(own, start_from=None) if own.enabled else CheckpointConfig()
-        if best := recipe.checkpoint.best:  # there are fewer passes
-            recipe.checkpoint.best = re.sub(r"pass@\d+$", "pass@1", best)
-        if buffer.store and recipe.run.mode != "train":
-            self.untried.append(f"writing to {buffer.store}; a temporary store stands in for it")
-            is_database = isinstance(buffer.store, Url)
-            buffer.store = (
-                Url.of(f"sqlite:///{self.folder}/store.db") if is_database else str(self.folder / "store.jsonl")
-            )
+        run = RunConfig(dir=str(self.folder / "run"), mode=recipe.run.mode, max_restarts=0)
+        checkpoint = replace(recipe.checkpoint, start_from=None) if recipe.checkpoint.enabled else CheckpointConfig()
+        self.recipe = replace(recipe, run=run, log=LogConfig(), checkpoint=checkpoint)
+        if checkpoint.best:  # there are fewer passes
+            self._set("checkpoint", best=re.sub(r"pass@\d+$", "pass@1", checkpoint.best))
+        if store and not recipe.reads_store:
+            self.untried.append(f"writing to {store}; a temporary store stands in for it")
+            database, file = Url.of(f"sqlite:///{self.folder}/store.db"), str(self.folder / "store.jsonl")
+            self._set("buffer", store=database if isinstance(store, Url) else file)
 
     def _add_jitter(self) -> None:
-        recipe = self.recipe
-        for rule in [recipe.reward, *(own.reward for own in recipe.data.sets.values())]:
-            if rule.name or rule.parts:
-                rule.parts["rehearsal"] = RewardPartConfig(JITTER, weight=1e-3)
-
-
-def _halve(split: SplitConfig, *, has_dp: bool) -> None:
-    """Every degree above 1 becomes 2."""
-    for name in ("tp", "pp", "vpp", "ep", "expert_tp"):
-        setattr(split, name, min(getattr(split, name), 2))
-    split.dp, split.stage_layers = max(1 + has_dp, split.dp_step), None
+        for key in ["reward", *(f"data.sets.{name}.reward" for name in self.recipe.data.sets)]:
+            if (rule := value_of(self.recipe, key)).name or rule.parts:
+                self._set(f"{key}.parts", rehearsal=RewardPartConfig(JITTER, weight=1e-3))

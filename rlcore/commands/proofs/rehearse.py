@@ -1,6 +1,5 @@
 """`rlcore rehearse`: two steps of a cluster's recipe on this machine's CPUs, with a tiny random model."""
 
-import copy
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from rlcore.commands.check import try_reward
 from rlcore.commands.proofs.miniature import Miniature
 from rlcore.commands.proofs.short_runs import train_in_parts
 from rlcore.config.combinations import check_combinations
+from rlcore.config.keys import walk
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
@@ -52,10 +52,7 @@ def _check_at_full_size(recipe: Recipe, models: dict[Role, ModelFiles]) -> None:
 
 def _try_rewards(recipe: Recipe, small: Recipe, policy: ModelFiles) -> None:
     """Random replies never reach the code that a reward has for right ones. The lengths are still the real ones."""
-    recipe = copy.deepcopy(recipe)
-    blocks = [[own.data, *own.data.sets.values(), *own.eval.sets.values()] for own in (recipe, small)]
-    for block, cut in zip(*blocks, strict=True):
-        block.max_rows = cut.max_rows
+    recipe = recipe.with_values({key: value for key, value, entry, _ in walk(small) if entry.name == "max_rows"})
     with reward_pool(recipe) as pool:
         data = DataReader(recipe, policy, pool).read()
         check_kv_cache(recipe, policy.architecture, data.longest_sequence)
@@ -69,7 +66,7 @@ def _try_rewards(recipe: Recipe, small: Recipe, policy: ModelFiles) -> None:
 
 def _covered(recipe: Recipe, small: Recipe) -> list[str]:
     lines = ["the recipe's keys, and whether its layout divides the real model"]
-    if recipe.run.mode != "train":
+    if not recipe.reads_store:
         lines.append("the data's first rows, the tokenizer and the chat template")
     if recipe.generates:
         lines.append("the reward, on reference answers and on random replies; the workflow")

@@ -13,11 +13,10 @@ from rlcore.commands.proofs.selftest_checks import Checks, Outcome
 from rlcore.commands.proofs.selftest_plan import planned_rows
 from rlcore.commands.proofs.selftest_report import FILE, Report, Row
 from rlcore.commands.proofs.short_runs import JITTER
-from rlcore.config.compose import key_of
+from rlcore.config.compose import escape, key_of
 from rlcore.config.keys import is_within
 from rlcore.config.load import load_recipe
 from rlcore.config.schema import Recipe
-from rlcore.config.text import escape
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.files import writing
 from rlcore.monitor.console import say

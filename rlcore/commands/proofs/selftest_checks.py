@@ -1,6 +1,5 @@
 """What each row of `rlcore selftest` checks."""
 
-import copy
 import io
 import json
 import math
@@ -71,8 +70,10 @@ class Checks:
 
     def gradients(self, case: Case, kernels: str, dtype: str) -> Outcome:
         recipe = self._tiny_recipe(case, kernels, dtype)
-        recipe.train.max_tokens_per_microbatch = 2 * _LONGEST  # so that gradients add up over several micro-batches
-        recipe.algorithm.fresh_imp_weight_clamp = None  # no engine has drawn these tokens
+        # The gradients add up over several micro-batches, and no engine has drawn these tokens.
+        recipe = recipe.with_values(
+            {"train.max_tokens_per_microbatch": 2 * _LONGEST, "algorithm.fresh_imp_weight_clamp": None}
+        )
         placed, setup = self._set_up(recipe)
         groups, file = _uneven_groups(), Path(recipe.model.path, "gradients")
         gradients.save_expected_gradients(setup.source, groups, dtype, file)
@@ -95,7 +96,7 @@ class Checks:
     def engine(self, case: Case, kernels: str, dtype: str, rollout: RolloutConfig) -> Outcome:
         """The engine generates, sleeps through an update, wakes with the new weights, and meets the same prompts."""
         recipe = self._tiny_recipe(case, kernels, dtype, rollout)
-        recipe.train.offload = rollout.placement == "colocated"
+        recipe = recipe.with_values({"train.offload": rollout.placement == "colocated"})
         placed, setup = self._set_up(recipe)
         workers, policy = self._start(placed, setup)
         prompts = [group.prompt_ids for group in random_groups(max(4, setup.placement.replicas), 70, 1, 1, VOCAB)]
@@ -128,12 +129,12 @@ class Checks:
     def resume(self, case: Case, kernels: str, dtype: str) -> Outcome:
         """Two steps of GRPO with a reference, in one go and with a stop between them."""
         recipe = self._tiny_recipe(case, kernels, dtype)
-        recipe.train.deterministic, recipe.algorithm.kl_coef = True, 0.01
-        recipe.data.path = str(rows := Path(recipe.model.path, "rows.jsonl"))
+        rows = Path(recipe.model.path, "rows.jsonl")
+        recipe = recipe.with_values({"train.deterministic": True, "algorithm.kl_coef": 0.01, "data.path": str(rows)})
         rows.write_text("".join(json.dumps({"prompt": "Count: " + "123 " * number}) + "\n" for number in range(8)))
         results = []
         for last_steps in ([2], [1, 2]):
-            recipe.run.dir = str(self._new_folder())
+            recipe = recipe.with_values({"run.dir": str(self._new_folder())})
             with redirect_stdout(io.StringIO()):
                 run = train_in_parts(recipe, last_steps, "selftest", self.ranks)
             norms = [row["actor/grad_norm"] for row in read_metrics(run.path).rows if row["step"]]
@@ -164,18 +165,16 @@ class Checks:
 
     def _tiny_recipe(self, case: Case, kernels: str, dtype: str, rollout: RolloutConfig | None = None) -> Recipe:
         recipe = self._recipe(case, tiny_model(case, dtype, VOCAB, rollout.tp if rollout else 1), kernels, dtype)
-        recipe.rollout = rollout or recipe.rollout
-        return recipe
+        return replace(recipe, rollout=rollout or recipe.rollout)
 
     def _recipe(self, case: Case, config: Config, kernels: str, dtype: str, spread: float = _SPREAD) -> Recipe:
         folder = self._new_folder()
         # Stored in bf16, the weights are the same numbers in either dtype.
         write_random_model(config, read_architecture(config, "config.json"), folder, torch.bfloat16, spread)
         write_character_tokenizer(folder)
-        recipe = copy.deepcopy(self.base)
-        recipe.model.path, recipe.model.kernels, recipe.model.dtype = str(folder), kernels, dtype
-        recipe.parallel, recipe.rollout = case.parallel, replace(recipe.rollout, engine="builtin", tp=1, vllm={})
-        return recipe
+        model = replace(self.base.model, path=str(folder), kernels=kernels, dtype=dtype)
+        rollout = replace(self.base.rollout, engine="builtin", tp=1, vllm={})
+        return replace(self.base, model=model, parallel=case.parallel, rollout=rollout)
 
     def _new_folder(self) -> Path:
         folder = Path(mkdtemp(dir=self.folder))

@@ -81,7 +81,7 @@ def _vllm_and_bridge(checks: Checks, library: str, engine_cases: list[tuple[Case
     for (case, dtype), tp in zip(engine_cases, sizes, strict=True) if engine == "vllm" else ():
         own = replace(rollout, engine="vllm", tp=tp)
         if case is not dense and ranks.devices.kind == "cuda":  # as in a run, vLLM then sizes its cache itself
-            own.kv_cache_gib = None
+            own = replace(own, kv_cache_gib=None)
         yield Row(f"vLLM at TP{tp}", _named(case, dtype), library), partial(checks.engine, case, library, dtype, own)
     apart = Case("qwen3", ParallelConfig(dp=max(1, size // 2), threads=checks.base.parallel.threads))
     own = _separate(rollout, engine, replicas=max(1, size - size // 2))

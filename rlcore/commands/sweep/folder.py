@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.commands.sweep.trials import Trial, folder_name
-from rlcore.config.changes import guarded_changes
+from rlcore.config.keys import guarded_changes
 from rlcore.config.load import load_recipe, to_yaml
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, blamed_on
@@ -29,7 +29,7 @@ class SweepFolder:
 
     @classmethod
     def at(cls, path: Path) -> "SweepFolder":
-        """Writes nothing."""
+        """Reads the sweep in `path`, or begins an empty one. It writes nothing."""
         if not (marker := path / MARKER_FILE).is_file():
             own = (LOCK_FILE, f"{MARKER_FILE}.partial-")
             if path.exists() and (not path.is_dir() or any(not file.name.startswith(own) for file in path.iterdir())):
@@ -51,13 +51,13 @@ class SweepFolder:
             yield
 
     def path_for(self, trial: Trial) -> Path:
-        """It may have run under another name, when other keys were swept."""
+        """A trial's run folder. The same recipe may have run under another name, when other keys were swept."""
         name, recipe = folder_name(trial.choice), _comparable(trial.recipe)
         alike = (other for other in self.trials if self._last_recipe(other) == recipe)
         return self.path / (name if name in self.trials else next(alike, name))
 
     def is_finished(self, trial: Trial) -> bool:
-        """With this very recipe. One with more steps extends its run."""
+        """Whether it has finished with this very recipe. A recipe with more steps extends the run."""
         is_done = self.record_of(trial).get("state") == "finished" and RunFolder(trial.path).has_results
         return is_done and self._last_recipe(trial.path.name) == _comparable(trial.recipe)
 
@@ -76,7 +76,7 @@ class SweepFolder:
             )
 
     def changed_files(self, trial: Trial) -> list[str]:
-        """Since its last start."""
+        """The trial's files of data or code that have changed since it last started."""
         before = self.record_of(trial).get("files", {})
         return [name for name, checksum in trial.files().items() if before.get(name, checksum) != checksum]
 
@@ -109,5 +109,5 @@ class SweepFolder:
 
 
 def _comparable(recipe: Recipe) -> Recipe:
-    """The sweep's folder may have moved."""
+    """Without `run` and `log`, which name the sweep's folder: that may have moved."""
     return replace(recipe, run=Recipe().run, log=Recipe().log)

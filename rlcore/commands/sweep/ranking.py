@@ -14,7 +14,7 @@ from rlcore.monitor.console import print_rows, say
 from rlcore.monitor.metrics import comparable
 from rlcore.run.log import read_metrics
 
-LAST_STEPS = 5  # one step's figure is mostly that of its prompts
+LAST_STEPS = 5  # a training metric is averaged over these, since one step's depends mostly on its prompts
 _KINDS = ("eval", "rollout", "actor", "critic", "buffer", "time", "perf")
 
 
@@ -26,9 +26,10 @@ class Ranking:
     @classmethod
     def of(cls, metric: str | None, goal: str | None, recipes: Sequence[Recipe]) -> "Ranking":
         sets, first = list(dict.fromkeys(spec.name for each in recipes for spec in evaluation_sets(each))), recipes[0]
-        usual = (
-            f"eval/{sets[0]}/{first.eval.metric}" if sets else "actor/loss" if first.is_supervised else "rollout/reward"
-        )
+        if sets:
+            usual = f"eval/{sets[0]}/{first.eval.metric}"
+        else:
+            usual = "actor/loss" if first.is_supervised else "rollout/reward"
         kind, _, rest = (metric := metric or usual).partition("/")
         if kind not in _KINDS or not rest:
             raise UserError(f"--metric {metric} must be a metric's whole name, such as {usual}")
@@ -44,14 +45,14 @@ class Ranking:
         return fmean(each for each in last if each is not None) if last and None not in last else None
 
     def misspelling(self, finished: Sequence[Trial]) -> str | None:
-        """Only a run shows which metrics there are."""
+        """A message if the finished trials lack the metric. Only a run shows which metrics there are."""
         known = {name for trial in finished for row in read_metrics(trial.path).rows for name in row}
         if known and self.metric not in known:
             return f"--metric {self.metric} is not among the trials' metrics; {suggest(self.metric, sorted(known))}"
         return None
 
     def report(self, trials: Sequence[Trial], folder: SweepFolder) -> None:
-        """Only finished trials are ranked."""
+        """Prints the table of trials, and saves the ranks of those that have finished."""
         finished = [trial for trial in trials if folder.record_of(trial).get("state") == "finished"]
         values = {trial.path: value for trial in finished if (value := self.value_of(trial)) is not None}
         ranks = {

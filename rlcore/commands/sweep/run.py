@@ -29,10 +29,8 @@ def sweep(
     trials = _trials(recipe, space, space.choices(count, seed))
     ranking = Ranking.of(metric, goal, [trial.recipe for trial in trials])
     folder = SweepFolder.at(_path(recipe, space, trials[0].recipe))
+    trials = [_in_folder(trial, folder) for trial in trials]
     for trial in trials:
-        trial.recipe.run.dir = str(folder.path_for(trial))
-        if (wandb := trial.recipe.log.wandb).project:
-            wandb.group = wandb.group or folder.path.name
         folder.check_unchanged(trial)
     waiting = [trial for trial in trials if not folder.is_finished(trial)]
     say(f"sweep   {len(trials)} trials, of which {len(trials) - len(waiting)} are finished, in {folder.path}")
@@ -65,6 +63,13 @@ def _trials(recipe: str, space: Space, choices: list[Choice]) -> list[Trial]:
         if (twin := by_recipe.setdefault(to_yaml(trial.recipe), trial)) is not trial:
             raise UserError(f"the trials {twin.label} and {trial.label} have the same recipe; drop one value")
     return list(by_recipe.values())
+
+
+def _in_folder(trial: Trial, folder: SweepFolder) -> Trial:
+    values, wandb = {"run.dir": str(folder.path_for(trial))}, trial.recipe.log.wandb
+    if wandb.project and not wandb.group:
+        values["log.wandb.group"] = folder.path.name
+    return Trial(trial.choice, trial.recipe.with_values(values))
 
 
 def _path(recipe: str, space: Space, first: Recipe) -> Path:

@@ -45,15 +45,15 @@ class Space:
             if "=" not in override or not (key := key_of(override)):
                 raise UserError(f"{override!r} is not an override; write key=a,b without spaces")
             settings.append((key, _values(key, override.partition("=")[2])))
-        space, keys = cls(settings), [key for key, _ in settings]
+        space = cls(settings)
         if not space.swept:
             raise UserError(
                 f"nothing is swept; give a key several values, as in optim.lr=1e-6,1e-5, or a range: {_RANGES}"
             )
         for key in space.swept:
-            if keys.count(key) > 1 and (
-                key != EXPERIMENT or sum(own == key and _varies(each) for own, each in settings) > 1
-            ):
+            # Several presets can apply at once, but only one of them can be swept.
+            given = [values for own, values in settings if own == key and (key != EXPERIMENT or _varies(values))]
+            if len(given) > 1:
                 raise UserError(f"{key} is given twice; put all its values into one {key}=a,b")
             if key == "run.dir":
                 raise UserError("run.dir names the sweep's one folder, in which each trial gets its own")
@@ -70,7 +70,7 @@ class Space:
         ]
 
     def choices(self, trials: int | None, seed: int) -> list[Choice]:
-        """The whole grid, or that many random points. More trials begin with the same ones."""
+        """The whole grid, or `trials` random points. A larger number begins with the same points."""
         lists = {key: values for key, values in self.swept.items() if isinstance(values, list)}
         ranges = [key for key in self.swept if key not in lists]
         if ranges and not trials:
@@ -95,7 +95,7 @@ class Space:
         raise UserError(f"--trials {trials} is more than the {len(drawn)} different settings that these values give")
 
     def ends_of_ranges(self, choice: Choice) -> list[Choice]:
-        """To check a range whole, wherever the draws fall."""
+        """`choice` with each end of each range, so that the whole range is checked wherever the draws fall."""
         ranges = {key: values for key, values in self.swept.items() if isinstance(values, Range)}
         return [
             choice | {key: repr(int(end) if own.is_whole else end)}
@@ -109,7 +109,7 @@ def _varies(values: list[str] | Range) -> bool:
 
 
 def _values(key: str, text: str) -> list[str] | Range:
-    hint = str if key == EXPERIMENT else without_null(type_of(key.split(".")))
+    hint = str if key == EXPERIMENT else without_null(type_of(key))
     is_number = hint in (int, float)
     if is_number and "(" in text:
         raise UserError(f"{key}={text} is no number and no range; {_RANGES}")
@@ -150,12 +150,14 @@ def _range(key: str, text: str, hint: Any) -> Range:
     except ValueError:
         raise UserError(f"{key}={text} is not a range; {_RANGES}") from None
     is_whole = hint is int or (hint is Any and bool(re.fullmatch(r"-?\d+\.\.-?\d+", ends)))
-    faults = {
-        _RANGES: scale not in ("", "log") or "..." in ends or not math.isfinite(high - low),
-        "its first number must be below its second": low >= high,
-        "a logarithmic one must lie above 0": scale == "log" and low <= 0,
-        "this key takes whole numbers": is_whole and not (low.is_integer() and high.is_integer()),
-    }
-    for fault in (fault for fault, applies in faults.items() if applies):
-        raise UserError(f"{key}={text} is not a valid range; {fault}")
-    return Range(low, high, scale == "log", is_whole)
+    if scale not in ("", "log") or "..." in ends or not math.isfinite(high - low):
+        fault = _RANGES
+    elif low >= high:
+        fault = "its first number must be below its second"
+    elif scale == "log" and low <= 0:
+        fault = "a logarithmic one must lie above 0"
+    elif is_whole and not (low.is_integer() and high.is_integer()):
+        fault = "this key takes whole numbers"
+    else:
+        return Range(low, high, scale == "log", is_whole)
+    raise UserError(f"{key}={text} is not a valid range; {fault}")

@@ -1,6 +1,5 @@
 """A sweep's trials, and every check of them that needs no weights."""
 
-import copy
 import hashlib
 import os
 import re
@@ -10,20 +9,21 @@ from functools import cache
 from pathlib import Path
 
 from rlcore.commands.sweep.space import Choice
-from rlcore.config.keys import is_within, settings_of
+from rlcore.config.keys import walk
 from rlcore.config.schema import Recipe
-from rlcore.config.sets import training_sets
+from rlcore.config.sets import training_sets, with_first_rows
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import expanded
 from rlcore.core.imports import heavy_imports
 from rlcore.core.stop import StopRequest
 
 CHECKED_ROWS = 256  # of each set; a trial reads the rest before it loads weights
-_CHECKED_WITHOUT_FILES = ("optim", "critic.optim", "algorithm", "train.seed", "run.dir")
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep: the values chosen for the swept keys, and the recipe that they give."""
+
     choice: Choice
     recipe: Recipe
 
@@ -37,9 +37,10 @@ class Trial:
 
     def files(self) -> dict[str, str]:
         """A checksum of each single file of data or code that its recipe names."""
-        keys = ("path", "name", "loader", "loss", "advantage", "priority")
         named = [
-            value for key, value in settings_of(self.recipe).items() if key.endswith(keys) and isinstance(value, str)
+            value
+            for _, value, entry, _ in walk(self.recipe)
+            if entry.declared.names in ("rows", "code") and isinstance(value, str)
         ]
         names = sorted({re.sub(r"(?<=\.py):\w+$", "", value) for value in named})
         return {name: _checksum(name) for name in names if os.path.isfile(expanded(name))}  # noqa: PTH113 (a long name)
@@ -72,7 +73,7 @@ def check_trials(trials: Sequence[Trial]) -> None:
     """Trials that differ only in their hyperparameters share one reading of models, data and rewards."""
     with heavy_imports():
         from rlcore.algorithms.checks import checked_algorithm
-        from rlcore.run.resolve import prepared
+        from rlcore.run.resolve import resolve_run
         from rlcore.run.summary import check_length
 
     seen = set()
@@ -81,12 +82,10 @@ def check_trials(trials: Sequence[Trial]) -> None:
             recipe, roles = _with_few_rows(trial.recipe), checked_algorithm(trial.recipe).roles
             if steps := trial.recipe.train.steps:
                 check_length(trial.recipe, steps)
-            own = {
-                key: value for key, value in settings_of(recipe).items() if not is_within(key, _CHECKED_WITHOUT_FILES)
-            }
-            if (kind := repr((own, roles, recipe.is_supervised and recipe.algorithm.name))) not in seen:
+            objective = recipe.algorithm.name if recipe.is_supervised else None  # it decides which columns are read
+            if (kind := repr((_without_hyperparameters(recipe), roles, objective))) not in seen:
                 seen.add(kind)
-                with prepared(recipe, trial.path, StopRequest()):
+                with resolve_run(recipe, trial.path, StopRequest()):
                     pass
 
 
@@ -98,9 +97,11 @@ def train_trial(trial: Trial) -> None:
 
 
 def _with_few_rows(recipe: Recipe) -> Recipe:
-    recipe = copy.deepcopy(recipe)
     if training_sets(recipe) and not recipe.train.steps:  # its length would follow from these few
-        recipe.run.profile_steps, recipe.critic.warmup_steps = [], 0
-    for block in [*(recipe.data.sets.values() or [recipe.data]), *recipe.eval.sets.values()]:
-        block.max_rows = min(block.max_rows or CHECKED_ROWS, CHECKED_ROWS)
-    return recipe
+        recipe = recipe.with_values({"run.profile_steps": [], "critic.warmup_steps": 0})
+    return with_first_rows(recipe, CHECKED_ROWS, CHECKED_ROWS)
+
+
+def _without_hyperparameters(recipe: Recipe) -> Recipe:
+    defaults = {key: entry.default for key, _, entry, _ in walk(recipe) if entry.declared.hyperparameter}
+    return recipe.with_values(defaults | {"run.dir": None})

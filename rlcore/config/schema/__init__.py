@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, default, range and meaning. The manual and the studio are made from these."""
+"""Every recipe key, declared as `rlcore.config.setting` describes. The manual and the studio are made from these."""
 
 from rlcore.config.schema.recipe import Recipe
 

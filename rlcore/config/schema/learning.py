@@ -1,10 +1,24 @@
 """The algorithm, its batches and its optimizers."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from rlcore.config.rules import NOT_EMPTY, Rule, above, at_least, at_most, below, one_of, setting
-from rlcore.config.schema.models import SideModelConfig
+from rlcore.config.schema.models import HAS_PATH, SCALE_CANCELS, SideModelConfig
+
+if TYPE_CHECKING:
+    from rlcore.config.idle import KeyContext
+from rlcore.config.setting import (
+    NOT_EMPTY,
+    Rule,
+    above,
+    at_least,
+    at_most,
+    below,
+    block,
+    one_of,
+    setting,
+    training_needs,
+)
 
 STALE_WEIGHT_CAP = 5.0  # for tokens of older weights, where algorithm.behave_imp_weight_cap is null
 _KL_IN_REWARD = {"kl_in": "reward"}
@@ -22,8 +36,37 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "dpo": _SUPERVISED,
 }
 
+# With a critic, gamma and lambda also make its targets, whatever the estimator takes.
+_USED_BY_ESTIMATOR = training_needs(
+    lambda at: "critic" in at.algorithm.roles or at.algorithm.estimator.takes(at.name),
+    "the advantage estimator {at.algorithm.estimator.name} does not use it",
+)
+_USED_BY_LOSS = training_needs(
+    lambda at: at.algorithm.policy_loss.takes(at.name), "the loss {at.algorithm.policy_loss.name} does not use it"
+)
+_HAS_KL = training_needs(lambda at: at.block.kl_coef, "algorithm.kl_coef is 0")
+_WEIGHTS_TOKENS = training_needs(
+    lambda at: at.block.behave_imp_weight_mode != "none", "algorithm.behave_imp_weight_mode is none"
+)
 
-@dataclass
+
+def _unknown_args(at: "KeyContext") -> list[str]:
+    estimator, loss = at.algorithm.estimator, at.algorithm.policy_loss
+    return [name for name in at.value if not estimator.takes(name) and not loss.takes(name)]
+
+
+def _policy_shares_its_devices(at: "KeyContext") -> bool:
+    recipe = at.recipe
+    if recipe.generates and recipe.rollout.placement == "colocated":
+        return True
+    elsewhere = {role for role, side in recipe.side_models.items() if side.config.placement == "separate"}
+    others = set(at.algorithm.roles) - {"policy"} - elsewhere
+    if recipe.model.lora.rank:  # the reference is then the policy without its adapter
+        others.discard("reference")
+    return bool(others)
+
+
+@dataclass(frozen=True)
 class DynamicSamplingConfig:
     enabled: bool = False
     """Replace the groups whose scores are all equal."""
@@ -37,71 +80,127 @@ class DynamicSamplingConfig:
     """When the rounds run out: warn and `train` on what there is, or `stop` the run."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class AlgorithmConfig:
     name: str = setting("grpo", one_of(*ALGORITHM_DEFAULTS), basic=True)
     """It picks the advantage estimator, the loss and some defaults."""
     group_size: int = setting(8, at_least(1), basic=True)
     """Samples per prompt; a group baseline needs at least 2."""
-    advantage: str | None = setting(None, NOT_EMPTY)
+    advantage: str | None = setting(None, NOT_EMPTY, names="code", builtins="advantage", fingerprinted=True)
     """Another estimator than the algorithm's: `grpo`, `dr_grpo`, `rloo`, `reinforce`, `gae`, or `file.py:function`."""
-    loss: str | None = setting(None, NOT_EMPTY)
+    loss: str | None = setting(None, NOT_EMPTY, names="code", builtins="loss", fingerprinted=True)
     """Another loss than the algorithm's: `clipped`, `gspo`, or `file.py:function`."""
-    args: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = setting(
+        {},
+        training_needs(
+            lambda at: not _unknown_args(at),
+            lambda at: f"neither algorithm.advantage nor algorithm.loss has an argument {_unknown_args(at)[0]}",
+        ),
+        training_needs(lambda at: at.block.has_users_function, "it is for an estimator or a loss of your own"),
+    )
     """Further keyword arguments for your own estimator or loss."""
-    gamma: float = setting(1.0, at_least(0), at_most(1))
+    gamma: float = setting(1.0, at_least(0), at_most(1), _USED_BY_ESTIMATOR)
     """The discount per token."""
-    gae_lambda: float = setting(1.0, at_least(0), at_most(1))
+    gae_lambda: float = setting(1.0, at_least(0), at_most(1), _USED_BY_ESTIMATOR)
     """GAE's lambda."""
     whiten: bool = False
     """Standardise the advantages over all tokens of the batch."""
     aggregation: str = setting("token", one_of("token", "sequence", "sequence_sum", "constant"))
     """How the tokens' losses become the mini-batch's."""
-    clip_low: float = setting(0.2, above(0), below(1))
+    clip_low: float = setting(0.2, above(0), below(1), _USED_BY_LOSS)
     """The probability ratio is clipped this far below 1."""
-    clip_high: float = setting(0.2, above(0))
+    clip_high: float = setting(0.2, above(0), _USED_BY_LOSS)
     """The probability ratio is clipped this far above 1."""
-    dual_clip: float | None = setting(None, above(1))
+    dual_clip: float | None = setting(None, above(1), _USED_BY_LOSS)
     """Where the advantage is negative, the ratio counts up to this; 3 is usual."""
     entropy_coef: float = setting(0.0, at_least(0))
     """The weight of the entropy bonus."""
-    fresh_imp_weight_clamp: float | None = setting(2.0, above(1))
+    # It is accepted in fp32, because a recipe with model.dtype=auto is saved with the dtype that it got.
+    fresh_imp_weight_clamp: float | None = setting(
+        2.0,
+        above(1),
+        _WEIGHTS_TOKENS,
+        training_needs(
+            lambda at: not at.block.behave_imp_weight_cap, "algorithm.behave_imp_weight_cap applies to fresh tokens too"
+        ),
+        training_needs(
+            lambda at: "engine_logprobs" not in at.algorithm.policy_loss.names,
+            "the loss {at.algorithm.policy_loss.name} names engine_logprobs, so it weights tokens",
+        ),
+    )
     """In bf16, a token of the current weights is weighted by the trainer's probability over the engine's, clamped at
     this. Null leaves such tokens unweighted, as they are in fp32."""
-    behave_imp_weight_cap: float | None = setting(None, above(1))
+    behave_imp_weight_cap: float | None = setting(None, above(1), _WEIGHTS_TOKENS)
     """Set, it applies decoupled PPO's weight w to every token, up to this, in place of the default rules for fresh
     and older tokens; 5 is usual."""
-    behave_imp_weight_mode: str = setting("drop", one_of("drop", "clamp", "none"))
+    behave_imp_weight_mode: str = setting(
+        "drop",
+        one_of("drop", "clamp", "none"),
+        training_needs(
+            lambda at: at.block.behave_imp_weight_cap or at.recipe.may_be_stale,
+            "algorithm.behave_imp_weight_cap is not set; for fresh tokens, see algorithm.fresh_imp_weight_clamp",
+        ),
+    )
     """With `drop`, a w above the cap is 0 and the token stays in the denominator; with `clamp`, it is the cap; with
     `none`, w is 1 for all tokens, fresh or older."""
     kl_coef: float = setting(0.0, at_least(0), basic=True)
     """The weight of the KL from the reference; above 0, a frozen copy of the policy is kept."""
-    kl_in: str = setting("loss", one_of("loss", "reward"))
+    kl_in: str = setting("loss", one_of("loss", "reward"), _HAS_KL)
     """With `reward`, `kl_coef` x KL at the start of the step is subtracted from each token's reward."""
-    kl_estimator: str | None = setting(None, one_of("k1", "k2", "k3"))
+    kl_estimator: str | None = setting(None, one_of("k1", "k2", "k3"), _HAS_KL)
     """Null is `k3` in the loss and `k1` in the reward. In the loss, the expected gradient of `k1` is 0."""
-    kl_target: float | None = setting(None, above(0))
+    kl_target: float | None = setting(
+        None,
+        above(0),
+        _HAS_KL,
+        training_needs(
+            lambda at: at.block.kl_in == "reward", "only a KL in the reward adapts; set algorithm.kl_in=reward"
+        ),
+    )
     """A KL per reply, towards which a coefficient in the reward adapts."""
-    kl_horizon: int = setting(10_000, at_least(1))
+    kl_horizon: int = setting(
+        10_000, at_least(1), training_needs(lambda at: at.block.kl_target, "algorithm.kl_target is not set")
+    )
     """In samples: each step multiplies the coefficient by 1 + clip(KL / target - 1, -0.2, 0.2) x samples / horizon."""
-    reward_scale: float = setting(1.0, above(0))
+    reward_scale: float = setting(1.0, above(0), training_needs(lambda at: not at.normalizes_rewards, SCALE_CANCELS))
     """Multiplies the reward, after the overlong penalty."""
     reward_clip: float | None = setting(None, above(0))
     """The scaled reward is clipped to plus or minus this."""
-    overlong_penalty: float = setting(0.0, at_least(0))
+    overlong_penalty: float = setting(
+        0.0,
+        at_least(0),
+        training_needs(
+            lambda at: at.value == 0 or at.block.overlong_tokens or at.recipe.rollout.max_new_tokens >= 5,
+            "replies this short need algorithm.overlong_tokens to be set",
+        ),
+    )
     """Subtracted in full from a reply of `rollout.max_new_tokens`; of several turns, the longest counts."""
-    overlong_tokens: int | None = setting(None, at_least(1))
+    overlong_tokens: int | None = setting(
+        None, at_least(1), training_needs(lambda at: at.block.overlong_penalty, "algorithm.overlong_penalty is 0")
+    )
     """The penalty grows evenly over this many last tokens before the limit; null is a fifth of it."""
-    dynamic_sampling: DynamicSamplingConfig = field(default_factory=DynamicSamplingConfig)
-    dpo_beta: float = setting(0.1, above(0), basic=True)
+    dynamic_sampling: DynamicSamplingConfig = block(
+        DynamicSamplingConfig,
+        training_needs(lambda at: at.value.enabled, "algorithm.dynamic_sampling.enabled is false", but=["enabled"]),
+    )
+    dpo_beta: float = setting(
+        0.1,
+        above(0),
+        training_needs(lambda at: at.block.name == "dpo", "it belongs to dpo, and algorithm.name is {at.block.name}"),
+        basic=True,
+    )
     """How strongly DPO holds the policy to the reference."""
 
+    @property
+    def has_users_function(self) -> bool:
+        return any(":" in name for name in (self.advantage, self.loss) if name)
 
-@dataclass
+
+@dataclass(frozen=True)
 class TrainConfig:
-    steps: int | None = setting(None, at_least(1), basic=True)
+    steps: int | None = setting(None, at_least(1), clears="train.epochs", resume="free", basic=True)
     """The run's length in rollouts. An override of it clears `train.epochs`; with neither, a run is one epoch."""
-    epochs: float | None = setting(None, above(0))
+    epochs: float | None = setting(None, above(0), clears="train.steps", resume="free")
     """The run's length in passes over the data. An override of it clears `train.steps`."""
     prompts_per_step: int = setting(32, at_least(1), basic=True)
     """Prompts per rollout."""
@@ -109,25 +208,32 @@ class TrainConfig:
     """Optimizer steps per pass over the rollout."""
     update_epochs: int = setting(1, at_least(1))
     """Passes over the rollout, each with newly shuffled mini-batches."""
-    max_tokens_per_microbatch: int = setting(4096, at_least(1))
+    max_tokens_per_microbatch: int = setting(4096, at_least(1), resume="free")
     """Bounds activation memory, and changes only rounding; a longer sample runs alone. On CPUs in fp32, groups are
     joined only up to 1,024 tokens, which is faster."""
     load_balancing_coef: float = setting(0.0, at_least(0))
     """The weight of the experts' load-balancing loss."""
-    recompute: bool = False
+    recompute: bool = setting(False, resume="free")
     """Compute each layer again in the backward pass, to save memory."""
-    offload: bool = False
+    offload: bool = setting(
+        False,
+        training_needs(
+            _policy_shares_its_devices,
+            "it makes room for a colocated engine or model, and the policy's devices have none",
+        ),
+        resume="free",
+    )
     """Keep only the working model or engine on a shared device."""
-    overlap: bool | None = None
+    overlap: bool | None = setting(None, resume="free")
     """Overlap the DP collectives with the passes; null does so on GPUs."""
-    deterministic: bool = False
+    deterministic: bool = setting(False, resume="free")
     """PyTorch's deterministic algorithms, and on GPUs fixed ones in cuBLAS and NCCL; it does not reach vLLM's own
     kernels."""
-    seed: int = setting(0, at_least(0))
+    seed: int = setting(0, at_least(0), hyperparameter=True)
     """Sets the order of tasks and every sample's random stream."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimConfig:
     lr: float = setting(1e-6, at_least(0), basic=True)
     """AdamW's peak learning rate."""
@@ -145,15 +251,15 @@ class OptimConfig:
     """`linear` and `cosine` start at the peak, and would reach 0 one step after the last."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class CriticOptimConfig(OptimConfig):
     lr: float = setting(1e-5, at_least(0), basic=True)
     """The critic's peak learning rate."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class CriticConfig(SideModelConfig):
-    optim: CriticOptimConfig = field(default_factory=CriticOptimConfig)
+    optim: CriticOptimConfig = block(CriticOptimConfig, hyperparameter=True)
     """It inherits nothing of `optim`."""
     warmup_steps: int = setting(0, at_least(0))
     """The first of `train.steps`, in which the policy is frozen; the policy's schedule starts after them."""
@@ -161,17 +267,17 @@ class CriticConfig(SideModelConfig):
     """How far a value may move within a step; null is no clipping."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class SftWarmupConfig:
-    steps: int = setting(0, at_least(0))
+    steps: int = setting(0, at_least(0), resume="fixed")
     """Steps of SFT, of one update each, before `train.steps`."""
     lr: float = setting(1e-5, at_least(0))
     """Their constant learning rate; the betas, `eps`, weight decay and gradient clip are those of `optim`."""
     prompts_per_step: int | None = setting(None, at_least(1))
     """Null is `train.prompts_per_step`."""
-    path: str | None = setting(None, NOT_EMPTY)
+    path: str | None = setting(None, NOT_EMPTY, names="rows")
     """The rows with replies; null is `data.path`."""
-    revision: str | None = setting(None, NOT_EMPTY)
+    revision: str | None = setting(None, NOT_EMPTY, HAS_PATH)
     """A branch, tag or commit, where that path is a hub name; null is `data.revision` for `data.path`, else `main`."""
     table: str | None = setting(None, NOT_EMPTY)
     """Null is `data.table`."""

@@ -1,76 +1,147 @@
 """The whole recipe, and what follows from several of its blocks."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
 
-from rlcore.config.rules import one_of, setting
-from rlcore.config.schema.experience import BufferConfig, RolloutConfig
+from rlcore.config.schema.experience import NO_ROLLOUTS, BufferConfig, RolloutConfig
 from rlcore.config.schema.learning import AlgorithmConfig, CriticConfig, OptimConfig, SftWarmupConfig, TrainConfig
 from rlcore.config.schema.models import ModelConfig, ParallelConfig, SideModel
 from rlcore.config.schema.running import CheckpointConfig, LogConfig, RayConfig, RunConfig
-from rlcore.config.schema.tasks import EvalConfig, RewardConfig, TrainingDataConfig, WorkflowConfig
-from rlcore.core.roles import Role
+from rlcore.config.schema.tasks import NO_GENERATION, EvalConfig, RewardConfig, TrainingDataConfig, WorkflowConfig
+from rlcore.config.setting import block, needs, one_of, setting, shown_if, training_needs
+from rlcore.core.roles import ROLES, Role
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
-    model: ModelConfig = field(default_factory=ModelConfig)
+    model: ModelConfig = block(ModelConfig, guide="models", expanded=True)
     """The policy that is trained."""
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    parallel: ParallelConfig = block(ParallelConfig, resume="free", guide="layouts")
     """How it is split over devices."""
-    launcher: str = setting("auto", one_of("auto", "ray", "torchrun"))
+    launcher: str = setting("auto", one_of("auto", "ray", "torchrun"), resume="free", guide="layouts")
     """`auto` is torchrun when started by it, and else Ray."""
-    ray: RayConfig = field(default_factory=RayConfig)
+    ray: RayConfig = block(
+        RayConfig,
+        shown_if(lambda at: at.recipe.launcher != "torchrun"),
+        resume="free",
+        per_launch=True,
+        guide="layouts",
+    )
     """Joining a running Ray cluster."""
-    data: TrainingDataConfig = field(default_factory=TrainingDataConfig)
+    data: TrainingDataConfig = block(TrainingDataConfig, guide="data", expanded=True)
     """The rows to train on."""
-    workflow: WorkflowConfig = field(default_factory=WorkflowConfig)
+    workflow: WorkflowConfig = block(
+        WorkflowConfig,
+        training_needs(lambda at: at.recipe.generates, NO_GENERATION),
+        needs(
+            lambda at: not at.generated_sets or any(spec.is_multi_turn for spec in at.generated_sets),
+            "no set has a workflow of several turns",
+            but=["name"],
+        ),
+        guide="workflows",
+    )
     """How a row becomes a sample."""
-    reward: RewardConfig = field(default_factory=RewardConfig)
+    reward: RewardConfig = block(
+        RewardConfig,
+        training_needs(lambda at: at.recipe.generates, NO_GENERATION, but=["name"]),
+        guide="rewards",
+        expanded=True,
+    )
     """How a sample is scored."""
-    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    algorithm: AlgorithmConfig = block(
+        AlgorithmConfig,
+        training_needs(
+            lambda at: not at.recipe.is_supervised, "{at.value.name} does not use it", but=["name", "dpo_beta"]
+        ),
+        hyperparameter=True,
+        guide="algorithms",
+    )
     """From rewards to a loss."""
-    critic: CriticConfig = field(default_factory=CriticConfig)
+    critic: CriticConfig = block(
+        CriticConfig,
+        training_needs(lambda at: "critic" in at.algorithm.roles, "this algorithm has no critic; ppo has one"),
+        guide="algorithms",
+    )
     """The value model of PPO."""
-    sft: SftWarmupConfig = field(default_factory=SftWarmupConfig)
+    sft: SftWarmupConfig = block(
+        SftWarmupConfig,
+        training_needs(
+            lambda at: at.recipe.algorithm.name != "sft",
+            "it is for a warm-up before another algorithm; algorithm.name=sft takes data, train and optim",
+        ),
+        training_needs(lambda at: at.value.steps, "it is for the SFT warm-up, and sft.steps is 0", but=["steps"]),
+        guide="algorithms",
+    )
     """A supervised warm-up before the algorithm."""
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    rollout: RolloutConfig = block(
+        RolloutConfig,
+        training_needs(lambda at: at.recipe.generates, NO_GENERATION, but=["temperature", "max_logprob_gap"]),
+        guide="engines",
+    )
     """Generation."""
-    buffer: BufferConfig = field(default_factory=BufferConfig)
+    buffer: BufferConfig = block(
+        BufferConfig, needs(lambda at: not at.recipe.is_supervised, NO_ROLLOUTS, but=["store"]), guide="asynchronous"
+    )
     """Queueing, replaying and storing groups."""
-    train: TrainConfig = field(default_factory=TrainConfig)
+    train: TrainConfig = block(TrainConfig, guide="tuning", expanded=True)
     """The run's length and its batches."""
-    optim: OptimConfig = field(default_factory=OptimConfig)
+    optim: OptimConfig = block(OptimConfig, hyperparameter=True, guide="tuning")
     """The policy's optimizer."""
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    checkpoint: CheckpointConfig = block(CheckpointConfig, resume="free", guide="checkpoints")
     """Saving and resuming."""
-    eval: EvalConfig = field(default_factory=EvalConfig)
+    eval: EvalConfig = block(
+        EvalConfig, shown_if(lambda at: at.value.sets, but=["sets"]), resume="free", guide="evaluation"
+    )
     """Held-out sets, and how they are sampled."""
-    log: LogConfig = field(default_factory=LogConfig)
+    log: LogConfig = block(LogConfig, resume="free", guide="runs")
     """Loggers beside `metrics.jsonl`."""
-    run: RunConfig = field(default_factory=RunConfig)
+    run: RunConfig = block(RunConfig, resume="free", guide="runs")
     """The run's folder, mode and limits."""
 
+    def with_values(self, values: Mapping[str, Any]) -> "Recipe":
+        """A copy with other values, by their dotted keys: `recipe.with_values({"train.steps": 3})`.
+
+        A value can be a whole block, and a key can add a set or a reward's part. The values are not checked.
+        """
+        recipe = self
+        for key, value in values.items():
+            recipe = _with_value(recipe, key.split("."), value)
+        return recipe
+
+    # `run.mode` is turned into the next two facts. All other code asks these, or those that follow from them.
     @property
-    def side_models(self) -> dict[Role, SideModel]:
-        return {
-            "critic": SideModel("critic", self.critic, "the critic's"),
-            "reward": SideModel("reward.model", self.reward.model, "the reward model's"),
-        }
+    def trains(self) -> bool:
+        return self.run.mode != "explore"
+
+    @property
+    def reads_store(self) -> bool:
+        """Its groups come from `buffer.store`, where other runs have put them."""
+        return self.run.mode == "train"
+
+    @property
+    def has_both_sides(self) -> bool:
+        """The usual run, which makes its own groups and trains on them."""
+        return self.trains and not self.reads_store
+
+    @property
+    def generates(self) -> bool:
+        """It needs an engine. A supervised run does so only to evaluate."""
+        if self.is_supervised:
+            return self.eval.metric == "reward" and bool(self.eval.sets)
+        return not self.reads_store
+
+    @property
+    def with_both_sides(self) -> "Recipe":
+        """One recipe serves all modes, so whether a setting has an effect is judged on this one."""
+        return self.with_values({"run.mode": "both"})
 
     @property
     def is_supervised(self) -> bool:
         """It trains on the data's replies, not on its own."""
         return self.algorithm.name in ("sft", "dpo")
-
-    @property
-    def generates(self) -> bool:
-        evaluates_replies = self.eval.metric == "reward" and bool(self.eval.sets)
-        return evaluates_replies if self.is_supervised else self.run.mode != "train"
-
-    @property
-    def trains(self) -> bool:
-        return self.run.mode != "explore"
 
     @property
     def may_be_stale(self) -> bool:
@@ -84,6 +155,17 @@ class Recipe:
         return self.buffer.new_per_step or (batch if self.buffer.reuse_cooldown is None else math.ceil(batch / 2))
 
     @property
-    def with_both_sides(self) -> "Recipe":
-        """One recipe serves all modes, so whether a setting has an effect is judged on this one."""
-        return replace(self, run=replace(self.run, mode="both"))
+    def side_models(self) -> dict[Role, SideModel]:
+        """Every role that has a block of its own in the recipe, whether or not this run uses it."""
+        return {
+            role: SideModel(spec.block, attrgetter(spec.block)(self), f"{spec.description}'s")
+            for role, spec in ROLES.items()
+            if spec.block
+        }
+
+
+def _with_value(parent: Any, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    if isinstance(parent, dict):
+        return parent | {name: _with_value(parent[name], rest, value) if rest else value}
+    return replace(parent, **{name: _with_value(getattr(parent, name), rest, value) if rest else value})

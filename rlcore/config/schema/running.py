@@ -1,13 +1,26 @@
 """Where a run goes, and what it saves and logs."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from rlcore.config.rules import NOT_EMPTY, Rule, above, at_least, at_most, below, one_of, setting
+from rlcore.config.setting import (
+    NOT_EMPTY,
+    Rule,
+    above,
+    at_least,
+    at_most,
+    below,
+    block,
+    needs,
+    one_of,
+    setting,
+    training_needs,
+)
 
 _DEADLINE = above(0), at_most(500_000)  # below the timeout of a collective
+_SAVES = training_needs(lambda at: at.block.enabled, "checkpoint.enabled is false")
 
 
 def _is_commit_entry(entry: str) -> bool:
@@ -22,7 +35,7 @@ def _is_date(text: str) -> bool:
     return True
 
 
-@dataclass
+@dataclass(frozen=True)
 class RayConfig:
     address: str | None = setting(None, NOT_EMPTY)
     """`HOST:PORT` or `auto`, to join a running cluster."""
@@ -34,27 +47,31 @@ class RayConfig:
     """What the ranks run on; `auto` is `cuda` if there is a GPU, or an autoscaler that may start one."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
     enabled: bool = True
     """False saves none, so the run cannot resume or restart."""
-    every: int = setting(50, at_least(0))
+    every: int = setting(50, at_least(0), training_needs(lambda at: at.block.enabled or at.value == 0, _SAVES.reason))
     """Steps between saves, or 0 for none; there is always one at a stop and at the end."""
-    every_minutes: float = setting(30.0, at_least(0))
+    every_minutes: float = setting(
+        30.0, at_least(0), needs(lambda at: at.block.enabled or at.value == 0, _SAVES.reason)
+    )
     """The most work that a kill may cost, or 0 for no limit. A save for this reason alone is replaced by the next."""
-    keep: int | None = setting(2, Rule(lambda count: count > 0, "must be at least 1, or null to keep all"))
+    keep: int | None = setting(2, Rule(lambda count: count > 0, "must be at least 1, or null to keep all"), _SAVES)
     """How many of the newest stay; null keeps all."""
-    best: str | None = setting(None, NOT_EMPTY)
+    best: str | None = setting(None, NOT_EMPTY, _SAVES)
     """An evaluation's metric, such as `eval/heldout/accuracy`, by which the best one stays too."""
-    best_mode: str = setting("auto", one_of("auto", "max", "min"))
+    best_mode: str = setting(
+        "auto", one_of("auto", "max", "min"), training_needs(lambda at: at.block.best, "checkpoint.best is not set")
+    )
     """Which end of that metric is best; `auto` is `min` only for a loss."""
-    overlap: bool = False
+    overlap: bool = setting(False, _SAVES)
     """Write in the background, from a copy in the CPU's memory."""
-    start_from: str | None = setting(None, NOT_EMPTY)
+    start_from: str | None = setting(None, NOT_EMPTY, names="folder")
     """A checkpoint or run folder whose whole state a new run takes over."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class WandbConfig:
     project: str | None = setting(None, NOT_EMPTY)
     """Set, it turns on Weights & Biases."""
@@ -70,22 +87,24 @@ class WandbConfig:
     """`offline` only writes to the run's folder, for `wandb sync`; null follows `WANDB_MODE`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class LogConfig:
     tensorboard: bool = True
     """Write `tensorboard/` in the run's folder."""
-    custom: list[str] = setting([], NOT_EMPTY)
+    custom: list[str] = setting([], NOT_EMPTY, names="code")
     """Your own loggers, each `file.py:Class` or `package.module:Class`."""
-    args: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = setting({}, needs(lambda at: at.block.custom, "log.custom is empty"))
     """Further keyword arguments for them."""
     samples: int = setting(8, at_least(0), at_most(256))
     """How many of a step's samples the loggers get."""
     samples_every: int = setting(10, at_least(1))
     """Steps between those; the first step's are always logged."""
-    wandb: WandbConfig = field(default_factory=WandbConfig)
+    wandb: WandbConfig = block(
+        WandbConfig, needs(lambda at: at.value.project, "log.wandb.project is not set", but=["project"])
+    )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DeadlineConfig:
     start: float = setting(3600.0, *_DEADLINE)
     """Seconds for the ranks to build and load their models."""
@@ -101,14 +120,14 @@ class DeadlineConfig:
     """Seconds for a checkpoint, or `final/`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = setting(None, NOT_EMPTY)
+    dir: str | None = setting(None, NOT_EMPTY, per_launch=True)
     """A new or empty folder, or that of a run to resume; null is `runs/<recipe>-<id>`, with Slurm's job id or else a
     unique one."""
     mode: str = setting("both", one_of("both", "explore", "train"))
     """`explore` only generates into `buffer.store`, and `train` only trains on it."""
-    allow_changes: bool = False
+    allow_changes: bool = setting(False, per_launch=True)
     """Resume although the model, the algorithm or the data differ."""
     max_restarts: int = setting(3, at_least(0))
     """On Ray, how often one command starts failed workers anew."""
@@ -122,5 +141,5 @@ class RunConfig:
     """The commit that each name on the Hub has led to. A run fills it in, and a resume keeps to it."""
     date: str | None = setting(None, Rule(_is_date, "must be a date such as 2026-03-31, and may have a time"))
     """What a chat template writes as today's date. A run fills it in at its start, and a resume keeps to it."""
-    deadline: DeadlineConfig = field(default_factory=DeadlineConfig)
+    deadline: DeadlineConfig = block(DeadlineConfig)
     """A call to the ranks that takes longer counts as a hang."""

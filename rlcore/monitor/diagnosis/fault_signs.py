@@ -52,7 +52,7 @@ def out_of_sync(recipe: Recipe, since: int, evidence: str) -> Symptom:
 
 def weight_sync(history: History, recipe: Recipe) -> Symptom | None:
     error = history["actor/logprob_error"]
-    if recipe.run.mode == "train" or not error:  # other weights may have drawn a store's groups
+    if recipe.reads_store or not error:  # other weights may have drawn a store's groups
         return None
     limit, recent = 1.001, error.last(1)
     if recipe.model.dtype != "float32":  # rounding differs from model to model, so the first step sets the limit

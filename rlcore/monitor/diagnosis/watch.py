@@ -1,12 +1,11 @@
 """Checking every sign after each step, and telling causes from what follows from them."""
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from rlcore.config.combinations import check_combinations
-from rlcore.config.keys import as_typed, value_of
+from rlcore.config.keys import as_typed
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.monitor.diagnosis import fault_signs, learning_signs
@@ -101,8 +100,7 @@ class Watch:
         """Without the overrides that would contradict the rest of the recipe."""
         recipe, overrides = self.recipe, []
         for key, value in symptom.overrides.items():
-            changed, (block, _, name) = copy.deepcopy(recipe), key.rpartition(".")
-            setattr(value_of(changed, block), name, value)
+            changed = recipe.with_values({key: value})
             with suppress(UserError):
                 check_combinations(changed)
                 recipe = changed
