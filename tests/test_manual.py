@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rlcore.cli.parser import parse
+from rlcore.cli.commands import parse
 from rlcore.commands.sweep.space import Space
 from rlcore.config.compose import shipped_recipes
 from rlcore.config.keys import entries_of, type_of

@@ -1,14 +1,62 @@
-"""What each command calls. Heavy imports wait until one needs them."""
+"""Each command's options, and what it calls. Heavy imports wait until a command needs them."""
 
 import argparse
 import os
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlcore.core.imports import heavy_imports
+from rlcore.core.urls import without_passwords
+from rlcore.core.version import __version__
+
+_MOST = 2**20
+_RECIPE = "a YAML file, or a shipped recipe such as quickstart"
 
 
-def run_train(options: argparse.Namespace) -> None:
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    # Overrides may stand on either side of a flag, and argparse takes only one run of them.
+    options, rest = parser.parse_known_args(arguments)
+    if "overrides" in options:
+        if unknown := [word for word in rest if word.startswith("-")]:
+            parser.error(f"unknown option {without_passwords(unknown[0])}; settings are written key=value")
+        options.overrides = options.overrides + rest
+    elif rest:
+        parser.error(f"{options.command} does not take {without_passwords(rest[0])}")
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rlcore", description="Reinforcement learning for language models.")
+    parser.add_argument("--version", action="version", version=f"rlcore {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, add_options, run, purpose in [
+        ("train", _train_options, _run_train, "train a model by a recipe"),
+        ("check", _check_options, _run_check, "check a recipe's data and rewards, without weights"),
+        ("eval", _eval_options, _run_eval, "evaluate a model, a run or checkpoints"),
+        ("doctor", _doctor_options, _run_doctor, "say why a run does not learn"),
+        ("sweep", _sweep_options, _run_sweep, "train with several settings, and rank them"),
+        ("studio", _studio_options, _run_studio, "build recipes and watch runs in a browser"),
+        ("plan", _plan_options, _run_plan, "list the layouts that fit some GPUs"),
+        ("rehearse", _rehearse_options, _run_rehearse, "try a cluster's recipe on this machine's CPUs"),
+        ("verify", _verify_options, _run_verify, "compare Megatron and the engine with transformers"),
+        ("selftest", _selftest_options, _run_selftest, "prove this installation on its devices"),
+        ("convert", _convert_options, _run_convert, "convert a model's format"),
+    ]:
+        own = subparsers.add_parser(name, help=purpose, allow_abbrev=False)
+        own.set_defaults(run=run, print_config=False)
+        add_options(own)
+    return parser
+
+
+def _train_options(own: argparse.ArgumentParser) -> None:
+    _takes_a_recipe(own, "train.steps=10")
+    own.add_argument("--print-config", action="store_true", help="print every setting, and do not train")
+
+
+def _run_train(options: argparse.Namespace) -> None:
     from rlcore.config.load import load_recipe, to_yaml
 
     recipe = load_recipe(options.recipe, options.overrides)
@@ -26,7 +74,14 @@ def run_train(options: argparse.Namespace) -> None:
     print(outcome(recipe, folder), flush=True)
 
 
-def run_check(options: argparse.Namespace) -> None:
+def _check_options(own: argparse.ArgumentParser) -> None:
+    _takes_a_recipe(own, "data.path=mine.csv")
+    own.add_argument("--show", type=_count, default=1, metavar="N", help="prompts to print of each set (default: 1)")
+    tried = "answers of each set to try the reward on (default: 200)"
+    own.add_argument("--try", type=_count, default=200, dest="tried", metavar="N", help=tried)
+
+
+def _run_check(options: argparse.Namespace) -> None:
     from rlcore.config.load import load_recipe
 
     recipe = load_recipe(options.recipe, options.overrides)
@@ -36,31 +91,69 @@ def run_check(options: argparse.Namespace) -> None:
     check(recipe, options.show, options.tried)
 
 
-def run_eval(options: argparse.Namespace) -> None:
+def _eval_options(own: argparse.ArgumentParser) -> None:
+    own.add_argument("target", metavar="RECIPE|RUN_DIR", help="or a checkpoint, or a model")
+    _takes_overrides(own, "eval.sets.test.path=test.jsonl")
+    which = "steps, start, best, final, all, or paths"
+    own.add_argument("--checkpoint", action="append", default=[], metavar="A,B", help=which)
+    own.add_argument("--output", metavar="DIR", help="a new or empty folder (default: under evals/)")
+
+
+def _run_eval(options: argparse.Namespace) -> None:
     with heavy_imports():
         from rlcore.commands.evaluate import Target, evaluate
 
     evaluate(Target.of(options.target, options.overrides), options.checkpoint, options.output)
 
 
-def run_verify(options: argparse.Namespace) -> None:
-    from rlcore.config.load import recipe_for_model
-
-    recipe = recipe_for_model(options.model, options.overrides)
-    with heavy_imports():
-        from rlcore.commands.proofs.verify import verify
-
-    verify(recipe)
+def _doctor_options(own: argparse.ArgumentParser) -> None:
+    own.add_argument("run_dir", metavar="RUN_DIR", help="the folder of a live or an ended run")
+    own.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
-def run_selftest(options: argparse.Namespace) -> None:
-    with heavy_imports():
-        from rlcore.commands.proofs.selftest import selftest
+def _run_doctor(options: argparse.Namespace) -> None:
+    from rlcore.commands.doctor import doctor
 
-    selftest(options.overrides)
+    doctor(options.run_dir, as_json=options.json)
 
 
-def run_plan(options: argparse.Namespace) -> None:
+def _sweep_options(own: argparse.ArgumentParser) -> None:
+    _takes_a_recipe(own, "optim.lr=1e-6,1e-5, or the range optim.lr=1e-6..1e-4:log; run.dir names the sweep's folder")
+    own.add_argument("--trials", type=_positive, metavar="N", help="random trials (default: the whole grid)")
+    own.add_argument("--seed", type=_count, default=0, metavar="N", help="of the random search (default: 0)")
+    own.add_argument("--metric", metavar="NAME", help="to rank by (default: the first evaluation set's reward)")
+    own.add_argument("--goal", choices=["max", "min"], help="by default min for a loss, a time or memory")
+
+
+def _run_sweep(options: argparse.Namespace) -> None:
+    from rlcore.commands.sweep.run import sweep
+
+    sweep(options.recipe, options.overrides, options.trials, options.seed, options.metric, options.goal)
+
+
+def _studio_options(own: argparse.ArgumentParser) -> None:
+    own.add_argument("folder", metavar="FOLDER", nargs="?", default="runs", help="that holds the runs (default: runs)")
+    own.add_argument("--port", type=_positive, default=8501, metavar="N", help="on 127.0.0.1 (default: 8501)")
+
+
+def _run_studio(options: argparse.Namespace) -> None:
+    from rlcore.studio.server import serve_studio
+
+    serve_studio(options.folder, options.port)
+
+
+def _plan_options(own: argparse.ArgumentParser) -> None:
+    _takes_a_recipe(own, "model=qwen3_8b")
+    own.add_argument("--devices", type=_positive, required=True, metavar="N", help="GPUs in all")
+    own.add_argument("--memory", type=_size, required=True, metavar="GIB", help="of each")
+    own.add_argument("--per-node", type=_positive, default=8, metavar="N", help="GPUs of a node (default: 8)")
+    longest = "the longest (default: data.max_prompt_tokens, or 512)"
+    own.add_argument("--prompt-tokens", type=_positive, metavar="N", help=longest)
+    own.add_argument("--reply-tokens", type=_positive, metavar="N", help="the longest (default: the recipe's limit)")
+    own.add_argument("--show", type=_positive, default=12, metavar="N", help="layouts to list (default: 12)")
+
+
+def _run_plan(options: argparse.Namespace) -> None:
     from rlcore.config.load import recipe_to_plan
 
     recipe = recipe_to_plan(options.recipe, options.overrides)
@@ -76,7 +169,11 @@ def run_plan(options: argparse.Namespace) -> None:
     )
 
 
-def run_rehearse(options: argparse.Namespace) -> None:
+def _rehearse_options(own: argparse.ArgumentParser) -> None:
+    _takes_a_recipe(own, "parallel.tp=4")
+
+
+def _run_rehearse(options: argparse.Namespace) -> None:
     from rlcore.config.load import load_recipe
 
     recipe = load_recipe(options.recipe, options.overrides)
@@ -88,7 +185,43 @@ def run_rehearse(options: argparse.Namespace) -> None:
     rehearse(recipe)
 
 
-def run_convert(options: argparse.Namespace) -> None:
+def _verify_options(own: argparse.ArgumentParser) -> None:
+    own.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder")
+    _takes_overrides(own, "parallel.tp=2")
+
+
+def _run_verify(options: argparse.Namespace) -> None:
+    from rlcore.config.load import recipe_for_model
+
+    recipe = recipe_for_model(options.model, options.overrides)
+    with heavy_imports():
+        from rlcore.commands.proofs.verify import verify
+
+    verify(recipe)
+
+
+def _selftest_options(own: argparse.ArgumentParser) -> None:
+    _takes_overrides(own, "ray.address=auto")
+
+
+def _run_selftest(options: argparse.Namespace) -> None:
+    with heavy_imports():
+        from rlcore.commands.proofs.selftest import selftest
+
+    selftest(options.overrides)
+
+
+def _convert_options(own: argparse.ArgumentParser) -> None:
+    own.add_argument("direction", choices=["hf-to-megatron", "megatron-to-hf"])
+    own.add_argument("source", metavar="SRC", help="a model, a checkpoint, or a run folder for its newest")
+    own.add_argument("destination", metavar="DST", help="a new or empty folder")
+    _takes_overrides(own, "model.families.NAME=file.py:function")
+    own.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the source's")
+    own.add_argument("--shard-gib", type=_size, default=1.0, metavar="N", help="the size of a file (default: 1)")
+    own.add_argument("--base", metavar="MODEL", help="the base model of a LoRA checkpoint, if it has moved")
+
+
+def _run_convert(options: argparse.Namespace) -> None:
     from rlcore.config.load import model_to_convert
 
     model = model_to_convert(options.source, options.overrides)
@@ -98,19 +231,28 @@ def run_convert(options: argparse.Namespace) -> None:
     convert(options.direction, model, options.destination, options.dtype, options.shard_gib, options.base)
 
 
-def run_doctor(options: argparse.Namespace) -> None:
-    from rlcore.commands.doctor import doctor
-
-    doctor(options.run_dir, as_json=options.json)
+def _takes_overrides(own: argparse.ArgumentParser, example: str) -> None:
+    own.add_argument("overrides", metavar="key=value", nargs="*", default=[], help=f"for example {example}")
 
 
-def run_sweep(options: argparse.Namespace) -> None:
-    from rlcore.commands.sweep.run import sweep
+def _takes_a_recipe(own: argparse.ArgumentParser, example: str) -> None:
+    own.add_argument("recipe", metavar="RECIPE", help=_RECIPE)
+    _takes_overrides(own, example)
 
-    sweep(options.recipe, options.overrides, options.trials, options.seed, options.metric, options.goal)
+
+def _size(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d)?", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text} must be a number above 0")
+    return float(text)
 
 
-def run_studio(options: argparse.Namespace) -> None:
-    from rlcore.studio.server import serve_studio
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} must be a whole number from 0")
+    return int(text)
 
-    serve_studio(options.folder, options.port)
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= _MOST:
+        raise argparse.ArgumentTypeError(f"{text} must be a whole number from 1 to {_MOST}")
+    return int(text)

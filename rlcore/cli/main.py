@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from rlcore.cli.parser import parse
+from rlcore.cli.commands import parse
 from rlcore.cluster.watchdog import watched_rank
 from rlcore.core.endings import run_to_its_end
 from rlcore.core.errors import UserError

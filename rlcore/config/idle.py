@@ -11,7 +11,7 @@ from rlcore.config.keys import Setting, as_typed, is_within, value_of, walk
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.tasks import SetConfig
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
-from rlcore.config.setting import Stage
+from rlcore.config.setting import Condition, Stage
 from rlcore.config.structure import defaults_of, inherited_by_sets
 from rlcore.core.errors import UserError
 
@@ -65,17 +65,22 @@ def idle_keys(recipe: Recipe, stage: Stage, algorithm: Any = None) -> dict[str, 
     sets = [*training_sets(recipe), *evaluation_sets(recipe)]
     keys = [setting.key for setting in settings if not setting.entry.is_block]
     for key, value, entry, block in settings:
-        for condition in entry.declared.conditions:
+        for condition in (each for each in entry.declared.conditions if each.stage == stage):
             at = KeyContext(recipe, key.rpartition(".")[0], entry.name, block, value, generated, sets, algorithm)
-            with suppress(_CannotTell):
-                if condition.stage != stage or condition.holds(at):
-                    continue
-                reason = condition.reason.format(at=at) if isinstance(condition.reason, str) else condition.reason(at)
+            if (reason := _why_not(condition, at)) is not None:
                 exempt = [f"{key}.{name}" for name in condition.but]
-                for inner in keys:
-                    if inner.startswith(key) and is_within(inner, [key]) and not is_within(inner, exempt):
-                        idle.setdefault(inner, reason)
+                covered = [own for own in keys if own == key or own.startswith(f"{key}.")]
+                # A block comes before its keys, so the most general reason is the one that is given.
+                idle |= {own: reason for own in covered if own not in idle and not is_within(own, exempt)}
     return idle
+
+
+def _why_not(condition: Condition, at: KeyContext) -> str | None:
+    """None if the condition holds."""
+    with suppress(_CannotTell):
+        if not condition.holds(at):
+            return condition.reason.format(at=at) if isinstance(condition.reason, str) else condition.reason(at)
+    return None
 
 
 def refuse_idle_keys(recipe: Recipe, stage: Stage, algorithm: Any = None) -> None:

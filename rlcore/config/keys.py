@@ -26,7 +26,7 @@ class Entry:
 
     @property
     def is_block(self) -> bool:
-        return is_dataclass(self.hint)
+        return _is_block(self.hint)
 
     @property
     def named_block(self) -> Any:
@@ -95,7 +95,7 @@ def _look_up(key: str) -> tuple[Any, list[Entry]]:
     for depth, name in enumerate(path):
         if get_origin(hint) is dict:
             hint = get_args(hint)[1]
-        elif is_dataclass(hint):
+        elif _is_block(hint):
             if name not in entries_of(hint):
                 raise unknown_key(path[:depth], path[depth:], hint)
             entries.append(entries_of(hint)[name])
@@ -131,7 +131,7 @@ class Setting(NamedTuple):
 
 def walk(block: Any, prefix: str = "") -> Iterator[Setting]:
     """Every key, also those of named sets and reward parts. A block comes before the keys in it."""
-    for name, entry in entries_of(type(block)).items():
+    for name, entry in entries_of(block.__class__).items():
         key, value = prefix + name, getattr(block, name)
         yield Setting(key, value, entry, block)
         if entry.is_block:
@@ -201,6 +201,10 @@ def without_null(hint: Any) -> Any:
     return get_args(hint)[0] if isinstance(hint, UnionType) else hint
 
 
+def _is_block(hint: Any) -> bool:
+    return is_dataclass(hint)
+
+
 def named_block(hint: Any) -> Any:
     """For a setting that holds sets or a reward's parts, the class of each. Else None."""
-    return item if get_origin(hint) is dict and is_dataclass(item := get_args(hint)[1]) else None
+    return item if get_origin(hint) is dict and _is_block(item := get_args(hint)[1]) else None

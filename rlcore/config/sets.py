@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple
 
+from rlcore.config.keys import value_of
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.tasks import PRESETS, DataConfig, EvalSampling, SetConfig, WorkflowConfig
 
@@ -85,10 +86,9 @@ def generated_sets(recipe: Recipe) -> list[SetSpec]:
 
 def with_first_rows(recipe: Recipe, training: int, held_out: int) -> Recipe:
     """A copy that reads at most so many rows of each set."""
-    blocks = {f"data.sets.{name}": own for name, own in recipe.data.sets.items()} or {"data": recipe.data}
-    limits = {key: min(own.max_rows or training, training) for key, own in blocks.items()}
-    limits |= {f"eval.sets.{name}": min(own.max_rows or held_out, held_out) for name, own in recipe.eval.sets.items()}
-    return recipe.with_values({f"{key}.max_rows": limit for key, limit in limits.items()})
+    limits = {f"data.sets.{name}.max_rows": training for name in recipe.data.sets} or {"data.max_rows": training}
+    limits |= {f"eval.sets.{name}.max_rows": held_out for name in recipe.eval.sets}
+    return recipe.with_values({key: min(value_of(recipe, key) or limit, limit) for key, limit in limits.items()})
 
 
 def _spec(recipe: Recipe, name: str, key: str, own: SetConfig, sampling: SetSampling) -> SetSpec:
