@@ -35,7 +35,8 @@ class CheckpointContents:
 
     setup: WorkerSetup
     recipe_yaml: str
-    fingerprints: dict[str, str]
+    fingerprints: dict[str, str]  # of what the recipe only names, by its key
+    users_functions: dict[str, str]  # for messages: the references to those that shape training, by their key
 
     def roles_at(self, step: int) -> list[Role]:
         """Those whose state the starting models cannot give. After a warm-up, that is the reference too."""

@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from rlcore.checkpoints.verifying import hash_if_small
+from rlcore.checkpoints.verifying import hash_if_small, hasher_on
 from rlcore.cluster.launch import launcher_for
 from rlcore.commands.eval_folder import EvalFolder
 from rlcore.config.compose import Override, Source, key_of, shipped_recipes
-from rlcore.config.load import recipe_to_evaluate, to_yaml
+from rlcore.config.load import recipe_to_evaluate, to_saved_yaml
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import LoraConfig
-from rlcore.config.schema.running import RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded
 from rlcore.core.roles import Role
@@ -24,7 +23,7 @@ from rlcore.run.data import DataReader, RunData, reward_pool, warn_of_data
 from rlcore.run.evaluation import evaluate_set
 from rlcore.run.folder import MARKER_FILE, RunFolder
 from rlcore.run.identity import snapshot_code
-from rlcore.run.model_files import ModelFiles, read_models
+from rlcore.run.model_files import ModelFiles, read_models, verify_starting_checkpoints
 from rlcore.run.resolve import place_models, with_absolute_paths, with_commits, with_date, worker_setup
 from rlcore.run.resume import chosen_checkpoint
 from rlcore.run.runtime import Runtime, running
@@ -126,13 +125,14 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
         placed = place_models(with_commits(_with_model(recipe, first), roles), roles, launcher)
         policy = placed.models["policy"]
         others = {each.path: _read_alike(recipe, each, policy) for each in candidates if each.path != first}
+        verify_starting_checkpoints(others.values(), hasher_on(launcher, placed.placement, recipe.parallel.threads))
         data = DataReader(placed.recipe, policy, pool).read()
         warn_of_data(data)
         setup = replace(worker_setup(placed, data.longest_sequence), trains=False, code=code)
         sources = {path: files.with_weights() for path, files in others.items()} | {first: setup.source}
         shared = setup.shared_files | {each.label: sources[each.path].folder / "config.json" for each in candidates}
         say("\n".join(placed.summary[1:]))
-        folder.begin(to_yaml(replace(placed.recipe, ray=RayConfig())))
+        folder.begin(to_saved_yaml(placed.recipe))
         workers = launcher.start(replace(setup, shared_files=shared), setup.placement, recipe.parallel.threads)
         with running(placed, workers) as runtime:
             loaded = first

@@ -12,7 +12,7 @@ from rlcore.rollout.source import Source, State
 from rlcore.run.data import supervised_objective
 from rlcore.run.folder import RunFolder
 from rlcore.run.learner import AdvantageEstimator
-from rlcore.run.resolve import Prepared
+from rlcore.run.resolve import ResolvedRun
 from rlcore.run.runtime import Runtime
 from rlcore.run.sources import main_source, warm_up_source
 
@@ -45,8 +45,8 @@ class Phase:
             self.estimator.restore(state)
 
 
-def phases_of(run: Prepared, runtime: Runtime, folder: RunFolder, stop: StopRequest) -> list[Phase]:
-    recipe, phases = run.placed.recipe, []
+def phases_of(run: ResolvedRun, runtime: Runtime, folder: RunFolder, stop: StopRequest) -> list[Phase]:
+    recipe, phases = run.recipe, []
     sft, train = recipe.sft, recipe.train
     if sft.steps:
         own = replace(

@@ -1,16 +1,13 @@
-"""Choosing the checkpoint that a run starts from, and refusing one that belongs to another experiment."""
+"""Choosing the checkpoint that a run starts from, and finding out whether it has finished already."""
 
-import math
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlcore.checkpoints.changes import check_what_stays, checked_changes
 from rlcore.checkpoints.saving import CheckpointContents
-from rlcore.config.changes import FIXED, guarded_changes
-from rlcore.config.keys import as_typed
 from rlcore.config.load import load_recipe
 from rlcore.config.schema import Recipe
-from rlcore.config.schema.running import CheckpointConfig
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import expanded, read_json, replace_text, writing
 from rlcore.formats import hf_folder, peft_adapter
@@ -24,13 +21,8 @@ from rlcore.formats.checkpoint import (
     open_checkpoint,
 )
 from rlcore.formats.hf_weights import open_hf_weights, read_headers
-from rlcore.monitor.console import say, warn
+from rlcore.monitor.console import warn
 from rlcore.run.folder import MARKER_FILE, RunFolder
-from rlcore.run.identity import CONFIG, users_functions
-
-_CONTENTS = {"data": "rows or tokens", "sft": "rows or tokens", "buffer": "groups", "eval": "rows, tokens or scores"}
-_MODELS = ("model.path", "model.revision", "model.config_overrides", "critic.path", "critic.revision")
-_IF_MEANT = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
 
 
 def is_of_a_run(path: str) -> bool:
@@ -78,7 +70,7 @@ def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hash
             raise UserError(f"checkpoint.start_from begins a new run, and {folder.path} holds one; set another run.dir")
         if before.run.mode != recipe.run.mode:
             raise UserError(f"{folder.path} holds a run of run.mode={before.run.mode}; set another run.dir")
-        changes = _checked_changes(before, contents, checkpoint, folder.path)
+        changes = checked_changes(before, contents, checkpoint, folder.path)
     lacks_its_last_checkpoint = checkpoint and checkpoint.step < last and recipe.checkpoint.enabled
     if finished_at == last and recipe.trains:
         _check_final(folder, contents, can_be_mended=checkpoint is not None)
@@ -89,13 +81,13 @@ def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hash
     if finished_at and not checkpoint:
         raise UserError(f"{folder.path} has finished at step {finished_at}, and has no checkpoint to go on from")
     if before and checkpoint:
-        _check_what_stays(before.checkpoint, recipe, folder.path)
+        check_what_stays(before.checkpoint, recipe, folder.path)
     is_own = checkpoint is not None
     if chosen and not checkpoint:
         with blamed_on("checkpoint.start_from"):
             checkpoint = chosen_checkpoint(Path(chosen), hash_files)
         origin = _saved_recipe(checkpoint.folder / RECIPE_FILE)
-        _checked_changes(origin, contents, checkpoint, checkpoint.folder, is_branch=True)
+        checked_changes(origin, contents, checkpoint, checkpoint.folder, is_branch=True)
     if checkpoint and (reached := max(checkpoint.step, finished_at or 0)) > last:
         where, steps = folder.path if is_own else checkpoint.folder, reached - recipe.sft.steps
         raise UserError(f"{where} is past train.steps={recipe.train.steps}; set it to {steps} or more")
@@ -134,17 +126,6 @@ def _check_final(folder: RunFolder, contents: CheckpointContents, *, can_be_mend
         _set_aside(final, str(fault), "it is written again")
 
 
-def _check_what_stays(before: CheckpointConfig, recipe: Recipe, run: Path) -> None:
-    """One forgotten override must not cost the checkpoints that the run has kept."""
-    now, lines = recipe.checkpoint, []
-    if (now.keep or math.inf) < (before.keep or math.inf):
-        lines.append(f"checkpoint.keep: {as_typed(before.keep)} -> {now.keep}")
-    if before.best and (before.best, before.best_mode) != (now.best, now.best_mode):
-        lines.append(f"checkpoint.best: {before.best} ({before.best_mode}) -> {as_typed(now.best)} ({now.best_mode})")
-    if lines and not recipe.run.allow_changes:
-        raise UserError(_listed(f"this recipe would delete checkpoints that {run} has kept:", lines, _IF_MEANT))
-
-
 def _decays(recipe: Recipe) -> bool:
     return {recipe.optim.schedule, recipe.critic.optim.schedule} != {"constant"}
 
@@ -159,47 +140,3 @@ def _set_aside(damaged: Path, fault: str, remedy: str = "an earlier checkpoint i
 def _saved_recipe(file: Path) -> Recipe:
     with blamed_on(str(file)):
         return load_recipe(str(file))
-
-
-def _checked_changes(
-    before: Recipe, contents: CheckpointContents, checkpoint: Checkpoint | None, where: Path, *, is_branch: bool = False
-) -> list[str]:
-    """A branch is a new experiment, so it may change anything but the models, which its checkpoint builds on."""
-    recipe = contents.setup.recipe
-    changes = guarded_changes(before, recipe)
-    if checkpoint:
-        edits = []
-        for key in sorted(contents.fingerprints.keys() & checkpoint.fingerprints.keys()):  # a mere move is no change
-            place = (f"{key}:", f"{key.removesuffix('.path')}.revision:")
-            moved = "; ".join(line for line in changes if line.startswith(place))
-            changes = [line for line in changes if not line.startswith(place)]
-            if checkpoint.fingerprints[key] != contents.fingerprints[key]:
-                edits.append(_described(key, moved, recipe))
-        changes += edits
-        lacking = [f"it has no {role}" for role in contents.roles_at(checkpoint.step) if role not in checkpoint.roles]
-        if misfits := guarded_changes(before, recipe, FIXED) + lacking:
-            remedy = f"To begin a new run from its weights alone, set model.path={checkpoint.folder} and a new run.dir."
-            raise UserError(_listed(f"{checkpoint.folder} does not fit this recipe:", misfits, remedy))
-    is_meant = is_branch and not any(line.startswith(_MODELS) for line in changes)
-    if changes and not (recipe.run.allow_changes or is_meant):
-        raise UserError(
-            _listed(f"this recipe changes the model, the algorithm or the data of {where}:", changes, _IF_MEANT)
-        )
-    if changes and is_meant:
-        say(_listed(f"branch  from {where}, with these changes:", changes))
-    elif changes:
-        warn(_listed(f"{where} goes on with these changes:", changes))
-    return changes
-
-
-def _described(key: str, moved: str, recipe: Recipe) -> str:
-    """A fingerprint's change. `moved` is the change of its key, if there is one."""
-    if reference := users_functions(recipe).get(key):
-        return moved or f"{key}: {reference}, or a file that it imports, has been edited"
-    if key.endswith(CONFIG):
-        return f"{key.removesuffix(CONFIG)}.path: its config.json has other values"
-    return f"{moved or f'{key}: the same path'}, which gives other {_CONTENTS.get(key.partition('.')[0], 'weights')}"
-
-
-def _listed(heading: str, lines: list[str], *ending: str) -> str:
-    return "\n".join([heading, *(f"  {line}" for line in lines), *ending])

@@ -29,7 +29,7 @@ from rlcore.run.learner import Learner, as_batch, supervised_batch
 from rlcore.run.log import RunLog
 from rlcore.run.meter import StepMeter
 from rlcore.run.phases import Phase, phases_of
-from rlcore.run.resolve import Prepared
+from rlcore.run.resolve import ResolvedRun
 from rlcore.run.runtime import Runtime
 
 
@@ -53,14 +53,14 @@ class Session:
 
     def __init__(
         self,
-        run: Prepared,
+        run: ResolvedRun,
         runtime: Runtime,
         folder: RunFolder,
         log: RunLog,
         checkpoints: Checkpoints,
         stop: StopRequest,
     ) -> None:
-        recipe = self._recipe = run.placed.recipe
+        recipe = self._recipe = run.recipe
         self._data, self._runtime, self._folder, self._log = run.data, runtime, folder, log
         self._checkpoints, self._stop = checkpoints, stop
         # A store's groups come from no engine of this run, so their log-probs prove nothing about its weight sync.

@@ -23,20 +23,20 @@ from rlcore.rollout.admission import GroupQueue
 from rlcore.rollout.asynchronous import AsynchronousSource
 from rlcore.rollout.source import BatchRequest, DynamicSampling, Prompts, Source, State, StepGroups, SynchronousSource
 from rlcore.run.folder import RunFolder
-from rlcore.run.resolve import Prepared
+from rlcore.run.resolve import ResolvedRun
 from rlcore.run.runtime import Runtime
 
 _POLL_SECONDS = 0.5
 
 
-def main_source(run: Prepared, runtime: Runtime, folder: RunFolder, stop: StopRequest) -> Source:
-    recipe, store, seed = run.placed.recipe, run.store, run.placed.recipe.train.seed
+def main_source(run: ResolvedRun, runtime: Runtime, folder: RunFolder, stop: StopRequest) -> Source:
+    recipe, store, seed = run.recipe, run.store, run.recipe.train.seed
     if recipe.is_supervised:
         return DataSource(_mix(run, seed), run.data.examples)
     source: Source
     if not store:
         source = _rollout_source(run, runtime, seed)
-    elif recipe.run.mode == "train":
+    elif recipe.reads_store:
         source = StoreReader(store, recipe.buffer, stop)
     else:
         free_seed = store.claim_seed(seed, folder.identity())
@@ -47,14 +47,14 @@ def main_source(run: Prepared, runtime: Runtime, folder: RunFolder, stop: StopRe
     return ReplaySource(source, run.replay.empty_copy(), recipe.new_per_step) if run.replay else source
 
 
-def warm_up_source(run: Prepared) -> Source:
+def warm_up_source(run: ResolvedRun) -> Source:
     examples = run.data.warm_up
     assert examples
-    return DataSource(Mix({"sft": Order(len(examples), run.placed.recipe.train.seed)}, {"sft": 1}), {"sft": examples})
+    return DataSource(Mix({"sft": Order(len(examples), run.recipe.train.seed)}, {"sft": 1}), {"sft": examples})
 
 
-def _rollout_source(run: Prepared, runtime: Runtime, seed: int) -> Source:
-    recipe, rollouts = run.placed.recipe, runtime.rollouts
+def _rollout_source(run: ResolvedRun, runtime: Runtime, seed: int) -> Source:
+    recipe, rollouts = run.recipe, runtime.rollouts
     assert rollouts
     prompts = Prompts(_mix(run, seed), run.data.tasks, recipe.reward.pass_score, seed)
     watch = rollouts.new_watch(recipe.train.prompts_per_step * recipe.algorithm.group_size)
@@ -65,8 +65,8 @@ def _rollout_source(run: Prepared, runtime: Runtime, seed: int) -> Source:
     return AsynchronousSource(prompts, rollouts, watch, queue, dynamic)
 
 
-def _mix(run: Prepared, seed: int) -> Mix:
-    recipe, orders = run.placed.recipe, {}
+def _mix(run: ResolvedRun, seed: int) -> Mix:
+    recipe, orders = run.recipe, {}
     curriculum = recipe.data.curriculum
     for number, (name, rows) in enumerate(run.data.training.items()):
         rates = PassRates(len(rows), curriculum.window, curriculum.revisit) if curriculum.name == "pass_rate" else None

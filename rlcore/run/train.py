@@ -13,9 +13,9 @@ from rlcore.buffer.saved_groups import read_groups
 from rlcore.checkpoints.saving import CheckpointContents, Checkpoints
 from rlcore.checkpoints.verifying import hasher_on
 from rlcore.cluster.launch import Launcher
-from rlcore.config.load import to_yaml
+from rlcore.config.load import to_saved_yaml
 from rlcore.config.schema import Recipe
-from rlcore.config.schema.running import RayConfig, RunConfig
+from rlcore.config.schema.running import RunConfig
 from rlcore.core import scheduler
 from rlcore.core.errors import RankFailure, RunError
 from rlcore.core.files import NotWritten
@@ -32,7 +32,7 @@ from rlcore.monitor.loggers.protocol import RunInfo
 from rlcore.run import identity
 from rlcore.run.folder import RunFolder, claim, path_of
 from rlcore.run.log import RunLog
-from rlcore.run.resolve import Prepared, prepared, worker_setup
+from rlcore.run.resolve import ResolvedRun, resolve_run, worker_setup
 from rlcore.run.resume import Start, find_start, record_start
 from rlcore.run.runtime import running
 from rlcore.run.session import Session
@@ -60,7 +60,7 @@ def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFol
     A restart is a resume: after a rank has failed, new ranks go on from the newest intact checkpoint.
     """
     with claimed_run(recipe, name, launcher) as run:
-        launcher, recipe = run.resolved.launcher, run.resolved.placed.recipe
+        launcher, recipe = run.resolved.launcher, run.resolved.recipe
         limit = recipe.run.max_restarts if launcher.restarts_ranks and recipe.checkpoint.enabled else 0
         for restarts in count():
             if not (start := run.find_start(is_first=not restarts)):
@@ -82,14 +82,14 @@ def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFol
 class ClaimedRun:
     """A resolved run whose folder this process holds."""
 
-    resolved: Prepared
+    resolved: ResolvedRun
     contents: CheckpointContents
     folder: RunFolder
     stop: StopRequest
 
     def find_start(self, *, is_first: bool = True) -> Start | None:
         """Also says where that is. None if the run is finished."""
-        run, recipe = self.resolved, self.resolved.placed.recipe
+        run, recipe = self.resolved, self.resolved.recipe
         start = find_start(
             self.folder, self.contents, hasher_on(run.launcher, run.placed.placement, recipe.parallel.threads)
         )
@@ -105,7 +105,7 @@ class ClaimedRun:
     @contextmanager
     def session(self, start: Start) -> Iterator[Session]:
         """One life of the workers: from their start to the end of the loop, or to their failure."""
-        run, recipe, workers = self.resolved, self.resolved.placed.recipe, self._start_workers(start)
+        run, recipe, workers = self.resolved, self.resolved.recipe, self._start_workers(start)
         sites = run.placed.placement.sites
         self.folder.remove_leftovers()  # of ranks that have failed, and that are gone only now
         trained = [workers.subset(ranks) for ranks in {sites[role].ranks for role in self.contents.roles_at(0)}]
@@ -140,7 +140,7 @@ class ClaimedRun:
     @contextmanager
     def _logging(self, start: Start) -> Iterator[RunLog]:
         """An error that ends the session is kept for `rlcore doctor`."""
-        recipe, folder, resumed_at = self.resolved.placed.recipe, self.folder, start.step if start.is_own else 0
+        recipe, folder, resumed_at = self.resolved.recipe, self.folder, start.step if start.is_own else 0
         info = RunInfo(folder.path, folder.identity(), yaml.safe_load(self.contents.recipe_yaml), resumed_at)
         with (
             closing(Loggers(recipe.log, self.resolved.loggers, info)) as loggers,
@@ -158,7 +158,7 @@ class ClaimedRun:
 @contextmanager
 def claimed_run(recipe: Recipe, name: str, launcher: Launcher | None = None) -> Iterator[ClaimedRun]:
     path, stop = path_of(recipe.run.dir, name), StopRequest(_time_to_stop(recipe.run))
-    with prepared(recipe, path, stop, launcher) as resolved:
+    with resolve_run(recipe, path, stop, launcher) as resolved:
         contents = _contents(resolved)
         with claim(path) as folder:
             try:
@@ -175,7 +175,7 @@ def _time_to_stop(config: RunConfig) -> float:
     return min(limit, scheduler.time_to_stop(60 * config.margin_minutes))
 
 
-def _contents(run: Prepared) -> CheckpointContents:
+def _contents(run: ResolvedRun) -> CheckpointContents:
     placed, data, store = run.placed, run.data, run.store
     setup = replace(worker_setup(placed, data.longest_sequence), code=run.code)
     fingerprints = data.fingerprints() | identity.fingerprints(placed.recipe, run.code, placed.models, data)
@@ -185,6 +185,6 @@ def _contents(run: Prepared) -> CheckpointContents:
     if store:
         store.create(fingerprints["model.path"])
         fingerprints["buffer.store"] = str(store.id)
-    # A cluster's address and the leave to change a run belong to one launch, like the folder.
-    saved = replace(placed.recipe, ray=RayConfig(), run=replace(placed.recipe.run, allow_changes=False))
-    return CheckpointContents(setup, to_yaml(saved), fingerprints)
+    return CheckpointContents(
+        setup, to_saved_yaml(placed.recipe), fingerprints, identity.users_functions(placed.recipe)
+    )

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from rlcore.checkpoints import verifying
 from rlcore.cli.main import main
 from rlcore.cluster.ray_launcher import RayLauncher
-from rlcore.checkpoints import verifying
 from rlcore.config.load import load_recipe
 from rlcore.core.errors import RunError, UserError
 from rlcore.formats.checkpoint import open_checkpoint

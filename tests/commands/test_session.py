@@ -11,7 +11,6 @@ import pytest
 import rlcore
 from tests.support import oracle
 from tests.support.runs import (
-    as_under_torchrun,
     command,
     environment,
     read_jsonl,
@@ -25,7 +24,9 @@ NO_EVALUATION = {"eval.sets": {}}
 
 
 @pytest.mark.parametrize("launcher", ["ray", "torchrun"])
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (4, "parallel.tp=2 parallel.pp=2")], ids=["1 rank", "TP2 x PP2"])
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(1, ""), (4, "parallel.tp=2 parallel.pp=2")], ids=["1 rank", "TP2 x PP2"]
+)
 def test_the_manuals_loop_gives_the_weights_of_train(cpu_ranks, tiny_recipe, tmp_path, launcher, ranks, layout):
     assert len(GRPO.splitlines()) < 30
     (tmp_path / "grpo.py").write_text(GRPO + "print('only once')\n")
