@@ -85,9 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         is_over = plain.seconds > MAX_SECONDS or max(plain.mib, stored.mib) > MAX_MIB
         has_failed |= is_over or stored.seconds > MAX_STORE_FACTOR * plain.seconds
     if has_failed:
-        print(
-            f"FAILED: the limits are {MAX_SECONDS} s, {MAX_MIB:g} MiB, and with a store {MAX_STORE_FACTOR:g} times the time"
-        )
+        print(f"FAILED: the limits are {MAX_SECONDS} s, {MAX_MIB:g} MiB, and {MAX_STORE_FACTOR:g} times with a store")
     return int(has_failed)
 
 

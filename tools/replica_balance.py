@@ -55,9 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(
         f"synchronous: the rollout takes {row['time/rollout']:.1f} s, or {factor:.3f} times its busiest replica's work"
     )
-    print(
-        f"             the replicas are busy for {fmean(work) / row['time/step']:.0%} of the step's {row['time/step']:.1f} s"
-    )
+    print(f"             they are busy for {fmean(work) / row['time/step']:.0%} of the step's {row['time/step']:.1f} s")
     rows, _ = run(prompts, f"train.steps={STEPS}", f"rollout.max_staleness={STALENESS}")
     steady = rows[1:-STALENESS]  # the first step fills the queue, and in the last ones no new groups start
     busy = 1 - sum(row["time/engine_wait"] for row in steady) / sum(row["time/step"] for row in steady)

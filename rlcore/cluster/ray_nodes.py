@@ -32,7 +32,7 @@ class Forwarded(NamedTuple):
 
 
 def forwarded_variables() -> Forwarded:
-    """Ranks inherit the environment of their node's `ray start`, which `NCCL_DEBUG=INFO rlcore train` does not change."""
+    """Ranks get the environment of their node's `ray start`, so `NCCL_DEBUG=INFO rlcore train` would miss them."""
     forwarded = Forwarded({}, {})
     for name, value in os.environ.items():
         if _OF_THE_RANKS_LIBRARIES.fullmatch(name) and not _SECRET.search(name):

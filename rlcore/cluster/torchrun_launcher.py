@@ -179,19 +179,20 @@ def torchrun_launcher(
     with watched_rank() as watchdog, joined_world() as world:
         rank, size, stopped = dist.get_rank(), dist.get_world_size(), None
         try:
-            # A lone rank's errors stay untouched, for a debugger.
-            naming = failures_named_after(rank) if size > 1 else nullcontext()
-            with naming, watching_other_nodes(world.ranks_on_machine):
-                with closing(TorchrunLauncher(world, deadlines or DeadlineConfig(), stop or StopRequest())) as launcher:
-                    if watchdog and size > 1:
-                        _link_watchdogs(watchdog, world.address, launcher.control)
-                    try:
-                        yield launcher
-                    except Stopped as error:  # between two calls, so the other ranks can leave in good order
-                        stopped = error
-                    if rank == 0:
-                        launcher.dismiss()
-                    HOSTED.release()
+            with (
+                failures_named_after(rank) if size > 1 else nullcontext(),  # a lone rank's stay as they are, for pdb
+                watching_other_nodes(world.ranks_on_machine),
+                closing(TorchrunLauncher(world, deadlines or DeadlineConfig(), stop or StopRequest())) as launcher,
+            ):
+                if watchdog and size > 1:
+                    _link_watchdogs(watchdog, world.address, launcher.control)
+                try:
+                    yield launcher
+                except Stopped as error:  # between two calls, so the other ranks can leave in good order
+                    stopped = error
+                if rank == 0:
+                    launcher.dismiss()
+                HOSTED.release()
         except RankFailure as failure:
             follow_no_restart()
             if isinstance(failure, PeerLost) and world.local_rank > 0:

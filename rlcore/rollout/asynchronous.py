@@ -1,4 +1,4 @@
-"""Rollouts that go on while the trainer updates. `admission.py` decides which groups may start and which make a batch."""
+"""Rollouts that go on while the trainer updates. `admission.py` decides when a group starts and when it is used."""
 
 import asyncio
 import math

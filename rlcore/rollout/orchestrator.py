@@ -118,7 +118,7 @@ def orchestrating(
 
 
 async def together(work: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Like `asyncio.gather`. But if one fails or this is cancelled, the others are cancelled, and have ended on return."""
+    """Like `asyncio.gather`, but a failure or a cancellation ends all the others before it is raised."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

@@ -61,7 +61,7 @@ class Replicas:
 
     def __init__(
         self, ranks: WorkerGroup, job_ranks: range, tp: int, loop: asyncio.AbstractEventLoop, stop: StopRequest
-    ):
+    ) -> None:
         """`ranks` are the engines', and `job_ranks` their numbers in the job."""
         self._ranks, self._job_ranks, self._loop, self._stop = ranks, job_ranks, loop, stop
         self._replicas: list[_Replica] = []

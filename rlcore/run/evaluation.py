@@ -61,7 +61,7 @@ def evaluate_all(runtime: Runtime, recipe: Recipe, data: RunData, *, may_skip: b
 def evaluate_set(
     runtime: Runtime, recipe: Recipe, data: RunData, name: str, on_episode_end: Callable[[], None] = lambda: None
 ) -> SetResult:
-    """The loss on the set's own replies, or the reward of replies that the engines sample with the weights they have."""
+    """The loss on the set's own replies, or the reward of replies that the engines sample."""
     if name in data.eval_examples:
         objective, groups = (
             supervised_objective(recipe),

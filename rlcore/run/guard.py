@@ -111,7 +111,7 @@ class LogprobGuard:
 
 
 def _count_distinct(selections: Iterable[tuple[Trajectory, NDArray[np.intp]]]) -> int:
-    """Tokens are the same if their id, their place and the engine's log-prob are. One 64-bit hash stands for the three."""
+    """Tokens are the same if their id, their place and the engine's log-prob are. A 64-bit hash stands for them."""
     keys = [np.zeros(0, np.uint64)]
     for drawn, places in selections:
         place_and_logprob = places.astype(np.uint64) << np.uint64(32) | drawn.logprobs[places].view(np.uint32)
