@@ -1,19 +1,32 @@
 import functools
 import gc
+import os
 
-import pytest
-import torch
+# On tiny inputs, these libraries' threads only spin. They read the variables on import, here and in each new process.
+os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+gc.disable()  # until the tests are collected: nearly all that imports make stays alive
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)  # on tiny models, further threads only wait for each other
 
-from tests.support import families, runs, tiny  # noqa: E402
+from tests.support import families, fork_server, runs, tiny  # noqa: E402
 from tests.support.pool import RankPool  # noqa: E402
 from tests.support.postgres import running_postgres  # noqa: E402
+
+_STARTING_COLD = ("cold", "faults", "accept", "vllm", "gpu", "simulated", "browser")
 
 
 def pytest_collection_finish():
     gc.freeze()  # what has been imported would take most of each collection's time
+    gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    fork_server.is_wanted = not any(item.get_closest_marker(name) for name in _STARTING_COLD)
 
 
 def pytest_unconfigure():

@@ -1,35 +1,35 @@
-"""Ranks that outlive a test, because importing Megatron costs more than most tests do."""
+"""Ranks that outlive a test, because starting them and joining their groups costs more than many tests do."""
 
-import gc
-import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import traceback
-from multiprocessing.connection import wait
-from unittest.mock import patch
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
 
 from rlcore.cluster.network import LOOPBACK, join_world, use_network_of
-
-_PRELOADED = ["rlcore.cluster.colocated_rank", "rlcore.run.train", "tests.support.oracle", "tests.support.tiny"]
+from tests.support import fork_server
 
 
 class RankPool:
     """The processes look as if torchrun had started them."""
 
     def __init__(self, size, device_type, folder):
-        context = multiprocessing.get_context("forkserver" if device_type == "cpu" else "spawn")
-        context.set_forkserver_preload(_PRELOADED)
+        variables = os.environ | {"PYTHONPATH": ":".join(sys.path)}
+        if device_type == "cpu":
+            variables |= fork_server.variables() | {"CUDA_VISIBLE_DEVICES": ""}
         self._pipes, self._processes = [], []
-        with patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if device_type == "cpu" else {}):
-            for rank in range(size):
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs, rank, size, device_type, folder), daemon=True)
-                process.start()
-                theirs.close()
-                self._pipes.append(ours)
-                self._processes.append(process)
+        for rank in range(size):
+            ours, theirs = Pipe()
+            with theirs:
+                words = [sys.executable, "-m", __name__, *map(str, [theirs.fileno(), rank, size, device_type, folder])]
+                process = subprocess.Popen(words, env=variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self._pipes.append(ours)
+            self._processes.append(process)
+        self._pids = [pipe.recv() for pipe in self._pipes]  # those of the ranks, not of the fork server's proxies
         self.is_open = True
 
     def run(self, function, *args, **kwargs):
@@ -50,14 +50,16 @@ class RankPool:
             raise
 
     def _signal(self, number):
-        for process in self._processes:
-            os.kill(process.pid, number)
+        for pid in self._pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def close(self):
-        self.is_open = False
-        for process in self._processes:
-            process.kill()
-            process.join()
+        if self.is_open:
+            self.is_open = False
+            self._signal(signal.SIGKILL)
+            for process in self._processes:
+                process.wait()
 
 
 def own_device():
@@ -65,10 +67,10 @@ def own_device():
 
 
 def _serve(pipe, rank, size, device_type, folder):
+    pipe.send(os.getpid())
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.set_num_threads(1)
-    gc.freeze()  # as the command does after its imports
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
     use_network_of(LOOPBACK)
     join_world(device, init_method=f"file://{folder}/store", rank=rank, world_size=size)
@@ -78,3 +80,9 @@ def _serve(pipe, rank, size, device_type, folder):
             pipe.send((function(*args, **kwargs), None))
         except BaseException:
             pipe.send((None, traceback.format_exc()))
+
+
+if __name__ == "__main__":
+    descriptor, rank, size = map(int, sys.argv[1:4])
+    os.set_inheritable(descriptor, False)
+    _serve(Connection(descriptor), rank, size, *sys.argv[4:])

@@ -20,6 +20,7 @@ from rlcore.core.stop import Stopped
 from rlcore.core.torchrun import hosts_controller
 from rlcore.data.order import Order
 from rlcore.run.train import train
+from tests.support import fork_server
 from tests.support.oracle import TOLERANCE, assert_close, load, token_logprobs
 from tests.support.programs import program
 
@@ -107,7 +108,11 @@ def command(*arguments, ranks=None):
 
 
 def environment(gpus=False):
-    return os.environ | {"HF_HUB_OFFLINE": "1"} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    """In the main suite, a command that is started with it is forked from a process that has done the imports."""
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    if gpus:
+        return variables
+    return variables | {"CUDA_VISIBLE_DEVICES": ""} | (fork_server.variables() if fork_server.is_wanted else {})
 
 
 def rlcore(*arguments, ranks=None, status=0, gpus=False, cwd=None, prefix=()):
