@@ -21,7 +21,8 @@ from tests.support.runs import (
 def traced_run(tiny_recipe, tiny_model, tmp_path_factory):
     """Two ranks on Ray, with relative paths and a reward file that is called like a standard module.
 
-    Its TMPDIR is too long for Ray's sockets, as a cluster's scratch folder often is.
+    Its TMPDIR is too long for Ray's sockets, as a cluster's scratch folder often is. A traced command is never forked
+    from the fork server, so all of its processes start as a user's do.
     """
     folder = tmp_path_factory.mktemp("elsewhere")
     shutil.copytree(tiny_model, folder / "model")
@@ -49,7 +50,6 @@ def test_only_loopback_is_contacted(traced_run):
     assert contacted_addresses(traced_run[0]) == {"loopback"}
 
 
-@pytest.mark.accept
 def test_two_runs_at_once_on_one_machine(cpu_ranks, tiny_recipe, tmp_path):
     """One has separate engines, fed by two pipeline stages."""
     separate = ["rollout.placement=separate", "parallel.pp=2", "rollout.replicas=2", "rollout.sync_bucket_mib=0.02"]
@@ -59,7 +59,6 @@ def test_two_runs_at_once_on_one_machine(cpu_ranks, tiny_recipe, tmp_path):
     assert_same_run(first, second)
 
 
-@pytest.mark.accept
 def test_two_runs_in_one_process(tiny_recipe, tmp_path):
     script = "import sys; from rlcore.cli.main import main; sys.exit(main() or main())"
     words = [sys.executable, "-c", script, "train", tiny_recipe]

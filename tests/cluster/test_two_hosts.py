@@ -69,8 +69,8 @@ def launch(hosts, script, folder, *arguments, hidden=None, meanwhile=lambda proc
     ("script", "override"),
     [
         ("torchrun.sh", "parallel.pp=2"),
-        pytest.param("ray.sh", "parallel.dp=2", marks=pytest.mark.accept),
-        pytest.param("ray.sh", "rollout.placement=separate", marks=pytest.mark.accept),
+        ("ray.sh", "parallel.dp=2"),
+        ("ray.sh", "rollout.placement=separate"),
     ],
 )
 def test_two_hosts_match_one(hosts, cpu_ranks, tiny_recipe, tmp_path, script, override):
@@ -124,7 +124,6 @@ def test_sigterm_saves(hosts, tiny_recipe, tmp_path, script, signalled):
     assert [processes_on(host) for host in hosts] == [[], []]
 
 
-@pytest.mark.accept
 def test_a_node_that_does_not_see_the_run_folder(hosts, tiny_recipe, tmp_path):
     (folder := tmp_path / "local").mkdir()
     statuses, output = launch(hosts, "torchrun.sh", tmp_path, tiny_recipe, f"run.dir={folder}", hidden=folder)
@@ -132,7 +131,6 @@ def test_a_node_that_does_not_see_the_run_folder(hosts, tiny_recipe, tmp_path):
     assert "the node of rank 1 has stopped" in output
 
 
-@pytest.mark.accept
 def test_more_ranks_than_the_cluster_has_room_for(hosts, tiny_recipe, tmp_path):
     statuses, output = launch(hosts, "ray.sh", tmp_path, tiny_recipe, "parallel.pp=3", f"run.dir={tmp_path / 'run'}")
     assert statuses[0] == 2 and "needs 3 CPU(s), and there are 2" in output

@@ -116,7 +116,7 @@ def _loaded(setup, role, checkpoint):
     ("family", "changes", "layout"),
     [
         ("gemma3_text", {}, "parallel.tp=2 parallel.pp=2 parallel.vpp=2"),
-        pytest.param("qwen3_moe", {}, "parallel.ep=2 parallel.expert_tp=2", marks=pytest.mark.accept),
+        ("qwen3_moe", {}, "parallel.ep=2 parallel.expert_tp=2"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, "parallel.ep=2 parallel.pp=2"),
         ("qwen3", {"classifier": True}, "parallel.tp=2"),
     ],

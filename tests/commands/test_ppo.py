@@ -30,14 +30,13 @@ def one_rank(ranks, tiny_recipe, tiny_classifier, tmp_path_factory):
     [
         (2, "train.max_tokens_per_microbatch=1"),
         (2, "parallel.pp=2 parallel.stage_layers=[1,4]"),
-        pytest.param(8, "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true", marks=pytest.mark.accept),
+        (8, "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true"),
     ],
 )
 def test_layout_changes_nothing(ranks, one_rank, tmp_path, size, overrides):
     assert_same_run(train_in_pool(ranks(size), one_rank / "recipe.yaml", tmp_path, overrides), one_rank)
 
 
-@pytest.mark.accept
 def test_devices_of_their_own_change_nothing(device_type, one_rank, tmp_path):
     if device_type == "cuda":
         pytest.skip("the GPU tests do without Ray")
@@ -111,7 +110,7 @@ def test_a_run_is_what_plain_ppo_on_transformers_makes_of_its_samples(ranks, tin
         oracle.assert_close(weight, policy.state_dict()[name], name)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.accept)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_critic_explains_a_reward_that_the_prompt_decides(ranks, tiny_recipe, tmp_path, dtype):
     (tmp_path / "parity.py").write_text("def reward(answer): return answer % 2")
     task = f"reward.name={tmp_path / 'parity.py'}:reward rollout.max_new_tokens=3 train.prompts_per_step=7"

@@ -35,7 +35,7 @@ print("all is well")
 """
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("ray", marks=pytest.mark.accept), "torchrun"])
+@pytest.mark.parametrize("launcher", ["ray", "torchrun"])
 def test_twice_in_one_process_with_a_closure_as_the_reward(tiny_recipe, tmp_path, launcher):
     (tmp_path / "program.py").write_text(PROGRAM)
     words = [sys.executable, "program.py", tiny_recipe]

@@ -45,16 +45,9 @@ def test_the_tiny_model_is_of_the_same_kind(family_model, tiny_recipe, tmp_path,
     assert (bool(ours.experts), bool(ours.dense_layers)) == (bool(theirs.experts), bool(theirs.dense_layers))
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["moe", "gsm8k_grpo", "dapo_math", "reward_model", "dpo"],
-        pytest.param(shipped_recipes(), marks=pytest.mark.accept),
-    ],
-)
-def test_shipped_recipes_shrink_and_keep_their_kinds_of_parallelism(tiny_model, tiny_classifier, tmp_path, names):
+def test_shipped_recipes_shrink_and_keep_their_kinds_of_parallelism(tiny_model, tiny_classifier, tmp_path):
     model = without_weights(tmp_path / "real", "qwen3_30b_a3b", tiny_model)
-    for name in names:
+    for name in shipped_recipes():
         settings = [model, "data.path=rows.jsonl", *[f"reward.model.path={tiny_classifier}"] * (name == "reward_model")]
         real, (small, _) = load_recipe(name, settings), miniature(name, settings, tmp_path / "small")
         shutil.rmtree(tmp_path / "small")

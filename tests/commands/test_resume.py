@@ -27,14 +27,8 @@ def assert_exact_resume(pool, recipe, folder, settings, stops=(3,)):
     return read_jsonl(whole / "metrics.jsonl")
 
 
-@pytest.mark.parametrize(
-    ("method", "dtype"),
-    [
-        pytest.param(method, dtype, id=f"{name}-{dtype}", marks=[pytest.mark.accept] * (dtype != in_ci))
-        for name, method, in_ci in [("grpo", GRPO, "bfloat16"), ("ppo", PPO, "float32"), ("lora", LORA, "bfloat16")]
-        for dtype in ("float32", "bfloat16")
-    ],
-)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("method", [GRPO, PPO, LORA], ids=["grpo", "ppo", "lora"])
 def test_bit_for_bit(cpu_ranks, tiny_recipe, tmp_path, method, dtype):
     rows = assert_exact_resume(cpu_ranks(1), tiny_recipe, tmp_path, f"{SIX} {method} model.dtype={dtype}")
     assert rows[4]["actor/kl"] != 0 and rows[3]["actor/lr"] < rows[4]["actor/lr"]
@@ -44,12 +38,7 @@ def test_bit_for_bit(cpu_ranks, tiny_recipe, tmp_path, method, dtype):
     ("size", "family", "settings"),
     [
         (4, "llama", f"{PPO} {BF16} parallel.pp=2 checkpoint.overlap=true checkpoint.every=1 train.offload=true"),
-        pytest.param(
-            4,
-            "qwen3_moe",
-            f"{BF16} parallel.tp=2 parallel.ep=2 parallel.sequence_parallel=true",
-            marks=pytest.mark.accept,
-        ),
+        (4, "qwen3_moe", f"{BF16} parallel.tp=2 parallel.ep=2 parallel.sequence_parallel=true"),
         (2, "gemma3", f"{LORA} parallel.pp=2 parallel.vpp=2"),
     ],
     ids=["pp2-dp2", "experts", "vpp"],
@@ -59,9 +48,7 @@ def test_bit_for_bit_on_several_ranks(cpu_ranks, tiny_recipe, family_model, tmp_
     assert_exact_resume(cpu_ranks(size), tiny_recipe, tmp_path, f"{short} {settings}", stops=[2])
 
 
-@pytest.mark.parametrize(
-    "method", [f"{PPO} {BF16} critic.warmup_steps=2", pytest.param(LORA, marks=pytest.mark.accept)], ids=["ppo", "lora"]
-)
+@pytest.mark.parametrize("method", [f"{PPO} {BF16} critic.warmup_steps=2", LORA], ids=["ppo", "lora"])
 def test_in_at_and_after_an_sft_warm_up(cpu_ranks, tiny_recipe, supervised_recipe, tmp_path, method):
     """Its end makes a reference that is not the starting model."""
     warm_up = f"sft.steps=2 sft.lr=1e-3 sft.path={supervised_recipe.with_name('train.jsonl')} train.steps=4"

@@ -46,6 +46,7 @@ def test_layout_changes_nothing_with_kl_and_minibatches(ranks, tiny_recipe, tmp_
     assert_same_run(train_in_pool(ranks(4), tiny_recipe, tmp_path / "split", f"{EVERYTHING} parallel.pp=2"), alone)
 
 
+@pytest.mark.cold
 def test_torchrun_changes_nothing(device_type, tiny_recipe, one_rank, tmp_path):
     size = 2 if device_type == "cpu" else min(2, torch.cuda.device_count())
     rlcore("train", tiny_recipe, f"parallel.pp={size}", f"run.dir={tmp_path}", ranks=size, gpus=device_type == "cuda")

@@ -61,11 +61,11 @@ def own(tmp_path):
     [
         "algorithm.name=ppo critic.optim.lr=1e-3 train.update_epochs=2 optim.lr=1.5e-3",
         "algorithm.name=dapo algorithm.overlong_penalty=0.05 train.minibatches=2 optim.lr=1.5e-3",
-        pytest.param("algorithm.name=dr_grpo", marks=pytest.mark.accept),
-        pytest.param("algorithm.name=gspo", marks=pytest.mark.accept),
-        pytest.param("algorithm.name=rloo algorithm.kl_coef=0.001", marks=pytest.mark.accept),
+        "algorithm.name=dr_grpo",
+        "algorithm.name=gspo",
+        "algorithm.name=rloo algorithm.kl_coef=0.001",
         "algorithm.name=reinforce_pp algorithm.group_size=1 train.prompts_per_step=32",
-        pytest.param("algorithm.behave_imp_weight_cap=5 model.dtype=bfloat16", marks=pytest.mark.accept),
+        "algorithm.behave_imp_weight_cap=5 model.dtype=bfloat16",
     ],
     ids=lambda settings: settings.split()[0].removeprefix("algorithm."),
 )

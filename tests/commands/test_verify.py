@@ -11,7 +11,7 @@ from rlcore.weights.loader import load_pretrained
 from tests.support.runs import as_under_torchrun, rlcore
 
 
-@pytest.mark.parametrize("layout", ["launcher=torchrun", pytest.param("parallel.tp=2", marks=pytest.mark.accept)])
+@pytest.mark.parametrize("layout", ["launcher=torchrun", "parallel.tp=2"])
 def test_a_sound_model_passes(tiny_model, layout):
     printed = rlcore("verify", tiny_model, layout, "rollout.temperature=0.7").stdout
     rows = [line.split() for line in printed.splitlines()[-3:]]
