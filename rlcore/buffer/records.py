@@ -1,5 +1,11 @@
-"""A group as JSON, in stores and checkpoints. docs/experience.md has the format."""
+"""A group as one JSON object, in stores and checkpoints. docs/experience.md describes the formats.
 
+Formats 1 and 2 hold each token array as a JSON list, which costs seconds per million tokens. Format 3 holds ids and
+log-probs as base64, and masks and versions as runs of equal values. A field's name tells its encoding, so one reader
+serves all three.
+"""
+
+import binascii
 import json
 import math
 from typing import Any, get_args
@@ -10,27 +16,68 @@ from numpy.typing import NDArray
 from rlcore.core.trajectory import FailureKind, FinishReason, Group, Sample, Score, Trajectory
 
 Record = dict[str, Any]
+FORMAT_VERSION = 3
 
 
-def as_text(record: Record) -> str:
+def as_json(record: Record) -> bytes:
     """One line of ASCII, which any database keeps, whatever its encoding and whatever the record's text holds."""
-    return json.dumps(record, separators=(",", ":"))
+    return json.dumps(record, separators=(",", ":")).encode()
 
 
-def record_of(group: Group) -> Record:
+def encode_group(group: Group, origin: Record | None = None, version: int = FORMAT_VERSION) -> bytes:
+    """The group's record in the given format, after the fields of `origin`."""
+    fields = (origin or {}) | {"draw": group.draw, "set": group.task_set, "prompt": group.prompt}
+    if version < 3:
+        samples = [_sample_fields(sample) | _token_lists(sample.trajectory) for sample in group.samples]
+        return as_json(fields | {"prompt_ids": group.prompt_ids.tolist(), "samples": samples})
+    # The base64 is spliced in. `json.dumps` would search it for characters to escape, which doubles the cost.
+    pieces = [as_json(fields)[:-1], b',"prompt_ids_base64":"', _base64(group.prompt_ids, "<i4"), b'","samples":[']
+    for index, sample in enumerate(group.samples):
+        tokens = sample.trajectory
+        runs = {"mask_runs": _runs(tokens.mask), "versions_runs": _runs(tokens.versions)}
+        pieces += [b"," if index else b"", as_json(_sample_fields(sample) | runs)[:-1]]
+        pieces += [b',"ids_base64":"', _base64(tokens.ids, "<i4")]
+        pieces += [b'","logprobs_base64":"', _base64(tokens.logprobs, "<f4"), b'"}']
+    return b"".join([*pieces, b"]}"])
+
+
+def _sample_fields(sample: Sample) -> Record:
     return {
-        "draw": group.draw,
-        "set": group.task_set,
-        "prompt": group.prompt,
-        "prompt_ids": group.prompt_ids.tolist(),
-        "samples": [_sample_record(sample) for sample in group.samples],
+        "response": sample.response,
+        "reward": sample.score.reward if sample.score else None,
+        "parts": sample.score.parts if sample.score else {},
+        "failure": sample.failure,
+        "finish_reason": sample.trajectory.finish_reason,
+        "turns": sample.turns,
+        "replica": sample.trajectory.replica,
     }
 
 
-def group_of(record: Record) -> Group:
-    """Raises ValueError, with the fault, for what `record_of` cannot have made."""
+def _token_lists(tokens: Trajectory) -> Record:
+    return {
+        "ids": tokens.ids.tolist(),
+        "mask": tokens.mask.astype(int).tolist(),
+        "logprobs": tokens.logprobs.tolist(),
+        "versions": tokens.versions.tolist(),
+    }
+
+
+def _base64(values: NDArray[Any], dtype: str) -> bytes:
+    return binascii.b2a_base64(np.ascontiguousarray(values, dtype).data, newline=False)
+
+
+def _runs(values: NDArray[Any]) -> list[list[int]]:
+    """`[7, 7, 7, 8]` becomes `[[7, 3], [8, 1]]`."""
+    if not len(values):
+        return []
+    ends = [*(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return [[int(values[start]), end - start] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def decode_group(record: Record) -> Group:
+    """Reads any format. Raises a ValueError that names the fault if the record is damaged."""
     try:
-        prompt_ids, samples = _numbers(record, "prompt_ids", np.int32), tuple(map(_sample, record["samples"]))
+        prompt_ids, samples = _array(record, "prompt_ids", np.int32), tuple(map(_decode_sample, record["samples"]))
         if not len(prompt_ids) or not samples:
             raise ValueError("it needs prompt_ids and samples")
         return Group(int(record["draw"]), str(record["prompt"]), prompt_ids, samples, str(record["set"]))
@@ -40,28 +87,12 @@ def group_of(record: Record) -> Group:
         raise ValueError(f"a value has the wrong type: {error}") from None
 
 
-def _sample_record(sample: Sample) -> Record:
-    trajectory, score = sample.trajectory, sample.score
-    return {
-        "response": sample.response,
-        "reward": score.reward if score else None,
-        "parts": score.parts if score else {},
-        "failure": sample.failure,
-        "finish_reason": trajectory.finish_reason,
-        "turns": sample.turns,
-        "replica": trajectory.replica,
-        "ids": trajectory.ids.tolist(),
-        "mask": trajectory.mask.astype(int).tolist(),
-        "logprobs": trajectory.logprobs.tolist(),
-        "versions": trajectory.versions.tolist(),
-    }
-
-
-def _sample(record: Record) -> Sample:
-    kinds = {"ids": np.int32, "mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
-    ids, mask, logprobs, versions = (_numbers(record, name, kind) for name, kind in kinds.items())
+def _decode_sample(record: Record) -> Sample:
+    ids, logprobs = _array(record, "ids", np.int32), _array(record, "logprobs", np.float32)
+    mask = _expanded_runs(record, "mask", np.bool_, len(ids))
+    versions = _expanded_runs(record, "versions", np.int32, len(ids))
     if not len(ids) == len(mask) == len(logprobs) == len(versions):
-        raise ValueError(f"a sample's {', '.join(kinds)} differ in length")
+        raise ValueError("a sample's ids, mask, logprobs and versions differ in length")
     if record["finish_reason"] not in get_args(FinishReason):
         raise ValueError(f"{record['finish_reason']!r:.40} is no finish_reason")
     score = None
@@ -70,21 +101,44 @@ def _sample(record: Record) -> Sample:
         raise ValueError(f"{failure!r:.40} is no kind of failure")
     if record["reward"] is None:
         failure = "unavailable"
+    elif not math.isfinite(record["reward"]):
+        raise ValueError(f"a reward is {record['reward']}")
     else:
         parts = {name: value for name, value in record["parts"].items() if math.isfinite(value)}  # format 1 has NaNs
-        score = Score(_finite(record["reward"]), parts)
+        score = Score(record["reward"], parts)
     trajectory = Trajectory(ids, mask, logprobs, versions, record["finish_reason"], int(record["replica"]))
     return Sample(trajectory, str(record["response"]), score, int(record["turns"]), failure=failure)
 
 
-def _numbers(record: Record, name: str, kind: type) -> NDArray[Any]:
-    exact = np.array(record[name], np.float64)
-    if exact.ndim != 1 or not (np.abs(exact) < 2**31).all() or (kind is not np.float32 and (exact % 1).any()):
-        raise ValueError(f"{name} must be a list of {'finite' if kind is np.float32 else 'whole'} numbers")
-    return exact.astype(kind)
+def _array(record: Record, name: str, dtype: type) -> NDArray[Any]:
+    """From the field `NAME_base64`, or from the list of an earlier format."""
+    if name in record:
+        return _from_list(record[name], name, dtype)
+    try:
+        data = binascii.a2b_base64(record[f"{name}_base64"], strict_mode=True)
+        values: NDArray[Any] = np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).astype(dtype)
+    except ValueError:
+        raise ValueError(f"{name}_base64 must be the base64 of 4-byte numbers") from None
+    if dtype is np.float32 and not np.isfinite(values).all():
+        raise ValueError(f"{name}_base64 must hold finite numbers")
+    return values
 
 
-def _finite(value: Any) -> Any:
-    if not math.isfinite(value):
-        raise ValueError(f"a reward is {value}")
-    return value
+def _expanded_runs(record: Record, name: str, dtype: type, length: int) -> NDArray[Any]:
+    """From the field `NAME_runs`, or from the list of an earlier format."""
+    if name in record:
+        return _from_list(record[name], name, dtype)
+    runs = record[f"{name}_runs"]
+    if not all(len(run) == 2 and all(type(number) is int for number in run) and run[1] > 0 for run in runs):
+        raise ValueError(f"{name}_runs must be pairs of a whole number and its count")
+    counts = [count for _, count in runs]
+    if sum(counts) != length:  # checked first, because a damaged count could fill the memory
+        raise ValueError(f"a sample's ids and {name}_runs differ in length")
+    return np.repeat(np.array([value for value, _ in runs], dtype), np.array(counts, np.intp))
+
+
+def _from_list(values: Any, name: str, dtype: type) -> NDArray[Any]:
+    exact = np.array(values, np.float64)
+    if exact.ndim != 1 or not (np.abs(exact) < 2**31).all() or (dtype is not np.float32 and (exact % 1).any()):
+        raise ValueError(f"{name} must be a list of {'finite' if dtype is np.float32 else 'whole'} numbers")
+    return exact.astype(dtype)

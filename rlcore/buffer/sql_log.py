@@ -1,17 +1,17 @@
 """A store in two tables of a SQL database."""
 
 import json
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeVar
 
 import sqlalchemy as sql
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlchemyError
 
-from rlcore.buffer.log import HEADER, check_format
-from rlcore.buffer.records import Record, as_text
+from rlcore.buffer.log import HEADER, Encoders, check_format
+from rlcore.buffer.records import Record, as_json
 from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
+from rlcore.core.stop import StopRequest
 from rlcore.core.urls import Url
 from rlcore.formats.database import cause_of, open_database, refusing_errors, sqlite_file
 from rlcore.monitor.console import warn
@@ -37,10 +37,10 @@ _KEYS_PER_QUERY = 500  # databases limit a statement's parameters
 
 
 class SqlLog:
-    """Implements `rlcore.buffer.log.Log`. `meanwhile` is called while it waits to retry, and may raise."""
+    """Implements `rlcore.buffer.log.Log`. `stop` ends a wait between retries."""
 
-    def __init__(self, url: Url, config: BufferConfig, meanwhile: Callable[[], None]) -> None:
-        self._url, self._config, self._meanwhile = url, config, meanwhile
+    def __init__(self, url: Url, config: BufferConfig, stop: StopRequest) -> None:
+        self._url, self._config, self._stop = url, config, stop
         self._database = open_database(url, _KEY)
 
     def open(self) -> Record | None:
@@ -59,15 +59,16 @@ class SqlLog:
             except OSError as error:
                 raise UserError(f"{_KEY}={self._url} cannot be used: {error.strerror}") from None
         with refusing_errors(self._url, _KEY):
-            # Another process may do the same at the same time. Each time that it wins, one step is done for good.
-            for losses_left in reversed(range(len(_TABLES.tables) + 2)):
+            # Creating a table or the header fails if another process does it at the same moment. That can happen
+            # once for each of them.
+            for attempts_left in reversed(range(len(_TABLES.tables) + 2)):
                 try:
                     _TABLES.create_all(self._database)
                     with self._database.begin() as connection:
                         header = self._set_default(connection, HEADER, header)
                     break
                 except DBAPIError:
-                    if not losses_left:
+                    if not attempts_left:
                         raise
         check_format(header, self._url)
         return header
@@ -75,7 +76,7 @@ class SqlLog:
     def note(self, key: str, value: Record) -> Record:
         return self._transact(lambda connection: self._set_default(_locked(connection), key, value))
 
-    def append(self, groups: Mapping[str, Record]) -> int:
+    def append(self, groups: Encoders) -> int:
         keys = list(groups)
 
         def append(connection: sql.Connection) -> int:
@@ -85,9 +86,10 @@ class SqlLog:
                 rows = connection.execute(sql.select(_GROUPS.c.key, _GROUPS.c.position).where(wanted))
                 known |= {key: position for key, position in rows}
             new = dict(enumerate((key for key in keys if key not in known), start=last + 1))
-            if new:
-                records = [{"position": at, "key": key, "record": as_text(groups[key])} for at, key in new.items()]
-                connection.execute(_GROUPS.insert(), records)
+            for position, key in new.items():
+                connection.execute(
+                    _GROUPS.insert(), {"position": position, "key": key, "record": groups[key]().decode()}
+                )
             return max([*known.values(), *new])
 
         return self._transact(append)
@@ -108,9 +110,9 @@ class SqlLog:
         return None if text is None else self._parsed(text, f"the note {key}")
 
     def _set_default(self, connection: sql.Connection, key: str, value: Record) -> Record:
-        if (standing := self._noted(connection, key)) is None:
-            connection.execute(_NOTES.insert(), {"key": key, "record": as_text(value)})
-        return value if standing is None else standing
+        if (stored := self._noted(connection, key)) is None:
+            connection.execute(_NOTES.insert(), {"key": key, "record": as_json(value).decode()})
+        return value if stored is None else stored
 
     def _parsed(self, text: str, what: str) -> Record:
         try:
@@ -119,6 +121,7 @@ class SqlLog:
             raise SourceFailed(f"{_KEY}={self._url}: {what} is no JSON object") from None
 
     def _transact(self, work: Callable[[sql.Connection], Result]) -> Result:
+        """Runs `work` in one transaction, and repeats it while the database is down or locked."""
         retries, seconds, done = self._config.retries, self._config.retry_seconds, 0
         while True:
             try:
@@ -132,10 +135,7 @@ class SqlLog:
                     raise SourceFailed(f"{failure}\nIt did not recover within buffer.retries={retries}.") from None
             done += 1
             warn(f"{failure}; retry {done} of {retries} in {seconds:g} s")
-            end = time.monotonic() + seconds
-            while (left := end - time.monotonic()) > 0:
-                self._meanwhile()
-                time.sleep(min(left, 0.2))
+            self._stop.sleep(seconds)
 
 
 def _locked(connection: sql.Connection) -> sql.Connection:

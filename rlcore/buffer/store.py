@@ -1,19 +1,23 @@
 """An experience store: scored groups, in the order of their arrival, for models of one tokenizer."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 from rlcore.buffer.jsonl_log import JsonlLog
-from rlcore.buffer.log import FORMAT_VERSION, Log
-from rlcore.buffer.records import Record, group_of, record_of
+from rlcore.buffer.log import Log
+from rlcore.buffer.records import FORMAT_VERSION, Record, decode_group, encode_group
 from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
+from rlcore.core.stop import StopRequest
 from rlcore.core.trajectory import Group
 from rlcore.core.urls import Url
 from rlcore.core.version import __version__
+
+_GROUPS_PER_READ = 4  # no more than these are in memory as text
 
 
 @dataclass(frozen=True)
@@ -28,50 +32,59 @@ class Fit:
 
 
 class Store:
-    def __init__(self, config: BufferConfig, fit: Fit, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Refuses one that does not fit. Nothing is written until `create`."""
+    """A store keeps the format that it was created in, so older releases and users' scripts can still read it."""
+
+    def __init__(self, config: BufferConfig, fit: Fit, stop: StopRequest | None = None) -> None:
+        """Refuses a store of another tokenizer or temperature. Nothing is written until `create`."""
         assert config.store
         self.name, self._fit = config.store, fit
         self._weights: str | None = None
+        self._format = FORMAT_VERSION
         self._log: Log
         if isinstance(config.store, Url):
             from rlcore.buffer.sql_log import SqlLog
 
-            self._log = SqlLog(config.store, config, meanwhile)
+            self._log = SqlLog(config.store, config, stop or StopRequest())
         else:
             self._log = JsonlLog(Path(config.store))
-        self.id = None if (header := self._log.open()) is None else self._checked(header)  # None while it is empty
+        self.id = None if (header := self._log.open()) is None else self._accept(header)  # None while it is empty
 
     def create(self, weights: str = "") -> None:
         """`weights` is a fingerprint of the model that the run has started from."""
         fit, self._weights = self._fit, weights
         header = {"format": FORMAT_VERSION, "rlcore": __version__, "id": secrets.token_hex(8), "model": fit.model}
         header |= {"tokenizer": fit.tokenizer, "temperature": fit.temperature}
-        self.id = self.id or self._checked(self._log.create(header))
+        self.id = self.id or self._accept(self._log.create(header))
 
     def count(self) -> int:
         return self._log.count() if self.id else 0
 
     def claim_seed(self, seed: int, run: str) -> int:
-        """The first from `seed` that no other run has written with: two with one seed would draw the same groups."""
+        """The first seed from `seed` on that no other run has claimed. Two runs with one would draw the same groups."""
         return next(own for own in count(seed) if self._log.note(f"seed/{own}", {"run": run}).get("run") == run)
 
     def append(self, groups: Sequence[Group], run: str, step: int) -> int:
-        """A draw of a run is stored once, however often its step is repeated. Returns the last one's position."""
+        """Returns the last group's position. A run's draw is stored once, even if a resume repeats its step."""
         origin = {"step": step, "tokenizer": self._fit.tokenizer, "weights": self._weights}
-        return self._log.append({f"{run}/{group.draw}": origin | record_of(group) for group in groups})
+        encoders = {f"{run}/{group.draw}": partial(encode_group, group, origin, self._format) for group in groups}
+        return self._log.append(encoders)
 
     def read(self, after: int, limit: int) -> list[Group]:
-        """Their draws are renumbered by position, since each run has counted its own."""
-        groups = []
-        for position, record in enumerate(self._log.read(after, limit), start=after + 1):
-            try:
-                groups.append(replace(self._fitting(record), draw=position - 1))
-            except ValueError as fault:
-                raise SourceFailed(f"buffer.store={self.name}: group {position} cannot be used: {fault}") from None
+        """Up to `limit` groups after a position. Their draws are renumbered by position: each run counts its own."""
+        groups: list[Group] = []
+        while len(groups) < limit:
+            records = self._log.read(after + len(groups), min(_GROUPS_PER_READ, limit - len(groups)))
+            for position, record in enumerate(records, start=after + len(groups) + 1):
+                try:
+                    groups.append(replace(self._decode(record), draw=position - 1))
+                except ValueError as fault:
+                    raise SourceFailed(f"buffer.store={self.name}: group {position} cannot be used: {fault}") from None
+            if len(records) < _GROUPS_PER_READ:
+                break
         return groups
 
-    def _checked(self, header: Record) -> str:
+    def _accept(self, header: Record) -> str:
+        """Checks the header, takes its format, and returns the store's id."""
         fit, name = self._fit, f"buffer.store={self.name}"
         if missing := [key for key in ("id", "model", "tokenizer", "temperature") if key not in header]:
             raise UserError(f"{name} is damaged: its header lacks {missing[0]}")
@@ -85,10 +98,11 @@ class Store:
                 f"{name} has log-probs of rollout.temperature={header['temperature']}, and this run's is "
                 f"{fit.temperature}; set the same, or use another store"
             )
+        self._format = header["format"]
         return str(header["id"])
 
-    def _fitting(self, record: Record) -> Group:
-        fit, group = self._fit, group_of(record)
+    def _decode(self, record: Record) -> Group:
+        fit, group = self._fit, decode_group(record)
         if record.get("tokenizer") != fit.tokenizer:  # files can be joined
             raise ValueError("it was written with another tokenizer")
         replies = [sample.trajectory.ids for sample in group.samples]

@@ -8,7 +8,6 @@ from fractions import Fraction
 from rlcore.rewards import symbolic
 from rlcore.rewards.answer_text import MAX_ANSWER_CHARACTERS, UNSPACED, is_result, is_sentence, without_unit
 from rlcore.rewards.final_answer import Answer, final_answer
-from rlcore.rewards.symbolic_process import NEAR, decimals_for
 
 _NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d{1,3})?", re.ASCII)
 # As maths, a word is a product of letters, a date a difference and a time a ratio.
@@ -57,7 +56,7 @@ def _equals_any(given: Answer, references: list[Answer], or_near: bool) -> bool:
             continue
         if number is None or (truth := _plain_number(wanted)) is None:
             undecided.append(_for_math_verify(wanted))
-        elif _same_number(number, truth) or (or_near and abs(number - truth) <= abs(truth) * NEAR):
+        elif _same_number(number, truth) or (or_near and abs(number - truth) <= abs(truth) * symbolic.NEAR):
             return True
     if not undecided or (given.is_marked and len(given.text) > MAX_ANSWER_CHARACTERS):
         return False
@@ -124,7 +123,7 @@ def _plain_number(answer: Answer) -> Fraction | None:
 
 
 def _same_number(given: Fraction, wanted: Fraction) -> bool:
-    decimals = decimals_for(wanted)
+    decimals = symbolic.decimals_for(wanted)
     return round(given, decimals) == round(wanted, decimals)
 
 

@@ -2,10 +2,13 @@
 
 import errno
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from urllib.error import URLError
 
-from rlcore.core.trajectory import FailureKind
 from rlcore.core.user_code import users_traceback
+
+if TYPE_CHECKING:  # it imports NumPy, which would triple the time that a reward's process takes to start
+    from rlcore.core.trajectory import FailureKind
 
 # Each HTTP client has classes of its own, and none need be installed, so they are known by name. These are the
 # standard library's, and those of requests, urllib3, httpx, aiohttp, and OpenAI's and Anthropic's clients.
@@ -28,7 +31,7 @@ class Unavailable(Exception):
 class Failure:
     reason: str
     of: str = "the reward"
-    kind: FailureKind = "error"
+    kind: "FailureKind" = "error"
 
     @classmethod
     def raised(cls, error: BaseException, of: str = "the reward") -> "Failure":

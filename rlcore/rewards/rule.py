@@ -1,25 +1,26 @@
-"""One set's reward: the weighted sum of its functions."""
+"""Scoring a task set's samples: the weighted sum of its reward functions, and the parts that are logged."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from rlcore.config.sets import RewardPart, SetSpec
 from rlcore.core.trajectory import Score
 from rlcore.rewards.builtin import JUDGES_OF_ACCURACY
-from rlcore.rewards.conventions import RewardInputs
 from rlcore.rewards.failures import Failure
-from rlcore.rewards.function import Needs
+from rlcore.rewards.function import Needs, RewardInputs
 from rlcore.rewards.pool import RewardPool
 from rlcore.rewards.values import Result, Value, usable
 
+T = TypeVar("T")
 _PARTIAL = RewardPart("eval", "partial_accuracy", "partial_accuracy", {}, weight=0.0)
 
 
 def parts_to_call(spec: SetSpec) -> list[RewardPart]:
     """Partial accuracy is measured only where a built-in reward shows that the answers are results to compare."""
     is_measured = spec.is_held_out and any(part.name in JUDGES_OF_ACCURACY for part in spec.reward)
-    return spec.reward + [_PARTIAL] * is_measured
+    return [*spec.reward, _PARTIAL] if is_measured else list(spec.reward)
 
 
 class Rule:
@@ -33,7 +34,8 @@ class Rule:
         )
 
     async def score(self, batch: Sequence[RewardInputs]) -> list[Score | Failure]:
-        by_part = await asyncio.gather(*(self._results(part, batch) for part in self.parts))
+        """With `needs.whole_group`, the batch must be one group."""
+        by_part = await _gather([self._results(part, batch) for part in self.parts])
         return [self._combined(results) for results in zip(*by_part, strict=True)]
 
     async def _results(self, part: RewardPart, batch: Sequence[RewardInputs]) -> list[Result]:
@@ -54,7 +56,7 @@ class Rule:
         return alone
 
     async def _one_by_one(self, part: RewardPart, batch: Sequence[RewardInputs]) -> list[Result]:
-        return [result for (result,) in await asyncio.gather(*(self._pool.call(part, [inputs]) for inputs in batch))]
+        return [result for (result,) in await _gather([self._pool.call(part, [inputs]) for inputs in batch])]
 
     def _combined(self, results: Sequence[Result]) -> Score | Failure:
         terms, numbers, failures = [], dict[str, float](), []
@@ -65,7 +67,8 @@ class Rule:
             elif isinstance(result, Failure):
                 failures.append(replace(result, of="the reward" if part.key == "reward" else part.key))
             elif result is not None:
-                terms += [part.weight * result.reward] * (part.weight != 0)
+                if part.weight:
+                    terms.append(part.weight * result.reward)
                 numbers = self._logged(part, result) | numbers
         if failures:  # one part's outage does not excuse a reply that has broken another
             return next((each for each in failures if each.kind != "unavailable"), failures[0])
@@ -77,8 +80,14 @@ class Rule:
             return Failure(str(error))
 
     def _logged(self, part: RewardPart, value: Value) -> dict[str, float]:
-        if part.label is None:
+        """The numbers to log for one part, by name."""
+        if part.label is None:  # the function that `reward.name` gives
             has_others = any(other.label and other is not _PARTIAL for other in self.parts)
             return ({part.name.rpartition(":")[2]: value.reward} if has_others else {}) | value.parts
         own = {name if name == "accuracy" else f"{part.label}/{name}": number for name, number in value.parts.items()}
         return {part.label: value.reward} | own
+
+
+async def _gather(calls: Sequence[Awaitable[T]]) -> list[T]:
+    """Most samples need one call, and wrapping it in a task would add much to the controller's cost."""
+    return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)

@@ -10,7 +10,7 @@ from rlcore.core.engine import Sampling, Stream
 from rlcore.data.prompts import question_of
 from rlcore.data.row_set import RowSet
 from rlcore.data.tasks import Task, TaskParser
-from rlcore.rewards.conventions import RewardInputs
+from rlcore.rewards.function import RewardInputs
 from rlcore.rewards.rule import Rule
 from rlcore.workflows.conversation import Conversation
 from rlcore.workflows.definition import Workflow

@@ -5,7 +5,6 @@ What is suspicious about a recipe's rows, but may be meant. `check`, `train` and
 
 import hashlib
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from types import ModuleType
 from typing import Any, Literal
@@ -17,6 +16,7 @@ from rlcore.config.schema.tasks import DataConfig, Location
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
 from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.engine import Sampling
+from rlcore.core.stop import StopRequest
 from rlcore.data.examples import Example, ExampleParser
 from rlcore.data.row_set import Item, Reading, RowSet
 from rlcore.data.sources import is_on_the_hub
@@ -85,11 +85,9 @@ def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:
     return "dpo" if recipe.algorithm.name == "dpo" else "sft"
 
 
-def reward_pool(
-    recipe: Recipe, meanwhile: Callable[[], None] = lambda: None, code: CodeSnapshot | None = None
-) -> RewardPool:
+def reward_pool(recipe: Recipe, stop: StopRequest | None = None, code: CodeSnapshot | None = None) -> RewardPool:
     return RewardPool(
-        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, meanwhile, code
+        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, stop, code
     )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from rlcore.buffer.priorities import Priority
 from rlcore.buffer.replay import ReplayQueue
@@ -11,13 +11,12 @@ from rlcore.buffer.store import Fit, Store
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
+from rlcore.core.stop import StopRequest
 from rlcore.monitor.console import warn
 from rlcore.run.model_files import ModelFiles
 
 
-def open_store(
-    recipe: Recipe, models: Mapping[Role, ModelFiles], meanwhile: Callable[[], None] = lambda: None
-) -> Store | None:
+def open_store(recipe: Recipe, models: Mapping[Role, ModelFiles], stop: StopRequest | None = None) -> Store | None:
     """Writes nothing."""
     if not recipe.buffer.store:
         return None
@@ -25,7 +24,7 @@ def open_store(
     tokenizer = hashlib.sha256(json.dumps(sorted(policy.chat.vocabulary.items())).encode()).hexdigest()[:16]
     context = min(model.architecture.context for role, model in models.items() if role != "reward")
     fit = Fit(policy.path, tokenizer, recipe.rollout.temperature, policy.usable_vocab, context)
-    store = Store(recipe.buffer, fit, meanwhile)
+    store = Store(recipe.buffer, fit, stop)
     if recipe.run.mode == "train":
         _check_has_groups(recipe, store)
     return store

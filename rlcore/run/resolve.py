@@ -262,7 +262,7 @@ def prepared(
     recipe = with_date(with_absolute_paths(recipe), path)
     code = snapshot_code(recipe)
     launching = nullcontext(open_launcher) if open_launcher else launcher_for(recipe, stop)
-    with launching as launcher, reward_pool(recipe, stop.check, code) as pool:
+    with launching as launcher, reward_pool(recipe, stop, code) as pool:
         if not open_launcher and (reason := unused_gpus(recipe, launcher)):
             warn(f"this run is on CPUs: {reason}")
         algorithm = checked_algorithm(recipe)
@@ -270,7 +270,7 @@ def prepared(
         recipe = placed.recipe
         keep_starting_checkpoints(placed.models)
         replay, loggers = replay_queue(recipe), logger_makers(recipe.log)
-        store = open_store(recipe, placed.models, stop.check)
+        store = open_store(recipe, placed.models, stop)
         data = DataReader(recipe, placed.models["policy"], pool).read()
         warn_of_data(data)
         settle_length(recipe, data, store)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 import sqlalchemy as sql
 
+from rlcore.buffer.records import decode_group
 from tests.support.processes import endless_run
 from tests.support.runs import (
     ASYNCHRONOUS,
@@ -94,7 +95,8 @@ def test_two_explorers_and_a_database_that_crashes(postgres, tiny_recipe, tmp_pa
         assert [each.wait() for each in explorers] == [0, 0]
     with sql.create_engine(url, poolclass=sql.NullPool).connect() as connection:
         rows = connection.execute(sql.text("SELECT position, record FROM rlcore_groups ORDER BY position")).all()
-    stored = Counter(str([sample["ids"] for sample in json.loads(record)["samples"]]) for _, record in rows)
+    groups = [decode_group(json.loads(record)) for _, record in rows]
+    stored = Counter(str([sample.trajectory.ids.tolist() for sample in group.samples]) for group in groups)
     samples = [read_jsonl(file) for file in tmp_path.glob("[ab]/samples/*")]
     drawn = [str([each["response_ids"] for each in own[at : at + 4]]) for own in samples for at in range(0, 20, 4)]
     assert stored == dict.fromkeys(drawn, 1) and [position for position, _ in rows] == list(range(1, 10 * steps + 1))

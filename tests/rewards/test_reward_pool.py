@@ -13,7 +13,7 @@ import pytest
 from rlcore.config.sets import training_sets
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Score
-from rlcore.rewards.conventions import RewardInputs
+from rlcore.rewards.function import RewardInputs
 from rlcore.rewards.rule import Rule
 from rlcore.run.data import reward_pool
 from tests.support.tasks import recipe_of, user_file

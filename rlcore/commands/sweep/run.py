@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from rlcore.commands.sweep.apart import run_apart
 from rlcore.commands.sweep.folder import SweepFolder
+from rlcore.commands.sweep.isolation import run_isolated
 from rlcore.commands.sweep.ranking import Ranking
 from rlcore.commands.sweep.space import Choice, Space
 from rlcore.commands.sweep.trials import Trial, check_trials, label_of, short_hash, train_trial
@@ -42,7 +42,7 @@ def sweep(
         if waiting and not all(trial.recipe.run.allow_changes for trial in waiting):
             raise UserError(f"{message}. For a new sweep, set another run.dir; to go on, add run.allow_changes=true")
         warn(f"{message}, and their results are of the earlier files")
-    if waiting and (status := run_apart(partial(check_trials, waiting)).status):
+    if waiting and (status := run_isolated(partial(check_trials, waiting)).status):
         raise SystemExit(status)  # it has said why
     with folder.claimed():
         try:
@@ -78,7 +78,7 @@ def _run_each(waiting: list[Trial], trials: list[Trial], folder: SweepFolder, ra
     for trial in waiting:
         say(printable(f"\ntrial   {trials.index(trial) + 1} of {len(trials)}: {trial.label}"))
         folder.begin(trial)
-        status, error = run_apart(partial(train_trial, trial))
+        status, error = run_isolated(partial(train_trial, trial))
         is_stopped = status in (*_INTERRUPTED, OUT_OF_TIME)
         folder.note(trial, state="stopped" if is_stopped else "failed" if status else "finished", error=error)
         if status in _INTERRUPTED or (status == OUT_OF_TIME and not trial.recipe.run.max_minutes):  # Slurm's limit
