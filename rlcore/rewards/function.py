@@ -10,10 +10,10 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from rlcore.core.child_process import Channel
 from rlcore.core.errors import UserError, first_line, suggest
 from rlcore.core.user_code import load_function
 from rlcore.rewards.builtin import BUILTIN_REWARDS
@@ -68,20 +68,20 @@ def pack_inputs(inputs: RewardInputs, names: Sequence[str]) -> Fields:
     return fields
 
 
-def serve(connection: Connection) -> None:
+def serve(parent: Channel) -> None:
     """Loads the functions, and replies with their needs or the text of an error. Then replies to each call."""
-    with suppress(EOFError, ConnectionError):
-        code, specs = connection.recv()
+    with suppress(EOFError):
+        code, specs = parent.receive()
         code.use()
         modules: dict[str, ModuleType] = {}
         try:
             functions = [RewardFunction(key, name, args, modules) for key, name, args in specs]
         except UserError as error:
-            return connection.send(str(error))
-        connection.send([function.needs for function in functions])
+            return parent.send(str(error))
+        parent.send([function.needs for function in functions])
         while True:
-            index, batch = connection.recv()
-            connection.send(functions[index](batch))
+            index, batch = parent.receive()
+            parent.send(functions[index](batch))
 
 
 class RewardFunction:

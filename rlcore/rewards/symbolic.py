@@ -14,10 +14,9 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
-from multiprocessing.connection import Connection
 from typing import Any
 
-from rlcore.core.child_process import ChildProcess
+from rlcore.core.child_process import Channel, ChildProcess
 from rlcore.rewards.failures import Unavailable
 
 NEAR = Fraction(1, 10)  # the relative error that partial accuracy allows
@@ -60,7 +59,7 @@ def _idle_or_new_helper() -> ChildProcess:
     return helper
 
 
-def _serve(connection: Connection) -> None:
+def _serve(parent: Channel) -> None:
     """The helper's main function."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the parser prints some of its errors
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
@@ -70,12 +69,12 @@ def _serve(connection: Connection) -> None:
     _compare(r"$\frac{2x}{\sqrt{4}}$", ["$x$"], False)  # so that imports count towards no comparison
     with suppress(ValueError):  # a lower limit is in force already
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
-    with suppress(EOFError, ConnectionError):
-        connection.send("ready")
+    with suppress(EOFError):
+        parent.send("ready")
         while True:
-            request = connection.recv()
+            request = parent.receive()
             signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
-            connection.send(_compare(*request))
+            parent.send(_compare(*request))
 
 
 def decimals_for(size: Fraction | None) -> int:

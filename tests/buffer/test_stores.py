@@ -1,21 +1,24 @@
 import json
+import re
 import socket
 import sqlite3
+import tarfile
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import sqlalchemy
 
-from rlcore.buffer.records import record_of
 from rlcore.buffer.store import Fit, Store
 from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
 from rlcore.core.trajectory import Group, Sample, Score, Trajectory
 from rlcore.core.urls import Url, is_url
-from tests.support.records import scored_group
+from tests.support.records import scored_group, trajectory
 
 FIT = Fit("model", "tokens", 1.0, vocab=101, context=64)
 TEXT = "'); DROP TABLE x; -- \"\\ \0 %s :name ? \r\n \u2028 价格 السعر 🙂 \ud83d"
@@ -25,9 +28,15 @@ def store_at(name, fit=FIT, **settings):
     return Store(BufferConfig(store=Url.of(name) if is_url(str(name)) else str(name), **settings), fit)
 
 
+def created(name, version=3, **settings):
+    with patch("rlcore.buffer.store.FORMAT_VERSION", version):
+        store = store_at(name, **settings)
+        store.create()
+    return store
+
+
 def filled(name, draws=3, **settings):
-    store = store_at(name, **settings)
-    store.create()
+    store = created(name, **settings)
     store.append([replace(scored_group(draw, [0, 1]), prompt=f"p{draw}") for draw in range(draws)], "run", 1)
     return store
 
@@ -36,17 +45,16 @@ def prompts(store):
     return [group.prompt for group in store.read(0, 10**6)]
 
 
-def test_every_text_and_number_survives(new_store):
+@pytest.mark.parametrize("version", [2, 3])
+def test_every_text_and_number_survives(new_store, version):
     logprobs = np.float32([-1e-30, 0, -np.pi])
     tokens = Trajectory(np.int32([5, 0, 100]), np.array([True, False, True]), logprobs, np.int32([3, -1, 4]), "stop", 2)
     samples = (
         Sample(tokens, TEXT, Score(0.1 + 0.2, {TEXT: 1e-300}), turns=2),
         Sample(tokens, "", None, failure="unavailable"),
     )
-    samples += (Sample(tokens, "", Score(-1.0), failure="timeout"),)
-    group, store = Group(0, TEXT, np.int32([1, 2]), samples, "maths"), store_at(new_store)
-    store.create()
-    store.append([group], "run", 5)
+    samples += (Sample(trajectory([]), "", Score(-1.0), failure="timeout"),)
+    created(new_store, version).append([Group(0, TEXT, np.int32([1, 2]), samples, "maths")], "run", 5)
     (back,) = store_at(new_store).read(0, 9)
     assert (back.prompt, back.task_set, back.version) == (TEXT, "maths", 3)
     for ours, theirs in zip(back.samples, samples, strict=True):
@@ -98,9 +106,9 @@ def test_one_that_does_not_fit_is_refused(new_store, change, message):
 
 
 def test_a_later_format_is_refused(new_store):
-    with patch("rlcore.buffer.store.FORMAT_VERSION", 3), patch("rlcore.buffer.log.FORMAT_VERSION", 3):
-        filled(new_store)
-    with pytest.raises(UserError, match="has format 3; this rlcore reads up to 2, so upgrade it"):
+    with patch("rlcore.buffer.log.FORMAT_VERSION", 4):
+        filled(new_store, version=4)
+    with pytest.raises(UserError, match="has format 4; this rlcore reads up to 3, so upgrade it"):
         store_at(new_store)
 
 
@@ -156,20 +164,84 @@ def test_another_file_is_left_alone(tmp_path, content):
         ("\n", "\r", "line 1 is not one JSON object that ends in a line feed"),
         ('"group":"run/1"', '"grp":1', "line 3 is neither a note nor a group"),
         ('"draw":1,', "", "group 2 cannot be used: it lacks 'draw'"),
-        ('"ids":[7,8]', '"ids":[7,101]', "it has token 101, which the model lacks"),
+        ('"reward":1', '"reward":"1"', "a value has the wrong type"),
+        ('"step":1,"tokenizer":"tokens"', '"tokenizer":"x"', "written with another tokenizer"),
+        ('"BwAAAAgAAAA="', '"BwAAAGUAAAA="', "it has token 101, which the model lacks"),
+        ('"BwAAAAgAAAA="', '"BwAAAAgA"', "ids_base64 must be the base64 of 4-byte numbers"),
+        ('"BwAAAAgAAAA="', '"BwAA*AAgAAAA="', "ids_base64 must be the base64 of 4-byte numbers"),
+        ('"AACAvwAAgL8="', '"AACAvw=="', "differ in length"),
+        ('"AACAvwAAgL8="', '"AACAvwAAwH8="', "logprobs_base64 must hold finite numbers"),
+        ('"mask_runs":[[1,2]]', '"mask_runs":[[1,999999999999]]', "ids and mask_runs differ in length"),
+        ('"mask_runs":[[1,2]]', '"mask_runs":[[1,3],[0,-1]]', "mask_runs must be pairs"),
         ('"ids":[7,8]', '"ids":[7,8.5]', "ids must be a list of whole numbers"),
         ('"ids":[7,8]', '"ids":[7]', "differ in length"),
         ('"logprobs":[-1.0', '"logprobs":[NaN', "logprobs must be a list of finite numbers"),
-        ('"reward":1', '"reward":"1"', "a value has the wrong type"),
         ('"prompt_ids":[', '"prompt_ids":[' + "1," * 61, "65 tokens, over the model's context of 64"),
-        ('"step":1,"tokenizer":"tokens"', '"tokenizer":"x"', "written with another tokenizer"),
     ],
 )
 def test_a_damaged_record_is_named(tmp_path, old, new, message):
-    filled(file := tmp_path / "a.jsonl")
+    is_in_a_list = old.startswith(('"ids"', '"logprobs"', '"prompt_ids"'))
+    filled(file := tmp_path / "a.jsonl", version=2 if is_in_a_list else 3)
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises((UserError, SourceFailed), match=message):
         prompts(store_at(file))
+
+
+def test_a_line_that_was_edited_to_another_length_is_whole(tmp_path):
+    filled(file := tmp_path / "a.jsonl")
+    file.write_text(file.read_text().replace('"p0"', '""').replace('"p1"', '"longer"').replace('"p2"', '"2"'))
+    assert prompts(filled(file, 4)) == ["", "longer", "2", "p3"]
+
+
+def test_a_last_line_with_a_hole_is_torn(tmp_path):
+    filled(file := tmp_path / "a.jsonl")
+    file.write_bytes(file.read_bytes().replace(b'"p2"', bytes(4)))
+    assert prompts(store_at(file)) == ["p0", "p1"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_format_keeps_getting_records_that_its_release_reads(tmp_path, version):
+    filled(file := tmp_path / "a.jsonl", 1, version=version)
+    assert prompts(filled(file, 2)) == ["p0", "p1"]
+    header, *groups = map(json.loads, file.read_text().splitlines())
+    assert header["format"] == version and [group["samples"][0]["ids"] for group in groups] == [[7, 8]] * 2
+
+
+@pytest.mark.parametrize("name", ["{}/groups.jsonl", "sqlite:///{}/groups.db"])
+def test_a_frozen_store_of_format_2_opens_whole_and_grows(tmp_path, name):
+    with tarfile.open(Path(__file__).parents[1] / "frozen/store-format-2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    store = filled(name := name.format(tmp_path), 4)
+    assert prompts(store_at(name)) == ["old 0", "old 1", "old 2", "p3"] and store.claim_seed(0, "other") == 1
+    scored, timed_out, left_out = store.read(2, 1)[0].samples
+    assert (scored.score, scored.turns, scored.response) == (Score(0.5, {"accuracy": 1.0}), 2, "价格")
+    assert (timed_out.failure, timed_out.score, left_out.score) == ("timeout", Score(-1.0), None)
+    tokens = scored.trajectory
+    assert (tokens.ids.tolist(), tokens.mask.tolist()) == ([5, 0, 100], [True, False, True])
+    assert (tokens.logprobs.tolist(), tokens.versions.tolist()) == ([-0.25, 0, np.float32(-np.pi)], [3, -1, 4])
+
+
+def test_a_step_is_never_held_as_text_and_opening_parses_at_most_one_group(new_store):
+    sample, fit = Sample(trajectory([7] * 8000), "text", Score(1.0)), replace(FIT, context=9000)
+    store, groups = created(new_store, fit=fit), [Group(draw, "", np.int32([1]), (sample,)) for draw in range(60)]
+    store.append(groups[:1], "run", 1)
+    tracemalloc.start()
+    try:
+        with patch("json.loads", wraps=json.loads) as loads:
+            store.append(groups, "run", 1)
+            assert tracemalloc.get_traced_memory()[1] < 12 * 8000 * 11  # a group has 11 bytes a token
+            assert store_at(new_store, fit).count() == 60
+    finally:
+        tracemalloc.stop()
+    assert sum(len(call.args[0]) > 8000 for call in loads.call_args_list) <= 1
+
+
+def test_the_manuals_lines_read_a_store(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/experience.md").read_text()
+    filled(tmp_path / "groups.jsonl", 1)
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    assert capsys.readouterr().out == "0 [7 8] [-1. -1.] [1 1]\n1 [7 8] [-1. -1.] [1 1]\n"
 
 
 def test_a_deleted_row_is_noticed(tmp_path):
@@ -192,7 +264,7 @@ def test_a_commit_whose_answer_is_lost_is_not_doubled(postgres):
 
     with patch.object(sqlalchemy.engine.default.DefaultDialect, "do_commit", do_commit):
         assert store.append([scored_group(1, [0])], "run", 2) == 2
-    assert lost and [record_of(group)["draw"] for group in store.read(0, 9)] == [0, 1]
+    assert lost and [group.draw for group in store.read(0, 9)] == [0, 1]
 
 
 def test_retries_are_counted_and_hide_the_password(postgres, capsys):

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from rlcore.buffer.jsonl_log import JsonlLog
-from rlcore.buffer.log import FORMAT_VERSION
+from rlcore.buffer.records import FORMAT_VERSION
 from rlcore.core.errors import UserError
 from rlcore.core.locks import lease_file, lease_on
 from rlcore.run.folder import RunFolder, claim
@@ -29,10 +29,14 @@ def created(path):
     return log
 
 
+def record():
+    return b'{"text":"%s"}' % (b"x" * 30_000)
+
+
 def write(path, name):
     log = created(path)
     for step in range(12):
-        log.append({key: {"text": "x" * 30_000} for key in (f"{name}{step}", f"shared{step}")})
+        log.append(dict.fromkeys([f"{name}{step}", f"shared{step}"], record))
 
 
 # With 0, flock succeeds and excludes nobody, as on several machines under Lustre's localflock.
@@ -64,7 +68,7 @@ def test_a_killed_writer_holds_up_nobody(tmp_path, monkeypatch):
     (writer := FORK.Process(target=die_in_mid_write, args=[path])).start()
     writer.join()
     assert lease_file(path).exists()
-    assert log.append({"whole": {}}) == 1 and JsonlLog(path).read(0, 9) == [{"group": "whole"}]
+    assert log.append({"whole": record}) == 1 and [each["group"] for each in JsonlLog(path).read(0, 9)] == ["whole"]
 
 
 def test_a_writer_that_died_before_it_signed_its_lease_holds_up_nobody(tmp_path):
@@ -74,7 +78,7 @@ def test_a_writer_that_died_before_it_signed_its_lease_holds_up_nobody(tmp_path)
         pass
     assert lease_file(path).read_bytes() == b""
     os.utime(lease_file(path), (0, 0))
-    assert log.append({"whole": {}}) == 1 and not lease_file(path).exists()
+    assert log.append({"whole": record}) == 1 and not lease_file(path).exists()
 
 
 def test_a_run_folder_has_one_owner(tmp_path, monkeypatch):

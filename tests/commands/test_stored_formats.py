@@ -8,6 +8,8 @@ step 3 of 5, and an explorer that has finished two steps into SQLite.
 
 format-2-failures has a finished run of two steps in bf16, its JSONL store and an evaluation's results of format 1. Its
 reward raises on some replies, which were then left out, and gives NaN for a part.
+
+tests/buffer/test_stores.py opens store-format-2.
 """
 
 import json

@@ -2,16 +2,23 @@
 
 import asyncio
 import http.server
+import os
 import re
+import subprocess
+import sys
 import threading
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from rlcore.config.sets import training_sets
 from rlcore.core.errors import UserError
+from rlcore.core.stop import Stopped, StopRequest
 from rlcore.core.trajectory import Score
 from rlcore.rewards.function import RewardInputs
 from rlcore.rewards.rule import Rule
@@ -150,9 +157,82 @@ def test_a_deadline_also_ends_what_the_reward_has_started(scorer_of, tmp_path):
     scorer_of(source + "  print(child.pid, file=open(response, 'w'), flush=True)\n  child.wait()", timeout=2)(
         f"{tmp_path}/pid"
     )
-    child = int((tmp_path / "pid").read_text())
-    psutil.wait_procs([each for each in psutil.process_iter() if each.pid == child], timeout=1)
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    assert_ends(int((tmp_path / "pid").read_text()))
+
+
+def assert_ends(pid):
+    deadline = time.monotonic() + 10
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
+UNGUARDED_SCRIPT = """
+import asyncio, sys
+from rlcore.config.schema.tasks import RewardConfig
+from rlcore.config.sets import RewardPart
+from rlcore.rewards.function import RewardInputs
+from rlcore.rewards.pool import RewardPool
+
+part = RewardPart("reward", None, sys.argv[1], {}, weight=1.0)
+with RewardPool([part], RewardConfig(timeout=600)) as pool:
+    asyncio.run(pool.call(part, [RewardInputs("", "", "", {}, [], "stop")]))
+"""
+
+
+def test_a_reward_that_holds_the_gil_and_its_child_die_with_a_killed_controller(tmp_path):
+    source = """
+import os, subprocess
+
+def reward():
+    print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid)
+    return sum(range(10**11))
+"""
+    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
+    words = [sys.executable, tmp_path / "script.py", user_file(tmp_path, source)("reward")]
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, env=variables) as controller:
+        reward, its_child = map(int, controller.stdout.readline().split())
+        controller.kill()
+    assert_ends(reward)
+    assert_ends(its_child)
+
+
+def test_a_stop_ends_the_wait_for_a_slow_import(tmp_path):
+    reward = {"name": user_file(tmp_path, "import time; time.sleep(600)")("reward")}
+    recipe, before = recipe_of(tmp_path, "model", data={"path": "rows"}, reward=reward), psutil.Process().children()
+    with pytest.raises(Stopped), reward_pool(recipe, StopRequest(at=time.time() + 0.3)):
+        pass
+    assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize("ids", [[7, 2**20], np.int32([7, 2**20]), np.int64([7, 0, 2**20])[::2]], ids=str)
+def test_token_ids_arrive_as_a_list_in_a_process_without_numpy(scorer_of, tmp_path, ids):
+    source = """
+import sys
+def reward(response_ids): return repr(response_ids) == "[7, 1048576]" and "numpy" not in sys.modules
+def trl(completions, **kwargs): return [repr(kwargs["completion_ids"]) == "[[7, 1048576]]"]
+"""
+    score = scorer_of(source, parts={"trl": {"name": f"{tmp_path}/reward.py:trl"}})
+    assert score(inputs("", response_ids=ids))[0].reward == 2
+
+
+def test_a_quick_reward_has_one_process_and_gets_only_what_it_names(scorer_of):
+    score = scorer_of("import os\ndef reward(response): return os.getpid()")
+    unpicklable = inputs("", row={"lock": threading.Lock()})
+    assert len({each.reward for _ in range(20) for each in score(unpicklable, unpicklable)}) == 1
+
+
+def test_a_cancelled_call_spoils_no_later_one(tmp_path):
+    reward = {"name": user_file(tmp_path, EVAL)("reward"), "concurrency": 1}
+    recipe = recipe_of(tmp_path, "model", data={"path": "rows"}, reward=reward)
+    with reward_pool(recipe) as pool:
+        rule = Rule(*training_sets(recipe), pool)
+        slow = inputs("__import__('time').sleep(0.3) or 1")
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(rule.score([slow, slow]), 0.1))
+        assert asyncio.run(rule.score([inputs("2")])) == [Score(2.0)]
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,12 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
-from rlcore.core.child_process import ChildProcess
+from rlcore.core.child_process import Channel, ChildProcess
 from rlcore.core.endings import Ending, run_to_its_end
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_MAX_ERROR_CHARACTERS = 10_000  # the message waits in the connection's buffer until the child has exited
+_MAX_ERROR_CHARACTERS = 10_000  # the message waits in the socket's buffer until the child has exited
 
 
 def run_isolated(function: Callable[[], object]) -> Ending:
@@ -38,8 +37,8 @@ def run_isolated(function: Callable[[], object]) -> Ending:
     return Ending(status, "it has crashed; the traceback is above" if status == 1 else None)
 
 
-def _run(connection: Connection) -> None:
-    ending = run_to_its_end(lambda: connection.recv()())
+def _run(parent: Channel) -> None:
+    ending = run_to_its_end(lambda: parent.receive()())
     if ending.error:
-        connection.send(ending.error[:_MAX_ERROR_CHARACTERS])
+        parent.send(ending.error[:_MAX_ERROR_CHARACTERS])
     sys.exit(ending.status)
