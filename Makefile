@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Tests start many processes, and each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Much of a test's time goes to starting processes, which keeps only one core busy.
-PYTEST := pytest --numprocesses 2 --dist loadfile
+# Most tests keep only one core busy. With worksteal, neighbouring tests stay together and share their fixtures, and a
+# worker that has finished takes over part of the other's tests.
+PYTEST := pytest --numprocesses 2 --dist worksteal
 
 VLLM_VENV ?= .venv-vllm
 PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \

@@ -19,7 +19,8 @@ from tests.support.postgres import running_postgres  # noqa: E402
 _STARTING_COLD = ("cold", "faults", "accept", "vllm", "gpu", "simulated", "browser")
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
     gc.freeze()  # what has been imported would take most of each collection's time
     gc.enable()
 
