@@ -1,4 +1,4 @@
-"""A group as one JSON object, in stores and checkpoints. docs/experience.md describes the formats.
+"""A group as one JSON object, in stores and in a checkpoint's buffer.jsonl. docs/experience.md describes the formats.
 
 Formats 1 and 2 hold each token array as a JSON list, which costs seconds per million tokens. Format 3 holds ids and
 log-probs as base64, and masks and versions as runs of equal values. A field's name tells its encoding, so one reader
@@ -8,6 +8,7 @@ serves all three.
 import binascii
 import json
 import math
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -30,7 +31,7 @@ def encode_group(group: Group, origin: Record | None = None, version: int = FORM
     if version < 3:
         samples = [_sample_fields(sample) | _token_lists(sample.trajectory) for sample in group.samples]
         return as_json(fields | {"prompt_ids": group.prompt_ids.tolist(), "samples": samples})
-    # The base64 is spliced in. `json.dumps` would search it for characters to escape, which doubles the cost.
+    # The base64 is spliced in. `json.dumps` would search every character of it for ones to escape.
     pieces = [as_json(fields)[:-1], b',"prompt_ids_base64":"', _base64(group.prompt_ids, "<i4"), b'","samples":[']
     for index, sample in enumerate(group.samples):
         tokens = sample.trajectory
@@ -142,3 +143,34 @@ def _from_list(values: Any, name: str, dtype: type) -> NDArray[Any]:
     if exact.ndim != 1 or not (np.abs(exact) < 2**31).all() or (dtype is not np.float32 and (exact % 1).any()):
         raise ValueError(f"{name} must be a list of {'finite' if dtype is np.float32 else 'whole'} numbers")
     return exact.astype(dtype)
+
+
+FILE = "buffer.jsonl"
+_LINE = f"line of {FILE}"
+
+
+def write_groups(state: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Writes the state's groups into the folder. Returns the state as plain JSON, with a reference for each group."""
+    groups: list[Group] = []
+
+    def reference_to(group: Group) -> dict[str, int]:
+        groups.append(group)
+        return {_LINE: len(groups)}
+
+    plain: dict[str, Any] = json.loads(json.dumps(state, default=reference_to))
+    if groups:
+        with (folder / FILE).open("wb") as file:
+            file.writelines(encode_group(group) + b"\n" for group in groups)
+    return plain
+
+
+def read_groups(plain: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The inverse of `write_groups`."""
+    if not (folder / FILE).exists():
+        return plain
+    with (folder / FILE).open() as file:
+        groups = [decode_group(json.loads(line)) for line in file]
+    state: dict[str, Any] = json.loads(
+        json.dumps(plain), object_hook=lambda block: groups[block[_LINE] - 1] if _LINE in block else block
+    )
+    return state

@@ -21,10 +21,10 @@ _GROUPS_PER_READ = 4  # no more than these are in memory as text
 
 
 @dataclass(frozen=True)
-class Fit:
-    """What gives a group's ids and log-probs their meaning, and the limits of the models that read it."""
+class ModelInfo:
+    """What a store must know of the run's policy, to tell whether stored ids and log-probs are valid for it."""
 
-    model: str  # only for messages
+    path: str  # only for messages
     tokenizer: str  # a fingerprint
     temperature: float
     vocab: int
@@ -34,10 +34,10 @@ class Fit:
 class Store:
     """A store keeps the format that it was created in, so older releases and users' scripts can still read it."""
 
-    def __init__(self, config: BufferConfig, fit: Fit, stop: StopRequest | None = None) -> None:
+    def __init__(self, config: BufferConfig, model: ModelInfo, stop: StopRequest | None = None) -> None:
         """Refuses a store of another tokenizer or temperature. Nothing is written until `create`."""
         assert config.store
-        self.name, self._fit = config.store, fit
+        self.name, self._model = config.store, model
         self._weights: str | None = None
         self._format = FORMAT_VERSION
         self._log: Log
@@ -51,9 +51,9 @@ class Store:
 
     def create(self, weights: str = "") -> None:
         """`weights` is a fingerprint of the model that the run has started from."""
-        fit, self._weights = self._fit, weights
-        header = {"format": FORMAT_VERSION, "rlcore": __version__, "id": secrets.token_hex(8), "model": fit.model}
-        header |= {"tokenizer": fit.tokenizer, "temperature": fit.temperature}
+        model, self._weights = self._model, weights
+        header = {"format": FORMAT_VERSION, "rlcore": __version__, "id": secrets.token_hex(8), "model": model.path}
+        header |= {"tokenizer": model.tokenizer, "temperature": model.temperature}
         self.id = self.id or self._accept(self._log.create(header))
 
     def count(self) -> int:
@@ -65,7 +65,7 @@ class Store:
 
     def append(self, groups: Sequence[Group], run: str, step: int) -> int:
         """Returns the last group's position. A run's draw is stored once, even if a resume repeats its step."""
-        origin = {"step": step, "tokenizer": self._fit.tokenizer, "weights": self._weights}
+        origin = {"step": step, "tokenizer": self._model.tokenizer, "weights": self._weights}
         encoders = {f"{run}/{group.draw}": partial(encode_group, group, origin, self._format) for group in groups}
         return self._log.append(encoders)
 
@@ -85,32 +85,32 @@ class Store:
 
     def _accept(self, header: Record) -> str:
         """Checks the header, takes its format, and returns the store's id."""
-        fit, name = self._fit, f"buffer.store={self.name}"
+        model, name = self._model, f"buffer.store={self.name}"
         if missing := [key for key in ("id", "model", "tokenizer", "temperature") if key not in header]:
             raise UserError(f"{name} is damaged: its header lacks {missing[0]}")
-        if header["tokenizer"] != fit.tokenizer:
+        if header["tokenizer"] != model.tokenizer:
             raise UserError(
                 f"{name} was written with another tokenizer, that of {header['model']}, so its token ids mean "
-                f"nothing to {fit.model}; use a model with that tokenizer, or another store"
+                f"nothing to {model.path}; use a model with that tokenizer, or another store"
             )
-        if header["temperature"] != fit.temperature:
+        if header["temperature"] != model.temperature:
             raise UserError(
                 f"{name} has log-probs of rollout.temperature={header['temperature']}, and this run's is "
-                f"{fit.temperature}; set the same, or use another store"
+                f"{model.temperature}; set the same, or use another store"
             )
         self._format = header["format"]
         return str(header["id"])
 
     def _decode(self, record: Record) -> Group:
-        fit, group = self._fit, decode_group(record)
-        if record.get("tokenizer") != fit.tokenizer:  # files can be joined
+        model, group = self._model, decode_group(record)
+        if record.get("tokenizer") != model.tokenizer:  # files can be joined
             raise ValueError("it was written with another tokenizer")
         replies = [sample.trajectory.ids for sample in group.samples]
         for ids in (ids for ids in [group.prompt_ids, *replies] if len(ids)):
-            if not 0 <= ids.min() <= ids.max() < fit.vocab:
+            if not 0 <= ids.min() <= ids.max() < model.vocab:
                 raise ValueError(f"it has token {ids.min() if ids.min() < 0 else ids.max()}, which the model lacks")
-        if (length := len(group.prompt_ids) + max(map(len, replies))) > fit.context:
-            raise ValueError(f"it has {length} tokens, over the model's context of {fit.context}")
+        if (length := len(group.prompt_ids) + max(map(len, replies))) > model.context:
+            raise ValueError(f"it has {length} tokens, over the model's context of {model.context}")
         if self._weights not in (None, record.get("weights")):  # its versions are another model's, and say nothing here
             for sample in group.samples:
                 sample.trajectory.versions[:] = -1

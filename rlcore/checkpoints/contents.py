@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlcore.buffer.saved_groups import write_groups
+from rlcore.buffer.records import write_groups
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.core.roles import Role
 from rlcore.families.slice_map import SliceMap

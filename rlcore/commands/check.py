@@ -21,9 +21,9 @@ from rlcore.data.tasks import Task
 from rlcore.engines.choice import check_engine_settings
 from rlcore.monitor.console import printable, say, warn
 from rlcore.monitor.loggers.fan_out import logger_makers
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.forms import FORMS
+from rlcore.rewards.builtin import FORMS
 from rlcore.rewards.function import RewardInputs
+from rlcore.rewards.results import Failure
 from rlcore.rollout.task_set import TaskSet
 from rlcore.run.data import DataReader, reward_pool, warn_of_data
 from rlcore.run.experience import check_store_suffices, open_store, replay_queue

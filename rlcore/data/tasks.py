@@ -26,7 +26,7 @@ from rlcore.data.rows import (
     missing_column,
     spelled_otherwise,
 )
-from rlcore.rewards.function import Needs
+from rlcore.rewards.function import RequiredInputs
 
 _NO_IDS = np.zeros(0, np.int32)
 
@@ -60,7 +60,7 @@ class TaskParser:
     chat: ChatFormat
     tools: list[dict[str, Any]]  # those of the workflow, like the instructions
     instructions: str
-    needs: Needs
+    needs: RequiredInputs
     vocab: int  # the model's
     context: int
     answer_key: str | None = None  # the first row that has an answer decides it

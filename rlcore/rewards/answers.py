@@ -6,8 +6,15 @@ from decimal import Decimal
 from fractions import Fraction
 
 from rlcore.rewards import symbolic
-from rlcore.rewards.answer_text import MAX_ANSWER_CHARACTERS, UNSPACED, is_result, is_sentence, without_unit
-from rlcore.rewards.final_answer import Answer, final_answer
+from rlcore.rewards.final_answer import (
+    MAX_ANSWER_CHARACTERS,
+    UNSPACED,
+    Answer,
+    final_answer,
+    is_result,
+    is_sentence,
+    without_unit,
+)
 
 _NUMBER = re.compile(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][-+]?\d{1,3})?", re.ASCII)
 # As maths, a word is a product of letters, a date a difference and a time a ratio.

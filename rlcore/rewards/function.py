@@ -17,8 +17,7 @@ from rlcore.core.child_process import Channel
 from rlcore.core.errors import UserError, first_line, suggest
 from rlcore.core.user_code import load_function
 from rlcore.rewards.builtin import BUILTIN_REWARDS
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.values import Result, Value, checked_value, value_of
+from rlcore.rewards.results import Failure, Result, Value, checked_value, value_of
 
 if TYPE_CHECKING:
     from rlcore.core.trajectory import TokenIds
@@ -50,7 +49,7 @@ class RewardInputs:
     step: tuple[int, int] = (0, 0)  # the steps done, and all of the run's
 
 
-class Needs(NamedTuple):
+class RequiredInputs(NamedTuple):
     """What a function's signature requires of the data, and of its calls."""
 
     # Of the answer column: nothing, any value, or text or a number to compare with.
@@ -118,11 +117,11 @@ class RewardFunction:
         if is_trl:
             has_ids = self._has_kwargs or "completion_ids" in named
             fields = (*_FIELDS_FOR_TRL, "response_ids") if has_ids else _FIELDS_FOR_TRL
-            self.needs = Needs(columns=columns, whole_group=True, fields=fields)
+            self.needs = RequiredInputs(columns=columns, whole_group=True, fields=fields)
         else:
             in_kwargs = (_VERL if self._is_verl else _OWN) if self._has_kwargs else ()
             self._wanted = [name for name in offered if name in named or name in in_kwargs]
-            self.needs = Needs(fields=tuple(_VERL.get(name, name) for name in self._wanted))
+            self.needs = RequiredInputs(fields=tuple(_VERL.get(name, name) for name in self._wanted))
             if "answer" in required or "ground_truth" in required:
                 self.needs = self.needs._replace(answer="comparable" if is_builtin else "anything")
         if is_builtin:  # a trial call, so that its imports count against no deadline, and bad arguments show now

@@ -19,13 +19,12 @@ from rlcore.core.child_process import ChildProcess
 from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.errors import UserError
 from rlcore.core.stop import StopRequest
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.function import Fields, Needs, RewardInputs, pack_inputs, serve
-from rlcore.rewards.values import Result
+from rlcore.rewards.function import Fields, RequiredInputs, RewardInputs, pack_inputs, serve
+from rlcore.rewards.results import Failure, Result
 
 _FunctionSpec = tuple[str, str, dict[str, Any]]  # its block in the recipe, its name, and its arguments
 _IMPORT_SECONDS = 600.0  # a reward's file may load a model
-_PATIENCE_SECONDS = 0.5  # a call waits this long before it gets a new process, so a quick reward only ever has one
+_PATIENCE_SECONDS = 0.5  # a call waits this long before it gets a new process, so a reward that keeps up has only one
 
 
 @dataclass(slots=True)
@@ -79,7 +78,7 @@ class RewardPool:
         for thread in self._workers.values():
             thread.join()
 
-    def needs(self, part: RewardPart) -> Needs:
+    def needs(self, part: RewardPart) -> RequiredInputs:
         return self._needs[self._functions.index(_spec_of(part))]
 
     async def call(self, part: RewardPart, batch: Sequence[RewardInputs]) -> list[Result]:
@@ -150,7 +149,7 @@ class _RewardProcess:
         self._child: ChildProcess | None = None
         self._lock, self._is_closed = threading.Lock(), False
 
-    def start(self, stop: StopRequest | None = None) -> list[Needs]:
+    def start(self, stop: StopRequest | None = None) -> list[RequiredInputs]:
         """Imports the functions and checks their signatures."""
         with self._lock:
             if self._is_closed:

@@ -17,7 +17,7 @@ from fractions import Fraction
 from typing import Any
 
 from rlcore.core.child_process import Channel, ChildProcess
-from rlcore.rewards.failures import Unavailable
+from rlcore.rewards.results import Unavailable
 
 NEAR = Fraction(1, 10)  # the relative error that partial accuracy allows
 _CPU_SECONDS = 3.0

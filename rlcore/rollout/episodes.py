@@ -11,8 +11,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.engine import Sampling, Stream
 from rlcore.core.trajectory import Score, TokenIds, Trajectory
 from rlcore.data.tasks import Task
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.values import Value
+from rlcore.rewards.results import Failure, Value
 from rlcore.rollout.engine_relay import EngineRelay
 from rlcore.rollout.failures import FailureWatch, Outcome
 from rlcore.rollout.task_set import TaskSet, reward_inputs

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlcore.core.errors import SourceFailed
 from rlcore.core.trajectory import Score
-from rlcore.rewards.failures import Failure
+from rlcore.rewards.results import Failure
 
 MAX_FAILURES_IN_A_ROW = 64
 WINDOW = 256

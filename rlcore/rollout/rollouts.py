@@ -11,7 +11,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.trajectory import Group, Sample, Score
 from rlcore.monitor.console import warn
 from rlcore.monitor.metrics import Stopwatch
-from rlcore.rewards.failures import Failure
+from rlcore.rewards.results import Failure
 from rlcore.rollout.engine_relay import EngineRelay
 from rlcore.rollout.episodes import Assignment, Episodes, OnTurn, Played
 from rlcore.rollout.failures import FailureWatch, Floors, Outcome, RewardBroken

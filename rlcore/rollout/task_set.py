@@ -11,7 +11,7 @@ from rlcore.data.prompts import question_of
 from rlcore.data.row_set import RowSet
 from rlcore.data.tasks import Task, TaskParser
 from rlcore.rewards.function import RewardInputs
-from rlcore.rewards.rule import Rule
+from rlcore.rewards.scorer import RewardScorer
 from rlcore.workflows.conversation import Conversation
 from rlcore.workflows.definition import Workflow
 from rlcore.workflows.episode import EpisodeState, Generate
@@ -22,7 +22,7 @@ class TaskSet:
     rows: RowSet[Task]
     parser: TaskParser
     workflow: Workflow
-    rule: Rule
+    rule: RewardScorer
     sampling: Sampling
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import yaml
 
-from rlcore.buffer.saved_groups import read_groups
+from rlcore.buffer.records import read_groups
 from rlcore.checkpoints.contents import CheckpointContents
 from rlcore.checkpoints.saving import Checkpoints
 from rlcore.core.errors import RunError

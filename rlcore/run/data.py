@@ -25,7 +25,7 @@ from rlcore.formats.hub import Repository
 from rlcore.monitor.console import say, warn
 from rlcore.rewards.answers import is_text
 from rlcore.rewards.pool import RewardPool
-from rlcore.rewards.rule import Rule, parts_to_call
+from rlcore.rewards.scorer import RewardScorer, parts_to_call
 from rlcore.rollout.task_set import TaskSet
 from rlcore.run.model_files import ModelFiles
 from rlcore.workflows.definition import Workflow
@@ -118,7 +118,7 @@ class DataReader:
 
     def _tasks(self, spec: SetSpec, workflow: Workflow, reading: Reading) -> TaskSet:
         model, rollout, own = self.policy.architecture, self.recipe.rollout, spec.sampling
-        chat, rule = self.policy.chat.for_set(spec.data, spec.key), Rule(spec, self.pool)
+        chat, rule = self.policy.chat.for_set(spec.data, spec.key), RewardScorer(spec, self.pool)
         parser = TaskParser(spec, chat, workflow.tools, workflow.instructions, rule.needs, model.vocab, model.context)
         stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
         sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)

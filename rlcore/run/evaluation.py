@@ -14,7 +14,7 @@ from rlcore.data.tasks import Task
 from rlcore.monitor.console import warn
 from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
 from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
-from rlcore.rewards.forms import FORMS
+from rlcore.rewards.builtin import FORMS
 from rlcore.rollout.episodes import Assignment
 from rlcore.rollout.failures import RewardBroken
 from rlcore.rollout.rollouts import Rollouts

@@ -5,9 +5,8 @@ import json
 import math
 from collections.abc import Mapping
 
-from rlcore.buffer.priorities import Priority
-from rlcore.buffer.replay import ReplayQueue
-from rlcore.buffer.store import Fit, Store
+from rlcore.buffer.replay import Priority, ReplayQueue
+from rlcore.buffer.store import ModelInfo, Store
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
@@ -23,8 +22,8 @@ def open_store(recipe: Recipe, models: Mapping[Role, ModelFiles], stop: StopRequ
     policy = models["policy"]
     tokenizer = hashlib.sha256(json.dumps(sorted(policy.chat.vocabulary.items())).encode()).hexdigest()[:16]
     context = min(model.architecture.context for role, model in models.items() if role != "reward")
-    fit = Fit(policy.path, tokenizer, recipe.rollout.temperature, policy.usable_vocab, context)
-    store = Store(recipe.buffer, fit, stop)
+    info = ModelInfo(policy.path, tokenizer, recipe.rollout.temperature, policy.usable_vocab, context)
+    store = Store(recipe.buffer, info, stop)
     if recipe.run.mode == "train":
         _check_has_groups(recipe, store)
     return store

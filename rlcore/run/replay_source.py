@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rlcore.buffer.replay import Held, ReplayQueue
+from rlcore.buffer.replay import ReplayEntry, ReplayQueue
 from rlcore.monitor.metrics import Stopwatch, drop_metrics, sample_metrics
 from rlcore.rollout.source import Demand, Source, State, Taken
 from rlcore.run.store_sources import StoreExhausted
@@ -42,6 +42,6 @@ class ReplaySource:
 
     def restore(self, state: State) -> None:
         self.source.restore(state)
-        self.queue.held = [Held(**each) for each in state.get("replay", [])]
+        self.queue.held = [ReplayEntry(**each) for each in state.get("replay", [])]
         if self.queue.cooldown is None:  # the user has ended the reuse
             self.queue.held = [each for each in self.queue.held if not each.uses]

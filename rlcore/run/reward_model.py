@@ -11,8 +11,7 @@ from rlcore.chat.format import ChatFormat, Message
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.errors import first_line
 from rlcore.core.trajectory import TokenIds, Trajectory
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.values import MAX_REWARD
+from rlcore.rewards.results import MAX_REWARD, Failure
 from rlcore.run.remote_model import RemoteModel
 
 

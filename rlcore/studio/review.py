@@ -15,7 +15,7 @@ from rlcore.algorithms.checks import checked_algorithm, idle_columns, idle_for_a
 from rlcore.algorithms.estimators import ESTIMATORS
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.algorithms.registry import algorithm_for
-from rlcore.buffer.priorities import PRIORITIES, Priority
+from rlcore.buffer.replay import PRIORITIES, Priority
 from rlcore.config.idle import idle_settings
 from rlcore.config.keys import is_within, keys_in, value_of
 from rlcore.config.load import checked_value, load_recipe, unchecked_recipe

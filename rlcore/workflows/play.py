@@ -4,8 +4,7 @@ import asyncio
 from typing import Any
 
 from rlcore.config.schema.tasks import WorkflowConfig
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.values import Result, checked_value
+from rlcore.rewards.results import Failure, Result, checked_value
 from rlcore.workflows.definition import Workflow
 from rlcore.workflows.episode import Episode, EpisodeState, LimitReached
 

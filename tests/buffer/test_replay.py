@@ -3,8 +3,7 @@ from collections import Counter
 
 import pytest
 
-from rlcore.buffer.priorities import Priority
-from rlcore.buffer.replay import Held, ReplayQueue
+from rlcore.buffer.replay import Priority, ReplayEntry, ReplayQueue
 from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
 from tests.support.records import scored_group
@@ -67,8 +66,8 @@ def test_limits_hold_and_every_group_is_accounted_for(seed):
 def test_a_users_function_gets_what_it_names(tmp_path):
     source = "def spread(rewards, lengths, age, uses, scale): return scale * rewards.std() + lengths.sum() - age - uses"
     priority = Priority(BufferConfig(priority=user_file(tmp_path, source)("spread"), args={"scale": 100}))
-    assert priority(Held(scored_group(0, [0, None, 1], version=2), uses=1), 5) == 50 + 4 - 3 - 1
-    assert priority(Held(scored_group(0, [None])), 0) == -float("inf")
+    assert priority(ReplayEntry(scored_group(0, [0, None, 1], version=2), uses=1), 5) == 50 + 4 - 3 - 1
+    assert priority(ReplayEntry(scored_group(0, [None])), 0) == -float("inf")
 
 
 @pytest.mark.parametrize(
@@ -84,4 +83,6 @@ def test_a_users_function_gets_what_it_names(tmp_path):
 )
 def test_a_faulty_function(tmp_path, source, args, error, message):
     with pytest.raises(error, match=message):
-        Priority(BufferConfig(priority=user_file(tmp_path, source)("f"), args=args))(Held(scored_group(0, [0, 1])), 0)
+        Priority(BufferConfig(priority=user_file(tmp_path, source)("f"), args=args))(
+            ReplayEntry(scored_group(0, [0, 1])), 0
+        )

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 import sqlalchemy
 
-from rlcore.buffer.store import Fit, Store
+from rlcore.buffer.store import ModelInfo, Store
 from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
 from rlcore.core.trajectory import Group, Sample, Score, Trajectory
 from rlcore.core.urls import Url, is_url
 from tests.support.records import scored_group, trajectory
 
-FIT = Fit("model", "tokens", 1.0, vocab=101, context=64)
+FIT = ModelInfo("model", "tokens", 1.0, vocab=101, context=64)
 TEXT = "'); DROP TABLE x; -- \"\\ \0 %s :name ? \r\n \u2028 价格 السعر 🙂 \ud83d"
 
 
@@ -93,7 +93,7 @@ def test_writers_that_start_together_and_a_reader_that_follows(new_store):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"tokenizer": "other", "model": "mine"}, "another tokenizer, that of model, so .* nothing to mine"),
+        ({"tokenizer": "other", "path": "mine"}, "another tokenizer, that of model, so .* nothing to mine"),
         ({"temperature": 0.7}, "log-probs of rollout.temperature=1.0, and this run's is 0.7"),
     ],
 )

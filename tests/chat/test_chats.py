@@ -19,7 +19,7 @@ from rlcore.data.examples import ExampleParser
 from rlcore.data.row_set import Reading, RowSet
 from rlcore.data.tasks import TaskParser
 from rlcore.formats.tokenizer import correct_tokenizer_class
-from rlcore.rewards.function import Needs
+from rlcore.rewards.function import RequiredInputs
 from rlcore.workflows.conversation import Conversation
 from rlcore.workflows.registry import workflow_of
 from tests.support import templates, tiny
@@ -53,7 +53,7 @@ class Rows:
 
     def task(self, row, text=templates.PLAIN, *overrides):
         spec = self.spec(row, text, overrides)
-        parser = TaskParser(spec, self.chat, workflow_of(spec, {}), Needs(), 999, 9999)
+        parser = TaskParser(spec, self.chat, workflow_of(spec, {}), RequiredInputs(), 999, 9999)
         return RowSet(parser, Reading(spec.data, "data")).items[0]
 
     def learned(self, row, text=templates.PLAIN, *overrides, objective="sft"):

@@ -12,7 +12,7 @@ from rlcore.core.errors import UserError
 from rlcore.data import spool
 from rlcore.data.row_set import Reading, RowSet
 from rlcore.data.tasks import TaskParser
-from rlcore.rewards.function import Needs
+from rlcore.rewards.function import RequiredInputs
 from rlcore.workflows.registry import workflow_of
 from tests.support import tiny
 from tests.support.runs import write_jsonl
@@ -33,7 +33,7 @@ def read(chat, tmp_path):
         recipe = load_recipe("quickstart", [f"data.path={file}", "rollout.max_new_tokens=10", *overrides])
         (spec,) = training_sets(recipe)
         chat = chat.for_set(spec.data, "data")
-        parser = TaskParser(spec, chat, workflow_of(spec, {}), Needs(need, columns), 101, context)
+        parser = TaskParser(spec, chat, workflow_of(spec, {}), RequiredInputs(need, columns), 101, context)
         return RowSet(parser, Reading(spec.data, "data", recipe.data.curriculum))
 
     return tasks

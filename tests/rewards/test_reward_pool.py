@@ -21,7 +21,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.stop import Stopped, StopRequest
 from rlcore.core.trajectory import Score
 from rlcore.rewards.function import RewardInputs
-from rlcore.rewards.rule import Rule
+from rlcore.rewards.scorer import RewardScorer
 from rlcore.run.data import reward_pool
 from tests.support.tasks import recipe_of, user_file
 
@@ -39,7 +39,7 @@ def scorer_of(tmp_path):
         def start(source, file="reward.py", **settings):
             reward = {"name": user_file(tmp_path, source, file)("reward")} | settings
             recipe = recipe_of(tmp_path, "model", data={"path": "rows"}, reward=reward)
-            rule = Rule(*training_sets(recipe), stack.enter_context(reward_pool(recipe)))
+            rule = RewardScorer(*training_sets(recipe), stack.enter_context(reward_pool(recipe)))
             return lambda *batch: asyncio.run(
                 rule.score([inputs(each) if isinstance(each, str) else each for each in batch])
             )
@@ -228,7 +228,7 @@ def test_a_cancelled_call_spoils_no_later_one(tmp_path):
     reward = {"name": user_file(tmp_path, EVAL)("reward"), "concurrency": 1}
     recipe = recipe_of(tmp_path, "model", data={"path": "rows"}, reward=reward)
     with reward_pool(recipe) as pool:
-        rule = Rule(*training_sets(recipe), pool)
+        rule = RewardScorer(*training_sets(recipe), pool)
         slow = inputs("__import__('time').sleep(0.3) or 1")
         with pytest.raises(TimeoutError):
             asyncio.run(asyncio.wait_for(rule.score([slow, slow]), 0.1))

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
-from rlcore.buffer.saved_groups import read_groups, write_groups
+from rlcore.buffer.records import read_groups, write_groups
 from rlcore.core.errors import RankFailure
 from rlcore.core.stop import StopRequest
 from rlcore.data.order import Mix, Order

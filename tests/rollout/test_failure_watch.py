@@ -1,7 +1,7 @@
 import pytest
 
 from rlcore.core.trajectory import Score
-from rlcore.rewards.failures import Failure
+from rlcore.rewards.results import Failure
 from rlcore.rollout.failures import FailureWatch, Floors, Outcome, RewardBroken
 
 

@@ -8,10 +8,9 @@ from typing import TypeVar
 from rlcore.config.sets import RewardPart, SetSpec
 from rlcore.core.trajectory import Score
 from rlcore.rewards.builtin import JUDGES_OF_ACCURACY
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.function import Needs, RewardInputs
+from rlcore.rewards.function import RequiredInputs, RewardInputs
 from rlcore.rewards.pool import RewardPool
-from rlcore.rewards.values import Result, Value, usable
+from rlcore.rewards.results import Failure, Result, Value, usable
 
 T = TypeVar("T")
 _PARTIAL = RewardPart("eval", "partial_accuracy", "partial_accuracy", {}, weight=0.0)
@@ -23,11 +22,13 @@ def parts_to_call(spec: SetSpec) -> list[RewardPart]:
     return [*spec.reward, _PARTIAL] if is_measured else list(spec.reward)
 
 
-class Rule:
+class RewardScorer:
+    """`needs` is what its functions together require of the set's rows."""
+
     def __init__(self, spec: SetSpec, pool: RewardPool) -> None:
         self.parts, self._pool = parts_to_call(spec), pool
-        needs = [Needs(), *map(pool.needs, self.parts)]
-        self.needs = Needs(
+        needs = [RequiredInputs(), *map(pool.needs, self.parts)]
+        self.needs = RequiredInputs(
             max((each.answer for each in needs), key=["nothing", "anything", "comparable"].index),
             tuple(name for each in needs for name in each.columns),
             any(each.whole_group for each in needs),
