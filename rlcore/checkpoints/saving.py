@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from rlcore.buffer.saved_groups import write_groups
+from rlcore.buffer.records import write_groups
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.config.schema.running import CheckpointConfig
 from rlcore.core.errors import UserError, suggest

@@ -22,9 +22,9 @@ from rlcore.engines.choice import check_engine_settings
 from rlcore.formats.checkpoint import hash_here
 from rlcore.monitor.console import printable, say, warn
 from rlcore.monitor.loggers.fan_out import logger_makers
-from rlcore.rewards.conventions import RewardInputs
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.forms import FORMS
+from rlcore.rewards.builtin import FORMS
+from rlcore.rewards.function import RewardInputs
+from rlcore.rewards.results import Failure
 from rlcore.rollout.task_set import TaskSet
 from rlcore.run.data import DataReader, reward_pool, warn_of_data
 from rlcore.run.experience import check_store_suffices, open_store, replay_queue
@@ -171,7 +171,7 @@ def _score(own: TaskSet, tasks: list[Task], form: str) -> Outcomes:
         batch.append(RewardInputs(*known, prompt_messages, (0, 1)))
 
     async def one_by_one() -> list[list[Score | Failure]]:
-        return await asyncio.gather(*(own.rule.score([inputs]) for inputs in batch))
+        return await asyncio.gather(*(own.scorer.score([inputs]) for inputs in batch))
 
     return [outcome for (outcome,) in asyncio.run(one_by_one())]
 

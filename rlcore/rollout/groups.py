@@ -15,8 +15,7 @@ from rlcore.core.engine import Sampling, Stream
 from rlcore.core.trajectory import Group, Sample, Score, TokenIds, Trajectory
 from rlcore.data.tasks import Task
 from rlcore.monitor.metrics import Stopwatch
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.values import Value
+from rlcore.rewards.results import Failure, Value
 from rlcore.rollout.failures import FailureWatch, Floors, Outcome, warn_of_failures
 from rlcore.rollout.orchestrator import Orchestrator, together
 from rlcore.rollout.task_set import TaskSet, reward_inputs
@@ -150,7 +149,7 @@ class Rollouts:
                 watch.note(_outcome(assignment, result))
             return results
 
-        batches = [episodes] if task_set.rule.needs.whole_group else [[episode] for episode in episodes]
+        batches = [episodes] if task_set.scorer.needs.whole_group else [[episode] for episode in episodes]
         results = [result for batch in await together(map(play_and_score, batches)) for result in batch]
         chats = [episode.conversation.finished_messages for episode in episodes] if self._reward_model else []
         return PlayedGroup(assignment, _group_of(assignment, episodes), results, chats)
@@ -174,7 +173,7 @@ class Rollouts:
         """For the episodes that have no result yet."""
         unscored = [episode for episode, result in zip(episodes, results, strict=True) if result is None]
         if unscored and task_set.spec.reward:
-            scores = iter(await task_set.rule.score([reward_inputs(each, self._total_steps) for each in unscored]))
+            scores = iter(await task_set.scorer.score([reward_inputs(each, self._total_steps) for each in unscored]))
         elif not self._reward_model:
             scores = map(_failure_without_reward, unscored)
         else:

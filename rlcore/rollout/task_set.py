@@ -10,8 +10,8 @@ from rlcore.core.engine import Sampling, Stream
 from rlcore.data.prompts import question_of
 from rlcore.data.row_set import RowSet
 from rlcore.data.tasks import Task, TaskParser
-from rlcore.rewards.conventions import RewardInputs
-from rlcore.rewards.rule import Rule
+from rlcore.rewards.function import RewardInputs
+from rlcore.rewards.scorer import RewardScorer
 from rlcore.workflows.conversation import Conversation
 from rlcore.workflows.definition import Workflow
 from rlcore.workflows.episode import EpisodeState, Generate
@@ -22,7 +22,7 @@ class TaskSet:
     rows: RowSet[Task]
     parser: TaskParser
     workflow: Workflow
-    rule: Rule
+    scorer: RewardScorer
     sampling: Sampling
 
     @property

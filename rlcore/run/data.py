@@ -5,7 +5,6 @@ What is suspicious about a recipe's rows, but may be meant. `check`, `train` and
 
 import hashlib
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from types import ModuleType
 from typing import Any, Literal
@@ -17,6 +16,7 @@ from rlcore.config.schema.tasks import DataConfig, Location
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
 from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.engine import Sampling
+from rlcore.core.stop import StopRequest
 from rlcore.data.examples import Example, ExampleParser
 from rlcore.data.row_set import Item, Reading, RowSet
 from rlcore.data.sources import is_on_the_hub
@@ -25,7 +25,7 @@ from rlcore.formats.hub import Repository
 from rlcore.monitor.console import say, warn
 from rlcore.rewards.answers import is_text
 from rlcore.rewards.pool import RewardPool
-from rlcore.rewards.rule import Rule, parts_to_call
+from rlcore.rewards.scorer import RewardScorer, parts_to_call
 from rlcore.rollout.task_set import TaskSet
 from rlcore.run.model_files import ModelFiles
 from rlcore.workflows.builtin import workflow_of
@@ -85,11 +85,9 @@ def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:
     return "dpo" if recipe.algorithm.name == "dpo" else "sft"
 
 
-def reward_pool(
-    recipe: Recipe, meanwhile: Callable[[], None] = lambda: None, code: CodeSnapshot | None = None
-) -> RewardPool:
+def reward_pool(recipe: Recipe, stop: StopRequest | None = None, code: CodeSnapshot | None = None) -> RewardPool:
     return RewardPool(
-        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, meanwhile, code
+        [part for spec in generated_sets(recipe) for part in parts_to_call(spec)], recipe.reward, stop, code
     )
 
 
@@ -120,7 +118,7 @@ class DataReader:
 
     def _tasks(self, spec: SetSpec, workflow: Workflow, reading: Reading) -> TaskSet:
         model, rollout, own = self.policy.architecture, self.recipe.rollout, spec.sampling
-        chat, rule = self.policy.chat.for_set(spec.data, spec.key), Rule(spec, self.pool)
+        chat, rule = self.policy.chat.for_set(spec.data, spec.key), RewardScorer(spec, self.pool)
         parser = TaskParser(spec, chat, workflow.tools, workflow.instructions, rule.needs, model.vocab, model.context)
         stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
         sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)

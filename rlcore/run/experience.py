@@ -3,29 +3,27 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from rlcore.buffer.priorities import Priority
-from rlcore.buffer.replay import ReplayQueue
-from rlcore.buffer.store import Fit, Store
+from rlcore.buffer.replay import Priority, ReplayQueue
+from rlcore.buffer.store import ModelInfo, Store
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.roles import ROLES, Role
+from rlcore.core.stop import StopRequest
 from rlcore.monitor.console import warn
 from rlcore.run.model_files import ModelFiles
 
 
-def open_store(
-    recipe: Recipe, models: Mapping[Role, ModelFiles], meanwhile: Callable[[], None] = lambda: None
-) -> Store | None:
+def open_store(recipe: Recipe, models: Mapping[Role, ModelFiles], stop: StopRequest | None = None) -> Store | None:
     """The recipe's store, if it has one. Opening it writes nothing."""
     if not recipe.buffer.store:
         return None
     policy = models["policy"]
     tokenizer = hashlib.sha256(json.dumps(sorted(policy.chat.vocabulary.items())).encode()).hexdigest()[:16]
     context = min(model.architecture.context for role, model in models.items() if ROLES[role].reads_batches)
-    fit = Fit(policy.path, tokenizer, recipe.rollout.temperature, policy.usable_vocab, context)
-    store = Store(recipe.buffer, fit, meanwhile)
+    info = ModelInfo(policy.path, tokenizer, recipe.rollout.temperature, policy.usable_vocab, context)
+    store = Store(recipe.buffer, info, stop)
     if recipe.reads_store:
         _check_has_groups(recipe, store)
     return store

@@ -17,8 +17,7 @@ from rlcore.core.errors import first_line
 from rlcore.core.roles import ObjectiveName, Role
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 from rlcore.core.workers import Future, Worker, WorkerGroup
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.values import MAX_REWARD
+from rlcore.rewards.results import MAX_REWARD, Failure
 from rlcore.run.balance import Balancer
 from rlcore.run.resolve import PlacedModels
 

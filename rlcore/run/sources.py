@@ -7,7 +7,7 @@ rollout, and the replay queue may wrap any but the data set.
 import time
 from dataclasses import dataclass, field, replace
 
-from rlcore.buffer.replay import Held, ReplayQueue
+from rlcore.buffer.replay import ReplayEntry, ReplayQueue
 from rlcore.buffer.store import Store
 from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed
@@ -217,6 +217,6 @@ class ReplaySource:
 
     def restore(self, state: State) -> None:
         self.source.restore(state)
-        self.queue.held = [Held(**each) for each in state.get("replay", [])]
+        self.queue.held = [ReplayEntry(**each) for each in state.get("replay", [])]
         if self.queue.cooldown is None:  # the user has ended the reuse
             self.queue.held = [each for each in self.queue.held if not each.uses]

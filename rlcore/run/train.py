@@ -9,7 +9,7 @@ from itertools import count
 
 import yaml
 
-from rlcore.buffer.saved_groups import read_groups
+from rlcore.buffer.records import read_groups
 from rlcore.checkpoints.saving import CheckpointContents, Checkpoints
 from rlcore.checkpoints.verifying import hasher_on
 from rlcore.cluster.launch import Launcher

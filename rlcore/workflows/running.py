@@ -19,8 +19,7 @@ from typing import Any, TypeVar
 from rlcore.config.schema.tasks import WorkflowConfig
 from rlcore.core.errors import RunError
 from rlcore.monitor.console import warn
-from rlcore.rewards.failures import Failure
-from rlcore.rewards.values import Result, checked_value
+from rlcore.rewards.results import Failure, Result, checked_value
 from rlcore.workflows import episode
 from rlcore.workflows.definition import Workflow
 from rlcore.workflows.episode import Episode, EpisodeState, LimitReached
