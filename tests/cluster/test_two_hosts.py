@@ -124,6 +124,7 @@ def test_sigterm_saves(hosts, tiny_recipe, tmp_path, script, signalled):
     assert [processes_on(host) for host in hosts] == [[], []]
 
 
+@pytest.mark.faults
 def test_a_node_that_does_not_see_the_run_folder(hosts, tiny_recipe, tmp_path):
     (folder := tmp_path / "local").mkdir()
     statuses, output = launch(hosts, "torchrun.sh", tmp_path, tiny_recipe, f"run.dir={folder}", hidden=folder)
@@ -131,6 +132,7 @@ def test_a_node_that_does_not_see_the_run_folder(hosts, tiny_recipe, tmp_path):
     assert "the node of rank 1 has stopped" in output
 
 
+@pytest.mark.faults
 def test_more_ranks_than_the_cluster_has_room_for(hosts, tiny_recipe, tmp_path):
     statuses, output = launch(hosts, "ray.sh", tmp_path, tiny_recipe, "parallel.pp=3", f"run.dir={tmp_path / 'run'}")
     assert statuses[0] == 2 and "needs 3 CPU(s), and there are 2" in output
