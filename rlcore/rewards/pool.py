@@ -101,11 +101,15 @@ class RewardPool:
             if self._is_closed:
                 raise RuntimeError("the reward pool is closed")
             self._calls.put(call)
-        timer = loop.call_later(_PATIENCE_SECONDS, lambda: call.has_started or self._add_process())
+        timer = loop.call_later(_PATIENCE_SECONDS, self._grow_if_waiting, call)
         try:
             return await call.future
         finally:
             timer.cancel()
+
+    def _grow_if_waiting(self, call: _Call) -> None:
+        if not call.has_started:
+            self._add_process()
 
     def _add_process(self) -> None:
         with self._lock:
