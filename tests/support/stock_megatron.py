@@ -65,7 +65,6 @@ def logits(checkpoint, hf, tp, ids):
 
 def save_again(checkpoint, hf, tp, folder):
     """The writer starts processes and leaves one running, so the pool must not be used again."""
-    multiprocessing.current_process()._config["daemon"] = False
     importlib.import_module("megatron.core.dist_checkpointing.strategies.torch")  # for the CPU adapter to cover it
     dist_checkpointing.save(load(checkpoint, hf, tp).sharded_state_dict(), str(folder))
     for child in multiprocessing.active_children():
