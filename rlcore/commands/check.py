@@ -16,7 +16,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Score
 from rlcore.data.prompts import question_of
-from rlcore.data.row_set import Faults, RowSet
+from rlcore.data.row_set import RowSet, Tally
 from rlcore.data.tasks import Task
 from rlcore.engines.choice import check_engine_settings
 from rlcore.monitor.console import printable, say, warn
@@ -47,13 +47,13 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
     logger_makers(recipe.log)
     store = open_store(recipe, models)
     with reward_pool(recipe) as pool:
-        data = DataReader(recipe, policy, pool, goes_on=True).read()
+        data = DataReader(recipe, policy, pool, keep_going=True).read()
         task_sets = {own.spec.key: own for own in data.task_sets}
         for rows in [*data.trained_on, *data.held_out.values()]:
             errors += _report(rows)
             for index in range(min(shown, len(rows))):
                 _show(rows.items[index], policy.chat)
-            if (own := task_sets.get(rows.reading.key)) and rows:
+            if (own := task_sets.get(rows.block.key)) and rows:
                 errors += try_reward(own, tried, recipe.reward.pass_score)
     warn_of_data(data)
     if errors:
@@ -69,7 +69,7 @@ def check(recipe: Recipe, shown: int, tried: int) -> None:
 
 def _report(rows: RowSet[Any]) -> list[str]:
     """Returns what would stop a run."""
-    config, key = rows.reading.config, rows.reading.key
+    config, key = rows.block.config, rows.block.key
     say(f"\n{key}: {len(rows):,} usable row(s) in {config.path}")
     if rows.lengths:
         cuts = np.percentile(rows.lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
@@ -86,7 +86,7 @@ def _report(rows: RowSet[Any]) -> list[str]:
     return errors
 
 
-def _list(faults: Faults, what: str) -> None:
+def _list(faults: Tally, what: str) -> None:
     if faults.count:
         say(f"  {faults.count:,} row(s) are {what}:")
         say("\n".join(f"    {line}" for line in [*faults.first, *["..."] * (faults.count > len(faults.first))]))

@@ -1,29 +1,26 @@
 """From rows to the replies that SFT imitates and DPO compares."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from rlcore.chat import thoughts
-from rlcore.chat.format import ChatFormat, Message
+from rlcore.chat.format import ChatFormat, Message, starts_with
 from rlcore.chat.reply_text import prompt_before, reply_text
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Group, Sample, Trajectory
-from rlcore.data.messages import is_learned
-from rlcore.data.prompts import PromptReader, is_among, question_of, rendering
-from rlcore.data.row_set import Entry, Overlong, check_prompt_length
-from rlcore.data.rows import ABSENT, CHAT_COLUMNS, REPLY_COLUMNS, Row, column, lookup
+from rlcore.data.parser import Entry, Findings, Overlong, check_prompt_length
+from rlcore.data.prompts import PromptReader, is_among, not_renderable, question_of
+from rlcore.data.rows import ABSENT, CHAT_COLUMNS, REPLY_COLUMNS, Row, column, is_learned, lookup
 
 Example = list[Group]  # one row: several groups only where a template rewrites the earlier turns of a chat
 
 
 @dataclass
 class ExampleParser:
-    """Implements `rlcore.data.row_set.Parser`."""
+    """Implements `rlcore.data.parser.Parser`."""
 
     objective: Literal["sft", "dpo"]
     chat: ChatFormat
@@ -31,26 +28,24 @@ class ExampleParser:
     context: int
     config: DataConfig
     key: str  # the block's name in the recipe
-    _has_a_preference: bool = False
+    findings: Findings = field(default_factory=Findings)
 
     def __post_init__(self) -> None:
-        self._prompts = PromptReader(self.chat, self.config, self.key)
+        self._prompts = PromptReader(self.chat, self.config, self.key, self.findings)
 
-    def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Example] | UserError]:
-        return [self._entry(where, row) for where, row in rows]
+    def settings(self) -> object | None:
+        chat = self.chat.settings()
+        return None if chat is None else [self.objective, chat, self.vocab, self.context]
 
-    def finish(self) -> None:
-        if self.objective == "dpo" and not self._has_a_preference:
+    def finish(self, first_row: Row, where: str) -> None:
+        if self.objective == "dpo" and not self.findings.has_a_preference:
             raise UserError(
                 f"{self.key}.path={self.config.path}: chosen equals rejected in every row, so dpo cannot learn"
             )
 
-    def _entry(self, where: str, row: Row) -> Entry[Example] | UserError:
-        try:
-            prompt, example = self._demonstration(row, where) if self.objective == "sft" else self._pair(row, where)
-        except UserError as error:
-            return error
-        self._has_a_preference |= len({sample.response for sample in example[0].samples}) > 1
+    def parse(self, row: Row, where: str) -> Entry[Example]:
+        prompt, example = self._demonstration(row, where) if self.objective == "sft" else self._pair(row, where)
+        self.findings.has_a_preference |= len({sample.response for sample in example[0].samples}) > 1
         arrays = [
             ids for group in example for ids in [group.prompt_ids, *(each.trajectory.ids for each in group.samples)]
         ]
@@ -68,31 +63,34 @@ class ExampleParser:
             usual = REPLY_COLUMNS if "instruction" in row and row.keys().isdisjoint(CHAT_COLUMNS) else REPLY_COLUMNS[:2]
             if name := next((name for name in usual if name in row), None):
                 row = row | {DataConfig.response_key: row[name]}
-        if (messages := self._whole_chat(row, where)) is not None:
-            prompt = list(takewhile(lambda message: message["role"] != "assistant", messages))
-            rest = messages[len(prompt) :]
-        else:
-            prompt, rest = self._prompt(row, where), self._reply(row, "response_key", where)
+        prompt, rest, read_from = self._turns(row, where)
         replies = [message for message in rest if message["role"] == "assistant" and is_learned(message, where)]
         if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
             raise UserError(f"{where} has no reply of the assistant to learn from")
-        return prompt, self._scored_turns(prompt, rest, row, where)
+        return prompt, self._scored_turns(prompt, rest, row, where, read_from)
 
-    def _whole_chat(self, row: Row, where: str) -> list[Message] | None:
-        """None where the row has a prompt and a reply, whose few-shot turns must not be taken for replies."""
+    def _turns(self, row: Row, where: str) -> tuple[list[Message], list[Message], str | None]:
+        """The prompt, the turns after it, and the column that was read in full.
+
+        Where a row has both a prompt and a reply, the prompt's few-shot turns must not be taken for replies.
+        """
         config = self.config
         if lookup(row, config.response_key) not in (ABSENT, None):
             reply = self._reply(row, "response_key", where)
-            return self._after_prompt(reply, row, where) if reply and reply[0]["role"] != "assistant" else None
+            if reply and reply[0]["role"] != "assistant":
+                self._check_chat_has_prompt(reply, row, where)
+                return *_split_at_first_reply(reply), config.response_key
+            return self._prompt(row, where), reply, self._prompts.prompt_column(row)
         usual = CHAT_COLUMNS if config.prompt_key == DataConfig.prompt_key else ()
         name = next((name for name in usual if name in row), config.prompt_key)
-        if config.response_key != DataConfig.response_key or (messages := self._chat(row, name, where)) is None:
-            return None
-        ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
-        return messages if ends_with_reply or (name in CHAT_COLUMNS and config.response_key not in row) else None
+        if config.response_key == DataConfig.response_key and (chat := self._chat(row, name, where)) is not None:
+            ends_with_reply = bool(chat) and chat[-1]["role"] == "assistant"
+            if ends_with_reply or (name in CHAT_COLUMNS and config.response_key not in row):
+                return *_split_at_first_reply(chat), name
+        return self._prompt(row, where), self._reply(row, "response_key", where), None  # this names what is missing
 
-    def _after_prompt(self, chat: list[Message], row: Row, where: str) -> list[Message]:
-        """A whole chat leaves the prompt's column unread, so that may hold nothing else."""
+    def _check_chat_has_prompt(self, chat: list[Message], row: Row, where: str) -> None:
+        """Where the reply is a whole chat, the prompt's column is not used. So the chat must contain it."""
         name = self.config.prompt_key
         text = None if name in self.config.ignore_columns else lookup(row, name)
         if self._chat(row, name, where) is not None:
@@ -106,7 +104,6 @@ class ExampleParser:
                 f"{where}: the reply is a whole chat that lacks the text of {name}; move it into the chat, or add "
                 f"data.ignore_columns=[{name}]"
             )
-        return chat
 
     def _pair(self, row: Row, where: str) -> tuple[list[Message], Example]:
         names = self.config.chosen_key, self.config.rejected_key
@@ -121,13 +118,14 @@ class ExampleParser:
                 raise UserError(f"{where} has no prompt; give it a column, or write both replies as lists of messages")
             prompt = self._prompt(row, where)
         else:  # each is the whole chat
-            prompt = self._after_prompt(replies[0], row, where)[:-1]
+            self._check_chat_has_prompt(replies[0], row, where)
+            prompt = replies[0][:-1]
             if prompt != replies[1][:-1] or not prompt:
                 raise UserError(
                     f"{where}: chosen and rejected must be replies, or chats that differ only in the last one"
                 )
             replies = [reply[-1:] for reply in replies]
-        sides = [self._scored_turns(prompt, reply, row, where) for reply in replies]
+        sides = [self._scored_turns(prompt, reply, row, where, None) for reply in replies]
         if any(len(side) != 1 for side in sides):
             raise UserError(f"{where}: chosen and rejected must each be one reply of the assistant")
         (chosen,), (rejected,) = sides
@@ -147,9 +145,11 @@ class ExampleParser:
         messages = None if is_number else self._prompts.chat_in(value, name, where)
         return [{"role": "assistant", "content": str(value)}] if messages is None else messages
 
-    def _scored_turns(self, start: list[Message], rest: list[Message], row: Row, where: str) -> list[Group]:
-        """Each of the assistant's turns in `rest`, in the very context in which the model would generate it."""
-        prompt = self._prompts.complete(start, row, where, later=rest)
+    def _scored_turns(
+        self, start: list[Message], rest: list[Message], row: Row, where: str, read_from: str | None
+    ) -> list[Group]:
+        """Each of the assistant's turns in `rest`, with exactly the prompt from which the model would generate it."""
+        prompt = self._prompts.complete(start, row, where, read_from, later=rest)
         messages, first = prompt.messages + rest, len(prompt.messages)
         learned = [at for at, each in enumerate(rest, first) if each["role"] == "assistant" and is_learned(each, where)]
         if not learned:
@@ -171,20 +171,23 @@ class ExampleParser:
         return groups
 
     def _turn(self, messages: list[Message], args: dict[str, Any], where: str) -> Group:
-        with rendering(where):
+        """The last message as the reply to those before it."""
+        try:
             prompt = prompt_before(self.chat, messages, args)
-            opened = thoughts.opened_by(prompt) * self.chat.has_template
+            opened = self.chat.opened_thought(prompt)
             prefix = thoughts.continuation(opened, self.config.reply_prefix or "")
             reply = reply_text(self.chat, messages, prompt, args)
             reply = reply.removeprefix(prefix) if reply.startswith(prefix) else thoughts.continuation(prefix, reply)
             prompt += prefix
             (prompt + reply).encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        except Exception as error:  # a template can raise anything
+            raise not_renderable(where, error) from None
         if thoughts.is_all_thought(prefix + reply):
             raise UserError(f"{where}: the recipe's reply_prefix opens a thought, which the reply does not close")
         prompt_ids, ids = self.chat.encode_reply(prompt, reply)
         if (length := len(prompt_ids) + len(ids)) > self.context:
             raise Overlong(f"{where} has {length} tokens, over the model's context of {self.context}", length)
-        if (largest := np.concatenate([prompt_ids, ids]).max()) >= self.vocab:
+        if self.chat.vocab_size > self.vocab and (largest := np.concatenate([prompt_ids, ids]).max()) >= self.vocab:
             raise UserError(f"{where} has token {largest}, which the model lacks")
         trajectory = Trajectory.given(ids, np.ones(len(ids), bool))
         return Group(0, prompt, prompt_ids, (Sample(trajectory, prefix + self.chat.decode(ids[:-1]), None),))
@@ -193,9 +196,14 @@ class ExampleParser:
         """Both as one sequence, if the later turn's context begins with the earlier one's tokens."""
         before, reply = earlier.samples[0].trajectory, turn.samples[0].trajectory
         known = np.concatenate([earlier.prompt_ids, before.ids])
-        if not np.array_equal(turn.prompt_ids[: len(known)], known):
+        if not starts_with(turn.prompt_ids, known):
             return None
         between = turn.prompt_ids[len(known) :]
         ids = np.concatenate([before.ids, between, reply.ids])
         mask = np.concatenate([before.mask, np.zeros(len(between), bool), reply.mask])
         return replace(earlier, samples=(Sample(Trajectory.given(ids, mask), self.chat.decode(ids[:-1]), None),))
+
+
+def _split_at_first_reply(chat: list[Message]) -> tuple[list[Message], list[Message]]:
+    first = next((at for at, message in enumerate(chat) if message["role"] == "assistant"), len(chat))
+    return chat[:first], chat[first:]

@@ -1,8 +1,9 @@
 """From a row to what its chat template gets. SFT, DPO and RL all go through here, so they render a chat in one way."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 from rlcore.chat.format import ChatFormat, Message
@@ -10,17 +11,12 @@ from rlcore.chat.reply_text import reply_text
 from rlcore.chat.tool_format import ToolFormat
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError, first_line
-from rlcore.data.messages import as_chat, decoded
-from rlcore.data.rows import CHAT_COLUMNS, Row, column
-from rlcore.monitor.console import warn
+from rlcore.data.parser import Findings
+from rlcore.data.rows import CHAT_COLUMNS, INPUT_COLUMNS, INSTRUCTION, SYSTEM_COLUMNS, Row, as_chat, column, decoded
 
-_INSTRUCTION = "instruction"
-_SYSTEM_COLUMNS = ("system", "system_prompt")
-_INPUT_COLUMNS = ("input", "context")  # Alpaca's and Dolly's, beside an instruction
-# Other trainers show these columns to the model, and some templates show these fields of a message.
-_PROMPT_PARTS = (_INSTRUCTION, "input", "history", "image", "images")
-_MESSAGE_PARTS = ("functions", "function_calls")
-PROMPT_COLUMNS = (_INSTRUCTION, *_SYSTEM_COLUMNS, *_INPUT_COLUMNS, "history", "tools", "chat_template_kwargs")
+# Other trainers show these columns to the model, so a row is refused if one of them would be left out.
+_PROMPT_PARTS = (INSTRUCTION, "input", "history", "image", "images")
+_MESSAGE_PARTS = ("functions", "function_calls")  # fields of a message that only some templates show
 
 
 class Prompt(NamedTuple):
@@ -31,22 +27,26 @@ class Prompt(NamedTuple):
 
 @dataclass
 class PromptReader:
+    """Builds a row's prompt, and checks that the model will see every part of it."""
+
     chat: ChatFormat
     config: DataConfig
     key: str  # the block's name in the recipe
+    findings: Findings
     has_users_code: bool = False  # a reward or a workflow, which may read any column
-    _checked: set[str] = field(default_factory=set)
-    _warned: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.tool_format = ToolFormat.of(self.chat)
         named = {value for name, value in asdict(self.config).items() if name.endswith("_key")}
-        self._taken = named | set(self.config.ignore_columns)
+        self._reserved = named | set(self.config.ignore_columns)  # columns to which the recipe gives another job
+        chats = CHAT_COLUMNS if self.config.prompt_key == DataConfig.prompt_key else ()  # else the recipe has chosen
+        self._must_be_shown = (*_PROMPT_PARTS, *chats)
 
     def prompt_column(self, row: Row) -> str:
         name = self.config.prompt_key
-        usual = (name, _INSTRUCTION, *CHAT_COLUMNS) if name == DataConfig.prompt_key else ()
-        return next((each for each in usual if each in row), name)
+        if name in row or name != DataConfig.prompt_key:
+            return name
+        return next((each for each in (INSTRUCTION, *CHAT_COLUMNS) if each in row), name)
 
     def chat_in(self, value: Any, name: str, where: str) -> list[Message] | None:
         """None if the column holds plain text."""
@@ -55,14 +55,14 @@ class PromptReader:
         return messages
 
     def messages(self, row: Row, where: str) -> tuple[list[Message], bool]:
-        """Those of the prompt's column, and whether it holds a chat."""
+        """The prompt column's messages, and whether it holds a chat as opposed to plain text."""
         name = self.prompt_column(row)
         value = column(row, name, f"{self.key}.prompt_key", where)
         if (messages := self.chat_in(value, name, where)) is not None:
             return messages, True
-        if name != _INSTRUCTION:
+        if name != INSTRUCTION:
             return [{"role": "user", "content": value}], False
-        inputs = [str(text) for each in _INPUT_COLUMNS if (text := self._optional(row, each)) is not None]
+        inputs = [str(text) for each in INPUT_COLUMNS if (text := self._optional(row, each)) is not None]
         return [*self._history(row, where), {"role": "user", "content": "\n\n".join([value, *inputs])}], False
 
     def complete(
@@ -70,13 +70,15 @@ class PromptReader:
         messages: list[Message],
         row: Row,
         where: str,
+        read_from: str | None,
         tools: Sequence[dict[str, Any]] = (),
         instructions: str = "",
         later: Sequence[Message] = (),
     ) -> Prompt:
-        """With what the row's other columns, the recipe and a workflow add. The row's own tools replace `tools`.
+        """Adds what the row's other columns, the recipe and a workflow contribute. A row's own tools replace `tools`.
 
-        `later` are the turns that follow the prompt, if the row has any.
+        `later` are the turns that follow the prompt, if the row has any. `read_from` names a column whose messages are
+        all among `messages` and `later`.
         """
         config = self.config
         if later and all(message["role"] == "system" for message in messages):
@@ -88,31 +90,38 @@ class PromptReader:
         if config.prompt_suffix:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + config.prompt_suffix}]
         messages = self._with_system(messages, row, where)
-        self._check_nothing_is_left([*messages, *later], row, where)
+        self._check_no_column_is_lost([*messages, *later], row, where, read_from)
         own = self._json(row, "tools", list, where) or self._json(row, "functions", list, where, may_be_other=True)
         tools = list(map(_without_nulls, own)) or list(tools)
         args = self._json(row, "chat_template_kwargs", dict, where)
-        args |= {"tools": tools} if tools and self.tool_format.is_native else {}
-        with rendering(where):
-            return Prompt(_instructed(messages, [instructions, self.tool_format.instructions(tools)]), tools, args)
+        if tools and self.tool_format.is_native:
+            args["tools"] = tools
+        try:
+            explanation = self.tool_format.instructions(tools)
+        except Exception as error:  # a loader's tools may hold anything
+            raise not_renderable(where, error) from None
+        return Prompt(_with_instructions(messages, [instructions, explanation]), tools, args)
 
     def check_all_is_shown(self, prompt: Prompt, where: str, learned: Sequence[int] = ()) -> None:
-        """Templates skip what they do not know, without a word. So each part is replaced by a mark, and looked for.
+        """Refuses a chat of which the template would silently drop a message or a call.
 
-        `learned` are the places of the replies that are trained on. Rows of the same shape are checked once.
+        Each part is replaced by a unique mark, which must then appear in the rendered text. `learned` are the indexes
+        of the replies that are trained on. Chats with the same roles, calls and arguments are checked only once.
         """
         messages, _, args = prompt
-        for name in _MESSAGE_PARTS:
-            if any(each.get(name) for each in messages) and name not in self.chat.template_text:
+        for name, message in product(_MESSAGE_PARTS, messages):
+            if message.get(name) and name not in self.chat.template_text:
                 raise UserError(f"{where}: the chat template leaves out a message's {name}; use tools and tool_calls")
         shape = [(each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in messages]
-        signature = repr([shape, learned, {name: name == "tools" or value for name, value in args.items()}])
-        if signature in self._checked:
+        signature = hash(repr([shape, learned, {name: name == "tools" or value for name, value in args.items()}]))
+        if signature in self.findings.shapes:
             return
         marked, parts = _marked(messages)
-        with rendering(where):
+        try:
             contexts = {at: self.chat.render(marked[:at], **args) for at in learned or [len(marked)]}
             replies = {at: reply_text(self.chat, marked[: at + 1], contexts[at], args) for at in learned}
+        except Exception as error:  # a template can raise anything
+            raise not_renderable(where, error) from None
         shown, last = "".join(contexts.values()), max(contexts)
         for mark, (at, what) in parts.items():
             if at > last:  # nothing is learned from it, unless it is a reply under an unknown role
@@ -124,12 +133,13 @@ class PromptReader:
             later = [text for place, text in contexts.items() if place > at and messages[at]["role"] != "assistant"]
             if not all(mark in text for text in later or [replies.get(at, shown)]):
                 raise UserError(f"{where}: the chat template leaves out {what}; change the row, or model.chat_template")
-        self._checked.add(signature)
+        self.findings.shapes.add(signature)
 
     def _optional(self, row: Row, name: str) -> Any:
         """None if the column is empty, or if the recipe gives it another job."""
-        value = None if name in self._taken else row.get(name)
-        is_empty = value is None or value != value or (isinstance(value, str | list) and not len(value))  # or NaN
+        if (value := row.get(name)) is None or name in self._reserved:
+            return None
+        is_empty = value != value or (isinstance(value, str | list) and not len(value))  # NaN differs from itself
         return None if is_empty or (isinstance(value, str) and value.isspace()) else value
 
     def _history(self, row: Row, where: str) -> list[Message]:
@@ -141,9 +151,10 @@ class PromptReader:
         roles = ("user", "assistant")
         return [{"role": role, "content": str(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
-    def _check_nothing_is_left(self, messages: list[Message], row: Row, where: str) -> None:
-        chats = CHAT_COLUMNS if self.config.prompt_key == DataConfig.prompt_key else ()  # or the recipe has chosen
-        for name in (*_PROMPT_PARTS, *chats):
+    def _check_no_column_is_lost(self, messages: list[Message], row: Row, where: str, read_from: str | None) -> None:
+        for name in self._must_be_shown:
+            if name not in row or (name == read_from and name in CHAT_COLUMNS):
+                continue
             value = self._optional(row, name)
             if value is None or all(is_among(text, messages) for text in _texts_of(name, value)):
                 continue
@@ -152,12 +163,10 @@ class PromptReader:
             )
             if not self.has_users_code:
                 raise UserError(text)
-            if name not in self._warned:
-                self._warned.add(name)
-                warn(text)
+            self.findings.warnings.setdefault(name, text)
 
     def _with_system(self, messages: list[Message], row: Row, where: str) -> list[Message]:
-        for name in _SYSTEM_COLUMNS:
+        for name in SYSTEM_COLUMNS:
             if (text := self._optional(row, name)) is None:
                 continue
             if messages[0]["role"] != "system" and isinstance(text, str):
@@ -169,8 +178,9 @@ class PromptReader:
         return messages
 
     def _json(self, row: Row, name: str, kind: type, where: str, may_be_other: bool = False) -> Any:
-        """Tables often hold these as JSON text, because the rows' own differ in shape."""
-        value = self._optional(row, name) or kind()
+        """A column's list or dict. Tables often hold it as JSON text, because its shape differs from row to row."""
+        if not (value := self._optional(row, name)):
+            return kind()
         value = decoded(value) if isinstance(value, str) else value
         items = value if isinstance(value, list) else []
         is_valid = isinstance(value, kind) and all(isinstance(each, dict) for each in items)
@@ -182,13 +192,12 @@ class PromptReader:
         return kind(value)
 
     def _remedy(self, name: str) -> str:
-        return f"add {self.key}.ignore_columns=[{name}] if it is not meant for the model".replace(
-            "add sft.", "add data."
-        )
+        block = "data" if self.key == "sft" else self.key  # the warm-up takes this setting from `data`
+        return f"add {block}.ignore_columns=[{name}] if it is not meant for the model"
 
 
 def is_among(text: str, messages: list[Message]) -> bool:
-    """Data sets often hold a copy of a message in a column, with other spaces or capitals."""
+    """Whether a message contains the text, ignoring spaces and case, in which a data set's copies often differ."""
     if any(text in message["content"] for message in messages):
         return True
     wanted = "".join(text.casefold().split())
@@ -196,7 +205,7 @@ def is_among(text: str, messages: list[Message]) -> bool:
 
 
 def _texts_of(name: str, value: Any) -> list[str]:
-    """Those that the model should see of a column. The replies at the end of a chat are no part of a prompt."""
+    """The texts of a column that the model should see. The replies at the end of a chat are no part of a prompt."""
     if name in (*CHAT_COLUMNS, "history"):
         with suppress(UserError):
             if (chat := as_chat(value, name, "")) is not None:
@@ -212,24 +221,20 @@ def question_of(messages: list[Message]) -> str:
     return next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
 
 
-@contextmanager
-def rendering(where: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a template can raise anything
-        raise UserError(f"{where}: the text cannot be rendered: {first_line(error)}") from None
+def not_renderable(where: str, error: Exception) -> UserError:
+    return UserError(f"{where}: the text cannot be rendered: {first_line(error)}")
 
 
 def _without_nulls(schema: Any) -> Any:
-    """Rows that were once a table have every tool's properties in each tool, as nulls. No schema has those."""
+    """Removes the nulls that a table adds, which gives each tool the properties of all the others."""
     if isinstance(schema, dict):
         kept = (name for name, value in schema.items() if value is not None or name in ("default", "const"))
         return {name: _without_nulls(schema[name]) for name in kept}
     return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema
 
 
-def _instructed(messages: list[Message], instructions: list[str]) -> list[Message]:
-    """They join the system message."""
+def _with_instructions(messages: list[Message], instructions: list[str]) -> list[Message]:
+    """Appends them to the system message, which is added if there is none."""
     if not any(instructions):
         return messages
     system, rest = (messages[0], messages[1:]) if messages[0]["role"] == "system" else ({"content": ""}, messages)

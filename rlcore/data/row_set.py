@@ -1,147 +1,290 @@
-"""One pass over a data block: check each row, drop those that the recipe says to, and keep the rest."""
+"""The usable rows of a data block. One pass checks every row, drops those that the recipe says to, and stores the rest.
+
+A large set is checked on several cores and then cached. Neither changes the result, or which error is reported.
+"""
 
 import hashlib
 import math
 import pickle
+import tempfile
+import threading
+import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from itertools import chain, islice
+from typing import Any, Generic, NamedTuple
 
 from rlcore.config.schema.tasks import CurriculumConfig, DataConfig
 from rlcore.core.errors import UserError, first_line
-from rlcore.data.lines import SizeLimit
-from rlcore.data.rows import Row, column
-from rlcore.data.sources import read_rows
-from rlcore.data.spool import Spool
+from rlcore.data.cache import BLOCK_BYTES, RowCache, cache_key
+from rlcore.data.parser import Findings, Item, Overlong, Parser
+from rlcore.data.rows import Row, Rows, Source, column
+from rlcore.data.sources import open_source
+from rlcore.data.text_files import SizeLimit
+from rlcore.data.workers import map_in_workers, worker_count
+from rlcore.monitor.console import warn
 
-Item = TypeVar("Item")
-_CHUNK_ROWS, _CHUNK_BYTES = 256, 2**20  # tokenised in one call
-_SHOWN = 10
+MAX_BYTES_IN_MEMORY = 32 * 2**20
+MIN_CACHED_BYTES = 2**20  # a smaller source is checked in about a second
+CHUNKS_BEFORE_WORKERS = 16  # a set that ends within these starts no process
+_CHUNK_ROWS, _CHUNK_BYTES = 256, 2**20  # what a worker gets at once
+_HASHED_BYTES_PER_ROW = 2**16  # hashing this much takes less time than checking one row
+_MESSAGES_KEPT = 10
+_SIZE_BYTES = 8
 
-
-class Overlong(UserError):
-    def __init__(self, message: str, length: int) -> None:
-        super().__init__(message)
-        self.length = length
-
-
-@dataclass(frozen=True)
-class Entry(Generic[Item]):
-    item: Item
-    length: int  # in tokens
-    question: str  # the last user message
-    identity: bytes  # the same for duplicates
-    content: bytes  # for a checkpoint's fingerprint
+# Each row with its file and line. A row that is too large is replaced by its error.
+Chunk = list[tuple[str, Row | UserError]]
 
 
-class Parser(Protocol[Item]):
-    def parse(self, rows: list[tuple[str, Row]]) -> Sequence[Entry[Item] | UserError]: ...
+class DataBlock(NamedTuple):
+    """A block of the recipe that names rows, and how to read it."""
 
-    def finish(self) -> None:
-        """The checks that need every row."""
+    config: DataConfig
+    key: str  # the block's name in the recipe
+    curriculum: CurriculumConfig | None = None
+    keep_going: bool = False  # count the bad rows, where a run would stop at the first
 
 
 @dataclass
-class Faults:
+class Tally:
+    """How many rows have some problem, and the messages about the first few."""
+
     count: int = 0
     first: list[str] = field(default_factory=list)
 
     def add(self, message: str) -> None:
         self.count += 1
-        self.first += [message] * (len(self.first) < _SHOWN)
+        if len(self.first) < _MESSAGES_KEPT:
+            self.first.append(message)
 
 
-class Reading(NamedTuple):
-    config: DataConfig
-    key: str  # the block's name in the recipe
-    curriculum: CurriculumConfig | None = None
-    goes_on: bool = False  # past a bad row, to list them all
+class PickledList(Generic[Item]):
+    """A list that moves to a temporary file once it is large, so that memory does not grow with a data set.
+
+    Any thread may read it, and gets its own copy of the item.
+    """
+
+    def __init__(self) -> None:
+        # The file has no name, so no other process can change it, and it is deleted however this process ends.
+        self._file = tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._lock = threading.Lock()  # for the file's position
+        self.offsets = array("Q", [0])  # where each item begins, and where the last one ends
+        weakref.finalize(self, _discard, self._file)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Item:
+        index = range(len(self))[index]
+        item: Item = pickle.loads(self.read(self.offsets[index], self.offsets[index + 1]))
+        return item
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self.__getitem__, range(len(self)))
+
+    def extend(self, pickles: list[bytes]) -> None:
+        self.write(self.offsets[-1], b"".join(pickles))
+        for each in pickles:
+            self.offsets.append(self.offsets[-1] + len(each))
+
+    def read(self, start: int, end: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(end - start)
+
+    def write(self, start: int, content: bytes) -> None:
+        try:
+            with self._lock:
+                self._file.seek(start)
+                self._file.write(content)
+                self._file.flush()
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise UserError(f"the rows do not fit into {folder}: {error.strerror}; set TMPDIR to another") from None
+
+
+class _Checked(NamedTuple):
+    """An `Entry` with its item pickled and its texts hashed, which a worker can do too."""
+
+    pickled: bytes
+    length: int
+    question: int
+    identity: int
+    content: bytes
+    lacks_answer: bool
 
 
 class RowSet(Generic[Item]):
-    """The arrays have an entry for each item, and `lengths` also for each row that was too long."""
+    """`items` are the tasks or examples. The arrays have an entry for each; `lengths` also covers over-long rows."""
 
-    def __init__(self, parser: Parser[Item], reading: Reading) -> None:
-        self.items: Spool[Item] = Spool()
-        self.lengths, self.questions, self.identities = array("I"), array("Q"), array("Q")
+    def __init__(self, parser: Parser[Item], block: DataBlock, cache: RowCache | None = None) -> None:
+        self.block, self.items = block, PickledList[Item]()
+        self.lengths, self.longest = array("I"), 0  # in tokens
+        self.questions, self.identities = array("Q"), array("Q")  # hashes, by which overlaps and duplicates are found
         self.difficulties = array("d")
-        self.bad, self.overlong, self.dropped_duplicates, self.longest = Faults(), Faults(), 0, 0
-        self.reading, self._checksum, self._seen = reading, hashlib.sha256(), set[int]()
-        for chunk in self._chunks():
-            entries = zip(chunk, parser.parse(chunk), strict=True)
-            self.items.extend([item for (where, row), entry in entries for item in self._kept(where, row, entry)])
-        self._seen.clear()
-        self.fingerprint = self._checksum.hexdigest()
-        if self.items:
-            parser.finish()
-        elif not reading.goes_on:
-            raise UserError(
-                f"{reading.key}.drop_overlong leaves no row of {reading.config.path}; {self.overlong.first[0]}"
-            )
+        self.bad, self.overlong, self.unanswered, self.dropped_duplicates = Tally(), Tally(), Tally(), 0
+        self.fingerprint = ""  # of the items; checkpoints store it
+
+        source = open_source(block.config, block.key)
+        key = self._cache_key(parser, source) if cache else None
+        self.is_from_cache = bool(cache and key and self._load(parser, cache, key))
+        try:
+            if not self.is_from_cache:
+                self._check_all(parser, source.rows)
+        finally:  # a warning may explain an error
+            for text in parser.findings.warnings.values():
+                warn(text)
+        # The key is made again, because a file may have changed while it was read.
+        if cache and key and not self.is_from_cache and key == self._cache_key(parser, source):
+            self._save(parser, cache, key)
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def _chunks(self) -> Iterator[list[tuple[str, Row]]]:
-        config, key = self.reading.config, self.reading.key
-        chunk, total, limit = [], 0, SizeLimit(key, config.max_row_mib)
-        for where, row in read_rows(config, key):
-            try:
-                size = len(pickle.dumps(row))
-            except Exception as error:  # a loader's objects can raise anything
-                raise UserError(f"{where} cannot be sent to the reward's process: {first_line(error)}") from None
-            if size > limit.bytes:
-                self._refuse(UserError(f"{where} is larger than {limit}"))
-                continue
-            chunk.append((where, row))
-            total += size
-            if len(chunk) == _CHUNK_ROWS or total >= _CHUNK_BYTES:
-                yield chunk
-                chunk, total = [], 0
-        if chunk:
-            yield chunk
+    def _check_all(self, parser: Parser[Item], rows: Rows) -> None:
+        config, key, _, keep_going = self.block
+        checksum, seen, first = hashlib.sha256(), set[int](), None
+        with closing(_checked_chunks(parser, _chunks(rows, SizeLimit(key, config.max_row_mib)))) as chunks:
+            for chunk, outcomes in chunks:
+                kept = []
+                for (where, row), outcome in zip(chunk, outcomes, strict=True):
+                    if first is None and isinstance(row, dict):
+                        first = row, where
+                    if isinstance(outcome, UserError):
+                        self._reject(outcome)
+                    elif outcome.identity in seen:
+                        self.dropped_duplicates += 1
+                    elif self._accept(outcome, row, where):
+                        kept.append(outcome.pickled)
+                        checksum.update(outcome.content)
+                        if config.deduplicate:
+                            seen.add(outcome.identity)
+                self.items.extend(kept)
+        self.fingerprint = checksum.hexdigest()
+        if self.items and first:
+            parser.finish(*first)
+        elif not keep_going:
+            raise UserError(f"{key}.drop_overlong leaves no row of {config.path}; {self.overlong.first[0]}")
 
-    def _kept(self, where: str, row: Row, entry: Entry[Item] | UserError) -> Iterator[Item]:
-        """Yields the item, unless it is bad or dropped."""
-        config, key, curriculum, _ = self.reading
-        if isinstance(entry, Overlong):
-            self.lengths.append(entry.length)
-            self.overlong.add(str(entry))
-            if not config.drop_overlong and not self.reading.goes_on:
-                raise UserError(f"{entry}; {key}.drop_overlong=true leaves such rows out")
-            return
-        if isinstance(entry, UserError):
-            return self._refuse(entry)
-        identity = _hash(entry.identity)
-        if identity in self._seen:
-            self.dropped_duplicates += 1
-            return
+    def _accept(self, checked: _Checked, row: Any, where: str) -> bool:
+        """Records a parsed row, unless it lacks the difficulty that the curriculum needs."""
+        curriculum = self.block.curriculum
         if curriculum and curriculum.name == "difficulty":
             try:
                 self.difficulties.append(_difficulty(row, curriculum, where))
             except UserError as error:
-                return self._refuse(error)
-        if config.deduplicate:
-            self._seen.add(identity)
-        self.lengths.append(entry.length)
-        self.longest = max(self.longest, entry.length)
-        self.identities.append(identity)
-        self.questions.append(_hash(" ".join(entry.question.casefold().split()).encode()))
-        self._checksum.update(entry.content)
-        yield entry.item
+                self._reject(error)
+                return False
+        if checked.lacks_answer:
+            self.unanswered.add(where)
+        self.lengths.append(checked.length)
+        self.longest = max(self.longest, checked.length)
+        self.identities.append(checked.identity)
+        self.questions.append(checked.question)
+        return True
 
-    def _refuse(self, error: UserError) -> None:
-        if not self.reading.goes_on:
+    def _reject(self, error: UserError) -> None:
+        config, key, _, keep_going = self.block
+        if isinstance(error, Overlong):
+            self.lengths.append(error.length)
+            self.overlong.add(str(error))
+            if not config.drop_overlong and not keep_going:
+                raise UserError(f"{error}; {key}.drop_overlong=true leaves such rows out")
+        elif keep_going:
+            self.bad.add(str(error))
+        else:
             raise error
-        self.bad.add(str(error))
+
+    def _cache_key(self, parser: Parser[Item], source: Source) -> str | None:
+        """None for a set that cannot be cached, or that is quicker to read again than to hash."""
+        config, key, curriculum, _ = self.block
+        with suppress(OSError):  # reading the rows will report it
+            size = sum(file.stat().st_size for file in source.files)
+            is_worth_it = MIN_CACHED_BYTES <= size <= (config.max_rows or math.inf) * _HASHED_BYTES_PER_ROW
+            is_regular = source.files and all(file.is_file() for file in source.files)  # a pipe can be read only once
+            if is_worth_it and is_regular and (settings := parser.settings()) is not None:
+                return cache_key(source.files, [source.settings, config, key, curriculum, settings])
+        return None
+
+    def _save(self, parser: Parser[Item], cache: RowCache, key: str) -> None:
+        """Only a set that a run would accept is saved, so that `rlcore check` and `rlcore train` can share it."""
+        if not self.items or self.bad.count or (self.overlong.count and not self.block.config.drop_overlong):
+            return
+        attributes = {
+            name: value for name, value in vars(self).items() if name not in ("block", "items", "is_from_cache")
+        }
+        summary, end = pickle.dumps((attributes, self.items.offsets, parser.findings)), self.items.offsets[-1]
+        blocks = (self.items.read(start, min(start + BLOCK_BYTES, end)) for start in range(0, end, BLOCK_BYTES))
+        cache.write(key, chain(blocks, [summary, end.to_bytes(_SIZE_BYTES)]), end + len(summary))
+
+    def _load(self, parser: Parser[Item], cache: RowCache, key: str) -> bool:
+        """An entry holds the items' pickles, a summary, and last the place where the summary begins."""
+        items, size = PickledList[Item](), 0
+        try:
+            for block in cache.read(key):
+                items.write(size, block)
+                size += len(block)
+        except OSError:
+            return False
+        start = int.from_bytes(items.read(size - _SIZE_BYTES, size))
+        attributes, items.offsets, findings = pickle.loads(items.read(start, size - _SIZE_BYTES))
+        vars(self).update(attributes, items=items)
+        parser.findings.add(findings)
+        return True
 
 
-def check_prompt_length(length: int, config: DataConfig, key: str, where: str) -> None:
-    if length == 0:
-        raise UserError(f"{where}: the prompt has no tokens")
-    if (limit := config.max_prompt_tokens) and length > limit:
-        raise Overlong(f"{where}: the prompt has {length} tokens, over {key}.max_prompt_tokens={limit}", length)
+def _chunks(rows: Rows, limit: SizeLimit) -> Iterator[Chunk]:
+    chunk: Chunk = []
+    total, max_bytes = 0, limit.bytes
+    for where, row in rows:
+        try:
+            size = len(pickle.dumps(row))
+        except Exception as error:  # a loader's objects can raise anything
+            raise UserError(f"{where} cannot be sent to the reward's process: {first_line(error)}") from None
+        chunk.append((where, row if size <= max_bytes else UserError(f"{where} is larger than {limit}")))
+        total += size
+        if len(chunk) == _CHUNK_ROWS or total >= _CHUNK_BYTES:
+            yield chunk
+            chunk, total = [], 0
+    if chunk:
+        yield chunk
+
+
+def _checked_chunks(
+    parser: Parser[Item], chunks: Iterator[Chunk]
+) -> Generator[tuple[Chunk, list[_Checked | UserError]], None, None]:
+    """Yields each chunk with its rows' outcomes, exactly as if this process had parsed all the rows in order."""
+
+    def check(chunk: Chunk) -> list[_Checked | UserError]:
+        return [row if isinstance(row, UserError) else _check_row(parser, row, where) for where, row in chunk]
+
+    def check_in_worker(chunk: Chunk) -> tuple[list[_Checked | UserError], Findings] | None:
+        """A worker has not seen every earlier row, and whether a row is bad can depend on those. So it gives up."""
+        outcomes = check(chunk)
+        is_clean = all(isinstance(each, _Checked | Overlong) for each in outcomes)
+        return (outcomes, parser.findings) if is_clean else None
+
+    for chunk in islice(chunks, CHUNKS_BEFORE_WORKERS):
+        yield chunk, check(chunk)
+    with closing(map_in_workers(check_in_worker, chunks, worker_count())) as results:
+        for chunk, result in results:
+            if result and parser.findings.agrees_with(result[1]):
+                parser.findings.add(result[1])
+                yield chunk, result[0]
+            else:
+                yield chunk, check(chunk)
+
+
+def _check_row(parser: Parser[Item], row: Row, where: str) -> _Checked | UserError:
+    try:
+        entry = parser.parse(row, where)
+    except UserError as error:
+        return error
+    pickled = pickle.dumps(entry.item, pickle.HIGHEST_PROTOCOL)
+    question = _hash(" ".join(entry.question.casefold().split()).encode())
+    return _Checked(pickled, entry.length, question, _hash(entry.identity), entry.content, entry.lacks_answer)
 
 
 def _hash(content: bytes) -> int:
@@ -158,3 +301,8 @@ def _difficulty(row: Row, config: CurriculumConfig, where: str) -> float:
         wanted = "one of data.curriculum.levels" if config.levels else "a number, and data.curriculum.levels is not set"
         raise UserError(f"{where}: the {config.key} {value!r:.60} is not {wanted}")
     return rank
+
+
+def _discard(file: "tempfile.SpooledTemporaryFile[bytes]") -> None:
+    with suppress(OSError):  # on a full disk, closing tries to write once more
+        file.close()

@@ -1,4 +1,4 @@
-"""From a data block's `path` to its rows, whatever stores them."""
+"""From a data block's `path` to its rows, whether files, a data set, a database or the user's loader hold them."""
 
 import glob
 import inspect
@@ -6,7 +6,8 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,19 +20,15 @@ from rlcore.core.files import expanded
 from rlcore.core.urls import Url
 from rlcore.core.user_code import load_function, users_traceback
 from rlcore.data import ages, arrow
-from rlcore.data.json_files import read_json, read_jsonl
-from rlcore.data.lines import SizeLimit
-from rlcore.data.prompts import PROMPT_COLUMNS
-from rlcore.data.rows import ANSWER_COLUMNS, CHAT_COLUMNS, REPLY_COLUMNS, Rows, numbered
-from rlcore.data.sql_table import read_sql_table
-from rlcore.data.tables import read_table
-from rlcore.formats.database import resolve_url
+from rlcore.data.rows import ANSWER_COLUMNS, CHAT_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, Rows, Source, numbered
+from rlcore.data.text_files import SizeLimit, WrittenFloat, cell_value, read_json, read_jsonl, read_table
+from rlcore.formats.database import open_database, refusing_errors, resolve_url, sqlite_file
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
 _SELECTORS = ("revision", "subset", "split", "table")
 _FORMATS = ("jsonl", "ndjson", "json", "parquet", *_SEPARATORS)
 _DATABASES = ("db", "sqlite", "sqlite3")
-_UNREAD = ("xlsx", "xls", "ods", "numbers", "zip", "arrow", "pkl")
+_UNSUPPORTED = ("xlsx", "xls", "ods", "numbers", "zip", "arrow", "pkl")
 
 
 def resolve_path(path: str, *, has_loader: bool = False) -> str:
@@ -50,38 +47,49 @@ def is_on_the_hub(config: DataConfig) -> bool:
 
 def read_rows(config: DataConfig, key: str) -> Rows:
     """`key` is the block's name in the recipe, such as `data`."""
+    yield from open_source(config, key).rows
+
+
+def open_source(config: DataConfig, key: str) -> Source:
+    """Finds the files, and downloads a data set of the Hub, but reads no row yet."""
+    source = _source(config, key)
+    return replace(source, rows=_first_rows(source.rows, config, key))
+
+
+def _first_rows(rows: Rows, config: DataConfig, key: str) -> Rows:
     is_empty = True
-    for entry in islice(_rows(config, key), config.max_rows):
+    for entry in islice(rows, config.max_rows):
         is_empty = False
         yield entry
     if is_empty:
         raise UserError(f"{key}.path={config.path} holds no rows")
 
 
-def _rows(config: DataConfig, key: str) -> Rows:
+def _source(config: DataConfig, key: str) -> Source:
     path = str(config.path)
     if config.loader:
-        _refuse(config, key, ["separator"], "a loader reads this set")
-        return _from_loader(config, key)
+        _check_unset(config, key, ["separator"], "a loader reads this set")
+        return Source(_from_loader(config, key))
     if not is_on_the_hub(config):
-        _refuse(config, key, ["revision"], "this set is not fetched from the hub")
+        _check_unset(config, key, ["revision"], "this set is not fetched from the hub")
     if isinstance(config.path, Url):
-        _refuse(config, key, ["subset", "split", "separator"], "this set is in a database")
-        return read_sql_table(config.path, config.table, key)
+        _check_unset(config, key, ["subset", "split", "separator"], "this set is in a database")
+        return Source(_from_database(config.path, config.table, key))
     if _format(Path(path)) in _DATABASES:
         raise UserError(f"{key}.path={path} is a database; write sqlite:///{path}, and set {key}.table")
-    _refuse(config, key, ["table"], f"{path} is no database URL")
+    _check_unset(config, key, ["table"], f"{path} is no database URL")
     if path.startswith("builtin:"):
         if path not in ages.SPLITS:
             raise UserError(f"{key}.path={path} is not a built-in task set; {suggest(path, ages.SPLITS)}")
-        _refuse(config, key, ["subset", "split", "separator"], "this set is built in")
-        return numbered(ages.rows(path), path)
+        _check_unset(config, key, ["subset", "split", "separator"], "this set is built in")
+        return Source(numbered(ages.rows(path), path))
     is_data_set = arrow.is_saved_data_set(Path(path)) or _has_data_card(Path(path))
     if is_data_set or is_on_the_hub(config):
-        _refuse(config, key, ["separator"], "it is for CSV and TSV files")
-        return arrow.read_data_set(config, key, None if key.startswith("eval.") else "train")
-    _refuse(config, key, ["subset", "split"], f"{path} is no data set of the hub or of save_to_disk")
-    return (entry for file in _files(path, key) for entry in _from_file(file, config, key))
+        _check_unset(config, key, ["separator"], "it is for CSV and TSV files")
+        return arrow.open_data_set(config, key, None if key.startswith("eval.") else "train")
+    _check_unset(config, key, ["subset", "split"], f"{path} is no data set of the hub or of save_to_disk")
+    files = _files(path, key)
+    return Source((entry for file in files for entry in _from_file(file, config, key)), files)
 
 
 def _files(path: str, key: str) -> list[Path]:
@@ -98,10 +106,10 @@ def _files(path: str, key: str) -> list[Path]:
 
 def _from_file(file: Path, config: DataConfig, key: str) -> Rows:
     kind, limit = _format(file), SizeLimit(key, config.max_row_mib)
-    if kind in _UNREAD:
+    if kind in _UNSUPPORTED:
         raise UserError(f"{file}: .{kind} files are not read; save the rows as CSV, JSON Lines or Parquet")
     if kind in _FORMATS and kind not in _SEPARATORS:
-        _refuse(config, key, ["separator"], "it is for CSV and TSV files")
+        _check_unset(config, key, ["separator"], "it is for CSV and TSV files")
     try:
         if config.separator or kind in _SEPARATORS:
             separator = "\t" if config.separator == "tab" else config.separator
@@ -124,7 +132,7 @@ def _columns_looked_for(config: DataConfig) -> list[str]:
 def _from_loader(config: DataConfig, key: str) -> Rows:
     function = load_function(str(config.loader), f"{key}.loader")
     takes = inspect.signature(function).parameters
-    _refuse(config, key, [name for name in _SELECTORS if name not in takes], "the loader does not name it")
+    _check_unset(config, key, [name for name in _SELECTORS if name not in takes], "the loader does not name it")
     given = {name: getattr(config, name) for name in ("path", *_SELECTORS) if name in takes}
     if isinstance(url := given.get("path"), Url):
         given["path"] = url.as_typed
@@ -154,16 +162,48 @@ def _format(file: Path) -> str:
 
 
 def _is_hub_name(path: str) -> bool:
-    is_file_name = "." in Path(path).name and _format(Path(path)) in (*_FORMATS, *_UNREAD, "txt")
+    is_file_name = "." in Path(path).name and _format(Path(path)) in (*_FORMATS, *_UNSUPPORTED, "txt")
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not is_file_name
 
 
 def _has_data_card(folder: Path) -> bool:
-    """It is a clone of one of the hub's data sets, whose card says which files make up each split."""
+    """Whether it is a clone of one of the hub's data sets, whose card says which files make up each split."""
     card = folder / "README.md"
     return card.is_file() and bool(re.search(rb"^configs:", card.read_bytes(), re.MULTILINE))
 
 
-def _refuse(config: DataConfig, key: str, names: list[str], reason: str) -> None:
-    for name in (name for name in names if getattr(config, name)):
-        raise UserError(f"{key}.{name}={getattr(config, name)} has no effect: {reason}")
+def _check_unset(config: DataConfig, key: str, names: list[str], reason: str) -> None:
+    for name in names:
+        if value := getattr(config, name):
+            raise UserError(f"{key}.{name}={value} has no effect: {reason}")
+
+
+def _from_database(url: Url, name: str | None, key: str) -> Rows:
+    """A table's or view's rows, sorted by the primary key or else by all columns, so a resume gets the same order."""
+    import sqlalchemy as sql
+
+    if (file := sqlite_file(url)) and not file.is_file():  # connecting would make one
+        raise UserError(f"{key}.path={url}: there is no file {file}")
+    with refusing_errors(url, f"{key}.path"), open_database(url, f"{key}.path").connect() as connection:
+        inspector = sql.inspect(connection)
+        schema, _, bare = (name or "").rpartition(".")
+        if not name or not inspector.has_table(bare, schema or None):
+            known = sorted([*inspector.get_table_names(), *inspector.get_view_names()])
+            fault = f"has no table {name}" if name else f"needs {key}.table"
+            raise UserError(f"{key}.path={url} {fault}; {suggest(bare, known) if known else 'it is empty'}")
+        table = sql.Table(bare, sql.MetaData(), schema=schema or None, autoload_with=connection, resolve_fks=False)
+        order: list[Any] = list(table.primary_key) or [sql.cast(column, sql.Text) for column in table.columns]
+        # As the driver gives them: SQLite lets a column hold values of any type, whatever it declares.
+        columns = [sql.type_coerce(each, sql.types.NullType()).label(each.name) for each in table.columns]
+        rows = connection.execution_options(yield_per=256).execute(sql.select(*columns).order_by(*order))
+        for number, row in enumerate(rows.mappings(), start=1):
+            where = f"{url}, table {name}, row {number}"
+            yield where, {str(column): _sql_value(value, str(column), where) for column, value in row.items()}
+
+
+def _sql_value(value: Any, column: str, where: str) -> Any:
+    if isinstance(value, Decimal):
+        return WrittenFloat(str(value))
+    if isinstance(value, bytes):  # text that contains a NUL is stored as bytes where a text column refuses it
+        value = value.decode(errors="surrogateescape")
+    return cell_value(value, column, where) if isinstance(value, str) else value

@@ -1,7 +1,4 @@
-"""Reading every data block of a recipe in the way that its algorithm needs.
-
-What is suspicious about a recipe's rows, but may be meant. `check`, `train` and `eval` all say it.
-"""
+"""DataBlock every data block of a recipe, as tasks or as examples, and warning of what is suspicious in its rows."""
 
 import hashlib
 import re
@@ -17,8 +14,10 @@ from rlcore.config.schema.tasks import DataConfig, Location
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
 from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.engine import Sampling
+from rlcore.data.cache import RowCache
 from rlcore.data.examples import Example, ExampleParser
-from rlcore.data.row_set import Item, Reading, RowSet
+from rlcore.data.parser import Item, Parser
+from rlcore.data.row_set import DataBlock, RowSet
 from rlcore.data.sources import is_on_the_hub
 from rlcore.data.tasks import Task, TaskParser
 from rlcore.formats.hub import Repository
@@ -64,7 +63,7 @@ class RunData:
 
     @property
     def longest_sequence(self) -> int:
-        """That an engine may come to hold."""
+        """The most tokens that an engine may have to hold for one episode."""
         return max((own.max_length(own.rows.longest) for own in self.task_sets), default=0)
 
     @property
@@ -72,13 +71,13 @@ class RunData:
         return max((own.max_length(own.rows.longest) for own in self.tasks.values()), default=0)
 
     def weights(self, recipe: Recipe) -> dict[str, float]:
-        """Without any, each row has the same."""
+        """Each training set's weight in the mix. By default it is the set's number of rows."""
         return {spec.name: spec.weight or len(self.training[spec.name]) for spec in training_sets(recipe)}
 
     def fingerprints(self) -> dict[str, str]:
-        """Of what is trained on, by the recipe's key. Checkpoints store them."""
+        """A hash of each set that is trained on, by the recipe's key. Checkpoints store them."""
         warm_up = self.warm_up.fingerprint if self.warm_up else hashlib.sha256().hexdigest()
-        return {f"{rows.reading.key}.path": rows.fingerprint for rows in self.training.values()} | {"sft.path": warm_up}
+        return {f"{rows.block.key}.path": rows.fingerprint for rows in self.training.values()} | {"sft.path": warm_up}
 
 
 def supervised_objective(recipe: Recipe) -> Literal["sft", "dpo"]:
@@ -98,7 +97,7 @@ class DataReader:
     recipe: Recipe
     policy: ModelFiles
     pool: RewardPool
-    goes_on: bool = False  # past bad rows
+    keep_going: bool = False  # count the bad rows, where a run would stop at the first
 
     def read(self) -> RunData:
         recipe, data, modules = self.recipe, RunData(), dict[str, ModuleType]()
@@ -107,37 +106,33 @@ class DataReader:
         for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
             tasks, examples = (data.eval_tasks, data.eval_examples) if spec.is_held_out else (data.tasks, data.examples)
             curriculum = None if spec.is_held_out else recipe.data.curriculum
-            reading = Reading(self._pinned(spec.data), spec.key, curriculum, self.goes_on)
+            block = DataBlock(self._pinned(spec.data), spec.key, curriculum, self.keep_going)
             if spec.key in workflows:
-                tasks[spec.name] = self._tasks(spec, workflows[spec.key], reading)
+                tasks[spec.name] = self._tasks(spec, workflows[spec.key], block)
             else:
-                examples[spec.name] = self._examples(supervised_objective(recipe), reading)
+                examples[spec.name] = self._examples(supervised_objective(recipe), block)
         if recipe.sft.steps and (data.training or recipe.run.mode == "train"):
             data.warm_up = self._examples(
-                "sft", Reading(self._pinned(warm_up_block(recipe)), "sft", None, self.goes_on)
+                "sft", DataBlock(self._pinned(warm_up_block(recipe)), "sft", None, self.keep_going)
             )
         return data
 
-    def _tasks(self, spec: SetSpec, workflow: Workflow, reading: Reading) -> TaskSet:
+    def _tasks(self, spec: SetSpec, workflow: Workflow, block: DataBlock) -> TaskSet:
         model, rollout, own = self.policy.architecture, self.recipe.rollout, spec.sampling
         chat, rule = self.policy.chat.for_set(spec.data, spec.key), Rule(spec, self.pool)
         parser = TaskParser(spec, chat, workflow.tools, workflow.instructions, rule.needs, model.vocab, model.context)
         stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
         sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)
-        rows = _counted(RowSet(parser, reading))
-        if (blank := parser.blank_answers).count:
-            warn(
-                f"{spec.key}: the reward takes the answer, and {blank.count:,} row(s) have none; first {blank.first[0]}"
-            )
-        return TaskSet(rows, parser, workflow, rule, sampling)
+        return TaskSet(_read_block(parser, block), parser, workflow, rule, sampling)
 
-    def _examples(self, objective: Literal["sft", "dpo"], reading: Reading) -> RowSet[Example]:
-        policy, config, key = self.policy, reading.config, reading.key
+    def _examples(self, objective: Literal["sft", "dpo"], block: DataBlock) -> RowSet[Example]:
+        policy, config, key = self.policy, block.config, block.key
         chat = policy.chat.for_set(config, key)
         parser = ExampleParser(objective, chat, policy.usable_vocab, policy.architecture.context, config, key)
-        return _counted(RowSet(parser, reading))
+        return _read_block(parser, block)
 
     def _pinned(self, block: DataConfig) -> DataConfig:
+        """With the commit to which the run keeps, if the rows are on the Hub."""
         if not is_on_the_hub(block):
             return block
         repository = Repository(str(block.path), block.revision, is_data_set=True)
@@ -145,6 +140,7 @@ class DataReader:
 
 
 def warm_up_block(recipe: Recipe) -> DataConfig:
+    """The settings for the SFT warm-up's rows: those of `data`, with what `sft` overrides."""
     sft, data = recipe.sft, recipe.data
     elsewhere = {field.name: None for field in fields(Location)} | {"path": sft.path}
     changes: dict[str, Any] = elsewhere if sft.path not in (None, data.path) else {}
@@ -157,13 +153,16 @@ def warm_up_block(recipe: Recipe) -> DataConfig:
     return replace(data, max_prompt_tokens=None, **changes)
 
 
-def _counted(rows: RowSet[Item]) -> RowSet[Item]:
-    if rows.overlong.count and rows.reading.config.drop_overlong:
-        warn(
-            f"{rows.reading.key}: {rows.overlong.count:,} over-long row(s) are left out; first {rows.overlong.first[0]}"
-        )
+def _read_block(parser: Parser[Item], block: DataBlock) -> RowSet[Item]:
+    rows, key = RowSet(parser, block, RowCache.from_environment()), block.key
+    if rows.is_from_cache:
+        say(f"{key}: {len(rows):,} checked row(s) come from the cache")
+    if (overlong := rows.overlong).count and block.config.drop_overlong:
+        warn(f"{key}: {overlong.count:,} over-long row(s) are left out; first {overlong.first[0]}")
     if rows.dropped_duplicates:
-        say(f"{rows.reading.key}: {rows.dropped_duplicates:,} duplicate row(s) are left out")
+        say(f"{key}: {rows.dropped_duplicates:,} duplicate row(s) are left out")
+    if (blank := rows.unanswered).count:
+        warn(f"{key}: the reward takes the answer, and {blank.count:,} row(s) have none; first {blank.first[0]}")
     return rows
 
 
@@ -171,18 +170,19 @@ _ANSWERS_LOOKED_AT = 256
 
 
 def warn_of_data(data: RunData) -> None:
+    """Names what is suspicious but may be meant. `check`, `train` and `eval` all call it."""
     for rows in [*data.trained_on, *data.held_out.values()]:
         _warn_of_repeats(rows)
     for held_out in data.held_out.values():
         for trained in data.trained_on:
             _warn_of_overlap(held_out, trained)
     for own in data.task_sets:
-        _warn_of_text(own)
+        _warn_of_text_answers(own)
 
 
 def _warn_of_repeats(rows: RowSet[Any]) -> None:
-    key = rows.reading.key
-    if repeats := len(rows) - len(np.unique(rows.identities)):
+    key = rows.block.key
+    if repeats := np.count_nonzero(np.diff(np.sort(rows.identities)) == 0):
         is_held_out = key.startswith("eval.")
         block = "data" if key == "sft" else key
         advice = (
@@ -196,11 +196,11 @@ def _warn_of_overlap(held_out: RowSet[Any], trained: RowSet[Any]) -> None:
     if len(shared):
         first = held_out.items[int(shared[0])]
         where = first.where if isinstance(first, Task) else f"its usable row {shared[0] + 1}"
-        warn(f"{held_out.reading.key}: {len(shared):,} prompt(s) are also in {trained.reading.key}, first {where}")
+        warn(f"{held_out.block.key}: {len(shared):,} prompt(s) are also in {trained.block.key}, first {where}")
 
 
-def _warn_of_text(own: TaskSet) -> None:
-    """Such an answer passes when it is replayed word for word, but a reply with only its number does not."""
+def _warn_of_text_answers(own: TaskSet) -> None:
+    """An answer such as "about 12 rolls" is compared as text, so the reply "12" would count as wrong."""
     if any(part.name in ("math", "accuracy") for part in own.spec.reward):
         tasks = (own.rows.items[row] for row in range(0, len(own.rows), len(own.rows) // _ANSWERS_LOOKED_AT + 1))
         texts = [task for task in tasks if re.search(r"[^\W\d] \d", task.reference) and is_text(task.reference)]

@@ -36,7 +36,7 @@ from rlcore.core.roles import Role
 from rlcore.core.stop import StopRequest
 from rlcore.core.urls import Url
 from rlcore.core.user_code import resolve_reference
-from rlcore.data.hub_sets import commit_of_data_set
+from rlcore.data.arrow import commit_of_data_set
 from rlcore.data.sources import is_on_the_hub, resolve_path
 from rlcore.engines.builtin.kv_cache import Shape
 from rlcore.engines.choice import check_engine_settings, check_vllm_settings, choose_engine

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from rlcore.buffer.replay import ReplayQueue
 from rlcore.buffer.store import Store
 from rlcore.core.stop import StopRequest
-from rlcore.data.order import Mix, Order
-from rlcore.data.pass_rates import PassRates
+from rlcore.data.order import Mix, Order, PassRates
 from rlcore.monitor.console import say
 from rlcore.rollout.admission import GroupQueue
 from rlcore.rollout.async_source import AsyncSource

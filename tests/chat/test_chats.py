@@ -16,7 +16,7 @@ from rlcore.config.sets import training_sets
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Trajectory
 from rlcore.data.examples import ExampleParser
-from rlcore.data.row_set import Reading, RowSet
+from rlcore.data.row_set import DataBlock, RowSet
 from rlcore.data.tasks import TaskParser
 from rlcore.formats.tokenizer import correct_tokenizer_class
 from rlcore.rewards.function import Needs
@@ -53,13 +53,14 @@ class Rows:
 
     def task(self, row, text=templates.PLAIN, *overrides):
         spec = self.spec(row, text, overrides)
-        parser = TaskParser(spec, self.chat, workflow_of(spec, {}), Needs(), 999, 9999)
-        return RowSet(parser, Reading(spec.data, "data")).items[0]
+        workflow = workflow_of(spec, {})
+        parser = TaskParser(spec, self.chat, workflow.tools, workflow.instructions, Needs(), 999, 9999)
+        return RowSet(parser, DataBlock(spec.data, "data")).items[0]
 
     def learned(self, row, text=templates.PLAIN, *overrides, objective="sft"):
         """The first row's sequences, with what is trained on between ⟦ and ⟧."""
         data = self.spec(row, text, overrides).data
-        example = RowSet(ExampleParser(objective, self.chat, 999, 9999, data, "data"), Reading(data, "data")).items[0]
+        example = RowSet(ExampleParser(objective, self.chat, 999, 9999, data, "data"), DataBlock(data, "data")).items[0]
         return [group.prompt + self._marked(each.trajectory) for group in example for each in group.samples]
 
     def _marked(self, trajectory):

@@ -6,7 +6,7 @@ from rlcore.chat.format import ChatFormat
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.data.examples import ExampleParser
-from rlcore.data.row_set import Reading, RowSet
+from rlcore.data.row_set import DataBlock, RowSet
 from tests.support import tiny
 from tests.support.runs import write_jsonl
 
@@ -26,7 +26,7 @@ def read(tmp_path):
     def sequences(row, objective="sft", template=tiny.TEMPLATE, **settings):
         chat = ChatFormat(tiny.save_tokenizer(tmp_path / "model", template))
         config = DataConfig(path=str(write_jsonl(tmp_path / "rows.jsonl", [row])), **settings)
-        (example,) = RowSet(ExampleParser(objective, chat, 101, 60, config, "data"), Reading(config, "data")).items
+        (example,) = RowSet(ExampleParser(objective, chat, 101, 60, config, "data"), DataBlock(config, "data")).items
         texts = []
         for group in example:
             for trajectory in (sample.trajectory for sample in group.samples):

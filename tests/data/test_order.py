@@ -3,8 +3,7 @@ from collections import Counter
 
 import pytest
 
-from rlcore.data.order import Mix, Order
-from rlcore.data.pass_rates import PassRates
+from rlcore.data.order import Mix, Order, PassRates
 
 
 def take(order, count):

@@ -9,8 +9,8 @@ from rlcore.chat.format import ChatFormat
 from rlcore.config.load import load_recipe
 from rlcore.config.sets import training_sets
 from rlcore.core.errors import UserError
-from rlcore.data import spool
-from rlcore.data.row_set import Reading, RowSet
+from rlcore.data import row_set
+from rlcore.data.row_set import DataBlock, RowSet
 from rlcore.data.tasks import TaskParser
 from rlcore.rewards.function import Needs
 from rlcore.workflows.registry import workflow_of
@@ -33,8 +33,9 @@ def read(chat, tmp_path):
         recipe = load_recipe("quickstart", [f"data.path={file}", "rollout.max_new_tokens=10", *overrides])
         (spec,) = training_sets(recipe)
         chat = chat.for_set(spec.data, "data")
-        parser = TaskParser(spec, chat, workflow_of(spec, {}), Needs(need, columns), 101, context)
-        return RowSet(parser, Reading(spec.data, "data", recipe.data.curriculum))
+        workflow = workflow_of(spec, {})
+        parser = TaskParser(spec, chat, workflow.tools, workflow.instructions, Needs(need, columns), 101, context)
+        return RowSet(parser, DataBlock(spec.data, "data", recipe.data.curriculum))
 
     return tasks
 
@@ -158,7 +159,7 @@ def test_difficulties(read):
 
 
 def test_rows_beyond_memory_come_back_from_the_disk(read, monkeypatch):
-    monkeypatch.setattr(spool, "MAX_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(row_set, "MAX_BYTES_IN_MEMORY", 1000)
     rows = [ROW | {"answer": number} for number in range(600)]
     items = read(rows).items
     assert items._file._rolled and json.dumps([task.row for task in items]) == json.dumps(rows)

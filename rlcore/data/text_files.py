@@ -1,18 +1,119 @@
-"""Reading CSV and TSV. Every cell stays the text that it is, so `007` and `1.50` do too."""
+"""The lines of a text file, which may be compressed by gzip.
+
+Reading JSON Lines, and JSON lists. A table library would give each column one type, and so change its values.
+
+Reading CSV and TSV. Every cell stays the text that it is, so `007` and `1.50` do too.
+"""
 
 import csv
+import gzip
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 from rlcore.core.errors import UserError
-from rlcore.data.lines import SizeLimit, read_lines
-from rlcore.data.messages import decoded_chat
-from rlcore.data.rows import TITLE_ADVICE
+from rlcore.data.rows import TITLE_ADVICE, decoded_chat
+
+
+class SizeLimit(NamedTuple):
+    key: str
+    mib: float
+
+    @property
+    def bytes(self) -> int:
+        return int(self.mib * 2**20)
+
+    def __str__(self) -> str:
+        return f"the limit of {self.mib:g} MiB ({self.key}.max_row_mib)"
+
+
+def open_text(path: Path) -> TextIO:
+    """Bytes that are not UTF-8 become lone surrogates, so that `check_encoding` can name their line."""
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def check_encoding(text: str, path: Path, first_line: int = 1) -> None:
+    try:
+        text.encode()
+        at = text.find("\0")  # UTF-16 without its mark is valid UTF-8
+    except UnicodeEncodeError as error:
+        at = error.start
+    if at >= 0:
+        line = first_line + text.count("\n", 0, at)
+        raise UserError(f"{path}, line {line} is not UTF-8 text; save the file as UTF-8")
+
+
+def read_lines(path: Path, limit: SizeLimit) -> Iterator[str]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(limit.bytes + 1), ""), start=1):
+            if len(line) > limit.bytes:
+                raise UserError(f"{path}, line {number} is longer than {limit}")
+            check_encoding(line, path, number)
+            yield line.removeprefix("\ufeff")  # `cat` leaves each file's mark
+
+
+MAX_LIST_MIB = 256  # it is parsed whole
+_FORM = "the file must hold one JSON object per line, or else a list of them and be named .json"
+
+
+class WrittenFloat(float):
+    """A number that prints as it was typed, so that the answer 1.50 does not turn into 1.5."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat)
+
+
+def read_jsonl(path: Path, limit: SizeLimit) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, line in enumerate(read_lines(path, limit), start=1):
+        if text := line.strip():
+            where = f"{path}, line {number}"
+            yield where, _as_row(_parse(text, path, number), where)
+
+
+def read_json(path: Path, limit: SizeLimit) -> Iterator[tuple[str, dict[str, Any]]]:
+    """`datasets` gives the name .json to JSON Lines too."""
+    with open_text(path) as file:
+        text = file.read(4096)
+        if not text.lstrip().startswith("["):
+            yield from read_jsonl(path, limit)
+            return
+        text += file.read(MAX_LIST_MIB * 2**20)
+        if file.read(1):
+            raise UserError(f"{path} is over the {MAX_LIST_MIB} MiB that one JSON list may have; save it as JSON Lines")
+    check_encoding(text, path)
+    for number, row in enumerate(_parse(text, path, 1), start=1):
+        where = f"{path}, row {number}"
+        yield where, _as_row(row, where)
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {line + error.lineno - 1}"
+        raise UserError(f"{where} is not valid JSON ({error.msg}: column {error.colno}); {_FORM}") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}, line {line} cannot be read: {error}") from None
+
+
+def _as_row(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"{where} is not a JSON object; {_FORM}")
+    return value
+
 
 _SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}  # each as an override spells it
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
