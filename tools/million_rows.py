@@ -1,18 +1,22 @@
-"""The controller's memory and the time to the first step, as a task set grows to a million rows.
+"""The time to the first step and the controller's memory for a large task set, at a first start and at a resume.
 
-    python -m tools.million_rows [--rows 1000000]
+    python -m tools.million_rows [--rows 1000000] [--against CHECKOUT]
 
-The rows are verl's, in Parquet, with prompts of about 100 tokens. The model is tiny, with SmolLM2's tokenizer.
+The rows are verl's, in Parquet, with prompts of about 100 tokens. The model is tiny, with SmolLM2's tokenizer. With
+--against, the same runs are timed with the rlcore in another checkout, and the ratios are printed.
 """
 
 import argparse
+import os
 import random
 import re
+import shutil
 import sys
 import tempfile
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow
 from pyarrow.parquet import ParquetWriter
@@ -22,7 +26,7 @@ from tools.watched_run import WatchedRun
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_GIB = 2.0
-_SETTINGS = ["train.steps=1", "rollout.engine=builtin", "eval.sets={}", "checkpoint.enabled=false", "reward.name=math"]
+_SETTINGS = ["rollout.engine=builtin", "eval.sets={}", "reward.name=math"]
 _TEXT = "a baker has seven rolls and sells three of them to each friend who comes on Monday how many are left"
 
 
@@ -49,42 +53,68 @@ def write_rows(file: Path, count: int) -> None:
             writer.write_table(pyarrow.Table.from_pylist(list(map(row, range(start, min(start + 250_000, count))))))
 
 
-def measure(folder: Path, model: Path, count: int) -> tuple[float, float]:
-    """The seconds until the first step has ended, and the controller's peak resident GiB."""
-    write_rows(file := folder / f"{count}.parquet", count)
-    arguments = ["quickstart", f"model.path={model}", f"data.path={file}", *_SETTINGS]
-    start, seconds, peak = time.monotonic(), None, 0
-    with closing(WatchedRun(folder / str(count), arguments)) as run:
-        while run.process.poll() is None:
-            with suppress(OSError):
-                peak = max(
-                    [
-                        peak,
-                        *map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{run.process.pid}/status").read_text())),
-                    ]
-                )
-            if seconds is None and (run.run_dir / "metrics.jsonl").exists():
-                seconds = time.monotonic() - start
-            time.sleep(0.05)
-        if run.process.returncode or seconds is None or f"of {count} tasks" not in run.output:
-            sys.exit(f"FAILED: {run.output}")
-    return seconds, peak / 2**20
+class Start(NamedTuple):
+    seconds: float  # until its first step has ended
+    gib: float  # the controller's peak resident memory
+
+
+def measure(folder: Path, checkout: Path, model: Path, rows: Path, count: int) -> tuple[Start, Start]:
+    """A run of one step with an empty cache, and then its resume for a second step."""
+    folder.mkdir()
+    os.environ.update(PYTHONPATH=str(checkout), RLCORE_ROW_CACHE=str(folder / "cache"))
+    recipe = ["quickstart", f"model.path={model}", f"data.path={rows}", *_SETTINGS]
+    began = time.monotonic()
+    with closing(WatchedRun(folder / "job", [*recipe, "train.steps=1"])) as run:
+        first = _watch(run, began, 1, f"of {count} tasks")
+        began = time.monotonic()
+        run.start("train.steps=2")
+        resumed = _watch(run, began, 2, "resume  after step 1")
+    shutil.rmtree(folder)
+    return first, resumed
+
+
+def _watch(run: WatchedRun, began: float, step: int, expected_output: str) -> Start:
+    seconds, peak_kib = None, 0
+    while run.process.poll() is None:
+        with suppress(OSError):
+            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{run.process.pid}/status").read_text()):
+                peak_kib = max(peak_kib, int(found[1]))
+        if seconds is None and f"step {step}/{step} " in run.output:
+            seconds = time.monotonic() - began
+        time.sleep(0.05)
+    if run.process.returncode or seconds is None or expected_output not in run.output:
+        sys.exit(f"FAILED: {run.output}")
+    return Start(seconds, peak_kib / 2**20)
+
+
+def _report(label: str, first: Start, resumed: Start) -> None:
+    times = f"{first.seconds:6.1f} s to the first step  {resumed.seconds:6.1f} s at a resume"
+    print(f"{label}  {times}  {max(first.gib, resumed.gib):.2f} GiB", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    most, results = parser.parse_args().rows, []
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another checkout of rlcore to compare with")
+    options, firsts = parser.parse_args(), []
+    if options.against and not (options.against / "rlcore" / "__main__.py").is_file():
+        parser.error(f"{options.against} is not a checkout of rlcore")
     with tempfile.TemporaryDirectory() as name:
+        folder, rows = Path(name, "measured"), Path(name, "rows.parquet")
         write_model(model := Path(name, "model"))
-        for count in (most // 100, most // 10, most):
-            results.append(measure(Path(name), model, count))
-            print(f"{count:>9,} rows  {results[-1][0]:6.1f} s to the first step  {results[-1][1]:.2f} GiB", flush=True)
-    (few, _), (some, _), (all_of_them, gib) = results
-    print(f"10 times the rows take {all_of_them / some:.1f} times as long")
-    early, late = (some - few) / (0.09 * most), (all_of_them - some) / (0.9 * most)
-    print(f"a further row takes {1e6 * early:.0f} us, and then {1e6 * late:.0f} us")
-    if gib >= MAX_GIB or all_of_them > 10 * some:
+        for count in (options.rows // 10, options.rows):
+            write_rows(rows, count)
+            first, resumed = measure(folder, Path(__file__).resolve().parents[1], model, rows, count)
+            _report(f"{count:>9,} rows", first, resumed)
+            firsts.append(first.seconds)
+        growth = firsts[1] / firsts[0]
+        print(f"10 times the rows take {growth:.1f} times as long")
+        if options.against:
+            their_first, their_resumed = measure(folder, options.against.resolve(), model, rows, options.rows)
+            _report(f"{options.rows:>9,} rows with {options.against}", their_first, their_resumed)
+            ratios = their_first.seconds / first.seconds, their_resumed.seconds / resumed.seconds
+            print(f"this checkout is {ratios[0]:.1f} times as fast at a first start, and {ratios[1]:.1f} at a resume")
+    if max(first.gib, resumed.gib) >= MAX_GIB or growth > 10:
         sys.exit(f"FAILED: the controller must stay under {MAX_GIB:g} GiB, and the time grow no faster than the rows")
 
 

@@ -23,11 +23,11 @@ class WatchedRun:
         folder.mkdir()
         self.start()
 
-    def start(self) -> None:
+    def start(self, *overrides: str) -> None:
         with (self.folder / "output").open("a") as output:
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
             self.process = subprocess.Popen(
-                self._command, cwd=self.folder, stdout=output, stderr=output, env=environment
+                [*self._command, *overrides], cwd=self.folder, stdout=output, stderr=output, env=environment
             )
 
     @property

@@ -2,8 +2,6 @@
 
 A model in training writes anything. So reading takes linear time and never raises, and a call that is malformed or cut
 off is skipped without losing the others. transformers' `parse_response` is made for serving and promises none of that.
-
-The values of arguments that a model writes as plain text, where only the tool's schema tells "7" from 7.
 """
 
 import ast
@@ -24,23 +22,23 @@ class ToolCall:
     id: str | None = field(default=None, compare=False)  # some templates pair a result with its call by it
 
 
-Read = tuple[list[ToolCall], int]  # the calls at the start of a text, and how many characters they take
-_NOTHING: Read = ([], 0)
+Parsed = tuple[list[ToolCall], int]  # the calls at the start of a text, and how many characters they take
+_NOTHING: Parsed = ([], 0)
 
 
 @dataclass(frozen=True)
 class CallSyntax:
     opener: str  # a regular expression for what begins a call
-    read: Callable[[str], Read]  # gets the text from one opener to the next
+    read: Callable[[str], Parsed]  # gets the text from one opener to the next
     is_typed: bool = True  # if not, every argument is written as plain text
 
     def calls_in(self, reply: str, tools: list[dict[str, Any]]) -> list[ToolCall]:
-        """Those outside thoughts. A think tag within an argument is only text."""
+        """The reply's calls, except those inside a thought. A think tag within an argument is only text."""
         opener = re.compile(self.opener)
-        landmark = re.compile(f"{thoughts.OPEN}|{thoughts.CLOSE}|{self.opener}")
+        boundary = re.compile(f"{thoughts.OPEN}|{thoughts.CLOSE}|{self.opener}")
         calls: list[ToolCall] = []
         at = 0
-        while at < len(reply) and (found := landmark.search(reply, at)):
+        while at < len(reply) and (found := boundary.search(reply, at)):
             if found[0] == thoughts.OPEN:
                 if (close := reply.find(thoughts.CLOSE, found.end())) < 0:
                     break
@@ -48,14 +46,14 @@ class CallSyntax:
             elif found[0] == thoughts.CLOSE:  # the thought was opened before this text, so all so far lay inside it
                 calls, at = [], found.end()
             else:
-                onward = max(found.end(), found.start() + 1)  # an opener may be empty
-                following = opener.search(reply, onward)
+                next_start = max(found.end(), found.start() + 1)  # an opener may be empty
+                following = opener.search(reply, next_start)
                 own, length = self.read(reply[found.end() : following.start() if following else len(reply)])
                 calls += own
-                at = max(found.end() + length, onward)
+                at = max(found.end() + length, next_start)
         if self.is_typed:
             return calls
-        return [replace(call, arguments=typed_arguments(call.name, call.arguments, tools)) for call in calls]
+        return [replace(call, arguments=_typed_arguments(call.name, call.arguments, tools)) for call in calls]
 
 
 def json_after(marker: str) -> CallSyntax:
@@ -67,7 +65,7 @@ _BETWEEN_VALUES = re.compile(r"[\s;,]*")
 _DECODER = json.JSONDecoder()
 
 
-def _read_json(text: str) -> Read:
+def _read_json(text: str) -> Parsed:
     calls: list[ToolCall] = []
     end = 0
     while decoded := _json_at(text, end):
@@ -97,11 +95,11 @@ def _call(name: Any, arguments: Any, call_id: Any = None) -> list[ToolCall]:
     return [ToolCall(name, arguments, call_id if isinstance(call_id, str) else None)]
 
 
-def _name_then_json(head: str) -> Callable[[str], Read]:
-    """`head` matches all that precedes the arguments, and its group is the name."""
+def _name_then_json(head: str) -> Callable[[str], Parsed]:
+    """A reader for calls whose arguments are JSON. `head` matches all that precedes them, and captures the name."""
     pattern = re.compile(head)
 
-    def read(text: str) -> Read:
+    def read(text: str) -> Parsed:
         if (named := pattern.match(text)) and (decoded := _json_at(text, named.end())):
             return _call(named[1], decoded[0]), decoded[1]
         return _NOTHING
@@ -109,11 +107,11 @@ def _name_then_json(head: str) -> Callable[[str], Read]:
     return read
 
 
-def _tagged(head: str, argument: str, end: str, next_argument: str) -> Callable[[str], Read]:
-    """`head` has the name as its group, and `argument` has a key and a value."""
+def _tagged(head: str, argument: str, end: str, next_argument: str) -> Callable[[str], Parsed]:
+    """A reader for calls written in tags. `head` captures the name, and `argument` a key and a value."""
     head_pattern, argument_pattern, end_pattern = (re.compile(each, re.DOTALL) for each in (head, argument, end))
 
-    def read(text: str) -> Read:
+    def read(text: str) -> Parsed:
         if not (named := head_pattern.match(text)):
             return _NOTHING
         arguments, at = {}, named.end()
@@ -130,7 +128,7 @@ def _tagged(head: str, argument: str, end: str, next_argument: str) -> Callable[
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
-def _read_harmony(text: str) -> Read:
+def _read_harmony(text: str) -> Parsed:
     """A message is a call if its header names a recipient. The model's thoughts are messages without one."""
     header, _, body = text.partition("<|message|>")
     recipient = _RECIPIENT.search(header)
@@ -184,8 +182,11 @@ _MAX_PYTHON_CHARACTERS = 20_000  # Python's parser does not take linear time on 
 _MAX_SCHEMA_DEPTH = 8  # a schema may refer to itself
 
 
-def typed_arguments(name: str, written: dict[str, str], tools: list[dict[str, Any]]) -> dict[str, Any]:
-    """A value that does not fit its schema stays text, so that the tool can tell the model what is wrong."""
+def _typed_arguments(name: str, written: dict[str, str], tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """Converts arguments that were written as plain text, where only the tool's schema tells "7" from 7.
+
+    A value that does not fit its schema stays text, so that the tool can tell the model what is wrong.
+    """
     functions = (_part(tool, "function") or tool for tool in tools)
     parameters = next((_part(function, "parameters") for function in functions if function.get("name") == name), {})
     properties = _part(parameters, "properties")
@@ -193,7 +194,7 @@ def typed_arguments(name: str, written: dict[str, str], tools: list[dict[str, An
 
 
 def _value(text: str, allowed: set[str]) -> Any:
-    """Where the schema names no type, any value but a string is taken as it reads."""
+    """The text's value if its type is allowed, or else the text. An empty `allowed` allows every type."""
     value = text if allowed == {"string"} else _decoded(text.strip())
     if isinstance(value, float) and value.is_integer() and "integer" in allowed and "number" not in allowed:
         return int(value)

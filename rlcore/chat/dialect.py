@@ -38,13 +38,17 @@ def probe_result(role: str = "tool", content: str = "result") -> Message:
 
 @dataclass(frozen=True)
 class Dialect:
+    """What one template expects. It is found by rendering made-up messages, the probes, and searching the text."""
+
     empty_content: str | None = ""  # the content of a message that is only a call
     takes_object_arguments: bool = True
     takes_text_arguments: bool = False
     needs_short_ids: bool = False
     needs_wrapped_tools: bool = False  # as {"type": "function", "function": ...}
     thought_field: str | None = None  # without one, a thought stands in the content, between think tags
-    roles: dict[str, str] = field(default_factory=dict)  # those that the template knows only by another name
+    roles: dict[str, str] = field(
+        default_factory=dict
+    )  # roles that the template does not know, and their standard names
 
     @classmethod
     def of(cls, render: Callable[[list[Message], list[Tool] | None], str]) -> "Dialect":
@@ -144,7 +148,7 @@ def _wrapped(tool: Tool) -> Tool:
 
 
 def _with_short_ids(messages: list[Message]) -> list[Message]:
-    """An id only pairs a result with its call, so any other will do. Results without one follow the calls' order."""
+    """Rewrites call ids to the length that Mistral needs. A result without an id answers the oldest open call."""
     respelled, unanswered = [], list[str]()
     for place, message in enumerate(messages):
         if calls := message.get("tool_calls"):

@@ -85,15 +85,19 @@ class ChatFormat:
 
     def render(self, messages: list[Message], /, **args: Any) -> str:
         """The text up to where the model's reply begins. Without a template, the messages are just joined."""
+        return self.render_all([messages], **args)[0]
+
+    def render_all(self, chats: list[list[Message]], /, **args: Any) -> list[str]:
+        """Like `render` for each chat, but transformers prepares the template only once."""
         if not self.has_template:
-            return "\n\n".join(message["content"] for message in messages)
-        return self._apply(messages, args | {"add_generation_prompt": True})
+            return ["\n\n".join(message["content"] for message in messages) for messages in chats]
+        return self._apply(chats, args | {"add_generation_prompt": True})
 
     def render_finished(self, messages: list[Message], /, **args: Any) -> str:
         """A chat that ends with a reply."""
         if not self.has_template:
             return self.render(messages[:-1]) + str(messages[-1]["content"])
-        return self._apply(messages, args)
+        return self._apply([messages], args)[0]
 
     def encode_part(self, text: str, *, split_special_tokens: bool = False) -> TokenIds:
         """Text in the middle of a sequence. At the start of one, some tokenizers would put a space before it."""
@@ -124,12 +128,15 @@ class ChatFormat:
         """Special tokens stay: a reward may look for tags that are such tokens."""
         return self._tokenizer.decode(ids)
 
-    def _apply(self, messages: list[Message], args: dict[str, Any]) -> str:
-        """Renders a row's or an episode's chat, with its messages and tools in the form that the template expects."""
+    def _apply(self, chats: list[list[Message]], args: dict[str, Any]) -> list[str]:
+        """Renders rows' or episodes' chats, with their messages and tools in the form that the template expects."""
         args = self._args | args
         if args.get("tools"):
             args["tools"] = self.dialect.tools(args["tools"])
-        return str(self._pretrained.apply_chat_template(self.dialect.messages(messages), tokenize=False, **args))
+        if not all(chats):  # transformers refuses a single empty chat, but not one in a list
+            raise ValueError("the chat has no messages")
+        chats = list(map(self.dialect.messages, chats))
+        return list(self._pretrained.apply_chat_template(chats, tokenize=False, **args))
 
     def _probe(self, messages: list[Message], tools: list[Tool] | None) -> str:
         """The template's text for messages exactly as they are given, or "" if it does not take them."""

@@ -1,4 +1,9 @@
-"""The token ids of messages that a workflow adds. A special token in one stays text: it cannot end its own turn."""
+"""The token ids of the messages that a workflow adds to an episode, such as tools' results.
+
+A special token inside such a message is encoded as ordinary text, so a tool's output cannot end its own turn. To that
+end each one is replaced by a unique mark before the template runs. Marks also stand in for the model's replies, to find
+where the new text begins.
+"""
 
 import re
 import secrets
@@ -21,37 +26,37 @@ class NewMessages:
     def __init__(self, messages: list[Message], chat: ChatFormat, template_args: dict[str, Any]) -> None:
         self._chat, self._args = chat, template_args
         self._mark = f"rlcore{secrets.token_hex(8)}"  # no message can hold it by chance or by design
-        self._quoted: list[str] = []
-        self._messages = [{name: self._hidden(value) for name, value in each.items()} for each in messages]
+        self._special_tokens: list[str] = []
+        self._messages = [{name: self._with_marks(value) for name, value in each.items()} for each in messages]
 
     def with_prompt(self, prompt: list[Message], reply_prefix: str) -> tuple[TokenIds, str]:
-        """A whole prompt that ends with them, and the text with which it begins the reply."""
+        """The ids of `prompt` followed by the new messages, and the text with which that begins the reply."""
         messages = [*prompt, *self._messages]
         text = self._render(messages)
         self._check_are_shown(messages, len(prompt), is_whole=True)
-        opened = thoughts.opened_by(text) * self._chat.has_template
+        opened = self._chat.opened_thought(text)
         prefix = thoughts.continuation(opened, reply_prefix)
         first, *rest = self._pieces(text + prefix)
         return np.concatenate([*self._chat.encode([first]), self._encode(["", *rest])]), opened + prefix
 
     def after_reply(self, prompt: list[Message], since: list[Message], stop_token: str | None) -> tuple[TokenIds, str]:
-        """What the template writes between the reply that ends `since` and the next; and a thought that it opens.
+        """The ids from the end of the last reply to the start of the next, and any think tag that they end with.
 
-        Nothing before that is taken from it, so it may rewrite earlier turns as it likes. `stop_token` is the one
-        with which the model has ended the reply, if it has.
+        `since` are the messages after the prompt, up to that reply. Only the text after it is used, so the template
+        may rewrite earlier turns. `stop_token` is the token with which the model has ended the reply, if it has.
         """
         refusals = []
-        for earlier in self._stand_ins(prompt, since):
+        for earlier in self._histories_to_try(prompt, since):
             try:
                 text = self._after(earlier)
                 text = text if stop_token is None else self._without_end(text, stop_token)
-                return self._encode(self._pieces(text)), thoughts.opened_by(text) * self._chat.has_template
+                return self._encode(self._pieces(text)), self._chat.opened_thought(text)
             except UserError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def _stand_ins(self, prompt: list[Message], since: list[Message]) -> list[list[Message]]:
-        """Versions of the chat so far, in which marks stand for the replies. The most faithful comes first.
+    def _histories_to_try(self, prompt: list[Message], since: list[Message]) -> list[list[Message]]:
+        """Versions of the chat so far, with marks for the replies. The one closest to the real chat comes first.
 
         A template may insist that a result follows a message with `tool_calls`, as Mistral's and GPT-OSS's do. Others
         ignore that field, or refuse what a model can write all the same, such as two calls or two replies in a row.
@@ -77,7 +82,7 @@ class NewMessages:
         self._check_are_shown(messages, len(earlier), is_whole=False)
         if "tool_calls" not in earlier[-1]:
             return text
-        # The mark is an argument, so the rest of the stand-in's call follows it. The model has written its own.
+        # The mark is an argument, so the end of the made-up call follows it. The model has written its own end.
         finished = self._render(earlier, is_finished=True).rpartition(mark)[2]
         rest_of_call = finished.removesuffix(self._end_of(finished))
         if not text.startswith(rest_of_call):
@@ -92,7 +97,7 @@ class NewMessages:
         return found[0] if found else ""
 
     def _without_end(self, text: str, stop_token: str) -> str:
-        """A turn is ended once, even if the model has ended it with another token than the template would.
+        """Removes the template's end-of-turn token, since the model has ended the turn, perhaps with another token.
 
         GLM's template ends no turn: its models stop at the token that begins the next message, which must be the right
         one for that message.
@@ -101,9 +106,9 @@ class NewMessages:
         return text[found.end() :] if found and (found[1] == stop_token or _reply_end(self._chat).strip()) else text
 
     def _check_are_shown(self, messages: list[Message], first_new: int, is_whole: bool) -> None:
-        """Templates skip roles that they do not know without a word, and may move a system message to the front.
+        """Refuses messages that the model would not see: templates skip unknown roles, and move system messages.
 
-        The model reads only what follows its last reply, unless the text `is_whole`: then nothing of it is read yet.
+        If `is_whole`, the entire text goes to the model. Otherwise only the part after its last reply does.
         """
         probe, checked = list(messages), {}
         for at, message in enumerate(messages):
@@ -129,22 +134,22 @@ class NewMessages:
             roles = ", ".join(str(message["role"]) for message in self._messages)
             raise UserError(f"the chat template refuses the added messages ({roles}): {first_line(error)}") from None
 
-    def _hidden(self, value: Any) -> Any:
-        """Every field counts, since the name in a tool's result is the model's own text."""
-        return self._chat.special_token.sub(self._hide, value) if isinstance(value, str) else value
+    def _with_marks(self, value: Any) -> Any:
+        """Replaces special tokens by marks. Every field needs it: even a result's tool name comes from the model."""
+        return self._chat.special_token.sub(self._mark_for, value) if isinstance(value, str) else value
 
-    def _hide(self, token: re.Match[str]) -> str:
-        self._quoted.append(token[0])
-        return f"{self._mark}-{len(self._quoted) - 1}-"
+    def _mark_for(self, token: re.Match[str]) -> str:
+        self._special_tokens.append(token[0])
+        return f"{self._mark}-{len(self._special_tokens) - 1}-"
 
     def _pieces(self, text: str) -> list[str]:
-        """Text and the number of a hidden token, by turns."""
+        """Splits at the marks: even places hold text, and odd places an index into `_special_tokens`."""
         return re.split(rf"{self._mark}-(\d+)-", text)
 
     def _encode(self, pieces: list[str]) -> TokenIds:
         encode = self._chat.encode_part
         ids = [
-            encode(self._quoted[int(piece)], split_special_tokens=True) if at % 2 else encode(piece)
+            encode(self._special_tokens[int(piece)], split_special_tokens=True) if at % 2 else encode(piece)
             for at, piece in enumerate(pieces)
         ]
         return np.concatenate(ids)

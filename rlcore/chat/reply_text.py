@@ -28,15 +28,15 @@ def prompt_before(chat: ChatFormat, messages: list[Message], args: dict[str, Any
 
 
 def reply_text(chat: ChatFormat, messages: list[Message], prompt: str, args: dict[str, Any]) -> str:
-    """For the last message, up to and with the token that ends it. Raises ValueError if it cannot follow `prompt`."""
-    reply, opened = messages[-1], thoughts.opened_by(prompt) * chat.has_template
+    """The last message's text, including the token that ends it. Raises ValueError if it cannot follow `prompt`."""
+    reply, opened = messages[-1], chat.opened_thought(prompt)
     if thoughts.is_all_thought(reply["content"]):
         raise ValueError(f"a reply opens a thought, and has no {CLOSE}")
     thought, answer = _split(reply)
     if thought and chat.dialect.thought_field and OPEN not in chat.template_text:  # GPT-OSS has a channel for it
         reply = answer | {chat.dialect.thought_field: "\n".join(thoughts.without_tags(thought))}
 
-    def is_whole(text: str) -> bool:
+    def keeps_the_thought(text: str) -> bool:
         is_opened_once = (opened + text).count(OPEN) <= max(1, (thought + answer["content"]).count(OPEN))
         is_kept = all(piece in text for piece in thoughts.without_tags(thought + answer["content"]))
         return is_opened_once and not thoughts.is_all_thought(opened + text) and (is_kept or not thought)
@@ -47,7 +47,7 @@ def reply_text(chat: ChatFormat, messages: list[Message], prompt: str, args: dic
     if thoughts.has_stray_tags(content := messages[-1]["content"]):
         if text is None or content.strip() not in text or thoughts.is_open(prompt[-32:]):
             raise ValueError(f"a reply has a {CLOSE} that does not end a thought at its start, and would be rewritten")
-    elif text is None or not is_whole(text):
+    elif text is None or not keeps_the_thought(text):
         text = _thought_after(prompt, opened, thought) + _answer_text(chat, answer, args)
     return _ended(chat, text, reply)
 
@@ -67,6 +67,7 @@ def _rest(finished: str, prompt: str) -> str | None:
 
 
 def _thought_after(prompt: str, opened: str, thought: str) -> str:
+    """The thought as it must follow the prompt, which may have opened it already."""
     if opened:
         return thoughts.continuation(opened, thought or thoughts.with_tags(""))
     if not thoughts.without_tags(thought):
@@ -77,7 +78,7 @@ def _thought_after(prompt: str, opened: str, thought: str) -> str:
 
 
 def _answer_text(chat: ChatFormat, answer: Message, args: dict[str, Any]) -> str:
-    """As the template writes a reply that has no thought, with its calls."""
+    """The template's text for a reply without a thought, including its calls."""
     prompt = chat.render([PROBE_QUESTION], **args)
     head = re.sub(rf"(?:{OPEN}\s*|{_EMPTY_THOUGHT})\Z", "", prompt)
     finished = chat.render_finished([PROBE_QUESTION, answer], **args)
@@ -88,7 +89,7 @@ def _answer_text(chat: ChatFormat, answer: Message, args: dict[str, Any]) -> str
 
 
 def _ended(chat: ChatFormat, text: str, reply: Message) -> str:
-    """A reply may quote stop tokens. The first one after those ends it, whatever the template writes next."""
+    """Cuts the text after the stop token that ends the reply, or adds one. Those that the reply quotes do not count."""
     content = re.sub(rf"(?:{chat.any_stop})(?:\s|{chat.any_stop})*\Z", "", reply["content"])
     quoted = len(re.findall(chat.any_stop, str([content, *map(reply.get, ("tool_calls", *THOUGHT_FIELDS))])))
     if stops := list(re.finditer(chat.any_stop, text))[quoted:]:

@@ -7,11 +7,12 @@ import re
 
 OPEN, CLOSE = "<think>", "</think>"
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_OPEN_AT_END = re.compile(rf"{OPEN}\s*\Z")
 
 
 def opened_by(prompt: str) -> str:
     """The think tag with which a template has begun the reply, if it has."""
-    return found[0] if (found := re.search(rf"{OPEN}\s*\Z", prompt[-32:])) else ""
+    return found[0] if (found := _OPEN_AT_END.search(prompt[-32:])) else ""
 
 
 def is_open(reply: str) -> bool:
@@ -46,7 +47,7 @@ def has_stray_tags(reply: str) -> bool:
 
 
 def without_tags(text: str) -> list[str]:
-    """The stretches of `text` that think tags separate, without those that are blank."""
+    """The pieces of `text` between think tags, without the blank ones."""
     return [piece.strip() for piece in re.split(f"{OPEN}|{CLOSE}", text) if piece.strip()]
 
 

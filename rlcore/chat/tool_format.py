@@ -47,6 +47,7 @@ class ToolFormat:
 
     @classmethod
     def of(cls, chat: ChatFormat) -> "ToolFormat":
+        """Found by rendering a made-up tool, call and result."""
         call = calling([_PROBE])
         result = {"role": "tool", "name": _PROBE.name, "tool_call_id": call_id(0), "content": "rlcore_result"}
         prompt = reply = answered = ""
@@ -64,6 +65,7 @@ class ToolFormat:
         return cls(is_native, syntax, result["content"] in answered)
 
     def instructions(self, tools: list[dict[str, Any]]) -> str:
+        """The text that explains the tools, for a template that does not list them itself."""
         if self.is_native or not tools:
             return ""
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
@@ -71,14 +73,14 @@ class ToolFormat:
         return f"You can use these tools:\n{listed}\nTo use one, write {call} and wait for its result."
 
     def stop_strings(self, tools: list[dict[str, Any]]) -> tuple[str, ...]:
-        """A model that has not learned the form would go on to invent the result."""
+        """Where the form is only explained, generation stops after a call, or the model would invent the result."""
         return (_CLOSE,) if tools and not self.is_native else ()
 
     def calls_in(self, reply: str, tools: list[dict[str, Any]] | None = None, number: int = 0) -> list[ToolCall]:
-        """Those that are well formed, and not merely thought of.
+        """The reply's well-formed calls, except those inside a thought.
 
-        A call in the template's own form has an id: the model's if every template takes it, or else one that counts on
-        from `number`.
+        A call in the template's own form gets an id. That is the model's own if every template would accept it, and
+        otherwise a new one, numbered from `number`.
         """
         if self.is_native and not self.syntax:
             raise ValueError(
@@ -94,14 +96,14 @@ class ToolFormat:
         return [replace(call, id=None) for call in call_syntax.TOOL_CALL_JSON.calls_in(reply, [])]
 
     def result_message(self, call: ToolCall, result: str, number: int = 0) -> Message:
-        """The user answers a call in the explained form, and any call if the template has no role for tools."""
+        """A tool message, or a user's if the template has no tool role or the call is in the explained form."""
         if self.has_tool_role and (self.is_native or call.id):
             return {"role": "tool", "name": call.name, "tool_call_id": call.id or call_id(number), "content": result}
         return {"role": "user", "content": f"<tool_response>{result}</tool_response>"}
 
 
 def _syntax_of(reply: str) -> CallSyntax | None:
-    """The first form that reads the probe back. A JSON call may follow any marker, such as [TOOL_CALLS]."""
+    """The first known form that parses the rendered probe call. A JSON call may follow any marker, such as [TOOL_CALLS]."""
     marker = re.split(r'\[?\s*\{\s*"', reply)[0].strip()
     forms = [*call_syntax.KNOWN, *([call_syntax.json_after(marker)] if marker else [])]
     return next((form for form in forms if form.calls_in(reply, _TOOLS) == [_PROBE]), None)

@@ -11,10 +11,10 @@ from huggingface_hub.constants import REPOCARD_NAME
 
 from rlcore.config.schema.tasks import Location
 from rlcore.core.errors import UserError, blamed_on, first_line, suggest
-from rlcore.data.rows import Row, Rows, Source, numbered
+from rlcore.data.rows import TEMPLATE_COLUMNS, Row, Rows, Source, numbered
 from rlcore.formats.hub import Repository, fetching, not_fetched
 
-_FOR_THE_TEMPLATE = ("tools", "functions", "chat_template_kwargs", "tool_calls", "function_call")
+_FOR_THE_TEMPLATE = (*TEMPLATE_COLUMNS, "tool_calls", "function_call")
 
 
 def read_parquet(path: Path) -> Rows:

@@ -1,5 +1,6 @@
 """From rows to the replies that SFT imitates and DPO compares."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from rlcore.chat.reply_text import prompt_before, reply_text
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import Group, Sample, Trajectory
-from rlcore.data.parser import Entry, Findings, Overlong, check_prompt_length
+from rlcore.data.parser import Entry, Findings, Overlong, check_prompt_length, for_each
 from rlcore.data.prompts import PromptReader, is_among, not_renderable, question_of
 from rlcore.data.rows import ABSENT, CHAT_COLUMNS, REPLY_COLUMNS, Row, column, is_learned, lookup
 
@@ -37,13 +38,17 @@ class ExampleParser:
         chat = self.chat.settings()
         return None if chat is None else [self.objective, chat, self.vocab, self.context]
 
-    def finish(self, first_row: Row, where: str) -> None:
+    def finish(self, where: str, first_row: Row) -> None:
         if self.objective == "dpo" and not self.findings.has_a_preference:
             raise UserError(
                 f"{self.key}.path={self.config.path}: chosen equals rejected in every row, so dpo cannot learn"
             )
 
-    def parse(self, row: Row, where: str) -> Entry[Example]:
+    def parse(self, rows: Sequence[tuple[str, Row] | UserError]) -> list[Entry[Example] | UserError]:
+        return for_each(self._entry, rows)
+
+    def _entry(self, located: tuple[str, Row]) -> Entry[Example]:
+        where, row = located
         prompt, example = self._demonstration(row, where) if self.objective == "sft" else self._pair(row, where)
         self.findings.has_a_preference |= len({sample.response for sample in example[0].samples}) > 1
         arrays = [

@@ -1,7 +1,4 @@
-"""The pass-rate curriculum: a task that is always solved, or never, teaches nothing, and so is mostly passed over.
-
-Which row of which set each draw gets.
-"""
+"""The order in which a run draws rows: shuffling, curricula and the mix of several sets. Checkpoints store it."""
 
 import base64
 import zlib
@@ -13,28 +10,31 @@ import numpy as np
 
 
 class PassRates:
+    """The pass-rate curriculum: a task that is always solved, or never, teaches nothing, so it is mostly skipped."""
+
     def __init__(self, rows: int, window: int, revisit: float) -> None:
         self._window, self._revisit = window, revisit
         self._outcomes = np.ones(rows, "<u4")  # for each row: a leading 1, then a bit for each recent sample
 
     def note(self, row: int, passed: Sequence[bool]) -> None:
-        """A group always counts whole, or one larger than the window could look constant when it is not."""
+        """Records a group's outcomes. One larger than the window is shortened so that a mixed group stays mixed."""
         if len(passed) > self._window:
             passed = [max(passed), *[min(passed)] * (self._window - 1)]
         recent = (self._recent(row) + "".join(str(int(each)) for each in passed))[-self._window :]
         self._outcomes[row] = int(f"1{recent}", 2)
 
     def passes_over(self, row: int, seed: list[int]) -> bool:
+        """Whether to skip the row this time. One that has only passed or only failed is taken with chance `revisit`."""
         recent = self._recent(row)
-        is_settled = len(recent) > 1 and len(set(recent)) == 1
-        return is_settled and np.random.default_rng(seed).random() >= self._revisit
+        is_constant = len(recent) > 1 and len(set(recent)) == 1
+        return is_constant and np.random.default_rng(seed).random() >= self._revisit
 
     def state(self) -> str:
         return base64.b64encode(zlib.compress(self._outcomes.tobytes(), level=1)).decode()
 
     def restore(self, state: str) -> None:
         saved = np.frombuffer(zlib.decompress(base64.b64decode(state)), "<u4")
-        if len(saved) == len(self._outcomes):  # else the user has changed the data
+        if len(saved) == len(self._outcomes):  # otherwise the user has changed the data
             self._outcomes = saved.copy()
 
     def _recent(self, row: int) -> str:
@@ -50,8 +50,8 @@ class Order:
     shuffle: bool = True
     difficulties: Sequence[float] = ()  # if given, each epoch goes from the lowest to the highest
     pass_rates: PassRates | None = None
-    number: int = 0  # among the run's sets
-    place: int = 0
+    number: int = 0  # the set's index among the run's, so that each is shuffled differently
+    place: int = 0  # how many rows have been drawn or skipped, over all epochs
     _epoch: tuple[int, Any] = field(default=(-1, None), init=False)
 
     def next_row(self) -> int:
@@ -73,13 +73,15 @@ class Order:
 
 
 class Draw(NamedTuple):
+    """One use of one row."""
+
     number: int  # counts from the start of the run
     set: str
     row: int
 
 
 class Mix:
-    """Sets take turns by weight, so that every stretch of draws has close to each set's share."""
+    """Sets take turns by weight, so that any run of consecutive draws has close to each set's share."""
 
     def __init__(self, orders: dict[str, Order], weights: dict[str, float]) -> None:
         self.orders, self._drawn = orders, 0
@@ -112,7 +114,7 @@ class Mix:
         return {"drawn": self._drawn, "sets": sets}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """A set that the run did not have begins at its start."""
+        """A set that was added since the checkpoint begins at its first row."""
         self._drawn = state["drawn"]
         saved = state.get("sets") or {name: {"place": self._drawn} for name in self.orders if len(self.orders) == 1}
         for name, order in self.orders.items():

@@ -19,7 +19,7 @@ from typing import Any, Generic, NamedTuple
 from rlcore.config.schema.tasks import CurriculumConfig, DataConfig
 from rlcore.core.errors import UserError, first_line
 from rlcore.data.cache import BLOCK_BYTES, RowCache, cache_key
-from rlcore.data.parser import Findings, Item, Overlong, Parser
+from rlcore.data.parser import Entry, Findings, Item, Overlong, Parser, for_each
 from rlcore.data.rows import Row, Rows, Source, column
 from rlcore.data.sources import open_source
 from rlcore.data.text_files import SizeLimit
@@ -35,7 +35,7 @@ _MESSAGES_KEPT = 10
 _SIZE_BYTES = 8
 
 # Each row with its file and line. A row that is too large is replaced by its error.
-Chunk = list[tuple[str, Row | UserError]]
+Chunk = list[tuple[str, Row] | UserError]
 
 
 class DataBlock(NamedTuple):
@@ -149,14 +149,13 @@ class RowSet(Generic[Item]):
         with closing(_checked_chunks(parser, _chunks(rows, SizeLimit(key, config.max_row_mib)))) as chunks:
             for chunk, outcomes in chunks:
                 kept = []
-                for (where, row), outcome in zip(chunk, outcomes, strict=True):
-                    if first is None and isinstance(row, dict):
-                        first = row, where
+                first = first or next((each for each in chunk if isinstance(each, tuple)), None)
+                for located, outcome in zip(chunk, outcomes, strict=True):
                     if isinstance(outcome, UserError):
                         self._reject(outcome)
                     elif outcome.identity in seen:
                         self.dropped_duplicates += 1
-                    elif self._accept(outcome, row, where):
+                    elif isinstance(located, tuple) and self._accept(outcome, *located):
                         kept.append(outcome.pickled)
                         checksum.update(outcome.content)
                         if config.deduplicate:
@@ -168,7 +167,7 @@ class RowSet(Generic[Item]):
         elif not keep_going:
             raise UserError(f"{key}.drop_overlong leaves no row of {config.path}; {self.overlong.first[0]}")
 
-    def _accept(self, checked: _Checked, row: Any, where: str) -> bool:
+    def _accept(self, checked: _Checked, where: str, row: Row) -> bool:
         """Records a parsed row, unless it lacks the difficulty that the curriculum needs."""
         curriculum = self.block.curriculum
         if curriculum and curriculum.name == "difficulty":
@@ -243,7 +242,7 @@ def _chunks(rows: Rows, limit: SizeLimit) -> Iterator[Chunk]:
             size = len(pickle.dumps(row))
         except Exception as error:  # a loader's objects can raise anything
             raise UserError(f"{where} cannot be sent to the reward's process: {first_line(error)}") from None
-        chunk.append((where, row if size <= max_bytes else UserError(f"{where} is larger than {limit}")))
+        chunk.append((where, row) if size <= max_bytes else UserError(f"{where} is larger than {limit}"))
         total += size
         if len(chunk) == _CHUNK_ROWS or total >= _CHUNK_BYTES:
             yield chunk
@@ -258,7 +257,7 @@ def _checked_chunks(
     """Yields each chunk with its rows' outcomes, exactly as if this process had parsed all the rows in order."""
 
     def check(chunk: Chunk) -> list[_Checked | UserError]:
-        return [row if isinstance(row, UserError) else _check_row(parser, row, where) for where, row in chunk]
+        return for_each(_packed, parser.parse(chunk))
 
     def check_in_worker(chunk: Chunk) -> tuple[list[_Checked | UserError], Findings] | None:
         """A worker has not seen every earlier row, and whether a row is bad can depend on those. So it gives up."""
@@ -277,11 +276,7 @@ def _checked_chunks(
                 yield chunk, check(chunk)
 
 
-def _check_row(parser: Parser[Item], row: Row, where: str) -> _Checked | UserError:
-    try:
-        entry = parser.parse(row, where)
-    except UserError as error:
-        return error
+def _packed(entry: Entry[Item]) -> _Checked:
     pickled = pickle.dumps(entry.item, pickle.HIGHEST_PROTOCOL)
     question = _hash(" ".join(entry.question.casefold().split()).encode())
     return _Checked(pickled, entry.length, question, _hash(entry.identity), entry.content, entry.lacks_answer)

@@ -23,6 +23,7 @@ REPLY_COLUMNS = ("response", "completion", "output")  # TRL's and Alpaca's names
 INSTRUCTION = "instruction"  # Alpaca's prompt
 INPUT_COLUMNS = ("input", "context")  # Alpaca's and Dolly's, beside an instruction
 SYSTEM_COLUMNS = ("system", "system_prompt")
+TEMPLATE_COLUMNS = ("tools", "functions", "chat_template_kwargs")  # they become arguments of the chat template
 PROMPT_COLUMNS = (INSTRUCTION, *SYSTEM_COLUMNS, *INPUT_COLUMNS, "history", "tools", "chat_template_kwargs")
 
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +15,12 @@ from rlcore.config.schema.tasks import DataConfig
 from rlcore.config.sets import SetSpec
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import TokenIds
-from rlcore.data.parser import Entry, Findings, Overlong, check_prompt_length
-from rlcore.data.prompts import PromptReader, not_renderable, question_of
+from rlcore.data.parser import Entry, Findings, Overlong, check_prompt_length, for_each
+from rlcore.data.prompts import Prompt, PromptReader, not_renderable, question_of
 from rlcore.data.rows import (
     ABSENT,
     ANSWER_COLUMNS,
+    TEMPLATE_COLUMNS,
     Row,
     column,
     column_names,
@@ -63,6 +66,18 @@ def _unpickled_task(values: list[Any], ids: bytes) -> Task:
 
 
 @dataclass
+class _Draft:
+    """A row on its way to becoming a task."""
+
+    where: str
+    row: Row
+    answer: Any
+    is_chat: bool
+    prompt: Prompt
+    text: str = ""
+
+
+@dataclass
 class TaskParser:
     """Implements `rlcore.data.parser.Parser`."""
 
@@ -94,19 +109,13 @@ class TaskParser:
         sizes = [self.vocab, self.context, spec.sampling.max_new_tokens]
         return ["tasks", chat, spec.name, spec.is_held_out, workflow, self.needs.answer, sorted(self._required), sizes]
 
-    def parse(self, row: Row, where: str) -> Entry[Task]:
-        for name in self._required - self.findings.columns:
-            if lookup(row, name) is not ABSENT:
-                self.findings.columns.add(name)
-        task = self._task(row, where)
-        self._check_tokens(task.prompt_ids, where)
-        ids = task.prompt_ids.tobytes()
-        identity = ids + str(task.answer).encode(errors="replace")
-        lacks_answer = self.needs.answer == "anything" and is_blank(task.answer)
-        content = _canonical(row) + ids
-        return Entry(task, len(task.prompt_ids), question_of(task.messages), identity, content, lacks_answer)
+    def parse(self, rows: Sequence[tuple[str, Row] | UserError]) -> list[Entry[Task] | UserError]:
+        drafts = for_each(self._draft, rows)
+        self._render_together([each for each in drafts if isinstance(each, _Draft)])
+        drafts = for_each(self._rendered, drafts)
+        return for_each(self._entry, for_each(self._tokenised, drafts))
 
-    def finish(self, first_row: Row, where: str) -> None:
+    def finish(self, where: str, first_row: Row) -> None:
         if not (missing := self._required - self.findings.columns):
             return
         name = min(missing)
@@ -116,23 +125,50 @@ class TaskParser:
         columns = ", ".join(map(repr, column_names(first_row)))
         raise UserError(f"the reward needs the column {name!r}, and no row has it; {where} has {columns}")
 
-    def _task(self, row: Row, where: str) -> Task:
-        config, prompt_column = self.spec.data, self.prompts.prompt_column(row)
+    def _draft(self, located: tuple[str, Row]) -> _Draft:
+        where, row = located
+        for name in self._required - self.findings.columns:
+            if lookup(row, name) is not ABSENT:
+                self.findings.columns.add(name)
         messages, is_chat = self.prompts.messages(row, where)
-        prompt = self.prompts.complete(messages, row, where, prompt_column, self.tools, self.instructions)
-        answer = self._answer(row, where)
+        read_from = self.prompts.prompt_column(row)
+        prompt = self.prompts.complete(messages, row, where, read_from, self.tools, self.instructions)
+        return _Draft(where, row, self._answer(row, where), is_chat, prompt)
+
+    def _render_together(self, drafts: list[_Draft]) -> None:
+        """A shortcut for the usual rows, which have no tools or template arguments of their own."""
+        usual = [draft for draft in drafts if draft.row.keys().isdisjoint(TEMPLATE_COLUMNS)]
+        if usual:
+            with suppress(Exception):  # `_rendered` then tries each row alone, and names the bad ones
+                texts = self.chat.render_all([each.prompt.messages for each in usual], **usual[0].prompt.template_args)
+                for draft, text in zip(usual, texts, strict=True):
+                    draft.text = text
+
+    def _rendered(self, draft: _Draft) -> _Draft:
         try:
-            text = self.chat.render(prompt.messages, **prompt.template_args)
-            text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+            draft.text = draft.text or self.chat.render(draft.prompt.messages, **draft.prompt.template_args)
+            draft.text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
         except Exception as error:  # a template can raise anything
-            raise not_renderable(where, error) from None
-        self.prompts.check_all_is_shown(prompt, where)
+            raise not_renderable(draft.where, error) from None
+        self.prompts.check_all_is_shown(draft.prompt, draft.where)
+        return draft
+
+    def _tokenised(self, draft: _Draft) -> Task:
+        config, where, row = self.spec.data, draft.where, draft.row
+        opened = self.chat.opened_thought(draft.text)
+        prefix = thoughts.continuation(opened, config.reply_prefix) if config.reply_prefix else ""
+        (ids,) = self.chat.encode([text := draft.text + prefix])
+        self._check_tokens(ids, where)
         source = lookup(row, config.source_key)
         source = self.spec.name if source in (ABSENT, None, "") else str(source)
-        opened = self.chat.opened_thought(text)
-        prefix = thoughts.continuation(opened, config.reply_prefix or "")
-        (ids,) = self.chat.encode([text + prefix])
-        return Task(where, row, answer, source, is_chat, *prompt, opened + prefix, text + prefix, ids)
+        return Task(where, row, draft.answer, source, draft.is_chat, *draft.prompt, opened + prefix, text, ids)
+
+    def _entry(self, task: Task) -> Entry[Task]:
+        ids = task.prompt_ids.tobytes()
+        identity = ids + str(task.answer).encode(errors="replace")
+        lacks_answer = self.needs.answer == "anything" and is_blank(task.answer)
+        content = _canonical(task.row) + ids
+        return Entry(task, len(task.prompt_ids), question_of(task.messages), identity, content, lacks_answer)
 
     def _answer(self, row: Row, where: str) -> Any:
         key, named = f"{self.spec.key}.answer_key", self.spec.data.answer_key

@@ -1,8 +1,7 @@
-"""The lines of a text file, which may be compressed by gzip.
+"""Rows from text files: JSON Lines, JSON lists, CSV and TSV, each optionally compressed by gzip.
 
-Reading JSON Lines, and JSON lists. A table library would give each column one type, and so change its values.
-
-Reading CSV and TSV. Every cell stays the text that it is, so `007` and `1.50` do too.
+No table library reads them, because it would give each column one type and so change values: `007` and `1.50` must
+reach the reward as they were typed.
 """
 
 import csv
@@ -17,11 +16,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from rlcore.core.errors import UserError
-from rlcore.data.rows import TITLE_ADVICE, decoded_chat
+from rlcore.data.rows import TITLE_ADVICE, Rows, decoded_chat
 
 
 class SizeLimit(NamedTuple):
-    key: str
+    """The largest row that a data block allows."""
+
+    key: str  # the block's name in the recipe
     mib: float
 
     @property
@@ -32,17 +33,17 @@ class SizeLimit(NamedTuple):
         return f"the limit of {self.mib:g} MiB ({self.key}.max_row_mib)"
 
 
-def open_text(path: Path) -> TextIO:
-    """Bytes that are not UTF-8 become lone surrogates, so that `check_encoding` can name their line."""
+def _open_text(path: Path) -> TextIO:
+    """Bytes that are not UTF-8 become lone surrogates, so that `_check_encoding` can name their line."""
     if path.suffix.lower() == ".gz":
         return gzip.open(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
-def check_encoding(text: str, path: Path, first_line: int = 1) -> None:
+def _check_encoding(text: str, path: Path, first_line: int = 1) -> None:
     try:
         text.encode()
-        at = text.find("\0")  # UTF-16 without its mark is valid UTF-8
+        at = text.find("\0")  # UTF-16 without a byte-order mark is valid UTF-8, but full of NULs
     except UnicodeEncodeError as error:
         at = error.start
     if at >= 0:
@@ -50,13 +51,13 @@ def check_encoding(text: str, path: Path, first_line: int = 1) -> None:
         raise UserError(f"{path}, line {line} is not UTF-8 text; save the file as UTF-8")
 
 
-def read_lines(path: Path, limit: SizeLimit) -> Iterator[str]:
-    with open_text(path) as file:
+def _read_lines(path: Path, limit: SizeLimit) -> Iterator[str]:
+    with _open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(limit.bytes + 1), ""), start=1):
             if len(line) > limit.bytes:
                 raise UserError(f"{path}, line {number} is longer than {limit}")
-            check_encoding(line, path, number)
-            yield line.removeprefix("\ufeff")  # `cat` leaves each file's mark
+            _check_encoding(line, path, number)
+            yield line.removeprefix("\ufeff")  # files joined by `cat` each keep their byte-order mark
 
 
 MAX_LIST_MIB = 256  # it is parsed whole
@@ -76,16 +77,16 @@ class WrittenFloat(float):
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
 
 
-def read_jsonl(path: Path, limit: SizeLimit) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, line in enumerate(read_lines(path, limit), start=1):
+def read_jsonl(path: Path, limit: SizeLimit) -> Rows:
+    for number, line in enumerate(_read_lines(path, limit), start=1):
         if text := line.strip():
             where = f"{path}, line {number}"
             yield where, _as_row(_parse(text, path, number), where)
 
 
-def read_json(path: Path, limit: SizeLimit) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`datasets` gives the name .json to JSON Lines too."""
-    with open_text(path) as file:
+def read_json(path: Path, limit: SizeLimit) -> Rows:
+    """One JSON list, or else JSON Lines, to which the `datasets` library also gives the name .json."""
+    with _open_text(path) as file:
         text = file.read(4096)
         if not text.lstrip().startswith("["):
             yield from read_jsonl(path, limit)
@@ -93,7 +94,7 @@ def read_json(path: Path, limit: SizeLimit) -> Iterator[tuple[str, dict[str, Any
         text += file.read(MAX_LIST_MIB * 2**20)
         if file.read(1):
             raise UserError(f"{path} is over the {MAX_LIST_MIB} MiB that one JSON list may have; save it as JSON Lines")
-    check_encoding(text, path)
+    _check_encoding(text, path)
     for number, row in enumerate(_parse(text, path, 1), start=1):
         where = f"{path}, row {number}"
         yield where, _as_row(row, where)
@@ -120,9 +121,7 @@ _EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def read_table(
-    path: Path, limit: SizeLimit, separator: str | None, usual: str, wanted: Collection[str]
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_table(path: Path, limit: SizeLimit, separator: str | None, usual: str, wanted: Collection[str]) -> Rows:
     """Without a `separator`, the header shows it; `usual` is the first guess. `wanted` are the columns looked for."""
     separator = separator or _separator_of(path, limit, usual, wanted)
     with closing(_records(path, limit, separator, spaced=False)) as records:
@@ -154,8 +153,8 @@ def read_table(
 
 
 def _separator_of(path: Path, limit: SizeLimit, usual: str, wanted: Collection[str]) -> str:
-    """The one that splits the header into the most columns that are looked for, or else splits it at all."""
-    header = next((line for line in read_lines(path, limit) if line.strip()), "")
+    """The separator that gives the header the most wanted columns, or else one that splits it at all."""
+    header = next((line for line in _read_lines(path, limit) if line.strip()), "")
     if hint := _EXCELS_HINT.fullmatch(header):
         return hint[1]
     csv.field_size_limit(limit.bytes)
@@ -168,7 +167,7 @@ def _separator_of(path: Path, limit: SizeLimit, usual: str, wanted: Collection[s
 
 
 def _as_wanted(names: list[str], wanted: Collection[str]) -> list[str]:
-    """A header in other capitals names the same column, unless that would leave two of one name."""
+    """Respells `Prompt` as the wanted `prompt`, unless two columns would then have the same name."""
     spellings, counts = {name.casefold(): name for name in wanted}, Counter(name.casefold() for name in names)
     return [spellings.get(name.casefold(), name) if counts[name.casefold()] == 1 else name for name in names]
 
@@ -176,9 +175,9 @@ def _as_wanted(names: list[str], wanted: Collection[str]) -> list[str]:
 def _records(
     path: Path, limit: SizeLimit, separator: str, *, spaced: bool
 ) -> Generator[tuple[int, list[str]], None, None]:
-    """Those that are not empty, each with the line on which it begins."""
+    """The records that are not empty, each with the number of the line on which it begins."""
     csv.field_size_limit(limit.bytes)
-    lines = read_lines(path, limit)
+    lines = _read_lines(path, limit)
     first = next(lines, "")
     lines = chain(["\n" if _EXCELS_HINT.fullmatch(first) else first], lines)
     reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced), 1
@@ -188,7 +187,7 @@ def _records(
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        if "field limit" in str(error):
+        if "field limit" in str(error):  # the csv module has one class for all errors, so only the text tells
             raise UserError(f"{path}, line {line} has a cell longer than {limit}, or a quote that never ends") from None
         raise UserError(
             f'{path}, line {line} is not valid ({error}); a cell that begins with " must end with it, and double any '
@@ -197,7 +196,7 @@ def _records(
 
 
 def _are_several_rows(cells: list[str]) -> bool:
-    """Many programs write TSV without quoting. Then two rows' stray quotes can look like a pair."""
+    """Whether stray quotes have joined several rows into one record, as happens in TSV written without quoting."""
     lines = [line for line in "\t".join(cells).split("\n") if line.strip()]
     return len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
@@ -211,11 +210,12 @@ def _column_names(cells: list[str], where: str, key: str, separator: str) -> lis
             if other != separator and other in names[0]:
                 remedy = f"set {key}.separator={spelled}"
                 raise UserError(f"{where} names one column, {names[0]!r:.80}; if {other!r} separates cells, {remedy}")
-    for name in (name for name, count in Counter(filter(None, names)).items() if count > 1):
-        raise UserError(f"{where} names the column {name!r} twice; rename one")
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise UserError(f"{where} names the column {name!r} twice; rename one")
     return names
 
 
 def cell_value(cell: str, name: str, where: str) -> Any:
-    """A cell that spells a chat is never meant as a question about JSON."""
+    """The cell's text, or its list of messages if it is the JSON text of a chat."""
     return decoded_chat(cell, name, where) if _CHAT.match(cell) else cell
