@@ -1,7 +1,7 @@
 """A model's tokenizer, made safe for many threads and fast enough for millions of rows and replies.
 
 The ids and the text are always those that transformers gives. Two shortcuts apply where a tokenizer's definition proves
-that they change nothing: encoding remembers each word's ids, and decoding remembers each token's bytes.
+that they change nothing. Encoding remembers each word's ids, and decoding looks each token's bytes up in a table.
 """
 
 import copy
@@ -12,13 +12,12 @@ import threading
 from array import array
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlcore.core.trajectory import TokenIds
-
-Key = TypeVar("Key", str, int)
 
 _SPACE_AFTER_A_WORD = re.compile(r" (?<=\S )")
 _MAX_REMEMBERED, _MAX_WORD_CHARACTERS = 2**18, 48
@@ -42,8 +41,8 @@ WORD_PATTERNS = (
 )
 # A byte-level vocabulary spells a visible byte as its Latin-1 character, and the others as U+0100 and onward.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+_BYTE_OF = {chr(byte): chr(byte) for byte in _VISIBLE} | {
+    chr(0x100 + number): chr(byte) for number, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 
 
@@ -90,9 +89,8 @@ class RustTokenizer(Tokenizer):
         backend.encode_special_tokens = pretrained.split_special_tokens
         self.encodes_by_word = _words_are_independent(backend)
         self.decodes_by_token = _settings(backend.decoder).get("type") == "ByteLevel"
-        self._first_words = _Memo[str](self._packed_ids)
-        self._later_words = _Memo[str](lambda word: self._packed_ids(f" {word}"))
-        self._token_bytes = _Memo[int](self._bytes_of)
+        self._first_words = _Memo(self._packed_ids)
+        self._later_words = _Memo(lambda word: self._packed_ids(f" {word}"))
 
     def encode(self, text: str) -> TokenIds:
         if not self.encodes_by_word:
@@ -112,7 +110,8 @@ class RustTokenizer(Tokenizer):
     def decode(self, ids: TokenIds) -> str:
         if not self.decodes_by_token:
             return str(self._backend.decode(ids.tolist(), skip_special_tokens=False))
-        return b"".join(map(self._token_bytes.__getitem__, ids.tolist())).decode(errors="replace")
+        pieces = self._token_bytes.take(ids, mode="clip").tolist()
+        return "".join(pieces).encode("latin-1").decode(errors="replace")
 
     def fingerprint(self) -> str:
         definition = f"{self._backend.to_str()} {self._backend.encode_special_tokens}"
@@ -127,12 +126,18 @@ class RustTokenizer(Tokenizer):
     def _packed_ids(self, text: str) -> bytes:
         return array("i", _ids(self._backend, text)).tobytes()
 
-    def _bytes_of(self, token_id: int) -> bytes:
-        text = self._backend.decode([token_id], skip_special_tokens=False)
-        token = self._backend.id_to_token(token_id)
-        if "\N{REPLACEMENT CHARACTER}" in text and all(character in _BYTE_OF for character in token):
-            return bytes(_BYTE_OF[character] for character in token)  # it holds only a part of some character
-        return bytes(text.encode())
+    @cached_property
+    def _token_bytes(self) -> NDArray[np.object_]:
+        """Each token's bytes as Latin-1 text, which joins faster than bytes do. The last entry is for unknown ids."""
+        table = np.full(max(self._backend.get_vocab().values()) + 2, "", object)
+        for token_id in range(len(table) - 1):
+            text = self._backend.decode([token_id], skip_special_tokens=False)
+            token = self._backend.id_to_token(token_id)
+            if "\N{REPLACEMENT CHARACTER}" in text and all(character in _BYTE_OF for character in token):
+                table[token_id] = "".join(_BYTE_OF[character] for character in token)  # only a part of some character
+            else:
+                table[token_id] = text.encode().decode("latin-1")
+        return table
 
 
 def tokenizer_for(pretrained: Any) -> Tokenizer:
@@ -150,17 +155,17 @@ def tokenizer_for(pretrained: Any) -> Tokenizer:
     return RustTokenizer(pretrained) if is_plain else Tokenizer(pretrained)
 
 
-class _Memo(dict[Key, bytes]):
+class _Memo(dict[str, bytes]):
     """A function's results. Unlike `functools.lru_cache`, it can leave out long keys, which would fill the memory."""
 
-    def __init__(self, function: Callable[[Key], bytes]) -> None:
+    def __init__(self, function: Callable[[str], bytes]) -> None:
         self._function = function
 
-    def __missing__(self, key: Key) -> bytes:
+    def __missing__(self, key: str) -> bytes:
         value = self._function(key)
         if len(self) >= _MAX_REMEMBERED:
             self.clear()
-        if not isinstance(key, str) or len(key) <= _MAX_WORD_CHARACTERS:
+        if len(key) <= _MAX_WORD_CHARACTERS:
             self[key] = value
         return value
 

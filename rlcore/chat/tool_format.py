@@ -103,7 +103,7 @@ class ToolFormat:
 
 
 def _syntax_of(reply: str) -> CallSyntax | None:
-    """The first known form that parses the rendered probe call. A JSON call may follow any marker, such as [TOOL_CALLS]."""
+    """The first form that parses the probe's call. A JSON call may follow any marker, such as [TOOL_CALLS]."""
     marker = re.split(r'\[?\s*\{\s*"', reply)[0].strip()
     forms = [*call_syntax.KNOWN, *([call_syntax.json_after(marker)] if marker else [])]
     return next((form for form in forms if form.calls_in(reply, _TOOLS) == [_PROBE]), None)

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -57,12 +57,16 @@ class Task:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles without the fields' names and NumPy's header, which take most of the default's time."""
-        *values, ids = vars(self).values()
-        return _unpickled_task, (values, ids.tobytes())
+        values = [getattr(self, name) for name in _PLAIN_FIELDS]
+        return _unpickled_task, (values, self.prompt_ids.tobytes())
+
+
+_PLAIN_FIELDS = [each.name for each in fields(Task)[:-1]]  # all but `prompt_ids`
 
 
 def _unpickled_task(values: list[Any], ids: bytes) -> Task:
-    return Task(*[*values, np.frombuffer(ids, np.int32).copy()])
+    values.append(np.frombuffer(ids, np.int32).copy())
+    return Task(*values)
 
 
 @dataclass
