@@ -23,9 +23,9 @@ MAX_WORKERS = 8  # the parent, which reads the rows, cannot feed more
 
 
 def worker_count() -> int:
-    """0 on a single core."""
+    """One more than the cores, since a worker idles until its result is collected. On a single core, none."""
     cores = len(os.sched_getaffinity(0))
-    return min(cores, MAX_WORKERS) if cores > 1 else 0
+    return min(cores + 1, MAX_WORKERS) if cores > 1 else 0
 
 
 def map_in_workers(
