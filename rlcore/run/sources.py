@@ -14,8 +14,7 @@ from rlcore.core.errors import SourceFailed
 from rlcore.core.stop import StopRequest
 from rlcore.core.trajectory import Group
 from rlcore.data.examples import Example
-from rlcore.data.order import Mix, Order
-from rlcore.data.pass_rates import PassRates
+from rlcore.data.order import Mix, Order, PassRates
 from rlcore.data.row_set import RowSet
 from rlcore.monitor.console import say, warn
 from rlcore.monitor.metrics import Stopwatch, drop_metrics, rollout_metrics, sample_metrics
