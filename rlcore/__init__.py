@@ -9,16 +9,9 @@ from rlcore.core.version import __version__
 # Nothing more is imported yet: under `python -m rlcore`, a user's math.py would still hide the real one.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from rlcore.commands.python_api import (
-        EvalResult,
-        Finding,
-        RunError,
-        SetScore,
-        TrainResult,
-        UserError,
-        evaluate,
-        train,
-    )
+    from rlcore.commands.python_api import EvalResult, SetScore, TrainResult, evaluate, train
+    from rlcore.core.errors import RunError, UserError
+    from rlcore.monitor.diagnosis.finding import Finding
 
 __all__ = [
     "EvalResult",

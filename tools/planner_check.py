@@ -30,7 +30,7 @@ from rlcore.families.slice_map import Region, SliceMap
 from rlcore.planning.memory import Sizer
 from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer
-from rlcore.weights.sync_plan import plan_sync
+from rlcore.weights.sharding_manager import plan_sync
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup
 from tools.shapes import SHAPES, with_experts

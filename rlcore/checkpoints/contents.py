@@ -8,12 +8,11 @@ from rlcore.buffer.saved_groups import write_groups
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.core.roles import Role
 from rlcore.families.slice_map import SliceMap
-from rlcore.formats.adapted_weights import describe_adapter
 from rlcore.formats.checkpoint import RECIPE_FILE, Checkpoint, folder_of, write_manifest
-from rlcore.formats.torch_dist_writer import DataFile, write_index
+from rlcore.formats.lora_weights import describe_adapter
+from rlcore.formats.torch_dist import DataFile, write_index
 from rlcore.rollout.source import State
-from rlcore.weights.megatron_saver import write_origin
-from rlcore.weights.small_files import write_small_files
+from rlcore.weights.saver import write_origin, write_small_files
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from rlcore.core.files import commit_folder, partial_name, remove_folder, writin
 from rlcore.core.roles import Role
 from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats import checkpoint
-from rlcore.formats.torch_dist_writer import DataFile
+from rlcore.formats.torch_dist import DataFile
 from rlcore.monitor.console import say, warn
 from rlcore.monitor.metrics import comparable, evaluation_of
 from rlcore.rollout.source import State

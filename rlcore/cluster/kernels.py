@@ -1,6 +1,6 @@
 """Which library's kernels a run trains with."""
 
-from rlcore.compat.kernel_libraries import BROKEN, LIBRARIES, import_failure
+from rlcore.compat.megatron_import import BROKEN, LIBRARIES, import_failure
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine

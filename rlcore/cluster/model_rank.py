@@ -7,17 +7,16 @@ from pathlib import Path
 from rlcore.algorithms.objectives import objectives_for
 from rlcore.cluster.base import Rank
 from rlcore.cluster.worker import WorkerSetup
-from rlcore.compat.megatron_groups import destroy_megatron_groups
+from rlcore.compat.megatron import destroy_megatron_groups
 from rlcore.core.batch import LossReport, Share
 from rlcore.core.roles import ObjectiveName, Role, role_trained_by
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
 from rlcore.formats.checkpoint import folder_of
-from rlcore.models.megatron_config import Training
-from rlcore.models.parallel import initialize_megatron
+from rlcore.models.megatron_config import Training, initialize_megatron
 from rlcore.trainer.pipeline import Pipeline
 from rlcore.trainer.role_model import RoleModel
-from rlcore.trainer.state import Blocks, Written, write_state
+from rlcore.trainer.state import StateTensors, Written, write_state
 
 
 class ModelRank(Rank):
@@ -77,7 +76,7 @@ class ModelRank(Rank):
         destroy_megatron_groups()
         super().close()
 
-    def _blocks(self, role: Role) -> Blocks:
+    def _blocks(self, role: Role) -> StateTensors:
         return self.models[role].blocks()
 
     def _load_role(self, role: Role, folder: Path) -> None:

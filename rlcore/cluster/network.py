@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rlcore.compat.cuda_settings import prepare_cuda
+from rlcore.compat.process_settings import prepare_cuda
 from rlcore.core.workers import COLLECTIVE_TIMEOUT
 
 LOOPBACK = "127.0.0.1"

@@ -17,8 +17,7 @@ from rlcore.cluster.ray_bundles import bundle_of_each_rank, bundle_sizes
 from rlcore.cluster.ray_environment import Forwarded, forwarded_variables
 from rlcore.cluster.ray_group import RayGroup
 from rlcore.cluster.ray_nodes import RESOURCES, cluster_devices, cluster_machine, is_granted
-from rlcore.compat.ray_cluster import joined_ray
-from rlcore.compat.ray_local import local_ray
+from rlcore.compat.ray_cluster import joined_ray, local_ray
 from rlcore.compat.ray_start import temporary_folder
 from rlcore.config.schema.running import DeadlineConfig, RayConfig
 from rlcore.core.errors import UserError

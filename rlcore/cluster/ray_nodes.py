@@ -9,7 +9,7 @@ import torch
 from rlcore.cluster import hardware
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.ray_environment import forwarded_variables
-from rlcore.compat import ray_autoscaler
+from rlcore.compat import ray_cluster
 from rlcore.config.schema.running import RayConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
@@ -27,7 +27,7 @@ def cluster_devices(config: RayConfig, start_seconds: float) -> Devices:
             )
         time.sleep(1)
     has_gpus = bool(_nodes_with("cuda"))
-    can_grow = ray_autoscaler.cluster_can_grow(waits_for_report=not has_gpus)
+    can_grow = ray_cluster.cluster_can_grow(waits_for_report=not has_gpus)
     kind = config.device if config.device != "auto" else "cuda" if has_gpus or can_grow else "cpu"
     if not _nodes_with(kind):
         _ask_for_a_node(kind, config.wait_seconds, start_seconds)
@@ -41,7 +41,7 @@ def is_granted(group: Any, wait_seconds: float, start_seconds: float) -> bool:
     began = last_progress = time.monotonic()
     while not group.wait(1):
         now = time.monotonic()
-        if now - began < start_seconds and ray_autoscaler.is_starting_nodes():
+        if now - began < start_seconds and ray_cluster.is_starting_nodes():
             last_progress = now
         if now - last_progress >= wait_seconds:
             return False

@@ -15,15 +15,14 @@ from rlcore.core.seat import Seat
 from rlcore.core.trajectory import TokenValues
 from rlcore.formats.hf_folder import is_hub_name
 from rlcore.formats.hub import Repository
-from rlcore.formats.merged import MergedWeights
+from rlcore.formats.lora_weights import MergedWeights
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import Read
 from rlcore.models.adapters import Factors, factors_replaced, frozen_factors
-from rlcore.models.layer_outputs import layer_outputs
-from rlcore.trainer.state import Blocks
-from rlcore.weights.local_shards import LocalShards
-from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter
-from rlcore.weights.small_files import write_small_files
+from rlcore.models.gpt import layer_outputs
+from rlcore.trainer.state import StateTensors
+from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter, write_small_files
+from rlcore.weights.shards import LocalShards
 from rlcore.weights.streams import whole_tensors
 
 
@@ -86,7 +85,7 @@ class TrainerRank(ModelRank):
         """With LoRA, the reference is the policy with other factors."""
         return role == "reference" and self._setup.source.lora is not None
 
-    def _blocks(self, role: Role) -> Blocks:
+    def _blocks(self, role: Role) -> StateTensors:
         return (
             self.models["policy"].blocks(self._reference_factors) if self._is_adapter(role) else super()._blocks(role)
         )

@@ -9,9 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from rlcore.compat.cuda_settings import keep_fp32_exact
-from rlcore.compat.glibc import keep_freed_memory
-from rlcore.compat.onednn import keep_fewer_kernels
+from rlcore.compat.process_settings import keep_fewer_kernels, keep_fp32_exact, keep_freed_memory
 from rlcore.config.schema import Recipe
 from rlcore.core.code_snapshot import CodeSnapshot
 from rlcore.core.errors import UserError

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rlcore.cluster import hardware, network
-from rlcore.compat.cuda_settings import prepare_cuda
+from rlcore.compat.process_settings import prepare_cuda
 from rlcore.core.errors import UserError
 from rlcore.core.torchrun import restart_count, started_by_torchrun
 

@@ -20,7 +20,7 @@ from rlcore.data.row_set import Faults, RowSet
 from rlcore.data.tasks import Task
 from rlcore.engines.choice import check_engine_settings
 from rlcore.monitor.console import printable, say, warn
-from rlcore.monitor.loggers.fan_out import logger_makers
+from rlcore.monitor.loggers import logger_makers
 from rlcore.rewards.conventions import RewardInputs
 from rlcore.rewards.failures import Failure
 from rlcore.rewards.forms import FORMS

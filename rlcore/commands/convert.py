@@ -11,15 +11,14 @@ from rlcore.chat.format import ChatFormat
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import RunError, UserError, first_line
 from rlcore.core.files import expanded, read_json
-from rlcore.families.registry import read_architecture
-from rlcore.families.scalar import is_classifier, read_scalar_architecture
+from rlcore.families.registry import is_classifier, read_architecture, read_scalar_architecture
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats import hf_folder
-from rlcore.formats.adapted_weights import holds_adapter
-from rlcore.formats.chat_template import read_chat_template
+from rlcore.formats.lora_weights import holds_adapter
 from rlcore.formats.megatron_weights import is_megatron_checkpoint
 from rlcore.formats.peft_adapter import base_of
 from rlcore.formats.pretrained import Pretrained, open_weights
+from rlcore.formats.tokenizer import read_chat_template
 from rlcore.monitor.console import progress, say, warn
 from rlcore.run.model_files import read_config
 from rlcore.run.resume import chosen_checkpoint, is_of_a_run

@@ -12,7 +12,7 @@ from rlcore.config.sets import SetSampling
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded, replace_text, writing
 from rlcore.core.version import __version__
-from rlcore.monitor.eval_table import Results
+from rlcore.monitor.console import Results
 from rlcore.monitor.metrics import for_json
 from rlcore.run.evaluation import SetResult
 from rlcore.run.log import sample_record

@@ -20,8 +20,7 @@ from rlcore.core.files import expanded
 from rlcore.core.roles import Role
 from rlcore.core.workers import Worker
 from rlcore.formats import checkpoint, hf_folder
-from rlcore.monitor.console import progress, say
-from rlcore.monitor.eval_table import print_table
+from rlcore.monitor.console import print_table, progress, say
 from rlcore.run.data import DataReader, reward_pool, warn_of_data
 from rlcore.run.folder import MARKER_FILE, RunFolder
 from rlcore.run.identity import snapshot_code

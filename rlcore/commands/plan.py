@@ -14,13 +14,12 @@ from rlcore.core.errors import UserError
 from rlcore.families.lora import lora_for
 from rlcore.families.slice_map import SliceMap
 from rlcore.monitor.console import print_rows, say
-from rlcore.planning.memory import Sizer
+from rlcore.planning.memory import Sizer, model_bytes
 from rlcore.planning.search import Option, options
-from rlcore.planning.weights import model_bytes
 from rlcore.planning.workload import Workload
 from rlcore.run.model_files import read_architectures
 from rlcore.run.resolve import check_for_a_cluster, with_absolute_paths
-from rlcore.weights.sync_plan import plan_sync
+from rlcore.weights.sharding_manager import plan_sync
 
 USUAL_PROMPT_TOKENS = 512
 _GIB = 2**30

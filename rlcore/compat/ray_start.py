@@ -64,7 +64,7 @@ def starting_node(home: Path) -> Iterator[None]:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     # Python would look in the new home for the packages of `pip install --user`.
     moved = patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase())
-    with moved, _children_deaf_to_sigterm(), _waiting_for_slow_processes():
+    with moved, _blocking_sigterm_for_children(), _waiting_for_slow_processes():
         yield
 
 
@@ -77,8 +77,8 @@ def did_not_start(error: Exception) -> UserError:
 
 
 @contextmanager
-def _children_deaf_to_sigterm() -> Iterator[None]:
-    """A scheduler sends it to every process, and the run still needs Ray to save. They inherit the mask."""
+def _blocking_sigterm_for_children() -> Iterator[None]:
+    """A scheduler sends SIGTERM to every process, but the run still needs Ray to save. Children inherit the mask."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield

@@ -5,8 +5,8 @@ from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
 from rlcore.engines.vllm.settings import TESTED_RELEASE, check_arguments, is_tested
 from rlcore.families.architecture import Architecture
+from rlcore.layers.kind import SplitSize
 
-_CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 _VOCAB_PADDING = 64
 _HOW_TO_INSTALL = f"`pip install 'vllm=={TESTED_RELEASE}.*'` with GPUs, `make install-vllm` without"
 
@@ -61,32 +61,30 @@ def _vllm_obstacle(model: Architecture, machine: Machine) -> str | None:
     device_kind, built_for = machine.device_kind, "cpu" if "cpu" in machine.vllm_version else "cuda"
     if built_for != device_kind:
         return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
-    if device_kind == "cpu" and model.head_dim not in _CPU_HEAD_SIZES:
-        return f"vLLM has no CPU kernel for this model's head size of {model.head_dim}"
-    if device_kind == "cpu" and model.experts and model.hidden % 32:
-        return f"vLLM has no CPU kernel for experts with this model's hidden size of {model.hidden}"
+    if device_kind == "cpu":
+        return next(filter(None, (sublayer.vllm_cpu_obstacle() for sublayer in model.sublayers)), None)
     return None
 
 
-def _channels(model: Architecture) -> list[int]:
-    return ([model.ffn] if model.dense_layers else []) + ([model.experts.ffn] if model.experts else [])
+def _split_by_vllm(model: Architecture) -> list[SplitSize]:
+    """vLLM's one TP also splits each expert."""
+    return [size for size in model.split_sizes() if size.degree != "ep"]
 
 
 def vllm_tp_sizes(model: Architecture) -> list[int]:
-    sizes = (model.heads, *_channels(model), model.padded_vocab(_VOCAB_PADDING))
+    sizes = [*_split_by_vllm(model), SplitSize("tp", model.padded_vocab(_VOCAB_PADDING), "tokens")]
     return [
         tp
         for tp in range(1, model.heads + 1)
-        if all(size % tp == 0 for size in sizes) and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+        if all(each.size % tp == 0 or (each.may_replicate and tp % each.size == 0) for each in sizes)
     ]
 
 
 def check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
-    channels, valid = _channels(model), vllm_tp_sizes(model)
-    if rollout.tp not in valid:
+    if rollout.tp not in (valid := vllm_tp_sizes(model)):
+        sizes = ", ".join(f"{each.size} {each.name}" for each in _split_by_vllm(model))
         raise UserError(
-            f"rollout.tp={rollout.tp} does not fit this model's {model.heads} attention heads, {model.kv_heads} "
-            f"key-value heads, {' and '.join(map(str, channels))} MLP channels and {model.vocab} tokens; "
+            f"rollout.tp={rollout.tp} does not fit this model's {sizes} and {model.vocab} tokens; "
             f"use {' or '.join(map(str, valid))}"
         )
     if rollout.temperature < 0.01:

@@ -1,12 +1,16 @@
 """What a family declares: the decoder's sizes and parts, and what its checkpoints call them."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
-from rlcore.families.rope import Rope
+from rlcore.layers.gated_mlp.kind import Activation, GatedMlp, MlpNames
+from rlcore.layers.kind import CacheShape, FeedForward, Layer, Mixer, SplitSize, Sublayer
+from rlcore.layers.mixture_of_experts.kind import ExpertNames, MixtureOfExperts
+from rlcore.layers.rope import Rope
+from rlcore.layers.softmax_attention.kind import AttentionNames, SoftmaxAttention
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,11 @@ class TensorNames:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A pre-norm decoder with RMSNorm, grouped-query attention, RoPE and a gated MLP."""
+    """A pre-norm decoder with RMSNorm.
+
+    The fields describe the usual layer: softmax attention, and a gated MLP or a mixture of experts. A layer of any
+    other kind goes into `mixers` or `feed_forwards`, and needs no new field.
+    """
 
     hidden: int
     heads: int
@@ -76,15 +84,18 @@ class Architecture:
     qk_norm: bool = False  # each head's query and key are normed before RoPE
     output_norms: bool = False  # so are the outputs of the attention and the MLP, before they join the residual
     zero_centered_norms: bool = False  # a norm multiplies by 1 + its weight
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Activation = "silu"
     embedding_scale: float = 1.0
     attention_scale: float | None = None  # by default, head_dim ** -0.5
     experts: Experts | None = None
     names: TensorNames = TensorNames()
     unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # glob patterns of stored tensors that are not needed
+    # By the layer's number: sublayers that replace those which the fields above describe.
+    mixers: Mapping[int, Mixer] = field(default_factory=dict, hash=False)
+    feed_forwards: Mapping[int, FeedForward] = field(default_factory=dict, hash=False)
     # rlcore sets these:
-    head: Literal["logits", "score", "new score"] = "logits"  # a score is one number per token; a new one has no source
-    text_config: dict[str, Any] | None = field(default=None, hash=False)  # if it lies inside a multimodal model
+    head: Literal["logits", "score", "new score"] = "logits"  # a score is one number per token; a new one starts at 0
+    text_config: dict[str, Any] | None = field(default=None, hash=False)  # of a multimodal model's text model
 
     @property
     def layers(self) -> int:
@@ -92,37 +103,114 @@ class Architecture:
 
     @property
     def scalar(self) -> bool:
+        """Whether the head gives one number per token, as a critic's or a reward model's does."""
         return self.head != "logits"
 
     @property
     def softmax_scale(self) -> float:
         return self.attention_scale or float(self.head_dim**-0.5)
 
-    @property
+    @cached_property
+    def decoder_layers(self) -> tuple[Layer, ...]:
+        """Each layer's two sublayers. Code outside the families asks these, and does not read the fields above."""
+        return tuple(
+            Layer(
+                self.mixers.get(layer) or self._softmax_attention(layer),
+                self.feed_forwards.get(layer) or self._feed_forward(layer),
+            )
+            for layer in range(self.layers)
+        )
+
+    @cached_property
+    def distinct_layers(self) -> dict[Layer, set[int]]:
+        """Each with the numbers of the layers that equal it."""
+        found: dict[Layer, set[int]] = {}
+        for number, layer in enumerate(self.decoder_layers):
+            found.setdefault(layer, set()).add(number)
+        return found
+
+    @cached_property
+    def sublayers(self) -> dict[Sublayer, tuple[int, ...]]:
+        """Each distinct sublayer, with the numbers of its layers. Mixers come first, and experts last."""
+        mixers = [(number, layer.mixer) for number, layer in enumerate(self.decoder_layers)]
+        feed_forwards = [(number, layer.feed_forward) for number, layer in enumerate(self.decoder_layers)]
+        found: dict[Sublayer, tuple[int, ...]] = {}
+        for number, sublayer in [*mixers, *sorted(feed_forwards, key=lambda pair: pair[1].experts)]:
+            found[sublayer] = (*found.get(sublayer, ()), number)
+        return found
+
+    @cached_property
     def expert_layers(self) -> tuple[int, ...]:
-        return self.experts.layers if self.experts else ()
+        return tuple(number for number, layer in enumerate(self.decoder_layers) if layer.feed_forward.experts)
 
     @property
     def dense_layers(self) -> tuple[int, ...]:
         return tuple(layer for layer in range(self.layers) if layer not in self.expert_layers)
 
-    def rope_tables(self, positions: Tensor, dtype: torch.dtype) -> dict[Rope, tuple[Tensor, Tensor]]:
-        ropes = {layer.rope for layer in self.attention}
-        return {rope: rope.tables(positions, self.head_dim, dtype) for rope in ropes}
+    def split_sizes(self) -> list[SplitSize]:
+        return list(dict.fromkeys(size for sublayer in self.sublayers for size in sublayer.split_sizes()))
 
     def kv_bytes(self, itemsize: int, tp: int = 1) -> int:
-        """Of one token's keys and values, on one of an engine's ranks."""
-        return 2 * self.layers * max(1, self.kv_heads // tp) * self.head_dim * itemsize
+        """The cache of one token, on one of an engine's ranks. It is at least 1, so that a budget can be divided."""
+        return max(1, itemsize * sum(count * math.prod(shape.per_token) for count, shape in self._caches(tp)))
+
+    def recurrent_bytes(self, tp: int = 1) -> int:
+        """The cache of one sequence that does not grow with its length, on one of an engine's ranks."""
+        return 4 * sum(count * math.prod(shape.per_sequence) for count, shape in self._caches(tp))
+
+    def _caches(self, tp: int) -> list[tuple[int, CacheShape]]:
+        return [(len(numbers), layer.mixer.cache_shape(tp)) for layer, numbers in self.distinct_layers.items()]
 
     def padded_vocab(self, tp: int) -> int:
-        return -(-self.vocab // tp) * tp
+        return math.ceil(self.vocab / tp) * tp
 
     def forward_flops(self, tokens: int, attended: int, scored: int) -> int:
         """For `tokens` positions that make `attended` query-key pairs and `scored` rows of logits."""
-        channels = self.layers * 2 * (self.heads + self.kv_heads) * self.head_dim
-        if experts := self.experts:
-            channels += len(experts.layers) * (experts.count + 3 * experts.per_token * experts.ffn)
-        channels += (self.layers - len(self.expert_layers)) * 3 * self.ffn
-        pairs = sum(min(attended, tokens * (layer.window or attended)) for layer in self.attention)
-        head = self.hidden * (1 if self.scalar else self.vocab)
-        return 2 * (tokens * self.hidden * channels + pairs * 2 * self.heads * self.head_dim + scored * head)
+        head = 2 * scored * self.hidden * (1 if self.scalar else self.vocab)
+        return head + sum(len(layers) * kind.flops(tokens, attended) for kind, layers in self.sublayers.items())
+
+    def _softmax_attention(self, layer: int) -> SoftmaxAttention:
+        names = self.names
+        return SoftmaxAttention(
+            hidden=self.hidden,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            rope=self.attention[layer].rope,
+            window=self.attention[layer].window,
+            scale=self.softmax_scale,
+            qkv_bias=self.qkv_bias,
+            output_bias=self.attention_output_bias,
+            qk_norm=self.qk_norm,
+            output_norm=self.output_norms,
+            names=AttentionNames(
+                query=names.query,
+                key=names.key,
+                value=names.value,
+                query_norm=names.query_norm,
+                key_norm=names.key_norm,
+                output=names.attention_output,
+                output_norm=names.attention_output_norm,
+            ),
+        )
+
+    def _feed_forward(self, layer: int) -> FeedForward:
+        names, experts = self.names, self.experts
+        if experts and layer in experts.layers:
+            return MixtureOfExperts(
+                hidden=self.hidden,
+                experts=experts.count,
+                experts_per_token=experts.per_token,
+                ffn=experts.ffn,
+                activation=self.activation,
+                renormalize=experts.renormalize,
+                names=ExpertNames(names.router, names.expert_gate, names.expert_up, names.expert_down),
+            )
+        return GatedMlp(
+            hidden=self.hidden,
+            ffn=self.ffn,
+            activation=self.activation,
+            bias=self.mlp_bias,
+            output_norm=self.output_norms,
+            names=MlpNames(names.gate, names.up, names.down, names.mlp_output_norm),
+        )

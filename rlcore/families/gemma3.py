@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture, Attention, TensorNames
-from rlcore.families.decoder_config import read_decoder, sliding_layers
-from rlcore.families.hf_config import ConfigFields
-from rlcore.families.rope import Rope, rope_from
+from rlcore.families.hf_config import ConfigFields, read_decoder, rope_from, sliding_layers
+from rlcore.layers.rope import Rope
 
 # The multimodal checkpoints leave out whatever equals these.
 _DEFAULTS = {
@@ -60,8 +59,8 @@ def _read_ropes(config: ConfigFields) -> tuple[Rope, Rope]:
     kinds = ConfigFields(config.take("rope_parameters", dict, {}), f"{config.where}, rope_parameters")
     sliding = kinds.take("sliding_attention", dict, {})
     full = {"rope_type": "default"} | kinds.take("full_attention", dict, {}) | config.take("rope_scaling", dict, {})
-    if kinds.left():
-        raise UserError(f"{kinds.where}: {kinds.left()[0]} belongs inside full_attention or sliding_attention")
+    if kinds.unread():
+        raise UserError(f"{kinds.where}: {kinds.unread()[0]} belongs inside full_attention or sliding_attention")
     return (
         rope_from(config, sliding, "the RoPE of sliding_attention", config.take("rope_local_base_freq", float, 1e4)),
         rope_from(config, full, "the RoPE of full_attention", config.take("rope_theta", float, 1e6)),

@@ -1,15 +1,25 @@
-"""Reading config.json so that every field is mapped, declared irrelevant, or refused."""
+"""Reading a config.json so that every field is mapped, declared irrelevant, or refused.
 
-from collections.abc import Iterable
+The readers of the fields that most decoders share are here too, and the recipe's overrides.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from rlcore.core.errors import UserError
+from rlcore.families.architecture import Architecture, Attention
+from rlcore.layers.rope import Llama3Bands, Rope, YarnBands
 
 Value = TypeVar("Value", int, float, bool, str, list[Any], dict[str, Any])
 
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_OLDER_ROPE = ("rope_theta", "rope_scaling", "rope_local_base_freq")
+
 
 class ConfigFields:
-    """It remembers which fields no one has read. A field that is null needs no reading."""
+    """The fields of a config.json. It tracks which have been read, so that the others can be refused."""
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self._values, self.where = dict(values), where
@@ -57,22 +67,127 @@ class ConfigFields:
         return self._blocks[-1]
 
     def require(self, name: str, supported: object) -> None:
-        """For a field that may be absent or have one value."""
+        """Refuse the field unless it is absent or has that value."""
         value = self._get(name)
         if value not in (None, supported):
             raise UserError(f"{self.where}: {name}={value!r} is not supported; only {supported!r} is")
 
     def ignore(self, names: Iterable[str]) -> None:
-        """Here, and in the blocks taken so far."""
+        """Accept these fields without reading them, here and in the nested configs taken so far."""
         names = list(names)
         self._read.update(names)
         for block in self._blocks:
             block.ignore(names)
 
-    def left(self) -> list[str]:
+    def unread(self) -> list[str]:
+        """A field that is null needs no reading."""
         own = [name for name, value in self._values.items() if value is not None and name not in self._read]
-        return own + [name for block in self._blocks for name in block.left()]
+        return own + [name for block in self._blocks for name in block.unread()]
 
     def _get(self, name: str) -> Any:
         self._read.add(name)
         return self._values.get(name)
+
+
+def read_decoder(config: ConfigFields, rope: Rope | None = None) -> Architecture:
+    """A decoder like Llama's without biases, from fields named as Llama names them. A family changes what differs."""
+    config.assume(max_position_embeddings=2048)
+    hidden, vocab = config.take("hidden_size", int), config.take("vocab_size", int)
+    heads = config.take("num_attention_heads", int)
+    config.require("hidden_act", "silu")
+    return Architecture(
+        hidden=hidden,
+        heads=heads,
+        kv_heads=config.take("num_key_value_heads", int, heads),
+        head_dim=config.take("head_dim", int, hidden // heads),
+        ffn=config.take("intermediate_size", int),
+        vocab=vocab,
+        context=config.take("max_position_embeddings", int),
+        norm_eps=config.take("rms_norm_eps", float, 1e-6),
+        attention=(Attention(rope or read_rope(config)),) * config.take("num_hidden_layers", int),
+        tied=config.take("tie_word_embeddings", bool, False),
+        padding_id=config.token_id("pad_token_id", vocab),
+    )
+
+
+def with_windows(model: Architecture, window: int | None, layers: Sequence[int] | None = None) -> Architecture:
+    """A copy in which those layers, or all, have a sliding window."""
+    attention = (
+        replace(own, window=window) if layers is None or layer in layers else own
+        for layer, own in enumerate(model.attention)
+    )
+    return replace(model, attention=tuple(attention))
+
+
+def sliding_layers(config: ConfigFields, count: int, default: Sequence[int]) -> Sequence[int]:
+    """The layers with a window, by the config's `layer_types`; `default` if it lacks that field."""
+    types = config.optional("layer_types", list)
+    if types is None:
+        return default
+    if len(types) != count or any(kind not in (_SLIDING, _FULL) for kind in types):
+        raise UserError(f"{config.where}: layer_types must hold {_SLIDING} or {_FULL} for each of the {count} layers")
+    return [layer for layer, kind in enumerate(types) if kind == _SLIDING]
+
+
+def read_rope(config: ConfigFields) -> Rope:
+    """Read `rope_theta` and `rope_scaling`, or their newer spelling `rope_parameters`."""
+    newer, older = config.take("rope_parameters", dict, {}), config.take("rope_scaling", dict, {})
+    base = config.take("rope_theta", float, 10_000.0)
+    return rope_from(config, older or newer, "rope_scaling" if older else "rope_parameters", base)
+
+
+def rope_from(config: ConfigFields, block: dict[str, Any], name: str, default_base: float) -> Rope:
+    """Read one block of RoPE settings. `name` is what messages call it."""
+    fields = ConfigFields(block, f"{config.where}, {name}")
+    fields.assume(rope_theta=default_base)
+    base, kind = fields.take("rope_theta", float), fields.take("rope_type", str, fields.take("type", str, "default"))
+    for each in (config, fields):
+        each.require("partial_rotary_factor", 1.0)
+    context = config.take("max_position_embeddings", int)
+    if kind == "default":
+        rope = Rope(base)
+    elif kind == "linear":
+        rope = Rope(base, fields.take("factor", float))
+    elif kind == "llama3":
+        low, high = fields.take("low_freq_factor", float), fields.take("high_freq_factor", float)
+        bands = Llama3Bands(low, high, fields.take("original_max_position_embeddings", int, context))
+        rope = Rope(base, fields.take("factor", float), bands)
+    elif kind == "yarn":
+        rope = _yarn(fields, base, context)
+    else:
+        raise UserError(f"{fields.where}: rope_type={kind!r} is not supported; default, linear, llama3 and yarn are")
+    if fields.unread():
+        raise UserError(f"{fields.where}: {', '.join(fields.unread())} is not supported with rope_type={kind!r}")
+    return rope
+
+
+def _yarn(fields: ConfigFields, base: float, context: int) -> Rope:
+    factor, original = fields.take("factor", float), fields.take("original_max_position_embeddings", int, context)
+    low, high = fields.take("beta_slow", float, 1.0), fields.take("beta_fast", float, 32.0)
+    fields.ignore(["attn_factor"])  # DeepSeek-R1-0528-Qwen3 has it, but neither transformers nor vLLM reads it
+    amplitude = fields.take("attention_factor", float, 1 + 0.1 * math.log(max(factor, 1)))
+    return Rope(base, factor, YarnBands(low, high, original, fields.take("truncate", bool, True)), amplitude)
+
+
+def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the config with `model.config_overrides`. Nested blocks are merged, and other values replaced."""
+    _check_rope_spelling(config, overrides)
+    changed = dict(config)
+    for name, value in overrides.items():
+        both_blocks = isinstance(value, dict) and isinstance(config.get(name), dict)
+        changed[name] = overridden(config[name], value) if both_blocks else value
+    if "rope_type" in overrides and "type" in changed:  # its older name, which some readers prefer
+        changed["type"] = overrides["rope_type"]
+    if "type" in overrides and "rope_type" in changed:
+        changed["rope_type"] = overrides["type"]
+    return changed
+
+
+def _check_rope_spelling(config: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """Given both spellings, transformers silently drops parts of one, and which parts depends on its version."""
+    if config.get("rope_parameters"):
+        wrong, right = [name for name in _OLDER_ROPE if name in overrides], "rope_parameters"
+    else:
+        wrong, right = [name for name in overrides if name == "rope_parameters"], "rope_theta and rope_scaling"
+    if wrong:
+        raise UserError(f"model.config_overrides sets {wrong[0]}, but this config.json has {right}; override that")

@@ -1,18 +1,18 @@
 """Which layouts fit a model."""
 
+import math
+
 from rlcore.config.schema.models import SplitConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
+from rlcore.layers.kind import SplitSize
 
 
 def check_split(parallel: SplitConfig, model: Architecture, key: str = "parallel", whose: str = "this model's") -> None:
     """Refuse degrees that the model cannot take. `key` is the block's name in the recipe."""
-    sizes = {"attention heads": model.heads, "key-value heads": model.kv_heads}
-    _check_divides(f"{key}.tp", parallel.tp, whose, sizes | ({"MLP channels": model.ffn} if model.dense_layers else {}))
-    if model.experts:
-        _check_divides(f"{key}.ep", parallel.ep, whose, {"experts": model.experts.count})
-        _check_divides(f"{key}.expert_tp", parallel.expert_tp, whose, {"channels of an expert": model.experts.ffn})
+    for name, degree in {"tp": parallel.tp, "ep": parallel.ep, "expert_tp": parallel.expert_tp}.items():
+        _check_divides(f"{key}.{name}", degree, whose, [size for size in model.split_sizes() if size.degree == name])
     if parallel.pp * parallel.vpp > model.layers:
         stages = f"{key}.pp={parallel.pp}" + (f" x {key}.vpp={parallel.vpp}" if parallel.vpp > 1 else "")
         raise UserError(f"{stages} exceeds {whose} {model.layers} layers; use fewer stages")
@@ -23,18 +23,17 @@ def check_split(parallel: SplitConfig, model: Architecture, key: str = "parallel
 def check_has_experts(parallel: SplitConfig, model: Architecture, key: str = "parallel") -> None:
     """For the model that the block belongs to. A dense model beside one with experts just ignores these keys."""
     for name, degree in {"ep": parallel.ep, "expert_tp": parallel.expert_tp}.items():
-        if degree > 1 and not model.experts:
+        if degree > 1 and not model.expert_layers:
             raise UserError(f"{key}.{name}={degree} has no effect: this model has no experts")
 
 
-def _check_divides(key: str, degree: int, whose: str, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        if size % degree:
-            valid = [
-                str(own) for own in range(1, min(size, 256) + 1) if all(each % own == 0 for each in sizes.values())
-            ]
-            choices = " or ".join(filter(None, [", ".join(valid[:-1]), valid[-1]]))
-            raise UserError(f"{key}={degree} does not divide {whose} {size} {name}; use {choices}")
+def _check_divides(key: str, degree: int, whose: str, sizes: list[SplitSize]) -> None:
+    for each in sizes:
+        if each.size % degree:
+            common = math.gcd(*(other.size for other in sizes))
+            *smaller, largest = [str(valid) for valid in range(1, min(common, 256) + 1) if common % valid == 0]
+            choices = f"{', '.join(smaller)} or {largest}" if smaller else largest
+            raise UserError(f"{key}={degree} does not divide {whose} {each.size} {each.name}; use {choices}")
 
 
 def layout_for(parallel: SplitConfig, model: Architecture, dp: int) -> Layout:
@@ -42,7 +41,7 @@ def layout_for(parallel: SplitConfig, model: Architecture, dp: int) -> Layout:
     stages = parallel.pp * parallel.vpp
     each, spare = divmod(model.layers, stages)
     stage_layers = tuple(parallel.stage_layers or (each + (stage < spare) for stage in range(stages)))
-    if not model.experts:
+    if not model.expert_layers:
         return Layout(parallel.tp, dp, stage_layers, parallel.sequence_parallel, parallel.vpp)
     # Without sequence parallelism, every TP rank would send each token to its experts.
     return Layout(parallel.tp, dp, stage_layers, parallel.tp > 1, parallel.vpp, parallel.ep, parallel.expert_tp)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from rlcore.config.schema.models import LoraConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import SliceMap
-from rlcore.families.tensors import TensorRule, tensor_rules
+from rlcore.families.slice_map import SliceMap, tensor_rules
+from rlcore.layers.tensors import TensorRule
 
 ALL_LINEAR = "all-linear"
 
@@ -37,7 +37,7 @@ class Lora:
     rank: int
     alpha: float
     targets: tuple[Target, ...]
-    names: tuple[str, ...]  # that pick those targets in PEFT
+    names: tuple[str, ...]  # PEFT's `target_modules` for those targets
 
     @property
     def scale(self) -> float:

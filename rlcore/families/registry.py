@@ -1,21 +1,23 @@
-"""From a config.json to the family that understands it."""
+"""From a config.json to the architecture that its family declares."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.core.user_code import load_function, users_traceback
-from rlcore.families import gemma3, llama, mistral, qwen2, qwen3, qwen3_moe
+from rlcore.families import gemma3, llama, qwen
 from rlcore.families.architecture import Architecture
 from rlcore.families.hf_config import ConfigFields
+from rlcore.layers.kind import FeedForward, Mixer
 
 _FAMILIES: dict[str, Callable[[ConfigFields], Architecture]] = {
-    "llama": llama.declare,
-    "mistral": mistral.declare,
-    "qwen2": qwen2.declare,
-    "qwen3": qwen3.declare,
-    "qwen3_moe": qwen3_moe.declare,
+    "llama": llama.declare_llama,
+    "mistral": llama.declare_mistral,
+    "qwen2": qwen.declare_qwen2,
+    "qwen3": qwen.declare_qwen3,
+    "qwen3_moe": qwen.declare_qwen3_moe,
     "gemma3_text": gemma3.declare,
     "gemma3": gemma3.declare_multimodal,
 }
@@ -35,8 +37,9 @@ _IRRELEVANT = (
     *("forced_bos_token_id", "forced_eos_token_id", "remove_invalid_values", "exponential_decay_length_penalty"),
     *("suppress_tokens", "begin_suppress_tokens"),
 )
-# It has these too, and any other value would be another model.
+# A config that was saved in full has these too. With any other value, it would describe another kind of model.
 _OF_A_PLAIN_DECODER = dict.fromkeys(["is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"], False)
+_CLASSIFIER_FIELDS = ("id2label", "label2id", "num_labels", "problem_type")
 
 
 def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig | None = None) -> Architecture:
@@ -56,14 +59,15 @@ def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig 
         )
     plain = [name for name, value in {**_OF_A_PLAIN_DECODER, "pruned_heads": {}}.items() if config.get(name) == value]
     fields.ignore([*_IRRELEVANT, *plain, *ignored])
-    for name in (name for name in fields.left() if name in settings.config_overrides):
+    if misspelt := [name for name in fields.unread() if name in settings.config_overrides]:
+        name = misspelt[0]
         advice = (
             "the text model's lie under text_config"
             if architecture.text_config
             else suggest(name, config.keys() - {name})
         )
         raise UserError(f"model.config_overrides.{name} is not a field of {family}; {advice}")
-    if unknown := fields.left():
+    if unknown := fields.unread():
         raise UserError(
             f"{where}: unsupported field {', '.join(unknown)}; if it does not change what the model computes, "
             f"add 'model.ignore_config_fields=[{', '.join([*ignored, *unknown])}]'"
@@ -86,9 +90,34 @@ def _declared_by_user(key: str, reference: str, fields: ConfigFields) -> Archite
 
 
 def _check(model: Architecture, where: str) -> None:
+    for name, kind, given in [("mixers", Mixer, model.mixers), ("feed_forwards", FeedForward, model.feed_forwards)]:
+        if not all(layer in range(model.layers) and isinstance(each, kind) for layer, each in given.items()):
+            raise UserError(f"{where}: {name} must map layers from 0 to {model.layers - 1} to a {kind.__name__} each")
     if model.heads % model.kv_heads:
         raise UserError(f"{where}: num_attention_heads must be a multiple of num_key_value_heads")
     if model.experts and model.experts.per_token > model.experts.count:
         raise UserError(f"{where}: a token cannot go to {model.experts.per_token} of {model.experts.count} experts")
     if model.experts and (model.mlp_bias or model.output_norms):
         raise UserError(f"{where}: experts go with neither MLP biases nor output norms")
+
+
+def is_classifier(config: dict[str, Any]) -> bool:
+    names = config.get("architectures")
+    return isinstance(names, list) and any(str(name).endswith("ForSequenceClassification") for name in names)
+
+
+def read_scalar_architecture(config: dict[str, Any], where: str, settings: ModelConfig | None = None) -> Architecture:
+    """Any family's decoder with a head of one output, for a critic or a reward model.
+
+    A sequence classifier keeps its head. A language model's head is dropped, and a new one starts at 0.
+    """
+    has_head = is_classifier(config)
+    decoder = {name: value for name, value in config.items() if name not in _CLASSIFIER_FIELDS}
+    if has_head:
+        labels = config.get("num_labels") or len(config.get("id2label") or range(2))  # the format's default is 2
+        if labels != 1:
+            raise UserError(f"{where} describes a classifier with {labels} labels; a score needs num_labels=1")
+        del decoder["architectures"]
+    model = read_architecture(decoder, where, settings)
+    unused = (*model.unused_tensors, f"{model.names.head}.weight")
+    return replace(model, head="score" if has_head else "new score", tied=False, unused_tensors=unused)

@@ -1,10 +1,12 @@
 """The slice map: which region of which Hugging Face tensor is which region of which Megatron tensor.
 
-It is plain data, derived from how tensors.py says that weights are fused and split. Megatron's side is given by
-the keys and global offsets of its sharded state dict, so it does not depend on how a layer names its modules.
+It is plain data, derived from the tensor rules of the model's layers. Megatron's side is given by the keys and
+global offsets of its sharded state dict, so it does not depend on how a layer names its modules.
 """
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +14,14 @@ from itertools import product
 
 from rlcore.core.layout import Coordinates, Layout
 from rlcore.families.architecture import Architecture
-from rlcore.families.tensors import EMBEDDING, LAYERS, Index, Shape, TensorRule, hf_name, hf_shapes, tensor_rules
+from rlcore.layers.kind import Mixer
+from rlcore.layers.tensors import LAYERS, Index, Shape, TensorRule, hf_name, norm_rule
+
+# Megatron's keys for the tensors outside the layers.
+EMBEDDING = "embedding.word_embeddings.weight"
+FINAL_NORM = "decoder.final_layernorm.weight"
+OUTPUT = "output_layer.weight"
+VALUE_HEAD = "value_head.weight"
 
 Region = tuple[range, ...]  # one range per axis
 
@@ -48,7 +57,7 @@ def as_index(region: Region) -> tuple[slice, ...]:
 
 @dataclass(frozen=True)
 class SliceMap:
-    """Of a model's own tensors, or of its adapter's."""
+    """The slice map of a model's own tensors, or of its LoRA adapter's."""
 
     model: Architecture
     rules: Sequence[TensorRule]
@@ -59,10 +68,15 @@ class SliceMap:
 
     @cached_property
     def hf_shapes(self) -> dict[str, Shape]:
-        return hf_shapes(self.rules)
+        return {
+            hf_name(name, index): shape
+            for rule in self.rules
+            for index in rule.indices()
+            for name, shape in rule.sources.items()
+        }
 
     def held_at(self, layout: Layout, at: Coordinates) -> list[Slice]:
-        """All that one rank holds, padded vocabulary rows aside."""
+        """The slices that one rank holds. Padded vocabulary rows are in none."""
         slices = []
         for rule in self.rules:
             tp = (layout.expert_coordinates(at).tp, layout.expert_tp) if rule.experts else (at.tp, layout.tp)
@@ -73,7 +87,7 @@ class SliceMap:
         return slices
 
     def whole(self) -> list[Slice]:
-        """All of it, one Hugging Face tensor after the other."""
+        """The slices of the unsplit model, one Hugging Face tensor after the other."""
         slices = self.held_at(Layout(1, 1, (self.model.layers,)), Coordinates(0, 0, 0))
         return self.in_order(slices)
 
@@ -85,9 +99,10 @@ class SliceMap:
         """The global shape of each Megatron tensor, without padded vocabulary rows."""
         shapes = {}
         for rule in self.rules:
-            counts = [self.model.layers] * (bool(rule.layers) and not self._layers_differ) + [rule.experts]
+            layer_axis = [self.model.layers] if rule.layers and not self._layers_differ else []
+            expert_axis = [rule.experts] if rule.experts else []
             for index in rule.indices():
-                shapes[self.stored_as(rule, index)[0]] = (*filter(None, counts), *rule.shape)
+                shapes[self.stored_as(rule, index)[0]] = (*layer_axis, *expert_axis, *rule.shape)
         return shapes
 
     def stored_as(self, rule: TensorRule, index: Index) -> tuple[str, Index]:
@@ -98,7 +113,7 @@ class SliceMap:
 
     @cached_property
     def _layers_differ(self) -> bool:
-        return bool(self.model.expert_layers and self.model.dense_layers)
+        return layers_differ(self.model)
 
     def _held_indices(self, rule: TensorRule, layout: Layout, at: Coordinates) -> list[Index]:
         first, last = at.pp == 0, at.pp == layout.pp - 1
@@ -108,6 +123,40 @@ class SliceMap:
         layers = [layer for chunk in layout.chunks(at.pp) for layer in chunk if layer in rule.layers]
         experts = [_share(range(rule.experts), layout.expert_coordinates(at).ep, layout.ep)] if rule.experts else []
         return list(product(layers, *experts))
+
+
+def tensor_rules(model: Architecture) -> list[TensorRule]:
+    names, table = model.names, (model.vocab, model.hidden)
+    rules = [
+        TensorRule(EMBEDDING, {f"{names.embedding}.weight": table}, "vocabulary"),
+        *_layer_rules(model),
+        norm_rule(FINAL_NORM, names.final_norm, model.hidden),
+    ]
+    if model.head == "score":
+        rules.append(TensorRule(VALUE_HEAD, {"score.weight": (1, model.hidden)}))
+    elif model.head == "logits" and not model.tied:
+        rules.append(TensorRule(OUTPUT, {f"{names.head}.weight": table}, "vocabulary"))
+    return rules
+
+
+def layers_differ(model: Architecture) -> bool:
+    """Whether some layers have tensors that others lack. A window or another RoPE makes no difference."""
+    return any(len(rule.layers) < model.layers for rule in _layer_rules(model))
+
+
+def _layer_rules(model: Architecture) -> list[TensorRule]:
+    """One rule for each distinct tensor, with all the layers that have it."""
+    names = model.names
+    rules: list[TensorRule] = []
+    layers: dict[int, list[int]] = defaultdict(list)  # by the rule's place in `rules`
+    for sublayer, numbers in model.sublayers.items():
+        norm = names.attention_norm if isinstance(sublayer, Mixer) else names.mlp_norm
+        for rule in [norm_rule(sublayer.norm_key, norm, model.hidden), *sublayer.tensors()]:
+            rule = replace(rule, sources={f"{names.layer}.{name}": shape for name, shape in rule.sources.items()})
+            if rule not in rules:
+                rules.append(rule)
+            layers[rules.index(rule)] += numbers
+    return [replace(rule, layers=tuple(sorted(layers[place]))) for place, rule in enumerate(rules)]
 
 
 def _regions(rule: TensorRule, tp_rank: int, tp: int) -> Iterator[tuple[str, Region, Region]]:
@@ -133,3 +182,16 @@ def _share(whole: range, rank: int, ranks: int) -> range:
     """Rounding up leaves the last shares of a vocabulary short, where Megatron pads them."""
     size = -(-len(whole) // ranks)
     return whole[rank * size : (rank + 1) * size]
+
+
+def text_model_name(stored: str) -> str:
+    """A multimodal checkpoint's tensor by the name that it has in the text model alone, which the slice map uses.
+
+    transformers has nested the text model in several ways.
+    """
+    return re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", stored).replace("model.lm_head.", "lm_head.")
+
+
+def multimodal_name(name: str) -> str:
+    """The opposite: its path once transformers has loaded the whole multimodal model."""
+    return name.replace("model.", "model.language_model.", 1)

@@ -42,7 +42,10 @@ def fetch(path: str, revision: str | None = None, *, weights: bool, code: bool =
     if not is_hub_name(path):
         return folder
     patterns = ["config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES]
-    patterns += [INDEX_FILE, ADAPTER_CONFIG_FILE, "model*.safetensors"] * weights + [_CODE_FILES] * code
+    if weights:
+        patterns += [INDEX_FILE, ADAPTER_CONFIG_FILE, "model*.safetensors"]
+    if code:
+        patterns.append(_CODE_FILES)
     with fetching(Repository(path, revision), shows_progress=weights and sys.stderr.isatty()):
         # Take the commit from a file, as transformers does: a mirror's metadata can lag behind its files.
         return Path(snapshot_download(path, revision=folder.name, allow_patterns=patterns))
@@ -62,14 +65,14 @@ def fetch_config(path: str, revision: str | None = None) -> Path:
 
 
 def code_files(folder: Path) -> list[Path]:
-    """Those of a model whose config or tokenizer names code of its own."""
+    """A model's Python files, if its config or its tokenizer names code of its own."""
     configs = [folder / "config.json", folder / "tokenizer_config.json"]
     has_code = any("auto_map" in read_json(file) for file in configs if file.exists())
     return sorted(folder.glob(_CODE_FILES)) if has_code else []
 
 
 def copy_small_files(source: Path, patterns: Iterable[str], folder: Path) -> None:
-    """Those that match, and the model's own code."""
+    """Copies the files that match, and the model's own code."""
     for file in [*code_files(source), *(file for pattern in patterns for file in source.glob(pattern))]:
         if file.is_file():
             (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)

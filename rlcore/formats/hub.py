@@ -21,9 +21,13 @@ class Repository(NamedTuple):
     revision: str | None = None  # a branch, a tag or a commit; None is the main branch
     is_data_set: bool = False
 
+    @property
+    def url_path(self) -> str:
+        return f"datasets/{self.name}" if self.is_data_set else self.name
+
     def entry(self, commit: str) -> str:
         """Its line in `run.commits`, such as `datasets/openai/gsm8k@main=e53f048...`."""
-        return f"{'datasets/' * self.is_data_set}{self.name}@{self.revision or 'main'}={commit}"
+        return f"{self.url_path}@{self.revision or 'main'}={commit}"
 
     def commit_in(self, commits: Sequence[str]) -> str | None:
         start = self.entry("")
@@ -41,7 +45,7 @@ class Recorded(NamedTuple):
 
 
 def recorded_in(folder: Path) -> Recorded:
-    """By the recipe of a run or a checkpoint. Whoever loads that recipe reports its faults."""
+    """What the recipe in a run's or a checkpoint's folder has pinned. Whoever loads it reports its faults."""
     with suppress(OSError, ValueError, yaml.YAMLError):
         match yaml.safe_load((file := folder / RECIPE_FILE).read_bytes()):
             case {"run": dict(run), "model": dict(model)}:
@@ -77,9 +81,10 @@ def _cause(repository: Repository, error: BaseException) -> str:
         return any(isinstance(each, kind) for each in chain)
 
     kind = "data set" if repository.is_data_set else "model"
-    page = f"{constants.ENDPOINT}/{'datasets/' * repository.is_data_set}{repository.name}"
+    page = f"{constants.ENDPOINT}/{repository.url_path}"
     uncached = f"the cache lacks {f'its revision {repository.revision}' if repository.revision else 'it'}"
-    if has(errors.GatedRepoError) or "is a gated dataset" in str(error):  # `datasets` drops the error behind its own
+    # `datasets` raises one error type for gated and missing data sets, without the cause, so only its text tells.
+    if has(errors.GatedRepoError) or "is a gated dataset" in str(error):
         return f"it is gated; ask for access at {page}, and then {_LOG_IN}"
     if has(errors.RevisionNotFoundError):
         return f"it has no branch, tag or commit {repository.revision or 'main'}; see {page} for a revision"

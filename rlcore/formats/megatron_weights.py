@@ -10,10 +10,9 @@ from torch import Tensor
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice, SliceMap
-from rlcore.families.tensors import EMBEDDING, OUTPUT, Shape
-from rlcore.formats.hf_weights import read_headers
-from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, some_tensors
+from rlcore.families.slice_map import EMBEDDING, OUTPUT, Slice, SliceMap
+from rlcore.families.tensors import Shape
+from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, read_headers, some_tensors
 from rlcore.formats.torch_dist import METADATA_FILE, GlobalTensor, StoredTensors
 
 FORMAT_VERSION = 1
@@ -43,8 +42,8 @@ class MegatronWeights(StoredWeights):
         return any(key.startswith(MASTERS) for key in self.stored.tensors) or super().is_finer_than_bfloat16
 
 
-def hidden_sizes(model: Architecture) -> dict[str, int]:
-    """Those that the shapes of fused and padded tensors do not show."""
+def recorded_sizes(model: Architecture) -> dict[str, int]:
+    """The sizes that a checkpoint records, because the shapes of fused and padded tensors do not show them."""
     return {"num_attention_heads": model.heads, "num_key_value_heads": model.kv_heads, "vocab_size": model.vocab}
 
 
@@ -76,7 +75,7 @@ def _read_origin(folder: Path, model: Architecture) -> tuple[dict[str, StoredTen
         raise UserError(f"{file} has format {origin.get('format')}, and this rlcore reads {FORMAT_VERSION}; upgrade it")
     try:
         names = {own: StoredTensor(name, FLOAT_TYPES[dtype]) for own, (name, dtype) in origin["tensors"].items()}
-        for name, size in hidden_sizes(model).items():
+        for name, size in recorded_sizes(model).items():
             if origin["sizes"][name] != size:
                 raise UserError(f"{folder} was written with {name}={origin['sizes'][name]}, but its config has {size}")
         return names, origin["tied_copy"], origin["has_unused"]
@@ -87,7 +86,7 @@ def _read_origin(folder: Path, model: Architecture) -> tuple[dict[str, StoredTen
 def _check_keys(folder: Path, stored: dict[str, GlobalTensor], expected: dict[str, Shape], model: Architecture) -> None:
     if missing := [key for key in expected if key not in stored]:
         raise UserError(f"{folder} lacks {some_tensors(missing)}")
-    excused = ("optimizer.", "chained_", *[OUTPUT] * model.scalar)
+    excused = ("optimizer.", "chained_", OUTPUT) if model.scalar else ("optimizer.", "chained_")
     if extra := [key for key in stored if key not in expected and not key.startswith(excused)]:
         raise UserError(f"{folder} holds {some_tensors(extra)}, for which its config.json has no place")
     for key, shape in expected.items():

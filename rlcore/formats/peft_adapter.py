@@ -12,14 +12,12 @@ from torch import Tensor
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded, read_json
 from rlcore.families.architecture import Architecture
-from rlcore.families.multimodal import name_alone
-from rlcore.families.slice_map import Slice, SliceMap, as_index
+from rlcore.families.slice_map import Slice, SliceMap, as_index, text_model_name
 from rlcore.formats import hf_folder
 from rlcore.formats.hf_folder import ADAPTER_CONFIG_FILE
-from rlcore.formats.hf_weights import Header, read_headers
 from rlcore.formats.hub import Repository
-from rlcore.formats.merged import dithered_to_bfloat16
-from rlcore.formats.stored_weights import StoredWeights, some_tensors
+from rlcore.formats.lora_weights import dithered_to_bfloat16
+from rlcore.formats.stored_weights import Header, StoredWeights, read_headers, some_tensors
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -95,8 +93,11 @@ class PeftWeights(StoredWeights):
 def with_peft_adapter(base: StoredWeights, base_model: Repository, folder: Path, model: Architecture) -> PeftWeights:
     """Every tensor of the adapter must be used."""
     config, file = read_json(folder / ADAPTER_CONFIG_FILE), folder / WEIGHTS_FILE
-    odd = [name for name in _VARIANTS if config.get(name)] + ["peft_type"] * (config.get("peft_type") != "LORA")
-    odd += ["init_lora_weights"] * (config.get("init_lora_weights") not in _KEEP_THE_BASE)
+    odd = [name for name in _VARIANTS if config.get(name)]
+    if config.get("peft_type") != "LORA":
+        odd.append("peft_type")
+    if config.get("init_lora_weights") not in _KEEP_THE_BASE:
+        odd.append("init_lora_weights")
     if odd:
         raise UserError(f"{folder} has {odd[0]}={config.get(odd[0])!r:.60}, and rlcore reads plain LoRA; {_REMEDY}")
     if not isinstance(alpha := config.get("lora_alpha"), int | float):
@@ -104,7 +105,7 @@ def with_peft_adapter(base: StoredWeights, base_model: Repository, folder: Path,
     headers: dict[str, Header] = {}
     for header in read_headers(file):
         name = header.name.removeprefix(PREFIX)
-        headers[name_alone(name) if model.text_config else name] = header
+        headers[text_model_name(name) if model.text_config else name] = header
     factors = {}
     for weight, shape in SliceMap.of(model).hf_shapes.items():
         names = [f"{weight.removesuffix('.weight')}.lora_{factor}.weight" for factor in "AB"]

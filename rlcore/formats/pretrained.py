@@ -8,11 +8,10 @@ from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats import hf_folder
-from rlcore.formats.adapted_weights import holds_adapter, open_adapted_weights
-from rlcore.formats.hf_weights import open_hf_weights
+from rlcore.formats.lora_weights import holds_adapter, open_adapted_weights
 from rlcore.formats.megatron_weights import is_megatron_checkpoint, open_megatron_weights
 from rlcore.formats.peft_adapter import base_of, with_peft_adapter
-from rlcore.formats.stored_weights import StoredWeights
+from rlcore.formats.stored_weights import StoredWeights, open_hf_weights
 
 
 @dataclass(frozen=True)

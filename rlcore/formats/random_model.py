@@ -21,16 +21,16 @@ def shrunk_config(config: dict[str, Any], model: Architecture, layers: int) -> d
     """With the same vocabulary, context, RoPE and kinds of layer. Of a multimodal model, only the text model."""
     small = (model.text_config or config) | _SIZES | {"head_dim": 32, "num_hidden_layers": layers}
     small |= {name: config[name] for name in ("eos_token_id",) if name in config}
-    windows = sorted({layer.window is not None for layer in model.attention})
-    if len(windows) > 1 or small.get("layer_types"):
-        kinds = ["sliding_attention" if has_window else "full_attention" for has_window in windows]
-        small["layer_types"] = [kinds[layer % len(kinds)] for layer in range(layers)]
-    elif "max_window_layers" in small and windows == [False]:
+    types = sorted({layer.mixer.layer_type for layer in model.decoder_layers})
+    if len(types) > 1 or small.get("layer_types"):
+        small["layer_types"] = [types[layer % len(types)] for layer in range(layers)]
+    elif "max_window_layers" in small and types == ["full_attention"]:
         small["max_window_layers"] = layers
-    if model.experts:
-        small = {name: value for name, value in small.items() if name != "num_local_experts"}
-        small |= {"num_experts": 4, "num_experts_per_tok": min(2, model.experts.per_token), "moe_intermediate_size": 64}
-        small |= {"decoder_sparse_step": 1, "mlp_only_layers": [0] * bool(model.dense_layers)}
+    if model.expert_layers:
+        small.pop("num_local_experts", None)  # another spelling of num_experts
+        small |= {"decoder_sparse_step": 1, "mlp_only_layers": [0] if model.dense_layers else []}
+    for sublayer in model.sublayers:
+        small |= sublayer.tiny_config()
     return small
 
 

@@ -1,13 +1,15 @@
-"""Loading a model's tokenizer so that text survives it."""
+"""Loading a model's tokenizer so that text survives it, and a chat template that replaces the model's own."""
 
 from pathlib import Path
 from typing import Any
 
 from rlcore.core.errors import UserError, first_line
-from rlcore.core.files import read_json, write_json
+from rlcore.core.files import expanded, read_json, write_json
 from rlcore.core.imports import heavy_imports
+from rlcore.formats.hf_folder import code_files
 
 _SAMPLE = "What is 12 + 3? It is Fifteen."
+MAX_TEMPLATE_BYTES = 2**20
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -25,11 +27,10 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         damage = _damage(tokenizer)
     except Exception as error:  # each tokenizer back end has its own
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                f"the tokenizer in {folder} has code of its own; if you trust it, add model.trust_remote_code=true"
-            ) from None
-        raise UserError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        problem = f"cannot load the tokenizer in {folder}: {first_line(error)}"
+        if not trust_remote_code and _names_own_code(folder):
+            problem += "; the model has code of its own, so if you trust it, add model.trust_remote_code=true"
+        raise UserError(problem) from None
     if set(tokenizer.get_vocab().values()) <= set(tokenizer.all_special_ids):
         raise UserError(f"{folder} has no tokenizer files")  # without them, transformers makes an empty tokenizer
     if damage:
@@ -48,6 +49,13 @@ def correct_tokenizer_class(folder: Path) -> None:
         write_json(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, settings_file)
 
 
+def _names_own_code(folder: Path) -> bool:
+    try:
+        return bool(code_files(folder))
+    except UserError:  # a damaged config, which is then the likelier cause
+        return False
+
+
 def _damage(tokenizer: Any) -> str | None:
     """What encoding and decoding do to a plain sentence, if they change it."""
     # A toy model's vocabulary may lack some characters. That matters only if the data has them.
@@ -62,3 +70,25 @@ def _damage(tokenizer: Any) -> str | None:
 
 def _is_a_token(tokenizer: Any, text: str) -> bool:
     return tokenizer.convert_tokens_to_ids(text) not in (None, tokenizer.unk_token_id)
+
+
+def read_chat_template(setting: str) -> str:
+    """The text of `model.chat_template`, which is a Jinja template or the file that holds one."""
+    if _is_template(setting):
+        return setting
+    file = expanded(setting)
+    try:
+        if file.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise UserError(f"model.chat_template: {file} is larger than 1 MiB, so it is not a template")
+        text = file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"model.chat_template is not a Jinja template, nor a file: {error.strerror}: {file}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"model.chat_template: {file} is not UTF-8 text; save it as UTF-8") from None
+    if file.suffix == ".json" or not _is_template(text):
+        raise UserError(f"model.chat_template: {file} must hold a Jinja template, and nothing else")
+    return text
+
+
+def _is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text

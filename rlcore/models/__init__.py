@@ -1,4 +1,4 @@
-"""The Megatron model and the project's parallel layers."""
+"""The Megatron model: its config, its heads, log-probs and LoRA adapters. Its layers come from `rlcore.layers`."""
 
 from rlcore.compat.megatron_import import import_megatron
 

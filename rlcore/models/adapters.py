@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlcore.families.lora import Lora, Target
 from rlcore.families.tensors import LAYERS
-from rlcore.models.linear import Adapter
+from rlcore.layers.training import Adapter
 
 Factors = dict[Tensor, Tensor]  # what stands in for each adapter's A and B; empty for no adapters at all
 

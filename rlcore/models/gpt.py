@@ -1,27 +1,58 @@
-"""Megatron-Core's `GPTModel`, built for an architecture and a layout."""
+"""Megatron-Core's `GPTModel`, built from an architecture's layers for a layout."""
 
-import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from numpy.typing import NDArray
 from torch import Tensor
 
-from rlcore.compat.megatron_cpu import tensors_pass_for_cuda
-from rlcore.compat.megatron_model import drop_routing_after_forward, mark_expert_weights, mark_split_weights
+from rlcore.compat.megatron import drop_routing_after_forward, mark_expert_weights, mark_split_weights
+from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu, tensors_pass_for_cuda
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
+from rlcore.families.slice_map import VALUE_HEAD
+from rlcore.layers.kind import Layer, Sublayer
+from rlcore.layers.tensors import LAYERS
+from rlcore.layers.training import RMSNorm, SublayerSpec, kernels_of, linear_modules
 from rlcore.models.adapters import add_adapters
-from rlcore.models.layer_spec import layer_spec
-from rlcore.models.layers import RMSNorm
 from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
-from rlcore.models.megatron_config import kernels_of
-from rlcore.models.value_head import ValueHead
+
+
+class ValueHead(MegatronModule):
+    """The head of a critic or a reward model. Every TP rank has all of it."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config)
+        self.weight = torch.nn.Parameter(torch.empty(1, config.hidden_size, dtype=config.params_dtype))
+        # Each TP rank then sees other tokens, and the mark makes Megatron sum their gradients.
+        vars(self.weight).update(sequence_parallel=config.sequence_parallel)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """From [this rank's tokens, 1, hidden] to fp32 [tokens]: bf16 would round away small differences of values."""
+        values = hidden.squeeze(1).float() @ self.weight.squeeze(0).float()
+        if self.config.sequence_parallel:
+            # Every rank computes the same loss from the result, so its gradient must be split, not summed.
+            values = tensor_parallel.gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False)
+        return values
+
+    def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
+        """Under the output layer's key, a checkpoint would fill it with the first row of a language model's head."""
+        entries = super().sharded_state_dict(prefix, *args, **kwargs)
+        entries[f"{prefix}weight"].key = prefix.removesuffix("output_layer.") + VALUE_HEAD
+        return entries
 
 
 class PackedGPT(GPTModel):
@@ -63,13 +94,17 @@ def build_chunks(
 ) -> torch.nn.ModuleList:
     """A `PackedGPT` for each of this rank's pipeline stages. Their weights are not initialised."""
     chunks = torch.nn.ModuleList()
-    is_fused = kernels_of(config) == "transformer_engine" and not lora  # an adapter needs the norm's output
+    # Transformer Engine fuses a norm into the next linear layer, but an adapter needs the norm's output.
+    modules = linear_modules(transformer_engine=kernels_of(config) == "transformer_engine" and not lora)
+    specs = {sublayer: sublayer.megatron_spec(modules) for sublayer in model.sublayers}
+    if device.type == "cpu":  # a kind of layer may just have imported more of Megatron
+        redirect_cuda_to_cpu()
     for number, layers in enumerate(layout.chunks(pp_rank)):
-        specs = [layer_spec(model, layer, transformer_engine=is_fused) for layer in layers]
+        layer_specs = [_layer_spec(model.decoder_layers[layer], specs) for layer in layers]
         with tensors_pass_for_cuda(device):
             gpt = PackedGPT(
                 config,
-                TransformerBlockSubmodules(layer_specs=specs, layer_norm=RMSNorm),
+                TransformerBlockSubmodules(layer_specs=layer_specs, layer_norm=RMSNorm),
                 vocab_size=model.padded_vocab(layout.tp),
                 max_sequence_length=model.context,
                 pre_process=layers.start == 0,
@@ -79,7 +114,10 @@ def build_chunks(
                 vp_stage=number if layout.vpp > 1 else None,
                 pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             )
-        _complete(gpt, model)
+        _complete_ends(gpt, model)
+        for layer in gpt.decoder.layers:
+            for sublayer in model.decoder_layers[layer.layer_number - 1]:
+                specs[sublayer].after_build(layer)
         if lora:
             add_adapters(gpt, lora)
         chunks.append(gpt)
@@ -89,18 +127,32 @@ def build_chunks(
     return chunks.to(device)
 
 
-def _complete(gpt: PackedGPT, model: Architecture) -> None:
-    """Add what a layer spec cannot say."""
+def _layer_spec(layer: Layer, specs: dict[Sublayer, SublayerSpec]) -> ModuleSpec:
+    mixer, feed_forward = specs[layer.mixer], specs[layer.feed_forward]
+    norm_keys = {"input_layernorm.": layer.mixer.norm_key, "pre_mlp_layernorm.": layer.feed_forward.norm_key}
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=mixer.norm,
+        self_attention=mixer.module,
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=feed_forward.norm,
+        mlp=feed_forward.module,
+        mlp_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map={
+            module: key.removeprefix(LAYERS).removesuffix("weight") for module, key in norm_keys.items()
+        },
+    )
+    return ModuleSpec(TransformerLayer, submodules=submodules)
+
+
+def _complete_ends(gpt: PackedGPT, model: Architecture) -> None:
+    """Add what Megatron's embedding and head lack."""
     if model.scalar and gpt.post_process:
         gpt.output_layer = ValueHead(gpt.config)
     if gpt.pre_process and model.padding_id is not None:
-        gpt.embedding.register_forward_hook(functools.partial(_detach_padding, model.padding_id), with_kwargs=True)
+        gpt.embedding.register_forward_hook(partial(_detach_padding, model.padding_id), with_kwargs=True)
     if gpt.pre_process and model.embedding_scale != 1:
         scale = torch.tensor(model.embedding_scale, dtype=gpt.config.params_dtype).item()  # rounded, as in transformers
         gpt.embedding.register_forward_hook(lambda *call: call[2] * scale)
-    for layer in gpt.decoder.layers:
-        if layer.layer_number - 1 in model.expert_layers:
-            layer.mlp.router.watch(layer)
 
 
 def _detach_padding(padding_id: int, embedding: Any, _: Any, inputs: dict[str, Tensor], output: Tensor) -> Tensor:
@@ -108,3 +160,26 @@ def _detach_padding(padding_id: int, embedding: Any, _: Any, inputs: dict[str, T
     if embedding.config.sequence_parallel:
         is_padding = is_padding.chunk(embedding.tp_group.size())[embedding.tp_group.rank()]
     return torch.where(is_padding, output.detach(), output)
+
+
+@contextmanager
+def layer_outputs(chunks: Any) -> Iterator[dict[int, NDArray[np.float32]]]:
+    """Records the hidden states between layers, with which `rlcore verify` finds the first layer that is wrong.
+
+    They are [tokens, hidden] of this rank's first pack, by the number of layers passed: 0 is the embedding.
+    """
+    outputs: dict[int, NDArray[np.float32]] = {}
+
+    def record(depth: int, module: Any, _inputs: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        if module.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        outputs.setdefault(depth, hidden.squeeze(1).float().cpu().numpy().copy())
+
+    modules = {layer.layer_number: layer for chunk in chunks for layer in chunk.decoder.layers}
+    if chunks[0].pre_process:
+        modules[0] = chunks[0].embedding
+    with ExitStack() as hooks:
+        for depth, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(partial(record, depth)))
+        yield outputs

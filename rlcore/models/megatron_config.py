@@ -1,19 +1,25 @@
-"""Megatron's settings for an architecture and a layout."""
+"""Setting Megatron up for an architecture and a layout: its config and its process groups."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
-from rlcore.core.layout import Layout
+from rlcore.compat.megatron import destroy_megatron_groups
+from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu
+from rlcore.core.errors import UserError
+from rlcore.core.layout import Coordinates, Layout
+from rlcore.core.workers import COLLECTIVE_TIMEOUT
 from rlcore.families.architecture import Architecture
+from rlcore.families.slice_map import layers_differ
 
 
 @dataclass(frozen=True)
 class Training:
-    """What a frozen model does without."""
+    """The settings that only a trained model has."""
 
     recompute: bool = False
     load_balancing_coef: float = 0.0
@@ -30,16 +36,13 @@ def transformer_config(
         num_attention_heads=model.heads,
         num_query_groups=model.kv_heads,
         kv_channels=model.head_dim,
-        ffn_hidden_size=model.ffn,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
         layernorm_zero_centered_gamma=model.zero_centered_norms,
-        qk_layernorm=model.qk_norm,  # with it, Megatron sums those norms' gradients over TP
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         use_te_activation_func=True,  # despite its name: take the activation from the layer spec
-        add_bias_linear=model.mlp_bias,
-        add_qkv_bias=model.qkv_bias,
+        hetereogenous_dist_checkpoint=layers_differ(model),  # Megatron's spelling
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=layout.tp,
@@ -54,20 +57,20 @@ def transformer_config(
         deterministic_mode=torch.are_deterministic_algorithms_enabled(),
         calculate_per_token_loss=True,  # gradients are summed over micro-batches and DP ranks, never averaged
         **_pipeline(layout),
-        **_experts(model, layout, training),
+        **_layer_settings(model),
+        **_expert_parallelism(model, layout, training),
         **(recompute if training.recompute else {}),
     )
 
 
 def use_kernels(config: TransformerConfig, kernels: str, *, fuses_gradients: bool) -> None:
-    """The layers find the choice in their config. With Apex's kernel, a product adds straight to the fp32 gradient."""
+    """Records the library of kernels in the config, where the layers find it.
+
+    With `fuses_gradients` and Apex's kernel, a linear layer adds its weight's gradient straight to the fp32 buffer.
+    """
     vars(config)["kernels"] = kernels
     has_kernel = kernels != "pytorch" and find_spec("fused_weight_gradient_mlp_cuda") is not None
     config.gradient_accumulation_fusion = fuses_gradients and has_kernel
-
-
-def kernels_of(config: TransformerConfig) -> str:
-    return str(vars(config).get("kernels", "pytorch"))
 
 
 def _pipeline(layout: Layout) -> dict[str, Any]:
@@ -83,18 +86,48 @@ def _pipeline(layout: Layout) -> dict[str, Any]:
     }
 
 
-def _experts(model: Architecture, layout: Layout, training: Training) -> dict[str, Any]:
-    if not (experts := model.experts):
+def _layer_settings(model: Architecture) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for sublayer in model.sublayers:
+        for name, value in sublayer.megatron_settings().items():
+            if settings.setdefault(name, value) != value:
+                raise UserError(f"Megatron has one {name} for all layers, but they need {settings[name]} and {value}")
+    return {"ffn_hidden_size": model.ffn, "add_bias_linear": False} | settings
+
+
+def _expert_parallelism(model: Architecture, layout: Layout, training: Training) -> dict[str, Any]:
+    if not model.expert_layers:
         return {}
-    pattern = [int(layer in experts.layers) for layer in range(model.layers)]
+    pattern = [int(layer in model.expert_layers) for layer in range(model.layers)]
     return {
-        "num_moe_experts": experts.count,
         "moe_layer_freq": 1 if all(pattern) else pattern,
-        "moe_ffn_hidden_size": experts.ffn,
-        "moe_router_topk": experts.per_token,
-        "moe_router_pre_softmax": not experts.renormalize,
-        "moe_router_dtype": "fp32",
         "moe_aux_loss_coeff": training.load_balancing_coef,
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": layout.expert_tp,
     }
+
+
+def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
+    """Makes Megatron's process groups, in place of those of any earlier layout. Every rank calls this."""
+    if device.type == "cpu":
+        redirect_cuda_to_cpu()
+    destroy_megatron_groups()
+    parallel_state.initialize_model_parallel(
+        layout.tp,
+        layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.expert_tp,
+        distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds()) // 60,
+    )
+    # Nothing in training is random, but sequence parallelism and recompute fork Megatron's generators anyway.
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    at = Coordinates(
+        tp=parallel_state.get_tensor_model_parallel_rank(),
+        pp=parallel_state.get_pipeline_model_parallel_rank(),
+        dp=parallel_state.get_data_parallel_rank(),
+    )
+    assert at == layout.coordinates(torch.distributed.get_rank()), "Megatron orders its ranks in another way"
+    experts = parallel_state.get_expert_tensor_parallel_rank(), parallel_state.get_expert_model_parallel_rank()
+    assert experts == layout.expert_coordinates(at), "Megatron orders its experts' ranks in another way"
+    return at

@@ -1,4 +1,4 @@
-"""What the user sees: a progress bar on a terminal, and plain lines elsewhere."""
+"""What the user sees: messages, tables, and a progress bar on a terminal or plain lines elsewhere."""
 
 import re
 import sys
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import Any
 
 import rich.box
 import rich.console
@@ -16,6 +17,23 @@ from rich.text import Text
 from rlcore.monitor.metrics import Metrics
 
 _HEADLINES = {"accuracy": ".1%", "reward": ".3f", "loss": ".3f"}  # an evaluation shows the first that it has
+Results = dict[str, dict[str, Any]]  # the `models` of results.json
+_Metrics = dict[str, float | None]
+_COUNTS = ("reward_failures", "unscored_at_limit", "left_out")
+_EVAL_COLUMNS = {
+    "problems": ("problems", ",.0f"),
+    "accuracy": ("accuracy (95%)", ".1%"),
+    "partial_accuracy": ("partial", ".1%"),
+    "format_accuracy": ("format", ".1%"),
+    "pass": ("pass@k", ".1%"),
+    "reward": ("reward (95%)", ".3f"),
+    "no_eos_ratio": ("cut off", ".0%"),
+    "reward_failures": ("failed", ",.0f"),
+    "unscored_at_limit": ("at a limit", ",.0f"),
+    "left_out": ("left out", ",.0f"),
+    "loss": ("loss", ".4f"),
+    "preference_accuracy": ("preference", ".1%"),
+}
 
 
 def say(text: str) -> None:
@@ -28,7 +46,7 @@ def warn(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A row's control characters are shown, and not obeyed by the terminal."""
+    """Escapes control characters, so that text from the data cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -109,3 +127,39 @@ def step_display(steps: int) -> Iterator[StepDisplay]:
     else:
         with bar:
             yield StepDisplay(steps, bar)
+
+
+def print_table(results: Results) -> None:
+    """The table of `rlcore eval`: each set's models side by side."""
+    lines: dict[str, list[tuple[str, _Metrics]]] = {}
+    for model, own in results.items():
+        for name, result in own["sets"].items():
+            lines.setdefault(name, []).append((model, result["metrics"]))
+            for source, metrics in result["sources"].items():
+                lines.setdefault(f"{name}: {source}", []).append((model, metrics))
+    rows = [
+        [
+            f"{name} (incomplete)" if metrics.get("incomplete") else name,
+            model,
+            *(_cell(metrics, key) for key in _EVAL_COLUMNS),
+        ]
+        for name, own in lines.items()
+        for model, metrics in own
+    ]
+    print_rows(["set", "model", *(header for header, _ in _EVAL_COLUMNS.values())], rows)
+    if any(metrics.get("incomplete") for own in lines.values() for _, metrics in own):
+        say("An incomplete result lacks the samples that were left out, so it cannot be compared with another.")
+    if any("pass@1" in metrics and "accuracy" not in metrics for own in lines.values() for _, metrics in own):
+        say("Where the reward has no part named accuracy, a sample passes if it reaches reward.pass_score.")
+
+
+def _cell(metrics: _Metrics, key: str) -> str:
+    form = _EVAL_COLUMNS[key][1]
+    if key == "pass":  # the largest k; pass@1 is the accuracy, if there is one
+        k = max((int(name[5:]) for name in metrics if name.startswith("pass@")), default=0)
+        least = 2 if "accuracy" in metrics else 1
+        return f"{metrics[f'pass@{k}']:{form}} @{k}" if k >= least else ""
+    value, low, high = (metrics.get(name) for name in (key, f"{key}_low", f"{key}_high"))
+    if value is None or (key in _COUNTS and not value):
+        return ""
+    return f"{value:{form}}" + ("" if low is None or high is None else f" ({low:{form}} to {high:{form}})")

@@ -1,17 +1,20 @@
-"""Metrics that are computed from samples, and from the clock."""
+"""Metrics from samples and from the clock, and an evaluation's pass@k and 95% intervals."""
 
 import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any
 
 from rlcore.core.trajectory import Group, Score
 
 Metrics = dict[str, float]
 _ACCURACIES = ("accuracy", "partial_accuracy", "format_accuracy")
+# The values of each distinct problem's samples; none is empty. More samples of one problem are not more problems.
+ByProblem = Sequence[Sequence[float]]
+_Z = NormalDist().inv_cdf(0.975)
 
 
 class Stopwatch:
@@ -58,7 +61,7 @@ def rollout_metrics(drawn: Sequence[Group], trained_on: Sequence[Group]) -> Metr
 
 
 def staleness_metrics(groups: Sequence[Group], version: int) -> Metrics:
-    """A store may hold groups of a run that had got further."""
+    """A group from a store may be newer than `version`, if an earlier run had got further. Its age counts as 0."""
     ages = [max(0, version - group.version) for group in groups if not group.has_failed] or [0]
     return {"buffer/max_staleness": max(ages), "buffer/mean_staleness": fmean(ages)}
 
@@ -99,3 +102,37 @@ def _part_means(scores: Sequence[Score]) -> Metrics:
         for name, value in score.parts.items():
             values[name].append(value)
     return {name: sum(numbers) / len(numbers) for name, numbers in values.items()}
+
+
+def pass_at(k: int, passed: ByProblem) -> float:
+    """The chance that one of k samples passes, without bias. A problem with fewer samples counts with all it has."""
+    return fmean(1 - math.comb(own.count(0), n := min(k, len(own))) / math.comb(len(own), n) for own in passed)
+
+
+def mean_interval(values: ByProblem) -> tuple[float, float]:
+    """The 95% interval of the mean, by the normal distribution."""
+    mean, variance = _mean_and_its_variance(values)
+    return mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)
+
+
+def share_interval(values: ByProblem) -> tuple[float, float]:
+    """Wilson's 95% interval, which holds near 0 and 1 too, with the effective number of independent samples."""
+    share, variance = _mean_and_its_variance(values)
+    if not 0 <= share <= 1:
+        return mean_interval(values)
+    problems, samples = len(values), sum(map(len, values))
+    spread = share * (1 - share)
+    size: float = problems
+    if variance > 0:
+        size = min(max(spread / variance, problems), samples)
+    elif spread and problems > 1:
+        size = samples
+    middle, radius = share + _Z**2 / (2 * size), _Z * math.sqrt(spread / size + _Z**2 / (4 * size**2))
+    return max(0, (middle - radius) / (1 + _Z**2 / size)), min(1, (middle + radius) / (1 + _Z**2 / size))
+
+
+def _mean_and_its_variance(values: ByProblem) -> tuple[float, float]:
+    problems, samples = len(values), sum(map(len, values))
+    mean = sum(map(sum, values)) / samples
+    squares = sum((sum(own) - mean * len(own)) ** 2 for own in values)
+    return mean, problems / (problems - 1) * squares / samples**2 if problems > 1 else math.nan

@@ -1,6 +1,8 @@
 """An estimate of the memory that a forward and backward pass takes, beyond the model's state.
 
-The kernels decide what is kept, so CPUs and GPUs have an estimate each. This is what the two share.
+Each kind of layer estimates its own activations. This adds the norms, the embedding and the head, and counts the
+micro-batches that a pipeline stage holds at once. The kernels decide what is kept, so CPUs and GPUs have an estimate
+each. Sizes are in bytes for one micro-batch.
 """
 
 from abc import ABC, abstractmethod
@@ -8,49 +10,63 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rlcore.core.layout import Layout
+from rlcore.core.tiles import CHUNK_LOGITS, KEPT_LOGITS
 from rlcore.families.architecture import Architecture
+from rlcore.layers.kind import Activations, Layer, MicroBatchShape
 from rlcore.planning.workload import Microbatches, Workload
 
 
 @dataclass(frozen=True)
-class Activations(ABC):
+class PassMemory(ABC):
     model: Architecture
     layout: Layout
     work: Workload
     batches: Microbatches
     itemsize: int
     recompute: bool
-    is_adapted: bool  # with LoRA, the model's own weights get no gradient
+    has_lora: bool
 
     @abstractmethod
     def on_stage(self, stage: int) -> float:
         """The most bytes at any moment, on that pipeline rank."""
 
+    @abstractmethod
+    def _layer(self, layer: Layer) -> Activations:
+        """With its norms. Each keeps its input, and the linear layer after it keeps its output."""
+
+    def _layers_on(self, stage: int) -> list[tuple[int, Activations]]:
+        """Each distinct layer of the stage, with its count."""
+        held = self.layout.layers_by_rank[stage]
+        counts = [(len(held & numbers), layer) for layer, numbers in self.model.distinct_layers.items()]
+        return [(count, self._layer(layer)) for count, layer in counts if count]
+
     def _in_flight(self, stage: int) -> float:
-        """A stage begins this many micro-batches before it ends its first; interleaving counts them by chunk."""
+        """The micro-batches that a stage begins before it ends its first. Interleaving counts them by chunk."""
         pp, vpp = self.layout.pp, self.layout.vpp
         ahead = pp - stage if vpp == 1 else (2 * (pp - stage) - 1 + (vpp - 1) * pp) / vpp
         return min(ahead, self.batches.count)
 
-    def _layer_counts(self, stage: int) -> tuple[int, int]:
-        """The dense layers, and those with experts."""
-        layers = self.layout.layers_by_rank[stage]
-        sparse = len(layers.intersection(self.model.expert_layers))
-        return len(layers) - sparse, sparse
+    @cached_property
+    def _batch(self) -> MicroBatchShape:
+        return MicroBatchShape(
+            groups=self.batches.groups,
+            samples=self.batches.samples,
+            prompt=self.work.prompt,
+            reply=self.work.reply,
+            layout=self.layout,
+            itemsize=self.itemsize,
+            hidden_bytes=self.itemsize * self.model.hidden / (self.layout.tp if self.layout.sequence_parallel else 1),
+            norm_input=4 / self.itemsize if self.model.zero_centered_norms else 1,  # those work on an fp32 copy
+            has_lora=self.has_lora,
+        )
 
     @cached_property
-    def _tokens(self) -> int:
-        """Of a micro-batch."""
-        return self.batches.pieces * self.work.length(self.batches.samples)
+    def _hidden_states(self) -> float:
+        return self._batch.tokens * self._batch.hidden_bytes
 
     @cached_property
     def _scored(self) -> int:
-        return self.batches.pieces * self.batches.samples * self.work.reply
-
-    @cached_property
-    def _residual(self) -> float:
-        """The bytes of one token's hidden state."""
-        return self.itemsize * self.model.hidden / (self.layout.tp if self.layout.sequence_parallel else 1)
+        return self.batches.groups * self.batches.samples * self.work.reply
 
     @cached_property
     def _vocab_rows(self) -> int:
@@ -59,4 +75,79 @@ class Activations(ABC):
     @cached_property
     def _vocab_gradient(self) -> int:
         """Of the head or the embedding, which is whole before it is added to the fp32 gradient."""
-        return 0 if self.is_adapted else self.itemsize * self._vocab_rows * self.model.hidden
+        return 0 if self.has_lora else self.itemsize * self._vocab_rows * self.model.hidden
+
+
+class GpuPassMemory(PassMemory):
+    """With PyTorch's kernels. tests/simulated_gpu holds this to the real trainer's allocations.
+
+    Memory peaks at one of three moments: in the head, in the backward pass of the last layer, or when the embedding's
+    gradient is made.
+    """
+
+    def on_stage(self, stage: int) -> float:
+        model, layout, hidden_states = self.model, self.layout, self._hidden_states
+        is_first, is_last, layers = stage == 0, stage == layout.pp - 1, self._layers_on(stage)
+        kept = sum(count * (hidden_states if self.recompute else layer.kept) for count, layer in layers)
+        kept += layout.vpp * (hidden_states + self._tables)  # a stage's output waits for its gradient
+        held = self._in_flight(stage) * kept
+        if layout.sequence_parallel:  # Megatron keeps one buffer for gathering the hidden states of all TP ranks
+            held += layout.tp * hidden_states
+        # Autograd holds a tied head's gradient until the embedding's joins it.
+        tied = self._vocab_gradient if is_first and is_last and model.tied and not model.scalar else 0
+        in_a_layer = max(layer.working + (layer.kept if self.recompute else 0) for _, layer in layers)
+        peaks = [in_a_layer + hidden_states + tied]
+        if is_last:
+            peaks.append(self._head)
+        if is_first:
+            peaks.append(self._vocab_gradient + tied + 2 * hidden_states - kept / layout.vpp)
+        return held + max(peaks)
+
+    def _layer(self, layer: Layer) -> Activations:
+        mixer, feed_forward = (sublayer.gpu_activations(self._batch) for sublayer in layer)
+        norms = sum(self._batch.norm_input * (2 if sublayer.output_norm else 1) + 1 for sublayer in layer)
+        kept = norms * self._hidden_states + mixer.kept + feed_forward.kept
+        # By the mixer's backward pass, the feed-forward has freed what it kept.
+        return Activations(kept, max(feed_forward.working, mixer.working - feed_forward.kept))
+
+    @cached_property
+    def _tables(self) -> float:
+        tables = {key: size for each in self.model.sublayers for key, size in each.table_bytes(self._batch).items()}
+        return sum(tables.values())
+
+    @cached_property
+    def _head(self) -> float:
+        """Logits exist for a chunk of the vocabulary at a time, and one chunk lives until the next has been made."""
+        model, scored, rows = self.model, self._scored, self._vocab_rows
+        if model.scalar:
+            return 2 * self._hidden_states * 4 / self.itemsize
+        width = min(rows, max(256, CHUNK_LOGITS["cuda"] // scored // 256 * 256))
+        first, second = scored * width, scored * min(width, rows - width)
+        narrow = self.itemsize if self.itemsize < 4 else 0  # a bf16 copy of fp32 logits, or of their gradient
+        forward = 8 * first + (4 + narrow) * second
+        backward = (4 + narrow) * (first + second) + self._vocab_gradient + 4 * scored * model.hidden
+        return max(forward, backward) + self.itemsize * scored * model.hidden
+
+
+class CpuPassMemory(PassMemory):
+    """For a rehearsal's or a test's small models."""
+
+    def on_stage(self, stage: int) -> float:
+        layers = self._layers_on(stage)
+        kept = sum(count * (self._hidden_states if self.recompute else layer.kept) for count, layer in layers)
+        in_a_layer = max(layer.kept * (1.5 if self.recompute else 0.5) + layer.working for _, layer in layers)
+        return self._in_flight(stage) * kept + max(in_a_layer, self._at_the_ends(stage))
+
+    def _layer(self, layer: Layer) -> Activations:
+        mixer, feed_forward = (sublayer.cpu_activations(self._batch) for sublayer in layer)
+        norms = sum(3 if sublayer.output_norm else 2 for sublayer in layer)
+        kept = norms * self._hidden_states + mixer.kept + feed_forward.kept
+        return Activations(kept, max(mixer.working, feed_forward.working))
+
+    def _at_the_ends(self, stage: int) -> float:
+        """Chunks of logits, and a whole gradient of the head or the embedding."""
+        if stage < self.layout.pp - 1 or self.model.scalar:
+            return 0 if stage else self._vocab_gradient
+        count = self._scored * self._vocab_rows
+        logits = 3 * 4 * min(CHUNK_LOGITS["cpu"], count) + (4 * count if count <= KEPT_LOGITS["cpu"] else 0)
+        return logits + self._vocab_gradient + self._scored * self.model.hidden * (2 * self.itemsize + 4)

@@ -1,28 +1,81 @@
-"""The memory of a placement's fullest rank, and the host memory of each rank."""
+"""The memory that a placement needs: weights, gradients, optimizer state, activations, the engine, and the host's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import NamedTuple
 
 from rlcore.config.schema import Recipe
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import Role
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
-from rlcore.planning.activations import Activations
-from rlcore.planning.cpu_activations import CpuActivations
-from rlcore.planning.gpu_activations import GpuActivations
-from rlcore.planning.weights import State, model_bytes, optimizer_bytes, state_bytes
+from rlcore.families.slice_map import EMBEDDING, tensor_rules
+from rlcore.layers.tensors import TensorRule
+from rlcore.planning.activations import CpuPassMemory, GpuPassMemory, PassMemory
 from rlcore.planning.workload import Workload
 
 _TRAINED = ("policy", "critic")
 _FEWEST_SEQUENCES = 16  # with room for fewer, an engine is too slow to be worth listing
 
 
+class State(NamedTuple):
+    """A model's bytes on one rank, without the padding of under 64 elements that aligns each tensor in Megatron."""
+
+    weights: int
+    gradients: int
+    optimizer: float  # the mean over the DP ranks, which share it
+
+
+def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize: int) -> list[State]:
+    """For each pipeline rank. Gradients are fp32."""
+    own = tensor_rules(model)
+    if model.head == "new score":  # it has no source, and so no rule
+        own.append(TensorRule("head", {"score": (1, model.hidden)}))
+    adapter = list(lora.slice_map.rules) if lora else []
+    trained, per_element = adapter or own, optimizer_bytes(itemsize)
+    expert_replicas = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
+    states = []
+    for stage in range(layout.pp):
+        counts = list(_elements_held(trained, model, layout, stage))
+        shares = (
+            count / (expert_replicas if rule.experts else layout.dp)
+            for rule, count in zip(trained, counts, strict=True)
+        )
+        frozen = sum(_elements_held(own, model, layout, stage)) if adapter else 0
+        states.append(State((frozen + sum(counts)) * itemsize, 4 * sum(counts), per_element * sum(shares)))
+    return states
+
+
+def optimizer_bytes(itemsize: int) -> int:
+    """For each trained element: Adam's two moments in fp32, and for bf16 an fp32 master weight."""
+    return 8 if itemsize == 4 else 12
+
+
+def model_bytes(model: Architecture, itemsize: int) -> int:
+    """Of one whole copy."""
+    return state_bytes(model, None, Layout(1, 1, (model.layers,)), itemsize)[0].weights
+
+
+def _elements_held(rules: list[TensorRule], model: Architecture, layout: Layout, stage: int) -> Iterator[int]:
+    """The elements of each rule. Unlike the slice map, it counts padded vocabulary rows, and lists no expert."""
+    layers, first, last = layout.layers_by_rank[stage], stage == 0, stage == layout.pp - 1
+    for rule in rules:
+        if rule.layers:
+            copies = len(layers.intersection(rule.layers)) * (rule.experts // layout.ep or 1)
+        elif rule.key == EMBEDDING:
+            copies = first + (last and model.tied and layout.pp > 1)
+        else:
+            copies = last
+        shape = (model.padded_vocab(layout.tp), model.hidden) if rule.split == "vocabulary" else rule.shape
+        parts = 1 if rule.split == "replicated" else layout.expert_tp if rule.experts else layout.tp
+        yield copies * math.prod(shape) // parts
+
+
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. The parts do not add up to the peak: they take turns."""
+    """One rank's bytes. The parts do not add up to the peak, because they are not all held at once."""
 
     weights: float = 0
     gradients: float = 0
@@ -38,6 +91,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Sizer:
+    """Estimates the memory of a run's models under any placement."""
+
     models: Mapping[Role, Architecture]
     lora: Lora | None
     work: Workload
@@ -46,7 +101,7 @@ class Sizer:
     _states: dict[tuple[Role, Layout], list[State]] = field(default_factory=dict, init=False)
 
     def fullest(self, recipe: Recipe, placement: Placement, room: float = math.inf) -> Memory:
-        """The KV cache takes what a step's replies need, or else what is left of `room`."""
+        """The rank with the highest peak. Its KV cache is what a step's replies need, or what is left of `room`."""
         by_site = {
             first: self.during_update(recipe, placement, first)
             for first in {s.first_rank for s in placement.sites.values()}
@@ -60,8 +115,11 @@ class Sizer:
         kv_cache = self._kv_cache(recipe, placement, room - max(stays) - engine)
         # A sync needs the policy's weights beside the engine's, a bucket, and for vLLM the largest tensor.
         in_transit = recipe.rollout.sync_bucket_mib * 2**20 + self.itemsize * policy.vocab * policy.hidden
-        sent = max(each.weights for each in self.state_of("policy", placement.layout)) * placement.colocated * offloads
-        peak = max(stays) + engine + max(kv_cache + in_transit * (not placement.colocated), sent + in_transit)
+        beside_engine = kv_cache + in_transit
+        if placement.colocated:  # its cache is freed during a sync, and offloaded weights come back for it
+            sent = max(each.weights for each in self.state_of("policy", placement.layout)) if offloads else 0
+            beside_engine = max(kv_cache, sent + in_transit)
+        peak = max(stays) + engine + beside_engine
         return replace(trainers, engine=engine, kv_cache=kv_cache, peak=max(trainers.peak, peak))
 
     def host_bytes(self, recipe: Recipe, placement: Placement) -> list[float]:
@@ -83,7 +141,7 @@ class Sizer:
         takes_turns = len(roles) > 1 or (role == "policy" and placement.colocated and placement.replicas)
         if not (recipe.train.offload and takes_turns and role in roles):
             return 0
-        return state.weights + state.optimizer * (role in _TRAINED)
+        return state.weights + (state.optimizer if role in _TRAINED else 0)
 
     def _saved(self, recipe: Recipe, role: Role, state: State, layout: Layout) -> float:
         """A rank copies its share of the optimizer's state, and the weights that this share updates."""
@@ -92,7 +150,8 @@ class Sizer:
         if role in _TRAINED:
             return state.optimizer * (1 + self.itemsize / optimizer_bytes(self.itemsize))
         # A warm-up makes a reference that no folder holds.
-        return state.weights / layout.dp * (role == "reference" and recipe.sft.steps > 0 and not self.lora)
+        is_saved = role == "reference" and recipe.sft.steps > 0 and not self.lora
+        return state.weights / layout.dp if is_saved else 0
 
     def state_of(self, role: Role, layout: Layout) -> list[State]:
         if (role, layout) not in self._states:
@@ -103,12 +162,12 @@ class Sizer:
     def during_update(self, recipe: Recipe, placement: Placement, first_rank: int = 0) -> list[Memory]:
         """For each pipeline rank of the models that begin at `first_rank`."""
         layouts = {role: site.layout for role, site in placement.sites.items() if site.first_rank == first_rank}
-        budget, passes = recipe.train.max_tokens_per_microbatch, dict[Role, Activations]()
-        kind = GpuActivations if self.device == "cuda" else CpuActivations
+        budget, passes = recipe.train.max_tokens_per_microbatch, dict[Role, PassMemory]()
+        kind = GpuPassMemory if self.device == "cuda" else CpuPassMemory
         for role in (role for role in layouts if role in _TRAINED):
-            batches, is_adapted = self.work.microbatches(layouts[role], budget), role == "policy" and bool(self.lora)
+            batches, has_lora = self.work.microbatches(layouts[role], budget), role == "policy" and bool(self.lora)
             passes[role] = kind(
-                self.models[role], layouts[role], self.work, batches, self.itemsize, recipe.train.recompute, is_adapted
+                self.models[role], layouts[role], self.work, batches, self.itemsize, recipe.train.recompute, has_lora
             )
         states = {role: self.state_of(role, layout) for role, layout in layouts.items()}
         return [
@@ -117,7 +176,7 @@ class Sizer:
         ]
 
     def _on_stage(
-        self, recipe: Recipe, states: Mapping[Role, State], trained: Mapping[Role, Activations], stage: int
+        self, recipe: Recipe, states: Mapping[Role, State], trained: Mapping[Role, PassMemory], stage: int
     ) -> Memory:
         resident = {role: sum(state) if role in trained else state.weights for role, state in states.items()}
         if self.lora:  # the policy stands in for it
@@ -133,9 +192,15 @@ class Sizer:
     def _kv_cache(self, recipe: Recipe, placement: Placement, left: float) -> float:
         model, rollout, work = self.models["policy"], recipe.rollout, self.work
         per_token = model.kv_bytes(self.itemsize, placement.engine_tp)
+        per_sequence = model.recurrent_bytes(placement.engine_tp)
         running = work.prompts * work.group_size * (1 + rollout.max_staleness)
         sequences = min(rollout.max_batch_size, math.ceil(running / placement.replicas))
-        wanted = per_token * work.cached_tokens(sequences)
+
+        def needed(count: int) -> int:
+            rows = count + math.ceil(count / work.group_size)  # each reply has a recurrent state, and each prompt
+            return per_token * work.cached_tokens(count) + rows * per_sequence
+
+        wanted = needed(sequences)
         if rollout.kv_cache_gib or left == math.inf:
             return (rollout.kv_cache_gib or 0) * 2**30 or wanted
-        return max(per_token * work.cached_tokens(_FEWEST_SEQUENCES), min(wanted, left))
+        return max(needed(_FEWEST_SEQUENCES), min(wanted, left))

@@ -59,9 +59,8 @@ def _on_fullest_node(by_rank: list[float], devices: Devices) -> float:
 def _splits(sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:
     model, node = sizer.models["policy"], max(devices.per_node or [1])
     stages = [pp for pp in _divisors(devices.count) if pp <= model.layers]
-    for tp, pp, vpp, ep in product(
-        _divisors(node), stages, (1, 2), _divisors(model.experts.count if model.experts else 1)
-    ):
+    experts = math.gcd(*(size.size for size in model.split_sizes() if size.degree == "ep")) or 1
+    for tp, pp, vpp, ep in product(_divisors(node), stages, (1, 2), _divisors(experts)):
         parallel = ParallelConfig(tp=tp, pp=pp, vpp=vpp, ep=ep, sequence_parallel=tp > 1)
         if (pp > 1 or vpp == 1) and pp * math.lcm(tp, ep) <= devices.count:
             with suppress(UserError):
@@ -70,7 +69,7 @@ def _splits(sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:
 
 
 def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, room: float) -> Iterator[Option]:
-    """Up to the smallest engine TP with which one fits."""
+    """The layout with each engine TP and each way to save memory, up to the smallest engine TP that fits."""
     sizes = [tp for tp in vllm_tp_sizes(sizer.models["policy"]) if tp in _divisors(max(devices.per_node or [1]))]
     for engine_tp in sizes if recipe.generates and recipe.rollout.engine != "builtin" else [1]:
         own, has_fitted = replace(recipe, rollout=replace(recipe.rollout, tp=engine_tp)), False
@@ -89,6 +88,7 @@ def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, room: float) -> It
 
 
 def _savings(recipe: Recipe, placement: Placement, sizer: Sizer) -> Iterator[Recipe]:
+    """The recipe with each combination of offload, recompute and smaller micro-batches."""
     beside = [
         role
         for role, site in placement.others.items()
@@ -111,22 +111,24 @@ def _bubble_and_time(recipe: Recipe, placement: Placement, sizer: Sizer) -> tupl
     layout, train = placement.layout, recipe.train
     batches = sizer.work.microbatches(layout, train.max_tokens_per_microbatch)
     idle = (layout.pp - 1) / layout.vpp
-    tokens = batches.pieces * sizer.work.length(batches.samples)
+    tokens = batches.groups * sizer.work.length(batches.samples)
     model = sizer.models["policy"]
     layers: list[float] = [sum(layout.stage_layers[stage :: layout.pp]) for stage in range(layout.pp)]
     layers[-1] += model.layers * model.forward_flops(0, 0, 1) / model.forward_flops(1, 0, 0)  # the head
-    rows = tokens / layout.tp * layout.ep * model.experts.per_token / model.experts.count if model.experts else tokens
+    rows: float = tokens
+    if model.expert_layers:
+        mixture = model.decoder_layers[model.expert_layers[0]].feed_forward
+        rows = tokens / layout.tp * layout.ep * mixture.experts_per_token / mixture.experts
     surcharges = (
         1 + 0.1 * math.log2(layout.tp),
         1 + 0.05 * math.log2(layout.ep),
         1 + 0.03 * (layout.vpp - 1) + 0.01 * math.log2(layout.pp),
         1 + train.recompute / 3,
         1 + 0.1 * train.offload,
-        1 + 256 / rows,  # of one product
+        1 + 256 / rows,  # a matrix product of few rows is slow
     )
-    return idle / (batches.count + idle), (batches.count + idle) * tokens * max(layers) / layout.tp * math.prod(
-        surcharges
-    )
+    time = (batches.count + idle) * tokens * max(layers) / layout.tp * math.prod(surcharges)
+    return idle / (batches.count + idle), time
 
 
 def _divisors(number: int) -> list[int]:

@@ -11,8 +11,8 @@ from rlcore.core.layout import Layout
 @dataclass(frozen=True)
 class Microbatches:
     count: int  # of a DP rank in one mini-batch
-    pieces: int  # in each: groups, or parts of one that repeat its prompt
-    samples: int  # of a piece
+    groups: int  # in each; a group over the token budget is split, and each part counts as one
+    samples: int  # of such a group
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Workload:
     group_size: int
     prompts: int  # of a step
     minibatches: int
-    in_pairs: bool = False  # which are never split
+    in_pairs: bool = False  # DPO's groups, which are never split
 
     @classmethod
     def of(cls, recipe: Recipe, prompt_tokens: int, context: int) -> "Workload":
@@ -35,15 +35,17 @@ class Workload:
         )
 
     def microbatches(self, layout: Layout, budget: int) -> Microbatches:
-        """As `rlcore.run.balance` cuts them."""
+        """As the balancer cuts them."""
         prompts = math.ceil(self.prompts / self.minibatches)
         fits = max(1, min(self.group_size, (budget - self.prompt) // self.reply))
         samples = self.group_size if self.in_pairs else min(fits, math.ceil(prompts * self.group_size / layout.dp))
-        pieces, length = math.ceil(prompts * math.ceil(self.group_size / samples) / layout.dp), self.length(samples)
-        wanted = max(1 if layout.pp == 1 else 2 * layout.pp, math.ceil(pieces * length / budget))
-        each = min(math.ceil(pieces / wanted), max(1, budget // length))
-        count = math.ceil(pieces / each)
-        return Microbatches(count + -count % layout.pp if layout.vpp > 1 else count, each, samples)
+        groups, length = math.ceil(prompts * math.ceil(self.group_size / samples) / layout.dp), self.length(samples)
+        wanted = max(1 if layout.pp == 1 else 2 * layout.pp, math.ceil(groups * length / budget))
+        each = min(math.ceil(groups / wanted), max(1, budget // length))
+        count = math.ceil(groups / each)
+        if layout.vpp > 1:  # an interleaved schedule runs whole rounds
+            count = math.ceil(count / layout.pp) * layout.pp
+        return Microbatches(count, each, samples)
 
     def length(self, samples: int) -> int:
         return self.prompt + samples * self.reply

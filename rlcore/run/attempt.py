@@ -16,8 +16,7 @@ from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.formats.checkpoint import MANIFEST_FILE
 from rlcore.monitor.diagnosis.finding import Failure
 from rlcore.monitor.diagnosis.watch import Watch
-from rlcore.monitor.loggers.fan_out import Loggers
-from rlcore.monitor.loggers.protocol import RunInfo
+from rlcore.monitor.loggers import Loggers, RunInfo
 from rlcore.run.folder import RunFolder
 from rlcore.run.log import RunLog
 from rlcore.run.loop import Loop

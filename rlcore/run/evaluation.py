@@ -12,8 +12,7 @@ from rlcore.data.examples import Example
 from rlcore.data.row_set import RowSet
 from rlcore.data.tasks import Task
 from rlcore.monitor.console import warn
-from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
-from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
+from rlcore.monitor.metrics import Metrics, Stopwatch, mean_interval, pass_at, sample_metrics, share_interval
 from rlcore.rewards.forms import FORMS
 from rlcore.rollout.episodes import Assignment
 from rlcore.rollout.failures import RewardBroken

@@ -14,7 +14,7 @@ from rlcore.core.files import replace_text, sync, writing
 from rlcore.core.trajectory import Group, Sample
 from rlcore.monitor.console import warn
 from rlcore.monitor.diagnosis.watch import Watch
-from rlcore.monitor.loggers.fan_out import Loggers
+from rlcore.monitor.loggers import Loggers
 from rlcore.monitor.metrics import Metrics, for_json
 
 METRICS_FILE = "metrics.jsonl"

@@ -12,10 +12,9 @@ from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import expanded, read_json
 from rlcore.core.roles import Role
 from rlcore.families.architecture import Architecture
+from rlcore.families.hf_config import overridden
 from rlcore.families.lora import Lora, lora_for
-from rlcore.families.overrides import overridden
-from rlcore.families.registry import read_architecture
-from rlcore.families.scalar import is_classifier, read_scalar_architecture
+from rlcore.families.registry import is_classifier, read_architecture, read_scalar_architecture
 from rlcore.formats import checkpoint, hf_folder
 from rlcore.formats.hub import Repository
 from rlcore.formats.peft_adapter import base_of, with_peft_adapter

@@ -43,12 +43,12 @@ from rlcore.engines.choice import check_engine_settings, check_vllm_settings, ch
 from rlcore.families.architecture import Architecture
 from rlcore.families.layouts import check_has_experts, check_split
 from rlcore.formats import hf_folder
-from rlcore.formats.chat_template import read_chat_template
 from rlcore.formats.checkpoint import by_step
 from rlcore.formats.database import resolve_url
 from rlcore.formats.hub import Repository, recorded_in
+from rlcore.formats.tokenizer import read_chat_template
 from rlcore.monitor.console import warn
-from rlcore.monitor.loggers.fan_out import Makers, logger_makers
+from rlcore.monitor.loggers import Makers, logger_makers
 from rlcore.run.data import DataReader, RunData, reward_pool, warm_up_block, warn_of_data
 from rlcore.run.experience import check_store_suffices, open_store, replay_queue
 from rlcore.run.identity import snapshot_code
@@ -217,7 +217,7 @@ def _described(layout: Layout) -> str:
 def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
     check_split(recipe.parallel, policy)
     check_has_experts(recipe.parallel, policy)
-    if (coefficient := recipe.train.load_balancing_coef) and not policy.experts:
+    if (coefficient := recipe.train.load_balancing_coef) and not policy.expert_layers:
         raise UserError(f"train.load_balancing_coef={coefficient} has no effect: this model has no experts")
 
 

@@ -15,7 +15,7 @@ from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import expanded, read_json, replace_text, writing
 from rlcore.formats import hf_folder, peft_adapter
 from rlcore.formats.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint, newest_intact, open_checkpoint
-from rlcore.formats.hf_weights import open_hf_weights, read_headers
+from rlcore.formats.stored_weights import open_hf_weights, read_headers
 from rlcore.monitor.console import say, warn
 from rlcore.run.folder import MARKER_FILE, RunFolder
 from rlcore.run.identity import CONFIG, users_functions

@@ -16,7 +16,7 @@ class Offload:
     """It empties the storages and leaves the tensors, so every view into them is valid again after `restore`."""
 
     def __init__(self) -> None:
-        self._away: dict[UntypedStorage, tuple[Tensor, int | None]] = {}  # its bytes, and the address of their copy
+        self._offloaded: dict[UntypedStorage, tuple[Tensor, int | None]] = {}  # its bytes, and their copy's address
         self._host = _HostMemory()
 
     def move(self, tensors: Iterable[Tensor], *, keep_values: bool = True) -> None:
@@ -25,12 +25,12 @@ class Offload:
         wholes = list(map(_all_bytes, by_storage.values()))
         addresses = self._copy_to_host(wholes) if keep_values and wholes else [None] * len(wholes)
         for storage, whole, address in zip(by_storage, wholes, addresses, strict=True):
-            self._away[storage] = whole, address
+            self._offloaded[storage] = whole, address
             storage.resize_(0)
 
     def readable(self, tensor: Tensor) -> Tensor:
         """The tensor's values, wherever they are now. They are valid until the next `restore`."""
-        _, address = self._away.get(tensor.untyped_storage(), (None, None))
+        _, address = self._offloaded.get(tensor.untyped_storage(), (None, None))
         if address is None:
             return tensor.detach()
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -41,8 +41,8 @@ class Offload:
 
     def restore(self) -> None:
         """The host does not wait: whatever uses the tensors, or overwrites their copies, is queued behind this."""
-        while self._away:
-            storage, (whole, address) = self._away.popitem()
+        while self._offloaded:
+            storage, (whole, address) = self._offloaded.popitem()
             storage.resize_(len(whole))
             if address is not None:
                 for place, part in self._host.parts(address, len(whole)):

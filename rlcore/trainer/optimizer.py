@@ -1,7 +1,7 @@
 """Megatron's DDP and distributed optimizer around one model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,16 +9,15 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from rlcore.compat.megatron import replace_fallbacks
 from rlcore.compat.megatron_cpu import tensors_pass_for_cuda
-from rlcore.compat.megatron_optimizer import replace_fallbacks
 from rlcore.config.schema.learning import OptimConfig
-from rlcore.trainer.gathering import Gathering
 
 MOMENTS, MASTER = ("exp_avg", "exp_avg_sq"), "param"  # Megatron's names
 BUCKET_ELEMENTS = None  # of the overlapped collectives; None lets Megatron choose by the DP size
 
 
-class Stretch(NamedTuple):
+class OptimizerShard(NamedTuple):
     """The part of a flattened parameter that this rank updates."""
 
     parameter: torch.Tensor
@@ -60,13 +59,13 @@ class Optimizer:
             self._megatron = get_megatron_optimizer(optimizer_config, self.ddps)
         for group in self._megatron.param_groups:  # Megatron leaves this to its scheduler; norms and biases have 0
             group["weight_decay"] = config.weight_decay * group.get("wd_mult", 1.0)
-        self._gathering = Gathering(self.ddps) if overlap else None
+        self._gather = _WeightGather(self.ddps) if overlap else None
         if overlap:  # only the last micro-batch starts the reduction
             model_config.no_sync_func = [ddp.no_sync for ddp in self.ddps] if len(chunks) > 1 else self.ddps[0].no_sync
 
     def finish_gathering(self) -> None:
-        if self._gathering:
-            self._gathering.finish()
+        if self._gather:
+            self._gather.finish()
 
     def gradient_buffers(self) -> list[torch.Tensor]:
         return [buffer.grad_data for ddp in self.ddps for buffer in [*ddp.buffers, *ddp.expert_parallel_buffers]]
@@ -82,22 +81,22 @@ class Optimizer:
 
     def state(self) -> list[torch.Tensor]:
         """Adam's moments, and the master weights where they are not the model's own."""
-        return [tensor for stretch in self.stretches() for tensor in stretch.state.values()]
+        return [tensor for shard in self.shards() for tensor in shard.state.values()]
 
-    def stretches(self) -> Iterator[Stretch]:
+    def shards(self) -> Iterator[OptimizerShard]:
         for part in self._parts():
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 master = part.optimizer.param_groups[group]["params"][place]
                 owned = part._get_model_param_range_map(parameter)["param"]
                 state = part.optimizer.state.get(master, {}) | ({MASTER: master} if self.ddps[0].config.bf16 else {})
-                yield Stretch(parameter, owned.start, owned.end, state)
+                yield OptimizerShard(parameter, owned.start, owned.end, state)
 
     @property
     def step_count(self) -> int:
         return max(int(group.get("step", 0)) for group in self._megatron.param_groups)  # an empty one may not count
 
     def begin_at(self, step_count: int) -> None:
-        """Adam starts anew, with moments of 0. The master weights stay."""
+        """Adam starts anew at that step count, with moments of 0. The master weights stay."""
         for adam in (part.optimizer for part in self._parts()):
             adam.state.clear()
             for group in adam.param_groups:
@@ -124,8 +123,8 @@ class Optimizer:
             if clipping < 1 and group["params"]:
                 torch._foreach_mul_([weight.grad for weight in group["params"]], clipping)
         self._megatron.step_with_ready_grads()
-        if self._gathering:
-            self._gathering.start()
+        if self._gather:
+            self._gather.start()
         return norm
 
     def _parts(self) -> list[Any]:
@@ -136,3 +135,42 @@ class Optimizer:
 def _reduce_gradients(models: list[DistributedDataParallel], token_count: Any, **options: Any) -> None:
     """Sum over DP, over TP for replicated weights and over stages for a tied embedding; divide by nothing."""
     finalize_model_grads(models, None, **options)
+
+
+class _WeightGather:
+    """Gathers a step's new weights over DP while the next forward pass begins.
+
+    Megatron's own hooks start a gather at the first forward pass after a backward one, even if no step lay between,
+    and then not again. They also miss every weight that is used without a call of its module. So the step starts all
+    gathers, and each layer waits for its own.
+    """
+
+    def __init__(self, ddps: list[Any]) -> None:
+        # The buckets are laid out in the order of the backward pass.
+        self._groups = [
+            each for ddp in ddps for each in [*ddp.bucket_groups[::-1], *ddp.expert_parallel_bucket_groups[::-1]]
+        ]
+        for ddp in ddps:
+            ddp.disable_forward_pre_hook(param_sync=False)
+            gpt = ddp.module
+            for module in [*([gpt.embedding] if gpt.pre_process else []), *gpt.decoder.layers]:
+                own = {ddp.param_to_bucket_group[each] for each in module.parameters() if each.requires_grad}
+                self._wait_before(module, own)
+            if gpt.post_process:  # the head follows
+                self._wait_before(gpt.decoder.final_layernorm, self._groups)
+
+    def start(self) -> None:
+        for group in self._groups:
+            group.start_param_sync()
+
+    def finish(self) -> None:
+        _wait_for(self._groups)
+
+    def _wait_before(self, module: torch.nn.Module, groups: Iterable[Any]) -> None:
+        module.register_forward_pre_hook(lambda *_: _wait_for(groups))
+
+
+def _wait_for(groups: Iterable[Any]) -> None:
+    for group in groups:
+        if group.param_gather_handle is not None:
+            group.start_param_sync(force_sync=True)  # with a handle, this only waits

@@ -12,10 +12,8 @@ from rlcore.core.batch import MicroBatch, TrainSample
 from rlcore.core.devices import on_device
 from rlcore.core.layout import Layout
 from rlcore.core.trajectory import TokenValues
-from rlcore.families.architecture import Architecture
-from rlcore.models.attention_plan import Segment, plan_attention
-from rlcore.models.attention_varlen import has_flash_kernel, plan_varlen
-from rlcore.models.pack_structure import PackStructure
+from rlcore.layers.kind import Segment
+from rlcore.layers.training import PackStructure
 
 
 @dataclass(frozen=True)
@@ -49,10 +47,10 @@ def by_sample(samples: list[TrainSample], scored: Tensor) -> dict[int, TokenValu
     return result
 
 
-def pack(groups: MicroBatch, model: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device) -> Pack:
+def pack(groups: MicroBatch, layout: Layout, device: torch.device) -> Pack:
     ids: list[NDArray[np.int32]] = []
     positions: list[NDArray[np.int64]] = []
-    readers: list[NDArray[np.int64]] = []
+    sample_counts: list[NDArray[np.int64]] = []
     targets, predictors = [np.empty(0, np.int32)], [np.empty(0, np.int64)]
     segments: list[Segment] = []
     end = 0
@@ -61,7 +59,7 @@ def pack(groups: MicroBatch, model: Architecture, layout: Layout, dtype: torch.d
         nonlocal end
         ids.append(tokens)
         positions.append(np.arange(first_position, first_position + len(tokens)))
-        readers.append(np.full(len(tokens), samples))
+        sample_counts.append(np.full(len(tokens), samples))
         end += len(tokens)
         return range(end - len(tokens), end)
 
@@ -83,12 +81,6 @@ def pack(groups: MicroBatch, model: Architecture, layout: Layout, dtype: torch.d
     def tensor(parts: list[NDArray[np.int32]] | list[NDArray[np.int64]]) -> Tensor:
         return on_device(np.concatenate(parts, dtype=np.int64), device)
 
-    structure = PackStructure(
-        plan=plan_varlen(segments, device)
-        if has_flash_kernel(device, dtype, model.head_dim)
-        else plan_attention(segments, model.kv_heads // layout.tp, device),
-        rope_tables=model.rope_tables(tensor(positions), dtype),
-        readers=tensor(readers),
-    )
+    structure = PackStructure(segments=segments, positions=tensor(positions), sample_counts=tensor(sample_counts))
     samples = [sample for group in groups for sample in group.samples]
     return Pack(samples, tensor(ids).unsqueeze(0), structure, tensor(targets), tensor(predictors))

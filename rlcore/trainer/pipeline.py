@@ -11,8 +11,8 @@ from torch import Tensor
 from rlcore.core.batch import MicroBatch, Share
 from rlcore.core.layout import Coordinates, Layout
 from rlcore.formats.pretrained import Pretrained
+from rlcore.layers.training import Routing
 from rlcore.models.gpt import PackedGPT
-from rlcore.models.pack_structure import Routing
 from rlcore.trainer.packing import Pack, pack
 
 Report = TypeVar("Report")
@@ -20,7 +20,7 @@ Report = TypeVar("Report")
 
 @dataclass(frozen=True)
 class Pipeline:
-    """One model's part on this rank, apart from its weights."""
+    """Runs micro-batches through this rank's stages of one model. The caller holds the weights."""
 
     source: Pretrained
     layout: Layout
@@ -47,9 +47,9 @@ class Pipeline:
         model, routings = self.source.architecture, []
 
         def forward_step(microbatches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-            packed = pack(next(microbatches), model, self.layout, self.dtype, self.device)
-            if model.experts:
-                weight = backward / max(1, share.totals.tokens) / len(model.expert_layers)
+            packed = pack(next(microbatches), self.layout, self.device)
+            if model.expert_layers:
+                weight = 1 / max(1, share.totals.tokens) / len(model.expert_layers) if backward else 0.0
                 packed.structure.loss_share = len(packed.targets) * weight
                 routings.append(packed.structure.routing)
 

@@ -11,17 +11,16 @@ from rlcore.core.batch import LossReport, Share, TrainSample
 from rlcore.core.trajectory import TokenValues
 from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats.pretrained import Pretrained
+from rlcore.layers.training import Routing
 from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, transformer_config, use_kernels
-from rlcore.models.pack_structure import Routing
 from rlcore.trainer.offload import Offload
 from rlcore.trainer.optimizer import MASTER, Optimizer
 from rlcore.trainer.packing import Pack, by_sample
 from rlcore.trainer.pipeline import Pipeline
-from rlcore.trainer.state import Blocks, StateLoader, Weights, frozen_blocks, trained_blocks
-from rlcore.weights.blocks import find_shards
+from rlcore.trainer.state import StateLoader, StateTensors, Weights, frozen_state, trained_state
 from rlcore.weights.loader import load_masters, load_pretrained
-from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.shards import LocalShards, find_shards
 
 _PackReport = tuple[list[TrainSample], Tensor, list[tuple[str, Tensor, int]]]
 
@@ -42,7 +41,7 @@ class RoleModel:
         if optim:
             self.optimizer = Optimizer(list(self.chunks), optim, device, pipeline.kernels, training.overlap)
             if source.weights.is_finer_than_bfloat16 and not source.lora:
-                owned = (each for each in self.optimizer.stretches() if MASTER in each.state)
+                owned = (each for each in self.optimizer.shards() if MASTER in each.state)
                 masters = ((each.parameter, each.start, each.state[MASTER]) for each in owned)
                 load_masters(self.chunks, masters, source, layout, at)
 
@@ -102,12 +101,12 @@ class RoleModel:
     def load_pretrained(self, source: Pretrained) -> None:
         load_pretrained(self.chunks, source, self._pipeline.layout, self._pipeline.at, self._seed)
 
-    def blocks(self, weights: Weights | None = None) -> Blocks:
+    def blocks(self, weights: Weights | None = None) -> StateTensors:
         """What this rank saves of the model, or of other `weights` in place of its own. Nothing is moved."""
         self.settle()
         if weights is None and self._is_trained:
-            return trained_blocks(self._shards, self.optimizer, self._offload.readable)
-        return frozen_blocks(self._shards, self._own_weights() if weights is None else weights, self._offload.readable)
+            return trained_state(self._shards, self.optimizer, self._offload.readable)
+        return frozen_state(self._shards, self._own_weights() if weights is None else weights, self._offload.readable)
 
     def load(self, folder: Path, weights: Weights | None = None) -> None:
         """The counterpart of `blocks`, whatever layout saved them."""

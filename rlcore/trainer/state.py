@@ -15,12 +15,11 @@ from torch import Tensor
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 from rlcore.formats.checkpoint import folder_of
-from rlcore.formats.torch_dist import Place, StoredTensors
-from rlcore.formats.torch_dist_writer import DataFile, write_data_file
+from rlcore.formats.torch_dist import DataFile, Place, StoredTensors, write_data_file
 from rlcore.trainer.optimizer import MASTER, MOMENTS, Optimizer
-from rlcore.weights.blocks import Shard
+from rlcore.weights.shards import Shard
 
-Blocks = Iterator[tuple[Place, Tensor]]
+StateTensors = Iterator[tuple[Place, Tensor]]
 Shards = Mapping[Tensor, list[Shard]]  # by parameter
 Weights = Mapping[Tensor, Tensor]  # by parameter: its own values, or others in their place
 Readable = Callable[[Tensor], Tensor]  # finds the values of an offloaded tensor
@@ -28,7 +27,7 @@ Readable = Callable[[Tensor], Tensor]  # finds the values of an offloaded tensor
 _STEP = Place("optimizer.step", (), (range(1),), (1,))
 
 
-def frozen_blocks(shards: Shards, weights: Weights, readable: Readable) -> Blocks:
+def frozen_state(shards: Shards, weights: Weights, readable: Readable) -> StateTensors:
     """This rank's part of weights that have no optimizer."""
     for parameter, values in weights.items():
         for shard in shards[parameter]:
@@ -36,12 +35,12 @@ def frozen_blocks(shards: Shards, weights: Weights, readable: Readable) -> Block
                 yield from shard.blocks(readable(values))
 
 
-def trained_blocks(shards: Shards, optimizer: Optimizer, readable: Readable) -> Blocks:
+def trained_state(shards: Shards, optimizer: Optimizer, readable: Readable) -> StateTensors:
     """This rank's part of the trained weights and their state. The DP ranks share the work as they share the state."""
-    for parameter, start, stop, state in optimizer.stretches():
+    for parameter, start, stop, state in optimizer.shards():
         for shard in (shard for shard in shards[parameter] if not any(shard.replica[:2])):
             yield from shard.blocks(readable(parameter).view(-1)[start:stop], start)
-            for name in (*MOMENTS, *[MASTER] * (MASTER in state)):
+            for name in (*MOMENTS, MASTER) if MASTER in state else MOMENTS:
                 values = readable(state[name]) if name in state else torch.zeros(stop - start)  # before the first step
                 yield from ((_of_state(name, place), block) for place, block in shard.blocks(values, start))
     if torch.distributed.get_rank() == 0:
@@ -61,7 +60,7 @@ class StateLoader:
     @torch.no_grad()
     def load_optimizer(self, optimizer: Optimizer) -> None:
         optimizer.begin_at(int(self._load(_STEP, torch.zeros(1, dtype=torch.int64))))
-        for parameter, start, _, state in optimizer.stretches():
+        for parameter, start, _, state in optimizer.shards():
             for name, values in state.items():
                 source = self._most_exact if name == MASTER else partial(_of_state, name)
                 self._fill(parameter, values, start, source)
@@ -92,7 +91,7 @@ def _of_state(name: str, weight: Place) -> Place:
 Written = dict[Role, DataFile] | OSError
 
 
-def write_state(folder: Path, state: Mapping[Role, Blocks], *, in_background: bool) -> Future[Written]:
+def write_state(folder: Path, state: Mapping[Role, StateTensors], *, in_background: bool) -> Future[Written]:
     """In the background, it first copies all of its part to the CPU's memory; else one block at a time."""
     copies = {role: _copied(blocks) for role, blocks in state.items()}
     rank, result = torch.distributed.get_rank(), Future[Written]()
@@ -113,7 +112,7 @@ def write_state(folder: Path, state: Mapping[Role, Blocks], *, in_background: bo
     return result
 
 
-def _copied(blocks: Blocks) -> Blocks:
+def _copied(blocks: StateTensors) -> StateTensors:
     return ((place, values.detach().to("cpu", copy=True)) for place, values in blocks)
 
 

@@ -9,13 +9,17 @@ import torch
 from rlcore.core.errors import UserError
 from rlcore.core.files import new_folder
 from rlcore.families.slice_map import Slice, SliceMap
-from rlcore.formats.adapted_weights import AdaptedWeights
 from rlcore.formats.hub import Repository
+from rlcore.formats.lora_weights import AdaptedWeights
 from rlcore.formats.pretrained import Pretrained
-from rlcore.formats.torch_dist_writer import CHUNK_NUMEL
-from rlcore.weights.megatron_saver import write_megatron_weights
-from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter
-from rlcore.weights.small_files import write_small_files
+from rlcore.formats.torch_dist import CHUNK_NUMEL
+from rlcore.weights.saver import (
+    SHARD_BYTES,
+    write_hf_weights,
+    write_megatron_weights,
+    write_peft_adapter,
+    write_small_files,
+)
 from rlcore.weights.streams import WeightStream, whole_tensors
 
 

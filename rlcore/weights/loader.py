@@ -10,9 +10,9 @@ from rlcore.core.layout import Coordinates, Layout
 from rlcore.families.lora import Lora
 from rlcore.families.slice_map import SliceMap, as_index
 from rlcore.formats.pretrained import Pretrained
-from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.shards import LocalShards
 
-# Each with its parameter, and the place at which it begins in the flattened parameter.
+# (parameter, where the master weights begin in the flattened parameter, the master weights)
 Masters = Iterable[tuple[torch.Tensor, int, torch.Tensor]]
 
 
@@ -43,9 +43,8 @@ def load_masters(
         exact = parameter.float()
         for piece, values in source.weights.read_exact(pieces[parameter]):
             view = shards.view(piece)
-            exact.as_strided(view.shape, view.stride(), view.storage_offset() - parameter.storage_offset()).copy_(
-                values
-            )
+            offset = view.storage_offset() - parameter.storage_offset()
+            exact.as_strided(view.shape, view.stride(), offset).copy_(values)
         master.copy_(exact.view(-1)[start : start + len(master)])
 
 

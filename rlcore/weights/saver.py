@@ -1,7 +1,14 @@
-"""Writing the weights of a Hugging Face folder, or of a PEFT adapter."""
+"""Writing a model in one process: as a Hugging Face folder, a PEFT adapter or a Megatron-Core checkpoint.
 
+With the weights go the small files: the configs, the tokenizer and the chat template.
+"""
+
+import functools
+import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -9,19 +16,33 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
+from rlcore.core.bins import runs_within
 from rlcore.core.errors import first_line
-from rlcore.core.files import write_json
+from rlcore.core.files import read_json, write_json
 from rlcore.families.lora import Lora
-from rlcore.families.multimodal import name_in_memory
+from rlcore.families.slice_map import Slice, SliceMap, multimodal_name
 from rlcore.formats import peft_adapter
-from rlcore.formats.hf_folder import ADAPTER_CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
+from rlcore.formats.hf_folder import (
+    ADAPTER_CONFIG_FILE,
+    INDEX_FILE,
+    LICENCE_FILES,
+    PROCESSOR_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS_FILE,
+    copy_small_files,
+)
 from rlcore.formats.hub import Repository
+from rlcore.formats.megatron_weights import FORMAT_VERSION, ORIGIN_FILE, UNUSED_FILE, recorded_sizes
 from rlcore.formats.peft_adapter import PREFIX, PeftWeights
 from rlcore.formats.pretrained import Pretrained
-from rlcore.formats.stored_weights import StoredWeights
-from rlcore.weights.streams import NamedTensors
+from rlcore.formats.stored_weights import FLOAT_TYPES, StoredWeights
+from rlcore.formats.tokenizer import correct_tokenizer_class
+from rlcore.formats.torch_dist import Place, write_data_file, write_index
+from rlcore.weights.streams import NamedTensors, WeightStream
 
 SHARD_BYTES = 2**30  # the writer holds one shard in memory
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
 def write_hf_weights(
@@ -44,15 +65,15 @@ def write_hf_weights(
 
 def write_peft_adapter(tensors: NamedTensors, lora: Lora, start: StoredWeights, base: Repository, folder: Path) -> None:
     """`start` and `base` are the model that the run began with. If that was an adapter too, both become one."""
-    is_inside, factors, rank, alpha = lora.model.text_config is not None, dict(tensors), lora.rank, lora.alpha
+    is_multimodal, factors, rank, alpha = lora.model.text_config is not None, dict(tensors), lora.rank, lora.alpha
     # A vision tower has modules of the same names.
-    targets: str | Sequence[str] = rf".*language_model\..*\.({'|'.join(lora.names)})" if is_inside else lora.names
+    targets: str | Sequence[str] = rf".*language_model\..*\.({'|'.join(lora.names)})" if is_multimodal else lora.names
     has_other_targets = False
     if isinstance(start, PeftWeights):
         own, base = len(factors), start.base_model
         factors, rank = _stacked(factors, lora, start)
         alpha, has_other_targets = rank, len(factors) > own
-    named = {name_in_memory(name) if is_inside else name: tensor for name, tensor in factors.items()}
+    named = {multimodal_name(name) if is_multimodal else name: tensor for name, tensor in factors.items()}
     if has_other_targets:
         targets = sorted({name.rpartition(".lora_")[0] for name in named})
     folder.mkdir()
@@ -116,3 +137,88 @@ def _shards(tensors: NamedTensors, shard_bytes: int) -> Iterator[dict[str, Tenso
         shard[name] = tensor
         size += tensor.nbytes
     yield shard
+
+
+def write_megatron_weights(
+    pieces: list[Slice],
+    stream: WeightStream,
+    source: Pretrained,
+    dtype: torch.dtype | None,
+    folder: Path,
+    shard_bytes: int,
+) -> None:
+    """`stream` brings `pieces` in their order, each in a tensor of its own."""
+    slice_map, by_key = SliceMap.of(source.architecture), defaultdict(set)
+    for piece in pieces:
+        by_key[piece.key].add(dtype or source.weights.tensors[piece.hf_name].dtype)
+    # One tensor has one dtype, which must hold each of its sources exactly.
+    dtypes = {key: functools.reduce(torch.promote_types, own) for key, own in by_key.items()}
+    shapes = slice_map.stored_shapes()
+
+    def chunks(count: int) -> Iterator[tuple[Place, Tensor]]:
+        for _, (piece, values) in zip(range(count), stream, strict=False):
+            yield Place(piece.key, piece.index, piece.region, shapes[piece.key]), values.to(dtypes[piece.key])
+
+    by_file = runs_within(shard_bytes, pieces, lambda piece: piece.numel * dtypes[piece.key].itemsize)
+    files = [write_data_file(folder, number, chunks(len(own))) for number, own in enumerate(by_file)]
+    write_index(folder, files, slice_map)
+    write_origin(source, dtype, folder)
+
+
+def write_origin(source: Pretrained, dtype: torch.dtype | None, folder: Path, **further: Any) -> None:
+    """Writes what a Megatron checkpoint needs to be converted back: the tensors' names, dtypes, and unused ones."""
+    if unused := dict(unused_tensors(source, dtype)):
+        write_safetensors(unused, folder / UNUSED_FILE)
+    codes = {dtype: code for code, dtype in FLOAT_TYPES.items()}
+    origin = {
+        "format": FORMAT_VERSION,
+        "sizes": recorded_sizes(source.architecture),
+        "tied_copy": source.weights.tied_copy,
+        "has_unused": bool(unused),
+        "tensors": {own: [each.name, codes[dtype or each.dtype]] for own, each in source.weights.tensors.items()},
+    }
+    write_json(origin | further, folder / ORIGIN_FILE)
+
+
+def write_small_files(source: Pretrained, dtype: torch.dtype | None, folder: Path) -> None:
+    """Call it last: without config.json, no one takes what a killed process left behind for a model."""
+    replaced = TEMPLATE_FILES if source.chat_template else ()
+    patterns = [each for each in (*TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES) if each not in replaced]
+    copy_small_files(source.folder, patterns, folder)
+    correct_tokenizer_class(folder)
+    if source.chat_template:
+        _write_chat_template(source.chat_template, folder)
+    # The source's own spelling stays, so that whichever transformers read it also reads this.
+    config = _with_dtype(source.config, str(dtype).removeprefix("torch."), add=True) if dtype else source.config
+    for name, values in {"generation_config.json": _generation_config(source), "config.json": config}.items():
+        if (source.folder / name).exists() and read_json(source.folder / name) == values:
+            shutil.copyfile(source.folder / name, folder / name)
+        else:
+            write_json(values, folder / name)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str, add: bool = False) -> dict[str, Any]:
+    """A multimodal model states it for each of its parts too."""
+    parts = {name: _with_dtype(value, dtype) for name, value in config.items() if isinstance(value, dict)}
+    spellings = [name for name in _DTYPE_FIELDS if name in config] or (["torch_dtype"] if add else [])
+    return config | parts | dict.fromkeys(spellings, dtype)
+
+
+def _generation_config(source: Pretrained) -> dict[str, Any]:
+    if (source.folder / "generation_config.json").exists():
+        generation = read_json(source.folder / "generation_config.json")
+    else:
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
+        generation = {name: source.config[name] for name in names if name in source.config}
+    declared = generation.get("eos_token_id")
+    ids = [declared] if isinstance(declared, int) else declared or []
+    if added := sorted(source.stop_ids - set(ids)):  # elsewhere too, a reply ends where it did in training
+        generation["eos_token_id"] = ids + added
+    return generation
+
+
+def _write_chat_template(template: str, folder: Path) -> None:
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    file = folder / "tokenizer_config.json"
+    if file.exists() and "chat_template" in (settings := read_json(file)):  # where older readers look
+        write_json(settings | {"chat_template": template}, file)

@@ -47,7 +47,7 @@ def test_the_selftest_passes_from_a_wheel_and_finds_a_planted_fault(tmp_path):
     status, passed, failed = results("sound")
     assert (status, failed) == (0, set()) and {"built-in engine", "vLLM at TP2", "separate vLLM"} <= passed
 
-    (file,) = tmp_path.glob("env/lib/*/site-packages/rlcore/models/attention.py")
-    file.write_text(file.read_text().replace("Scoring(model.softmax_scale,", "Scoring(1.01 * model.softmax_scale,"))
+    (file,) = tmp_path.glob("env/lib/*/site-packages/rlcore/layers/softmax_attention/training.py")
+    file.write_text(file.read_text().replace("Scoring(kind.scale,", "Scoring(1.01 * kind.scale,"))
     status, passed, failed = results("faulty", "launcher=torchrun", "rollout.engine=builtin")
     assert status == 1 and "fp32 gradients" in failed - passed

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from rlcore.cli.main import main
-from rlcore.families.scalar import read_scalar_architecture
+from rlcore.families.registry import read_scalar_architecture
 from tests.support import families, oracle, stock_megatron, tiny
 from tests.support.parity import assert_slices_equal
 from tests.support.runs import assert_same_run, rlcore, train_in_pool

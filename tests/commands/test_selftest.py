@@ -14,13 +14,13 @@ from transformers import AutoConfig
 from rlcore.cluster.placement import Devices
 from rlcore.commands.proofs import selftest as command
 from rlcore.commands.proofs.selftest_cases import case_to_time, cases_for, model_to_time, tiny_model
-from rlcore.compat.kernel_libraries import BROKEN
+from rlcore.compat.megatron_import import BROKEN
 from rlcore.config.schema.models import ParallelConfig
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.machine import Machine
 from rlcore.families.layouts import check_split
 from rlcore.families.registry import read_architecture
-from rlcore.models import experts
+from rlcore.layers.mixture_of_experts import training as experts
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.trainer.state import StateLoader
 from rlcore.weights.sharding_manager import ShardingManager
@@ -90,7 +90,7 @@ def _planted(fault):
         "sound grouped": patch.object(experts, "has_grouped_kernel", lambda _: True),
         "fp32": patch.object(Optimizer, "gather_gradients", slightly_wrong_on_the_last_rank),
         "bf16": patch.object(Optimizer, "gather_gradients", slightly_wrong_on_the_last_rank),
-        "norm": patch("rlcore.compat.megatron_optimizer.accurate_l2_norm", lambda *_: (torch.ones(1), None)),
+        "norm": patch("rlcore.compat.megatron.accurate_l2_norm", lambda *_: (torch.ones(1), None)),
         "stale": patch.object(ShardingManager, "stream", stale_in_the_engine),
         "moments": patch.object(StateLoader, "load_optimizer"),
         "crash": patch.object(Optimizer, "step", side_effect=[ZeroDivisionError("planted"), *[1.0] * 9]),

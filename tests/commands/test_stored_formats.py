@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from rlcore.cli.main import main
 from rlcore.formats.checkpoint import folder_of, open_checkpoint
 from rlcore.formats.torch_dist import StoredTensors
-from rlcore.monitor.eval_table import print_table
+from rlcore.monitor.console import print_table
 from tests.support.oracle import TOLERANCE
 from tests.support.runs import read_jsonl, results_of, train_in_pool
 

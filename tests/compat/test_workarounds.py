@@ -23,9 +23,9 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.flop_counter import FlopCounterMode
 
 from rlcore.cluster.network import join_world
-from rlcore.compat import megatron_cpu, megatron_optimizer
-from rlcore.compat.megatron_groups import destroy_megatron_groups
-from rlcore.compat.megatron_model import mlp_spec
+from rlcore.compat import megatron as megatron_optimizer
+from rlcore.compat import megatron_cpu
+from rlcore.compat.megatron import destroy_megatron_groups, mlp_spec
 from rlcore.compat.streamlit_network import keep_streamlit_local
 from tests.support.oracle import TOLERANCE
 from tests.support.runs import environment
@@ -224,7 +224,7 @@ def test_gloo_copies_in_a_group_of_one(cpu_ranks):
 def test_glibc_faults_freed_memory_in_again():
     script = """
 import resource
-from rlcore.compat.glibc import keep_freed_memory
+from rlcore.compat.process_settings import keep_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -34,7 +34,7 @@ def engine_for(tiny_model, device_type, monkeypatch):
 
 @pytest.mark.parametrize("family", families.NAMES)
 def test_each_family_matches_transformers(engine_for, family_model, monkeypatch, family):
-    monkeypatch.setattr("rlcore.engines.builtin.attention._WINDOW_TILE", 16)
+    monkeypatch.setattr("rlcore.layers.softmax_attention.decoding._WINDOW_TILE", 16)
     model, batch = oracle.load(family_model(family)), requests(Sampling(12, 1.0), siblings=2)
     for request, trajectory in zip(batch, generate(engine_for(family_model(family), 3), batch), strict=True):
         expected, _ = oracle.token_logprobs(model, request.prompt_ids, trajectory.ids)

@@ -2,7 +2,7 @@
 
 import torch
 
-from rlcore.compat import vllm_memory
+from rlcore.compat import vllm as vllm_memory
 
 
 class Gpu:

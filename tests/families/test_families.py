@@ -11,12 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcore.config.schema.models import LoraConfig, ModelConfig, ParallelConfig
 from rlcore.core.errors import UserError
+from rlcore.families.hf_config import overridden
 from rlcore.families.layouts import check_has_experts, check_split, layout_for
 from rlcore.families.lora import lora_for
-from rlcore.families.multimodal import name_alone
-from rlcore.families.overrides import overridden
 from rlcore.families.registry import read_architecture
-from rlcore.families.slice_map import SliceMap
+from rlcore.families.slice_map import SliceMap, text_model_name
 from tests.support import families
 
 
@@ -98,8 +97,8 @@ def test_refused(family, changes, message):
 
 @pytest.mark.parametrize("nesting", ["language_model.model.", "model.language_model.", "model.language_model.model."])
 def test_the_text_models_names(nesting):
-    assert name_alone(f"{nesting}norm.weight") == "model.norm.weight"
-    assert name_alone("language_model.lm_head.weight") == name_alone("lm_head.weight") == "lm_head.weight"
+    assert text_model_name(f"{nesting}norm.weight") == "model.norm.weight"
+    assert text_model_name("language_model.lm_head.weight") == text_model_name("lm_head.weight") == "lm_head.weight"
 
 
 def test_overrides_merge_blocks_and_keep_the_spelling():

@@ -4,7 +4,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
+from rlcore.monitor.metrics import mean_interval, pass_at, share_interval
 
 
 @pytest.mark.parametrize("k", [1, 2, 5])

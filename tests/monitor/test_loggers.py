@@ -7,9 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rlcore.config.load import load_recipe
 from rlcore.core.errors import UserError
-from rlcore.monitor.loggers import guarded
-from rlcore.monitor.loggers.fan_out import logger_makers
-from rlcore.monitor.loggers.guarded import GuardedLogger
+from rlcore.monitor import loggers
+from rlcore.monitor.loggers import LoggerThread, logger_makers
 from tests.support.records import run_log, scored_group
 from tests.support.runs import read_jsonl, train_in_pool
 
@@ -74,9 +73,9 @@ def test_a_failure_is_one_warning(tmp_path, mine, capsys, name, cause):
 
 
 def test_a_logger_that_hangs_is_waited_for_once_and_holds_a_bounded_queue(capsys, monkeypatch):
-    monkeypatch.setattr(guarded, "MAX_WAITING", 5)
+    monkeypatch.setattr(loggers, "MAX_WAITING", 5)
     release = threading.Event()
-    logger = GuardedLogger("slow", lambda: release.wait() and None)  # once released, there is none to call
+    logger = LoggerThread("slow", lambda: release.wait() and None)  # once released, there is none to call
     logger.catch_up(0.01)
     logger.catch_up(10_000)
     for step in range(20):

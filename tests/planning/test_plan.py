@@ -12,7 +12,7 @@ from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.load import recipe_to_plan
 from rlcore.core.layout import Layout
 from rlcore.families.registry import read_architecture
-from rlcore.planning.weights import model_bytes, state_bytes
+from rlcore.planning.memory import model_bytes, state_bytes
 from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer
 from rlcore.run.resolve import check_kv_cache
@@ -79,7 +79,7 @@ def test_its_microbatches_are_the_balancers(pp, dp, budget):
     planned = work.microbatches(layout, budget)
     largest = max(sum(group.tokens for group in batch) for share in shares for batch in share.microbatches)
     assert planned.count == max(len(share.microbatches) for share in shares)
-    assert planned.pieces * work.length(planned.samples) == pytest.approx(largest, rel=0.02)
+    assert planned.groups * work.length(planned.samples) == pytest.approx(largest, rel=0.02)
 
 
 @pytest.mark.parametrize(

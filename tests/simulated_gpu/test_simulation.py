@@ -132,7 +132,7 @@ def test_a_planted_cpu_tensor_fails(simulating):
 
 
 def _with_a_look_at_each_norm():
-    from rlcore.models.layers import RMSNorm
+    from rlcore.layers.training import RMSNorm
 
     forward = RMSNorm.forward
 

@@ -7,8 +7,8 @@ import pytest
 
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.checkpoint import folder_of
-from rlcore.formats.torch_dist_writer import write_index
-from rlcore.planning.weights import model_bytes
+from rlcore.formats.torch_dist import write_index
+from rlcore.planning.memory import model_bytes
 from tools.simulated_gpu.job import Job
 from tools.simulated_gpu.rank import simulated_rank
 from tools.simulated_gpu.update import run_update

@@ -5,8 +5,7 @@ import numpy as np
 from rlcore.config.load import load_recipe
 from rlcore.core.trajectory import Group, Sample, Score, Trajectory
 from rlcore.monitor.diagnosis.watch import Watch
-from rlcore.monitor.loggers.fan_out import Loggers, logger_makers
-from rlcore.monitor.loggers.protocol import RunInfo
+from rlcore.monitor.loggers import Loggers, RunInfo, logger_makers
 from rlcore.run.log import RunLog
 
 

@@ -11,8 +11,8 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 
+from rlcore.compat.megatron import destroy_megatron_groups
 from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu, tensors_pass_for_cuda
-from rlcore.compat.megatron_groups import destroy_megatron_groups
 
 CPU = torch.device("cpu")
 

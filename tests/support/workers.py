@@ -16,12 +16,11 @@ from rlcore.core.files import read_json
 from rlcore.core.seat import Seat
 from rlcore.core.trajectory import Trajectory
 from rlcore.families.lora import lora_for
-from rlcore.families.registry import read_architecture
-from rlcore.families.scalar import read_scalar_architecture
+from rlcore.families.registry import read_architecture, read_scalar_architecture
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.run.balance import Balancer
-from rlcore.weights.local_shards import LocalShards
+from rlcore.weights.shards import LocalShards
 from tests.support.pool import own_device
 
 

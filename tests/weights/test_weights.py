@@ -9,13 +9,12 @@ from safetensors.torch import load_file
 from rlcore.core.files import new_folder
 from rlcore.core.layout import Layout
 from rlcore.families.slice_map import SliceMap, as_index
-from rlcore.formats.merged import dithered_to_bfloat16
+from rlcore.formats.lora_weights import dithered_to_bfloat16
 from rlcore.models.gpt import build_chunks
-from rlcore.models.megatron_config import Training, transformer_config
-from rlcore.models.parallel import initialize_megatron
-from rlcore.weights.local_shards import LocalShards
+from rlcore.models.megatron_config import Training, initialize_megatron, transformer_config
+from rlcore.weights.sharding_manager import plan_sync
+from rlcore.weights.shards import LocalShards
 from rlcore.weights.streams import whole_tensors
-from rlcore.weights.sync_plan import plan_sync
 from tests.support import oracle, tiny
 from tests.support.workers import build, pretrained, setup_for
 

@@ -17,7 +17,7 @@ from rlcore.cluster.placement import Devices, place
 from rlcore.cluster.worker import WorkerSetup
 from rlcore.commands.plan import Hardware, Planner
 from rlcore.commands.proofs.random_work import random_groups
-from rlcore.compat.megatron_groups import destroy_megatron_groups
+from rlcore.compat.megatron import destroy_megatron_groups
 from rlcore.config.load import recipe_to_plan
 from rlcore.core.batch import Share
 from rlcore.core.errors import UserError

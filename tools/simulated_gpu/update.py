@@ -68,7 +68,8 @@ def run_update(rank: SimulatedRank) -> dict[str, Trace]:
     if "critic" in roles:
         objectives.insert(0, "value")
     for model in rank.planner.sizer.models.values():  # RoPE's frequencies are uploaded once in a process
-        model.rope_tables(torch.arange(1, device=DEVICE), rank.setup.dtype)
+        for rope in {layer.rope for layer in model.attention}:
+            rope.tables(torch.arange(1, device=DEVICE), model.head_dim, rank.setup.dtype)
     for role in map(role_trained_by, objectives):
         worker._use(role).optimizer.begin_at(1)  # Adam's moments exist from the first step on
     for role in (role for role in roles if role != "policy"):

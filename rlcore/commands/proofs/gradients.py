@@ -59,7 +59,7 @@ def uneven_experts_error(worker: Any) -> Error:
 
     The bf16 check of the whole model gives every expert the same load, so this one has uneven loads and idle experts.
     """
-    from rlcore.models import experts  # only a rank has imported Megatron
+    from rlcore.layers.mixture_of_experts import training as experts  # only a rank has imported Megatron
 
     sizes, generator = [0, 37, 1, 0, 90, 3], torch.Generator().manual_seed(0)
     device = next(worker.models["policy"].chunks.parameters()).device

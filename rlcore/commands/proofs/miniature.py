@@ -19,8 +19,7 @@ from rlcore.core.roles import Role
 from rlcore.core.urls import Url
 from rlcore.engines.choice import choose_engine
 from rlcore.families.architecture import Architecture
-from rlcore.families.registry import read_architecture
-from rlcore.families.scalar import read_scalar_architecture
+from rlcore.families.registry import read_architecture, read_scalar_architecture
 from rlcore.formats import hf_folder
 from rlcore.formats.random_model import copy_tokenizer, shrunk_config, write_random_model
 from rlcore.run.model_files import ModelFiles

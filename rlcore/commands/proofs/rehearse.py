@@ -15,7 +15,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 from rlcore.monitor.console import say
-from rlcore.monitor.loggers.fan_out import logger_makers
+from rlcore.monitor.loggers import logger_makers
 from rlcore.run.data import DataReader, reward_pool
 from rlcore.run.experience import open_store
 from rlcore.run.model_files import ModelFiles, read_models

@@ -80,7 +80,7 @@ class Checks:
         # The loss is a mean over tokens, so copies of the batch leave the gradient as it is, and keep every rank busy.
         policy.compute_gradients(_copies(groups, math.ceil(setup.layout.dp / 2)), "reinforcement").result()
         errors = self.ranks.on_each_rank(gradients.gradient_error, file, dtype)
-        if dtype == "bfloat16" and setup.source.architecture.experts:
+        if dtype == "bfloat16" and setup.source.architecture.expert_layers:
             errors = list(map(max, errors, self.ranks.on_each_rank(gradients.uneven_experts_error)))
         worst, tolerance = max(errors), gradients.TOLERANCES[dtype]
         place = f"{worst.tensor} on rank {errors.index(worst)}"

@@ -1,5 +1,6 @@
 """The running sequences and their prompts, kept in step with the rows of the KV cache."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from rlcore.core.bins import runs_within
 from rlcore.core.trajectory import TokenIds
-from rlcore.engines.builtin.attention import Decode, Prefill
 from rlcore.engines.builtin.decoder import Decoder
-from rlcore.engines.builtin.kv_cache import KVCache, Shape, Slab
+from rlcore.engines.builtin.kv_cache import CacheRows, KVCache, Shape
 from rlcore.engines.generation import Generation
+from rlcore.layers.decoding import Decode, Prefill
 
 PREFILL_TOKENS = 2048  # per forward pass, to bound its activations; a longer prompt goes alone
 
@@ -30,9 +31,11 @@ class _Prompt:
 class Batch:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self.cache = KVCache(*(Slab(decoder.model, decoder.dtype, decoder.device) for _ in range(2)))
+        self.cache = KVCache(*(CacheRows(decoder.model, decoder.dtype, decoder.device) for _ in range(2)))
         self.running: list[Generation] = []
         self._prompts: list[_Prompt] = []
+        # A row's recurrent state takes as much of the cache as this many tokens.
+        self._state_tokens = math.ceil(decoder.model.recurrent_bytes() / decoder.model.kv_bytes(decoder.dtype.itemsize))
 
     def admissible(self, waiting: Iterator[Generation], max_sequences: int, max_tokens: int) -> int:
         """How many of the first waiting sequences can join. Room for their longest reply is set aside now."""
@@ -45,6 +48,7 @@ class Batch:
             prompt_length = max(prompt_length, len(candidate.context))
             own_length = max(own_length, candidate.most_cached)
             tokens = Shape(len(keys), prompt_length).tokens + Shape(sequences + 1, own_length).tokens
+            tokens += (len(keys) + sequences + 1) * self._state_tokens
             if sequences and (sequences == max_sequences or tokens > max_tokens):
                 break
             sequences += 1
@@ -75,25 +79,35 @@ class Batch:
 
     def _decode(self, cached: list[int]) -> Tensor:
         rows = {prompt.key: row for row, prompt in enumerate(self._prompts)}
-        lengths = [prompt.length for prompt in self._prompts]
-        own_rows = [rows[sequence.context_key] for sequence in self.running]
-        attention = Decode(self._decoder.model, self.cache, lengths, own_rows, cached)
         newest = [(sequence.ids[-1], sequence.position) for sequence in self.running]
         ids, positions = torch.tensor(newest, device=self._decoder.device).T
-        return self._decoder.hidden_states(ids, positions, attention)
+        step = Decode(
+            positions=positions,
+            prompts=self.cache.prompts.layers,
+            replies=self.cache.responses.layers,
+            prompt_lengths=[prompt.length for prompt in self._prompts],
+            prompt_rows=[rows[sequence.context_key] for sequence in self.running],
+            reply_lengths=cached,
+        )
+        return self._decoder.hidden_states(ids, step)
 
     def _prefill(self, contexts: list[TokenIds]) -> None:
         lengths = [len(ids) for ids in contexts]
-        rows = range(len(self._prompts), len(self._prompts) + len(contexts))
-        attention = Prefill(self._decoder.model, self.cache, rows, lengths)
         flat = np.stack([np.concatenate(contexts), np.concatenate([np.arange(length) for length in lengths])])
         ids, positions = torch.from_numpy(flat).to(self._decoder.device)
-        last = self._decoder.hidden_states(ids, positions, attention)[(np.cumsum(lengths) - 1).tolist()]
+        step = Prefill(
+            positions=positions,
+            prompts=self.cache.prompts.layers,
+            replies=self.cache.responses.layers,
+            rows=range(len(self._prompts), len(self._prompts) + len(contexts)),
+            lengths=lengths,
+        )
+        last = self._decoder.hidden_states(ids, step)[(np.cumsum(lengths) - 1).tolist()]
         self._prompts += [_Prompt(ids.tobytes(), len(ids), row) for ids, row in zip(contexts, last, strict=True)]
 
 
-def _compact(rows: list[Row], leaves: Callable[[Row], bool], slab: Slab) -> None:
-    """Fill the holes from the end, in the list and in the slab alike."""
+def _compact(rows: list[Row], leaves: Callable[[Row], bool], cache: CacheRows) -> None:
+    """Fill the holes from the end, in the list and in the cache alike."""
     gone = [leaves(row) for row in rows]
     remaining = gone.count(False)
     holes = [index for index in range(remaining) if gone[index]]
@@ -101,4 +115,4 @@ def _compact(rows: list[Row], leaves: Callable[[Row], bool], slab: Slab) -> None
     for hole, mover in zip(holes, movers, strict=True):
         rows[hole] = rows[mover]
     del rows[remaining:]
-    slab.move(movers, holes)
+    cache.move(movers, holes)

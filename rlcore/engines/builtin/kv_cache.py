@@ -1,12 +1,12 @@
-"""The engine's keys and values: one copy of each prompt's, and each sequence's own beside it."""
+"""The built-in engine's cache: one copy of each prompt's keys and values, and each sequence's own beside it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from rlcore.families.architecture import Architecture
+from rlcore.layers.decoding import LayerCache
 
 _GRAIN = 32  # lengths grow in these steps, so that the cache is seldom moved and kernels see few shapes
 
@@ -24,16 +24,16 @@ class Shape(NamedTuple):
         return self.rows * self.capacity
 
 
-class Slab:
-    """Per layer, a dense tensor [2, rows, kv_heads, capacity, head_dim]. The rows in use come first."""
+class CacheRows:
+    """For each layer, dense tensors with a row for each prompt or each reply. The rows in use come first."""
 
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
-        empty = torch.zeros((2, 0, model.kv_heads, 0, model.head_dim), dtype=dtype, device=device)
-        self.layers = [empty] * model.layers
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(rows=self.layers[0].shape[1], length=self.layers[0].shape[3])
+        self.shape = Shape(0, 0)
+        self.layers = []
+        for layer in model.decoder_layers:
+            (parts, heads, width), state = layer.mixer.cache_shape()
+            tokens = torch.zeros((parts, 0, heads, 0, width), dtype=dtype, device=device)
+            self.layers.append(LayerCache(tokens, torch.zeros((0, *state), dtype=torch.float32, device=device)))
 
     def resize(self, shape: Shape) -> None:
         """Keeps what fits. Goes layer by layer, so that only one layer exists twice."""
@@ -41,28 +41,34 @@ class Slab:
             return
         rows, length = min(shape.rows, self.shape.rows), min(shape.capacity, self.shape.length)
         for index, old in enumerate(self.layers):
-            new = old.new_zeros((2, shape.rows, old.shape[2], shape.capacity, old.shape[4]))
-            new[:, :rows, :, :length] = old[:, :rows, :, :length]
-            self.layers[index] = new
+            parts, _, heads, _, width = old.tokens.shape
+            tokens = old.tokens.new_zeros((parts, shape.rows, heads, shape.capacity, width))
+            tokens[:, :rows, :, :length] = old.tokens[:, :rows, :, :length]
+            states = old.states.new_zeros((shape.rows, *old.states.shape[1:]))
+            if states.numel():
+                states[:rows] = old.states[:rows]
+            self.layers[index] = LayerCache(tokens, states)
+        self.shape = Shape(shape.rows, shape.capacity)
 
     def move(self, sources: list[int], destinations: list[int]) -> None:
-        if sources:
-            source, destination = torch.tensor([sources, destinations], device=self.layers[0].device)
-            for layer in self.layers:
-                layer.index_copy_(1, destination, layer.index_select(1, source))
+        if not sources:
+            return
+        source, destination = torch.tensor([sources, destinations], device=self.layers[0].tokens.device)
+        for tokens, states in self.layers:
+            if tokens.numel():
+                tokens.index_copy_(1, destination, tokens.index_select(1, source))
+            if states.numel():
+                states.index_copy_(0, destination, states.index_select(0, source))
 
 
 @dataclass(frozen=True)
 class KVCache:
-    prompts: Slab
-    responses: Slab
+    prompts: CacheRows
+    responses: CacheRows
 
     def fit(self, prompts: Shape, responses: Shape) -> None:
-        """Both slabs take their new shapes together, so the total is always one that the engine admitted."""
+        """Both parts are resized together, the shrinking one first, so the total is one that the engine admitted."""
         wanted = [(self.prompts, prompts), (self.responses, responses)]
-        if any(slab.shape.rows < shape.rows or slab.shape.length != shape.capacity for slab, shape in wanted):
-            for slab, shape in sorted(wanted, key=lambda pair: pair[1].tokens - pair[0].shape.tokens):
-                slab.resize(shape)
-
-    def keys_and_values(self, layer: int, prompts: int, responses: int) -> tuple[Tensor, Tensor]:
-        return self.prompts.layers[layer][:, :prompts], self.responses.layers[layer][:, :responses]
+        if any(part.shape.rows < shape.rows or part.shape.length != shape.capacity for part, shape in wanted):
+            for part, shape in sorted(wanted, key=lambda pair: pair[1].tokens - pair[0].shape.tokens):
+                part.resize(shape)

@@ -2,16 +2,17 @@
 
 import hashlib
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlcore.compat.vllm_models import config_for_vllm
-from rlcore.compat.vllm_setup import cuda_arguments
+from rlcore.compat.vllm import config_for_vllm, cuda_arguments, overriding_attention
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.files import new_folder
+from rlcore.families.architecture import Architecture
 from rlcore.formats.hf_folder import code_files
 from rlcore.formats.pretrained import Pretrained
 
@@ -24,7 +25,7 @@ def config_folder(source: Pretrained) -> Path:
     from vllm import envs
 
     model = source.architecture
-    config = json.dumps(config_for_vllm(model.text_config or source.config, model)).encode()
+    config = json.dumps(config_for_vllm(model.text_config or source.config, model.qkv_bias)).encode()
     files = {"config.json": config} | {file.name: file.read_bytes() for file in code_files(source.folder)}
     folder = Path(envs.VLLM_CACHE_ROOT, "rlcore", hashlib.sha256(repr((files, model)).encode()).hexdigest()[:32])
     try:
@@ -35,6 +36,12 @@ def config_folder(source: Pretrained) -> Path:
         if not folder.is_dir():  # else another rank or run was first
             raise UserError(f"cannot write {folder}: {error.strerror}; VLLM_CACHE_ROOT chooses another place") from None
     return folder
+
+
+def attention_as_declared(model: Architecture) -> AbstractContextManager[None]:
+    """Build the engine inside this, so that its attention has the windows and the bias that the trainer's has."""
+    biased_module = model.names.attention_output if model.attention_output_bias else None
+    return overriding_attention([layer.window for layer in model.attention], biased_module)
 
 
 def engine_arguments(recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device) -> dict[str, Any]:

@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 
-from rlcore.compat.vllm_cpu import experts_unpacked
-from rlcore.compat.vllm_memory import PeakMemory
-from rlcore.compat.vllm_models import attention_as_declared, use_native_model_classes
-from rlcore.compat.vllm_setup import leave_process_groups_to_us, shut_down_vllm, starting_vllm
+from rlcore.compat.vllm import (
+    PeakMemory,
+    experts_unpacked,
+    leave_process_groups_to_us,
+    shut_down_vllm,
+    starting_vllm,
+    use_native_model_classes,
+)
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import OutOfSync, RunError, UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.engines.generation import Detokenize, Generation
-from rlcore.engines.vllm.arguments import engine_arguments
+from rlcore.engines.vllm.arguments import attention_as_declared, engine_arguments
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
 from rlcore.weights.streams import WeightStream, whole_tensors_in_turn

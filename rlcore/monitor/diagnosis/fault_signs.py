@@ -1,4 +1,4 @@
-"""Signs that a part of the run is broken, or that its numbers are unsound."""
+"""Signs that a part of the run is broken or slow, or that its numbers are unsound."""
 
 import math
 from statistics import median
@@ -10,10 +10,12 @@ from rlcore.monitor.diagnosis.history import History, Series
 
 _LARGE_SHARE = 0.05
 _NO_LEARNING = ("diverged", "no_signal", "flat_reward", "entropy_collapse", "idle_critic", "reward_swings")
+_PHASES = ("rollout", "reward", "update", "weight_sync", "store")
+_TIMED_STEPS = 50
 
 
 def _usual_lr(recipe: Recipe) -> float:
-    """The highest that pretrained models commonly take."""
+    """The highest learning rate that pretrained models commonly take."""
     return 2e-4 if recipe.model.lora.rank else 2e-5
 
 
@@ -27,7 +29,7 @@ def may_magnify_rounding(recipe: Recipe) -> bool:
 
 
 def lower_lr(recipe: Recipe, factor: float, step: float = math.inf) -> dict[str, object]:
-    """That of `step`. A rate far above what any model takes comes down to a usual one at once."""
+    """The override that lowers the learning rate in force at `step`, at least to one that models usually take."""
     key, rate = ("sft.lr", recipe.sft.lr) if 0 < step <= recipe.sft.steps else ("optim.lr", recipe.optim.lr)
     return {key: min(rate / factor, _usual_lr(recipe))}
 
@@ -146,3 +148,43 @@ def stale_samples(history: History, recipe: Recipe) -> Symptom | None:
         overrides["rollout.max_staleness"] = recipe.rollout.max_staleness // 2
     advice = "That share of tokens is over twice or under half as likely now as when it was drawn."
     return Symptom(recent.steps[0], evidence, advice, overrides or lower_lr(recipe, 2))
+
+
+def slowest_phase(history: History, recipe: Recipe) -> tuple[str, Symptom] | None:
+    """The phase that takes most of a step, with a remedy."""
+    steps = history["time/step"]
+    if len(steps) > 1:  # the first also compiles and allocates
+        steps = steps[1:][-_TIMED_STEPS:]
+    if not steps or steps.mean <= 0:
+        return None
+    shares = {}
+    for phase in _PHASES:
+        own = history[f"time/{phase}"][-_TIMED_STEPS:]
+        seconds = sum(value for step, value in zip(own.steps, own.values, strict=True) if step >= steps.steps[0])
+        shares[phase] = seconds / sum(steps.values)
+    ranked = sorted(shares, key=shares.__getitem__, reverse=True)
+    parts = ", ".join(f"time/{phase} {shares[phase]:.0%}" for phase in ranked if shares[phase] >= 0.005)
+    evidence = f"A step takes {steps.mean:.3g} s in {steps.span}: {parts}."
+    return (ranked[0], Symptom(steps.steps[0], evidence, *_remedy(ranked[0], recipe))) if parts else None
+
+
+def _remedy(phase: str, recipe: Recipe) -> tuple[str, dict[str, object]]:
+    rollout = recipe.rollout
+    if phase == "reward" and recipe.reward.model.path:
+        return "A reward model can have devices of its own.", {"reward.model.placement": "separate"}
+    if phase == "reward":
+        return "More calls can run at once.", {"reward.concurrency": min(4 * recipe.reward.concurrency, 512)}
+    if phase == "weight_sync":
+        return "Larger buckets take fewer messages.", {"rollout.sync_bucket_mib": 4 * rollout.sync_bucket_mib}
+    if phase == "store":
+        return "The run waits for its store: use a nearer one, or for run.mode=train more explorers.", {}
+    if phase == "rollout" and rollout.engine == "builtin":
+        return "On GPUs, vLLM is the faster engine.", {"rollout.engine": "vllm"}
+    if phase == "rollout" and not rollout.max_staleness:
+        return "Generation can overlap training.", {"rollout.placement": "separate", "rollout.max_staleness": 2}
+    if phase == "rollout":
+        return "The engines need more devices.", {"rollout.replicas": 2 * (rollout.replicas or 1)}
+    if recipe.train.recompute:
+        return "If the memory allows it, keep the activations.", {"train.recompute": False}
+    advice = "On GPUs, larger micro-batches are faster if they fit; `rlcore plan` compares layouts."
+    return advice, {"train.max_tokens_per_microbatch": 2 * recipe.train.max_tokens_per_microbatch}

@@ -22,11 +22,11 @@ class Series:
         return Series(self.steps[part], self.values[part])
 
     def last(self, count: int) -> "Series":
-        """Empty until there are that many."""
+        """The last `count` values, or none if there are fewer."""
         return self[-count:] if len(self) >= count else Series()
 
     def onset(self, holds: Callable[[float], bool]) -> int:
-        """The first step whose value it holds for."""
+        """The first step whose value satisfies `holds`."""
         return next((step for step, value in zip(self.steps, self.values, strict=True) if holds(value)), self.steps[0])
 
     @property
@@ -40,7 +40,7 @@ class Series:
 
     @property
     def noise_between_jumps(self) -> float:
-        """The same for normal noise, by the median."""
+        """`noise`, estimated by the median, so that a few jumps do not count."""
         return median([abs(b - a) for a, b in pairwise(self.values)] or [0]) / 0.954
 
     @property
@@ -68,7 +68,7 @@ class History:
         return self._series[name]
 
     def in_rl(self, name: str) -> Series:
-        """Without a warm-up of the policy or the critic, in which no reward can rise."""
+        """The metric without the steps of an SFT or critic warm-up, in which no reward can rise."""
         return self._trained[name]
 
     @property
@@ -81,7 +81,7 @@ class History:
 
 
 def has_risen(series: Series) -> bool:
-    """Its last third is above its first by more than chance would explain."""
+    """Whether its last third is above its first by more than chance would explain."""
     count = min(len(series) // 3, 50)
     if not count:
         return False

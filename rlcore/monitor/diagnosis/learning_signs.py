@@ -14,12 +14,15 @@ STAGNATION = ("flat_reward", "idle_critic", "entropy_collapse")
 
 
 def _scale(history: History, recipe: Recipe) -> float:
-    """Of a good reward."""
+    """The size of a good reward, by which changes of the reward are judged."""
     return max([abs(recipe.reward.pass_score), *map(abs, history.reward[-100:].values)]) or 1.0
 
 
 def _stagnates(history: History, recipe: Recipe) -> bool:
-    """A shorter run is judged at its end. Under a curriculum the tasks get harder, so the reward need not rise."""
+    """Whether the reward has not risen in `PATIENCE` steps, or by the end of a shorter run.
+
+    Under a curriculum the tasks get harder, so the reward need not rise.
+    """
     steps = max(PATIENCE // 2, min(PATIENCE, (recipe.train.steps or PATIENCE) - recipe.critic.warmup_steps))
     return len(history.reward) >= steps and not history.reward_has_risen and not recipe.data.curriculum.name
 
@@ -79,7 +82,7 @@ def _rise_of_loss(history: History, recipe: Recipe) -> Symptom | None:
 
 
 def _fall_of_reward(history: History, recipe: Recipe) -> str | None:
-    """From the first two steps too, within which far too high a rate ruins a model."""
+    """Compares with earlier levels, and with the first two steps: far too high a rate ruins a model within those."""
     reward, scale = history.reward, _scale(history, recipe)
     recent, earlier, start = reward[-5:], reward[-105:-5], reward[:-5][:2]
     noise = reward[max(2, len(reward) - 40) :].noise_between_jumps
@@ -92,7 +95,7 @@ def _fall_of_reward(history: History, recipe: Recipe) -> str | None:
 
 
 def _jump_of_entropy(history: History) -> str | None:
-    """Upwards at any time; to nearly nothing only within the first updates, since learning takes it there too."""
+    """A jump upwards counts at any time. A fall to nearly 0 counts only at the start: learning causes that too."""
     entropy = history.in_rl("actor/entropy")
     if len(entropy) <= 5 or history.reward_has_risen:
         return None
@@ -236,7 +239,7 @@ def overfitting(history: History, recipe: Recipe) -> Symptom | None:
 
 
 def length_growth(history: History, recipe: Recipe) -> Symptom | None:
-    """Of the reply, since the prompts' share of `rollout/seq_len` only dilutes it."""
+    """It watches the replies alone, because the prompts in `rollout/seq_len` would dilute the growth."""
     lengths = history.in_rl("rollout/response_len")[-60:]
     if len(lengths) < _TREND_STEPS:
         return None

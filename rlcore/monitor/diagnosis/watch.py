@@ -10,7 +10,7 @@ from rlcore.config.keys import as_typed, value_of
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.monitor.diagnosis import fault_signs, learning_signs
-from rlcore.monitor.diagnosis.bottleneck import slowest_phase
+from rlcore.monitor.diagnosis.fault_signs import slowest_phase
 from rlcore.monitor.diagnosis.finding import Failure, Finding, Symptom
 from rlcore.monitor.diagnosis.history import History, Row
 
@@ -59,7 +59,8 @@ class Watch:
         for check in _TITLES:
             if symptom := check(self._history, self.recipe):
                 sign = check.__name__
-                new += [] if sign in self._seen else [self._finding(sign, SIGNS[sign], symptom)]
+                if sign not in self._seen:
+                    new.append(self._finding(sign, SIGNS[sign], symptom))
                 self._seen.setdefault(sign, _Seen(symptom, step)).last = step
         return new
 
@@ -110,7 +111,7 @@ class Watch:
         return Finding(sign, title, symptom.since, symptom.evidence, symptom.advice, tuple(overrides))
 
     def _cause_of(self, sign: str) -> str | None:
-        """One that held when this began, or soon before."""
+        """Another sign that explains this one, and that held at the same time."""
         began, ended = self._seen[sign].symptom.since, self._seen[sign].last
         for other in (other for other in SIGNS if other in self._seen):
             cause = self._seen[other]

@@ -8,8 +8,8 @@ import torch
 
 from rlcore.core.engine import Sampling, generate
 from rlcore.engines.vllm import engine as vllm_engine
-from rlcore.engines.vllm.argument_names import ARGUMENT_NAMES
 from rlcore.engines.vllm.arguments import engine_arguments
+from rlcore.engines.vllm.settings import ARGUMENT_NAMES
 from tests.support import oracle, tiny
 from tests.support.engines import finish, ids_of, requests, stream, text_of
 from tests.support.pool import own_device

@@ -1,0 +1,247 @@
+"""Workarounds for vLLM: running it inside a rank beside Megatron, offline, on any CPU, and equal to transformers.
+
+vLLM is imported only inside the functions, after its environment variables have been set.
+"""
+
+import functools
+import gc
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from rlcore.core.imports import heavy_imports
+
+_CUDA_DEFAULTS = {
+    # These all-reduces reach into their peers' GPUs, which Ray hides. NCCL needs no such thing.
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "TRITON_F32_DEFAULT": "ieee",  # else fp32 attention runs in TF32
+}
+# rlcore sets the first two for vLLM, and vLLM's CPU platform overwrites the others. They are put back, because the
+# process's next run reads its place in the job from them, and its child processes inherit them.
+_RESTORED_VARIABLES = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LD_PRELOAD")
+_RUN_AS_LLAMA = ("LlamaForCausalLM", "Qwen2ForCausalLM")
+
+
+def cuda_arguments(device: torch.device) -> dict[str, Any]:
+    """The engine arguments without which vLLM would fail in a rank on a GPU."""
+    return {
+        # As with the variables above, these all-reduces need to see their peers' GPUs.
+        "disable_custom_all_reduce": True,
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        "moe_backend": "triton",  # the others lay the experts' weights out anew, and a sync could not write into them
+        # That cache lies outside PyTorch's count of memory, and caps what the process may allocate while it is awake.
+        "enable_extensible_kv_cache": False,
+        # A compiled graph names its GPU by index, but vLLM's cache of graphs is keyed only by rank. Rank 1 is on
+        # cuda:0 under Ray and on cuda:1 under torchrun. This entry joins the key, and has no other effect.
+        "additional_config": {"rlcore_device_index": device.index or 0},
+    }
+
+
+@contextmanager
+def starting_vllm(device: torch.device) -> Iterator[None]:
+    """Import vLLM and build its engine inside this. A process has at most one engine at a time."""
+    variables = {name: os.environ.get(name) for name in _RESTORED_VARIABLES}
+    set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
+    _set_variables(device)
+    try:
+        with heavy_imports():
+            if device.type == "cpu":
+                run_on_any_cpu()
+            from vllm.distributed import parallel_state
+
+        with _keeping_the_default_group():  # an earlier start that failed halfway has left its groups behind
+            parallel_state.destroy_model_parallel()
+            parallel_state.destroy_distributed_environment()
+        yield
+    finally:
+        # vLLM's workers take the process for their own: one drops to a single thread, the other disables the setter.
+        torch.set_num_threads = set_num_threads
+        torch.set_num_threads(threads)
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def leave_process_groups_to_us(engine: Any) -> None:
+    """When it is collected, or at exit, vLLM destroys the default group, and fails if the launcher has done so."""
+    engine.engine_core._finalizer.detach()
+    gc.unfreeze()  # its other job; frozen objects make Triton's bindings report pages of leaks at exit
+
+
+def shut_down_vllm(engine: Any) -> None:
+    """Free the model, the cache, the sleep mode's memory pools and vLLM's own groups. The engine must be awake."""
+    with _keeping_the_default_group():
+        engine.engine_core.engine_core.shutdown()
+    engine.renderer.shutdown()
+
+
+def _set_variables(device: torch.device) -> None:
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_HOST_IP="127.0.0.1",  # else it looks for a route to a public DNS server; a TP group is on one node
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_FLOAT32_MATMUL_PRECISION="highest",  # vLLM applies this to the whole process, and so to the trainer
+        RANK=str(dist.get_rank()),
+        LOCAL_RANK=str(device.index or 0) if device.type == "cuda" else os.environ.get("LOCAL_RANK", "0"),
+    )
+    logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR"))  # it logs while importing
+    if device.type == "cpu":
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # reports a missing GPU when imported
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    else:
+        os.environ.update(_CUDA_DEFAULTS | os.environ)
+
+
+@contextmanager
+def _keeping_the_default_group() -> Iterator[None]:
+    """vLLM ends its clean-up by destroying the default group, which belongs to the launcher."""
+    destroy = dist.destroy_process_group
+
+    def destroy_if_named(group: Any = None) -> None:
+        if group is not None:
+            destroy(group)
+
+    with patch.object(dist, "destroy_process_group", destroy_if_named):
+        yield
+
+
+def use_native_model_classes() -> None:
+    """vLLM would run Llama and Qwen2 on its transformers back end, which changes transformers' classes in the process.
+
+    `rlcore verify` and `rlcore selftest` need those classes unchanged. vLLM still ships its own Llama, as the base of
+    other models, and Qwen2 is a Llama with biases on q, k and v.
+    """
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    for name in _RUN_AS_LLAMA:
+        ModelRegistry.register_model(name, LlamaForCausalLM)
+
+
+def config_for_vllm(config: dict[str, Any], qkv_bias: bool) -> dict[str, Any]:
+    """With the fields that vLLM needs and transformers does not."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    kind = config.get("model_type")
+    if not config.get("architectures") and kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config = config | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]]}  # else it builds no output layer
+    return config | {"qkv_bias": qkv_bias} if kind == "qwen2" else config  # it runs as a Llama
+
+
+@contextmanager
+def overriding_attention(windows: Sequence[int | None], biased_module: str | None) -> Iterator[None]:
+    """Gives each layer its window, and the linear layer named `biased_module` a bias. Build the engine inside this.
+
+    vLLM's Qwen3 would silently drop both.
+    """
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.linear import RowParallelLinear
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    build_attention, build_linear = Attention.__init__, RowParallelLinear.__init__
+
+    def with_window(*args: Any, **kwargs: Any) -> None:
+        window = windows[extract_layer_index(kwargs["prefix"])]
+        build_attention(*args, **kwargs | {"per_layer_sliding_window": window})
+
+    def with_bias(*args: Any, **kwargs: Any) -> None:
+        needs_bias = biased_module and kwargs.get("prefix", "").endswith(biased_module)
+        build_linear(*args, **kwargs | ({"bias": True} if needs_bias else {}))
+
+    with patch.object(Attention, "__init__", with_window), patch.object(RowParallelLinear, "__init__", with_bias):
+        yield
+
+
+class PeakMemory:
+    """The peak memory of a GPU on which vLLM sleeps.
+
+    A sleeping vLLM gives its memory back to the driver but keeps its tensors, so PyTorch still counts them as
+    allocated, and its peak could exceed the size of the GPU. This takes the peak of each period between a sleep and a
+    wake, without what was then asleep.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._earlier_peak, self._asleep = device, 0, 0
+
+    @property
+    def bytes(self) -> int:
+        return max(self._earlier_peak, torch.cuda.max_memory_allocated(self._device) - self._asleep)
+
+    @contextmanager
+    def sleeping_or_waking(self) -> Iterator[None]:
+        if self._device.type != "cuda":  # on CPUs, vLLM's sleep frees nothing
+            yield
+            return
+        self._earlier_peak = self.bytes
+        yield
+        self._asleep = _bytes_asleep()
+        torch.cuda.reset_peak_memory_stats(self._device)
+
+
+def _bytes_asleep() -> int:
+    """Of the tensors that PyTorch counts, but whose memory vLLM has given back."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    allocator = CuMemAllocator.get_instance()
+    asleep = {address for address, allocation in allocator.pointer_to_data.items() if allocation.is_asleep}
+    pools = [pool for of_one_tag in allocator.allocator_and_pools.values() for pool, _ in of_one_tag]
+    sizes = {segment["address"]: segment["allocated_size"] for pool in pools for segment in pool.snapshot()}
+    return sum(size for address, size in sizes.items() if address in asleep)
+
+
+@functools.cache
+def run_on_any_cpu() -> None:
+    """Lets vLLM run without triton-cpu, and take new weights on CPUs. Call it before the engine is built."""
+    from vllm import triton_utils
+    from vllm.model_executor.layers import utils as layer_utils
+    from vllm.model_executor.layers import vocab_parallel_embedding
+
+    for module in (layer_utils, vocab_parallel_embedding):
+        module.dispatch_cpu_unquantized_gemm = _keep_plain_weights
+    if not triton_utils.HAS_TRITON:
+        _use_the_runner_without_triton()
+
+
+@contextmanager
+def experts_unpacked(model: Any, device: torch.device) -> Iterator[None]:
+    """Load weights inside this. On CPUs vLLM pads and packs the experts once, and takes later weights for packed."""
+    layers = [module for module in model.modules() if hasattr(module, "w13_weight") and device.type == "cpu"]
+    for layer in layers:
+        (experts, hidden, _), channels = layer.w2_weight.shape, layer.moe_config.intermediate_size_per_partition
+        layer.w13_weight.data = layer.w13_weight.new_empty(experts, 2 * channels, hidden)
+        layer.w2_weight.data = layer.w2_weight.new_empty(experts, hidden, channels)
+    yield
+    for layer in layers:
+        layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _use_the_runner_without_triton() -> None:
+    """On x86-64 vLLM demands triton-cpu, which is not on PyPI. For other CPUs it has a model runner without Triton.
+
+    That runner works on x86-64 too, with the two kernel files that `tools/install_vllm.py` adds to the build.
+    """
+    from vllm import triton_utils
+    from vllm.platforms.cpu import CpuPlatform
+
+    check_config = CpuPlatform.check_and_update_config
+
+    def check_config_as_if_with_triton(config: Any) -> None:
+        with patch.object(triton_utils, "HAS_TRITON", True):
+            check_config(config)
+
+    CpuPlatform.check_and_update_config = staticmethod(check_config_as_if_with_triton)
+    CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
+
+
+def _keep_plain_weights(layer: Any, remove_weight: bool) -> None:
+    """Builds with oneDNN pack each weight once and drop the parameter, which leaves a sync nowhere to go."""
+    layer.cpu_linear = torch.nn.functional.linear

@@ -1,0 +1,1 @@
+"""The dense gated MLP: SwiGLU or GeGLU."""

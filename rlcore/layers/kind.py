@@ -1,0 +1,166 @@
+"""What the rest of rlcore asks of a kind of layer.
+
+A decoder layer has two sublayers, and adds `sublayer(RMSNorm(x))` to the residual stream for each. The first is a
+`Mixer`, such as attention, which carries information between tokens. The second is a `FeedForward`, which treats each
+token alone. A kind is a frozen dataclass that derives from one of the two, and holds its own sizes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
+
+from rlcore.core.layout import Layout
+from rlcore.layers.tensors import LAYERS, Shape, TensorRule
+
+if TYPE_CHECKING:
+    from rlcore.layers.decoding import Forward, Weights
+    from rlcore.layers.training import Modules, SublayerSpec
+
+Value = TypeVar("Value")
+
+
+class SplitSize(NamedTuple):
+    """A size that a degree of parallelism must divide."""
+
+    degree: Literal["tp", "ep", "expert_tp"]
+    size: int
+    name: str  # for messages, such as "attention heads"
+    may_replicate: bool = False  # vLLM also takes a TP that is a multiple of it, and gives several ranks the same part
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroBatchShape:
+    """The micro-batch for which the planner estimates activations: groups of one prompt and its replies."""
+
+    groups: int
+    samples: int  # of a group
+    prompt: int  # tokens
+    reply: int
+    layout: Layout
+    itemsize: int
+    hidden_bytes: float  # of one token's hidden state on one rank
+    norm_input: float  # the size of what a norm keeps for the backward pass on a GPU, relative to its input
+    has_lora: bool  # then the model's own weights get no gradient
+
+    @property
+    def tokens(self) -> int:
+        return self.groups * (self.prompt + self.samples * self.reply)
+
+    @property
+    def context(self) -> int:
+        return self.prompt + self.reply
+
+
+class Activations(NamedTuple):
+    """Bytes on one rank for one micro-batch. The planner adds the norms around the sublayer."""
+
+    kept: float  # from the forward pass until the backward pass
+    working: float = 0  # on top of that, while the sublayer runs
+
+
+class CacheShape(NamedTuple):
+    """What the built-in engine keeps of one layer from one token to the next."""
+
+    per_token: tuple[int, int, int] = (0, 0, 0)  # (parts, heads, width), such as keys and values; in the model's dtype
+    per_sequence: Shape = (0,)  # a recurrent state; in fp32
+
+
+class Segment(NamedTuple):
+    """A run of a pack's tokens that follows `prefix`, and sees only that and itself."""
+
+    tokens: range
+    prefix: range = range(0)
+
+
+@dataclass(kw_only=True)
+class SharedByLayers:
+    """An input of all layers of one forward pass."""
+
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def cached(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """The first layer that asks for `key` computes it, and the others reuse it: a mask, or RoPE's tables."""
+        if key not in self._derived:
+            self._derived[key] = compute()
+        value: Value = self._derived[key]
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sublayer(ABC):
+    # Megatron's key for the norm before it. It is named after the linear layer that Transformer Engine fuses it into.
+    norm_key: ClassVar[str]
+
+    hidden: int
+    output_norm: bool = False  # it norms its output, before that joins the residual stream
+
+    @abstractmethod
+    def tensors(self) -> Iterator[TensorRule]:
+        """Its weights, without the norm before it. The Hugging Face names are relative to the layer."""
+
+    @abstractmethod
+    def split_sizes(self) -> list[SplitSize]:
+        """What it demands of a layout."""
+
+    @abstractmethod
+    def flops(self, tokens: int, attended: int) -> int:
+        """Of a forward pass over `tokens` positions, which make `attended` query-key pairs under a causal mask."""
+
+    @abstractmethod
+    def gpu_activations(self, batch: MicroBatchShape) -> Activations:
+        """With PyTorch's kernels."""
+
+    def cpu_activations(self, batch: MicroBatchShape) -> Activations:
+        return self.gpu_activations(batch)
+
+    def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
+        """What it keeps on a GPU through `SharedByLayers.cached`. Layers with the same key count it once."""
+        return {}
+
+    @abstractmethod
+    def megatron_spec(self, modules: "Modules") -> "SublayerSpec":
+        """Import the training code inside this method, so that only ranks load Megatron."""
+
+    @abstractmethod
+    def decoder(self, weights: "Weights") -> "Forward":
+        """Its forward pass in the built-in engine, on the weights of one layer."""
+
+    def megatron_settings(self) -> dict[str, Any]:
+        """Fields of Megatron's `TransformerConfig`, which all layers share."""
+        return {}
+
+    def vllm_cpu_obstacle(self) -> str | None:
+        """Why vLLM cannot run it on CPUs."""
+        return None
+
+    def tiny_config(self) -> dict[str, Any]:
+        """Fields of config.json that shrink it for `rlcore rehearse`, beyond the sizes that every decoder has."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Sublayer):
+    norm_key: ClassVar[str] = LAYERS + "self_attention.linear_qkv.layer_norm_weight"
+
+    @property
+    @abstractmethod
+    def layer_type(self) -> str:
+        """Its name in the `layer_types` of a config.json."""
+
+    @abstractmethod
+    def cache_shape(self, tp: int = 1) -> CacheShape:
+        """On one rank of an engine with that TP."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Sublayer):
+    norm_key: ClassVar[str] = LAYERS + "mlp.linear_fc1.layer_norm_weight"
+
+    experts: int = 0  # those among which a router chooses, and which expert parallelism spreads over ranks
+    experts_per_token: int = 0
+
+
+class Layer(NamedTuple):
+    mixer: Mixer
+    feed_forward: FeedForward

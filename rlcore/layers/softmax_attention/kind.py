@@ -1,0 +1,132 @@
+"""The tensors and the cost of softmax attention."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rlcore.core.tiles import KEPT_CONTEXT, TILE_SCORES
+from rlcore.layers.kind import Activations, CacheShape, MicroBatchShape, Mixer, SplitSize
+from rlcore.layers.rope import Rope
+from rlcore.layers.tensors import LAYERS, OUTPUT_NORM, TensorRule, column_parallel_rules, norm_rule, row_parallel_rules
+
+if TYPE_CHECKING:
+    from rlcore.layers.decoding import Forward, Weights
+    from rlcore.layers.training import Modules, SublayerSpec
+
+# Megatron's keys.
+QKV = LAYERS + "self_attention.linear_qkv"
+QUERY_NORM = LAYERS + "self_attention.q_layernorm.weight"
+KEY_NORM = LAYERS + "self_attention.k_layernorm.weight"
+ATTENTION_OUT = LAYERS + "self_attention.linear_proj"
+
+_VLLM_CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+
+
+class AttentionNames(NamedTuple):
+    """The Hugging Face modules."""
+
+    query: str
+    key: str
+    value: str
+    query_norm: str
+    key_norm: str
+    output: str
+    output_norm: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxAttention(Mixer):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    window: int | None  # a token sees this many positions, its own included
+    scale: float  # of the scores
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: bool  # each head's query and key are normed before RoPE
+    names: AttentionNames
+
+    @property
+    def layer_type(self) -> str:
+        return "sliding_attention" if self.window else "full_attention"
+
+    def tensors(self) -> Iterator[TensorRule]:
+        names, query, key = self.names, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        widths = {names.query: query, names.key: key, names.value: key}
+        yield from column_parallel_rules(QKV, widths, self.hidden, self.qkv_bias, interleave=self.kv_heads)
+        if self.qk_norm:
+            yield norm_rule(QUERY_NORM, names.query_norm, self.head_dim)
+            yield norm_rule(KEY_NORM, names.key_norm, self.head_dim)
+        yield from row_parallel_rules(ATTENTION_OUT, names.output, self.hidden, query, self.output_bias)
+        if self.output_norm:
+            yield norm_rule(ATTENTION_OUT + OUTPUT_NORM, names.output_norm, self.hidden)
+
+    def split_sizes(self) -> list[SplitSize]:
+        return [
+            SplitSize("tp", self.heads, "attention heads"),
+            SplitSize("tp", self.kv_heads, "key-value heads", may_replicate=True),
+        ]
+
+    def flops(self, tokens: int, attended: int) -> int:
+        projections = tokens * self.hidden * 2 * (self.heads + self.kv_heads) * self.head_dim
+        pairs = min(attended, tokens * self.window) if self.window else attended
+        return 2 * (projections + pairs * 2 * self.heads * self.head_dim)
+
+    def cache_shape(self, tp: int = 1) -> CacheShape:
+        return CacheShape(per_token=(2, max(1, self.kv_heads // tp), self.head_dim))
+
+    def gpu_activations(self, batch: MicroBatchShape) -> Activations:
+        # The bytes of one token's queries, and of its keys or its values.
+        query, key = (batch.itemsize * heads * self.head_dim / batch.layout.tp for heads in (self.heads, self.kv_heads))
+        shares_prompts, is_flash = batch.samples > 1, batch.itemsize == 2
+        keeps_value_view, norms_keep_views = shares_prompts and is_flash, self.qk_norm and batch.norm_input == 1
+        kept = 2 * query + key  # the kernel's queries, keys and output
+        if not keeps_value_view:
+            kept += key
+        if keeps_value_view or norms_keep_views:  # a view of the keys or values keeps the whole projection
+            kept += query + 2 * key
+        if self.qk_norm and not norms_keep_views:
+            kept += batch.norm_input * (query + key)
+        elif self.qk_norm and self.kv_heads > batch.layout.tp:  # the queries are copied out of that projection
+            kept += query
+        # Each reply gets a copy of its prompt's keys and values, and the copies have gradients.
+        copies = batch.samples * batch.context if shares_prompts else 0
+        if is_flash:
+            return Activations(batch.tokens * kept, batch.groups * copies * 4 * key + batch.tokens * 2 * query)
+        # The fp32 kernel takes one group at a time, and wants keys and values for every query head.
+        kept += query if shares_prompts else 3 * query
+        return Activations(batch.tokens * kept, copies * 4 * query + batch.tokens * 2 * query)
+
+    def cpu_activations(self, batch: MicroBatchShape) -> Activations:
+        query, key, tile = self.heads * self.head_dim, self.kv_heads * self.head_dim, 0.0
+        values = 2 * query + 2 * key
+        if self.qk_norm:
+            values += query + 2 * key
+        if batch.context <= KEPT_CONTEXT:  # the probabilities are kept
+            values += self.heads * (batch.context + batch.reply)
+        else:
+            scores = self.heads / batch.layout.tp * batch.samples * batch.reply * batch.context
+            tile = 5 * batch.itemsize * min(TILE_SCORES, scores)
+        return Activations(batch.tokens * batch.itemsize * values / batch.layout.tp, tile)
+
+    def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
+        return {(self.rope, self.head_dim): batch.tokens * 2 * self.head_dim * batch.itemsize}
+
+    def megatron_settings(self) -> dict[str, Any]:
+        return {"qk_layernorm": True} if self.qk_norm else {}  # with it, Megatron sums those norms' gradients over TP
+
+    def megatron_spec(self, modules: "Modules") -> "SublayerSpec":
+        from rlcore.layers.softmax_attention.training import attention_spec
+
+        return attention_spec(self, modules)
+
+    def decoder(self, weights: "Weights") -> "Forward":
+        from rlcore.layers.softmax_attention.decoding import AttentionDecoder
+
+        return AttentionDecoder(self, weights)
+
+    def vllm_cpu_obstacle(self) -> str | None:
+        if self.head_dim in _VLLM_CPU_HEAD_SIZES:
+            return None
+        return f"vLLM has no CPU kernel for this model's head size of {self.head_dim}"

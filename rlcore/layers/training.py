@@ -1,0 +1,234 @@
+"""What the kinds of layer share in the trainer: the pack's structure, the norm, and split linear layers with LoRA."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core import tensor_parallel as tp
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.functional import linear
+
+from rlcore.layers.kind import Segment, SharedByLayers
+
+
+@dataclass
+class Routing:
+    """What this rank's routers did with one pack, by the layer's number. Recompute only writes the same again."""
+
+    assignments: dict[int, Tensor] = field(default_factory=dict)  # [experts]
+    losses: dict[int, Tensor] = field(default_factory=dict)  # its part of the load-balancing loss
+
+
+@dataclass(kw_only=True)
+class PackStructure(PackedSeqParams, SharedByLayers):
+    """What the layers know about a pack, beside its hidden states.
+
+    It reaches a mixer as `packed_seq_params`, the one argument that Megatron's recompute lets through untouched.
+    """
+
+    segments: list[Segment]  # they cover the pack once, in its order
+    positions: Tensor  # [tokens]
+    sample_counts: Tensor  # [tokens]: how many samples contain each token; 0 for padding
+    loss_share: float = 0.0  # of the mini-batch's load-balancing loss
+    routing: Routing = field(default_factory=Routing)
+
+
+class SublayerSpec(NamedTuple):
+    """How Megatron builds a sublayer."""
+
+    norm: Any  # the module class of the norm before it
+    module: Any  # a `ModuleSpec`, or a builder
+    after_build: Callable[[Any], None] = lambda layer: None  # gets the `TransformerLayer` that holds it
+
+
+class Modules(NamedTuple):
+    """The classes of split linear layers that `train.kernels` chooses. A checkpoint's keys are the same with all."""
+
+    column: Any  # only for a sublayer's first linear layer, because it may contain the norm before it
+    norm_before_column: Any
+    row: Any
+    normed_row: Any  # with a norm of its output
+
+
+@functools.cache
+def linear_modules(transformer_engine: bool) -> Modules:
+    if not transformer_engine:
+        return Modules(ColumnLinear, RMSNorm, RowLinear, _with_output_norm(RowLinear))
+    from megatron.core.extensions.transformer_engine import TELayerNormColumnParallelLinear, TERowParallelLinear
+
+    normed_row = _with_output_norm(TERowParallelLinear)
+    return Modules(TELayerNormColumnParallelLinear, IdentityOp, TERowParallelLinear, normed_row)
+
+
+def kernels_of(config: TransformerConfig) -> str:
+    return str(vars(config).get("kernels", "pytorch"))
+
+
+class RMSNorm(torch.nn.Module):
+    """RMSNorm with the run's kernels. Megatron's own wrapper of PyTorch's norm refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps, self._is_zero_centered = eps, config.layernorm_zero_centered_gamma
+        self._uses_apex = kernels_of(config) == "apex"
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        # Each TP rank then sees other tokens, and the mark makes Megatron sum their gradients.
+        vars(self.weight).update(sequence_parallel=config.sequence_parallel)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        weight = self.weight.float() + 1 if self._is_zero_centered else self.weight  # bf16 would round the sum
+        if self._uses_apex:
+            from apex.normalization.fused_layer_norm import fused_rms_norm_affine
+
+            return fused_rms_norm_affine(hidden.to(weight.dtype), weight, weight.shape, self.eps).to(hidden.dtype)
+        if hidden.is_cuda:
+            return functional.rms_norm(hidden.to(weight.dtype), weight.shape, weight, self.eps).to(hidden.dtype)
+        return _CpuRMSNorm.apply(hidden, weight, self.eps)
+
+
+class _CpuRMSNorm(torch.autograd.Function):
+    """PyTorch has no fused kernel for CPUs, and its composite keeps two fp32 copies of the input."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = hidden.to(torch.float32, copy=True)
+        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return wide.mul_(scale).mul_(weight.float()).to(hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        unit = hidden.to(torch.float32, copy=True).mul_(scale)
+        grad = grad.to(torch.float32, copy=True)
+        product, wide_weight = grad * unit, weight.float()
+        along_unit = (product @ wide_weight).unsqueeze(-1) / len(weight)
+        grad_hidden = grad.mul_(wide_weight).addcmul_(unit, along_unit, value=-1).mul_(scale)
+        return grad_hidden.to(hidden.dtype), product.flatten(0, -2).sum(0).to(weight.dtype), None
+
+
+class Adapter(torch.nn.Module):
+    """A LoRA adapter. It adds `scale` x B x A to the weight of one Hugging Face linear layer."""
+
+    def __init__(self, rank: int, inputs: int, outputs: int, scale: float, like: Tensor) -> None:
+        super().__init__()
+        self.scale = scale
+        self.a = torch.nn.Parameter(like.new_empty(rank, inputs))
+        self.b = torch.nn.Parameter(like.new_empty(outputs, rank))
+        self.replacement: tuple[Tensor, ...] | None = None  # other factors, or () for none, in place of its own
+
+    @property
+    def factors(self) -> tuple[Tensor, ...]:
+        return (self.a, self.b) if self.replacement is None else self.replacement
+
+
+class AdaptableLinear(torch.nn.Module):
+    """A split linear layer that can have LoRA adapters.
+
+    One factor of an adapter is split like the weight, and every TP rank has all of the other.
+    """
+
+    split_axis: int
+    weight: Tensor
+    is_expert: bool
+    sequence_parallel: bool
+    tp_group: Any
+    config: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.adapters: Any = torch.nn.ModuleDict()  # by the part of the fused layer that each adapts
+
+    def _add(self, part: int, adapter: Adapter) -> None:
+        self.adapters[str(part)] = adapter
+        split, whole = (adapter.b, adapter.a) if self.split_axis == 0 else (adapter.a, adapter.b)
+        vars(split).update(tensor_model_parallel=True, partition_dim=self.split_axis)
+        if self.is_expert:  # Megatron would look for its copies in the attention's TP group
+            vars(whole).update(tensor_model_parallel=True, shared=self.tp_group.rank() > 0)
+        else:  # each TP rank then sees other tokens, and the mark makes Megatron sum their gradients
+            vars(whole).update(sequence_parallel=self.sequence_parallel)
+
+    def _active_adapters(self) -> list[tuple[int, float, tuple[Tensor, ...]]]:
+        return [(int(part), each.scale, each.factors) for part, each in self.adapters.items() if each.factors]
+
+    def _summing_gradients(self, tensor: Tensor) -> Tensor:
+        return tp.copy_to_tensor_model_parallel_region(tensor, group=self.tp_group)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        """A tensor without an axis here would be saved as if every TP rank had the same."""
+        factor = "b" if self.split_axis == 0 else "a"
+        split = ["weight", *(f"adapters.{part}.{factor}" for part in self.adapters)]
+        if self.split_axis == 0:
+            split.append("bias")
+        axes = dict.fromkeys(split, self.split_axis)
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        return make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True), prefix, axes, sharded_offsets, **groups
+        )
+
+
+class ColumnLinear(AdaptableLinear, tp.ColumnParallelLinear):
+    split_axis = 0
+
+    def adapt(self, part: int, rank: int, scale: float, widths: list[int]) -> None:
+        """Its output holds runs of these `widths`, one for each part, and may repeat them."""
+        self._widths = widths
+        outputs = len(self.weight) // sum(widths) * widths[part]
+        self._add(part, Adapter(rank, self.weight.shape[1], outputs, scale, self.weight))
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        output, bias = super().forward(hidden, *args, **kwargs)
+        if not (adapters := self._active_adapters()):
+            return output, bias
+        a = torch.cat([scale * a for _, scale, (a, _) in adapters])  # so that one collective serves them all
+        if self.is_expert:  # the dispatcher has gathered the tokens, and sums their gradients
+            low = linear(hidden, self._summing_gradients(a))
+        elif self.sequence_parallel:
+            low = tp.gather_from_sequence_parallel_region(linear(hidden, a), group=self.tp_group)
+        else:
+            low = self._summing_gradients(linear(hidden, a))
+        repeats = len(self.weight) // sum(self._widths)
+        parts = list(output.unflatten(-1, (repeats, -1)).split(self._widths, dim=-1))
+        for (part, _, (_, b)), own in zip(adapters, low.chunk(len(adapters), dim=-1), strict=True):
+            parts[part] = parts[part] + linear(own, b).unflatten(-1, (repeats, -1))
+        return torch.cat(parts, dim=-1).flatten(-2), bias
+
+
+class RowLinear(AdaptableLinear, tp.RowParallelLinear):
+    split_axis = 1
+
+    def adapt(self, part: int, rank: int, scale: float, widths: list[int]) -> None:
+        self._add(part, Adapter(rank, self.weight.shape[1], len(self.weight), scale, self.weight))
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        output, bias = super().forward(hidden)
+        for _, scale, (a, b) in self._active_adapters():
+            low = linear(hidden, scale * a)
+            if self.is_expert:  # the dispatcher sums the outputs
+                b = self._summing_gradients(b)
+            elif self.sequence_parallel:
+                low = tp.reduce_scatter_to_sequence_parallel_region(low, group=self.tp_group)
+            else:
+                low = tp.reduce_from_tensor_model_parallel_region(low, group=self.tp_group)
+            output = output + linear(low, b)
+        return output, bias
+
+
+def _with_output_norm(row_linear: Any) -> Any:
+    class Normed(row_linear):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.post_layernorm = RMSNorm(self.config, len(self.weight), self.config.layernorm_epsilon)
+
+        def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+            output, bias = super().forward(hidden)
+            return self.post_layernorm(output if bias is None else output + bias), None
+
+    return Normed

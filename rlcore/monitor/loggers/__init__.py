@@ -1,1 +1,0 @@
-"""Where metrics and samples go besides the run's own files."""
