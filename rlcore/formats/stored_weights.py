@@ -17,8 +17,8 @@ from rlcore.core.errors import UserError, first_line
 from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import Slice, SliceMap, as_index, text_model_name
-from rlcore.families.tensors import Shape
 from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE
+from rlcore.layers.tensors import Shape
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SAMPLED_SLICES = 32

@@ -23,8 +23,7 @@ from torch import Size, Tensor
 from rlcore.core.errors import RunError, UserError, first_line
 from rlcore.core.files import write_json
 from rlcore.families.slice_map import Region, Slice, SliceMap
-from rlcore.families.tensors import Shape
-from rlcore.layers.tensors import Index
+from rlcore.layers.tensors import Index, Shape
 
 METADATA_FILE = ".metadata"
 _RECORDS = ("torch.distributed.checkpoint.", "megatron.core.dist_checkpointing.")

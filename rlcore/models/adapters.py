@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlcore.families.lora import Lora, Target
-from rlcore.families.tensors import LAYERS
+from rlcore.layers.tensors import LAYERS
 from rlcore.layers.training import Adapter
 
 Factors = dict[Tensor, Tensor]  # what stands in for each adapter's A and B; empty for no adapters at all

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlcore.core.errors import OutOfSync
 from rlcore.families.slice_map import Slice, SliceMap, as_index
-from rlcore.families.tensors import Shape
+from rlcore.layers.tensors import Shape
 
 WeightStream = Iterator[tuple[Slice, Tensor]]  # a tensor is valid until the next is taken
 NamedTensors = Iterator[tuple[str, Tensor]]
