@@ -1,7 +1,4 @@
-"""Workarounds for Megatron-Core: its process groups, how its versions build a model, and its optimizer's fallbacks.
-
-This module imports Megatron, so `megatron_import.import_megatron` must have run before.
-"""
+"""Workarounds for Megatron-Core: its process groups, how its versions build a model, and its optimizer."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from rlcore.compat.megatron_import import import_megatron
+
+import_megatron()  # before any other import of Megatron, which this module may be the first to make
+
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core import parallel_state
 from megatron.core.distributed import param_and_grad_buffer
