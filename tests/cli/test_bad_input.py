@@ -92,7 +92,7 @@ def test_a_tokenizers_code_runs_only_when_it_is_trusted(error_of, tiny_model, tm
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     tiny.edit_config(folder, model_type="mine")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    overrides = [f"model.path={folder}", "model.families.mine=rlcore.families.llama:declare"]
+    overrides = [f"model.path={folder}", "model.families.mine=rlcore.families.llama:declare_llama"]
     assert "add model.trust_remote_code=true" in error_of(*overrides) and not ran.exists()
     assert "it ran" in error_of(*overrides, "model.trust_remote_code=true") and ran.exists()
 

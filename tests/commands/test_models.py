@@ -82,7 +82,7 @@ def test_a_critic_takes_the_recipes_template_too(tmp_path):
 @pytest.mark.parametrize(("changes", "message"), [({}, "does not know"), ({"auto_map": {}}, "model.trust_remote_code")])
 def test_verify_refuses_a_model_that_transformers_cannot_run(capsys, tmp_path, changes, message):
     folder = tiny.edit_config(tiny.save_model(tmp_path), model_type="mine", **changes)
-    assert main(["verify", str(folder), "model.families.mine=rlcore.families.llama:declare"]) == 2
+    assert main(["verify", str(folder), "model.families.mine=rlcore.families.llama:declare_llama"]) == 2
     assert message in capsys.readouterr().err
 
 
