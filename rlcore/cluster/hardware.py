@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from rlcore.compat.kernel_libraries import BROKEN, LIBRARIES, import_failure
+from rlcore.compat.megatron_import import BROKEN, LIBRARIES, import_failure
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine

@@ -11,6 +11,7 @@ import torch
 
 from rlcore.cluster.deadlines import MEMORY_ADVICE, StackServer, phase_of
 from rlcore.compat.torch_errors import is_lost_peer, is_out_of_memory
+from rlcore.core import imports
 from rlcore.core.errors import RankFailure, RunError, UserError, first_line
 from rlcore.core.workers import Call, RankInfo, Worker, WorkerFactory
 
@@ -27,19 +28,19 @@ class HostedWorker:
 
     def __init__(self) -> None:
         self.worker: Worker | None = None
-        self._frozen_objects = 0
+        self._freezes = 0
 
     def replace(self, factory: WorkerFactory, info: RankInfo) -> None:
         """The old worker goes first, because the device may not have room for both."""
         self.release()
         self.worker = factory(info)
-        self._frozen_objects = gc.get_freeze_count()
+        self._freezes = imports.freezes
 
     def release(self) -> None:
         worker, self.worker = self.worker, None
         if worker is None:
             return
-        if gc.get_freeze_count() > self._frozen_objects:
+        if imports.freezes > self._freezes:
             gc.unfreeze()  # a later `heavy_imports` has hidden the worker's objects from the collector
         worker.close()
         if torch.cuda.is_initialized():

@@ -25,8 +25,7 @@ from rlcore.cluster.ray_nodes import (
     forwarded_variables,
     is_granted,
 )
-from rlcore.compat.ray_cluster import joined_ray
-from rlcore.compat.ray_local import local_ray
+from rlcore.compat.ray_cluster import joined_ray, local_ray
 from rlcore.compat.ray_start import temporary_folder
 from rlcore.config.schema.running import DeadlineConfig, RayConfig
 from rlcore.core.errors import UserError

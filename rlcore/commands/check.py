@@ -21,7 +21,7 @@ from rlcore.data.tasks import Task
 from rlcore.engines.choice import check_engine_settings
 from rlcore.formats.checkpoint import hash_here
 from rlcore.monitor.console import printable, say, warn
-from rlcore.monitor.loggers.fan_out import logger_makers
+from rlcore.monitor.loggers import logger_makers
 from rlcore.rewards.builtin import FORMS
 from rlcore.rewards.function import RewardInputs
 from rlcore.rewards.results import Failure

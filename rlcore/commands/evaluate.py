@@ -17,8 +17,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.files import expanded
 from rlcore.core.roles import Role
 from rlcore.formats import checkpoint, hf_folder
-from rlcore.monitor.console import progress, say
-from rlcore.monitor.eval_table import print_table
+from rlcore.monitor.console import print_table, progress, say
 from rlcore.run.data import DataReader, RunData, reward_pool, warn_of_data
 from rlcore.run.evaluation import evaluate_set
 from rlcore.run.folder import MARKER_FILE, RunFolder

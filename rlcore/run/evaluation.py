@@ -11,8 +11,7 @@ from rlcore.core.batch import mean_metrics
 from rlcore.core.trajectory import Group, Sample
 from rlcore.data.tasks import Task
 from rlcore.monitor.console import warn
-from rlcore.monitor.estimates import mean_interval, pass_at, share_interval
-from rlcore.monitor.metrics import Metrics, Stopwatch, sample_metrics
+from rlcore.monitor.metrics import Metrics, Stopwatch, mean_interval, pass_at, sample_metrics, share_interval
 from rlcore.rewards.builtin import FORMS
 from rlcore.rollout.failures import RewardBroken
 from rlcore.rollout.groups import Assignment

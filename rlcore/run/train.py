@@ -27,8 +27,7 @@ from rlcore.formats.checkpoint import MANIFEST_FILE, by_step
 from rlcore.monitor.console import say, step_display, warn
 from rlcore.monitor.diagnosis.finding import Failure
 from rlcore.monitor.diagnosis.watch import Watch
-from rlcore.monitor.loggers.fan_out import Loggers
-from rlcore.monitor.loggers.protocol import RunInfo
+from rlcore.monitor.loggers import Loggers, RunInfo
 from rlcore.run import identity
 from rlcore.run.folder import RunFolder, claim, path_of
 from rlcore.run.log import RunLog

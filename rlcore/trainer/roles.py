@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from rlcore.algorithms.objectives import Objective
-from rlcore.compat.megatron_groups import destroy_megatron_groups
+from rlcore.compat.megatron import destroy_megatron_groups
 from rlcore.config.schema.learning import OptimConfig, TrainConfig
 from rlcore.core.batch import LossReport, Share
 from rlcore.core.files import new_folder, writing
@@ -21,20 +21,18 @@ from rlcore.families.slice_map import SliceMap
 from rlcore.formats.checkpoint import folder_of
 from rlcore.formats.hf_folder import is_hub_name
 from rlcore.formats.hub import Repository
-from rlcore.formats.merged import MergedWeights
+from rlcore.formats.lora_weights import MergedWeights
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import Read
 from rlcore.models.adapters import Factors, factors_replaced, frozen_factors
-from rlcore.models.layer_outputs import layer_outputs
-from rlcore.models.megatron_config import Training
-from rlcore.models.parallel import initialize_megatron
+from rlcore.models.gpt import layer_outputs
+from rlcore.models.megatron_config import Training, initialize_megatron
 from rlcore.trainer.pipeline import Pipeline
 from rlcore.trainer.role_model import RoleModel
 from rlcore.trainer.state import Written, write_state
-from rlcore.weights.local_shards import LocalShards
-from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter
+from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter, write_small_files
 from rlcore.weights.sharding_manager import ShardingManager
-from rlcore.weights.small_files import write_small_files
+from rlcore.weights.shards import LocalShards
 from rlcore.weights.streams import whole_tensors
 
 
@@ -168,13 +166,13 @@ class Trainer:
 
     def close(self) -> None:
         for model in self.models.values():
-            model.settle()  # no collective may be under way when its group goes
+            model.wait_for_weights()  # no collective may be under way when its group goes
         destroy_megatron_groups()
         vars(self).clear()  # a caller or a traceback may still hold the trainer, but no longer its models
 
     def use(self, role: Role) -> RoleModel:
         """The role's model, on the device and with all of its weights."""
-        (model := self.move_to_device(role)).settle()
+        (model := self.move_to_device(role)).wait_for_weights()
         return model
 
     def move_to_device(self, role: Role) -> RoleModel:

@@ -76,7 +76,7 @@ def _logprobs_before_and_after(s):
     groups = s.generate(prompts=2)
     before = s.logprobs(groups)
     s.forward_backward(s.batch(groups, [[np.ones_like(each) for each in own] for own in before]))
-    s.step(lr=0.01)
+    s.step(lr=1e-4)
     s.save(s.run_dir / "exported")
     return groups, before, s.logprobs(groups), s.logprobs(groups, "reference")
 
@@ -90,7 +90,7 @@ def test_logprobs_are_those_of_transformers_before_and_after_a_step(in_session, 
                 expected, _ = oracle.token_logprobs(model, group.prompt_ids, sample.trajectory.ids)
                 oracle.assert_close(logprobs, expected.detach().numpy(), str(folder))
     assert len(groups) == 2 and np.concatenate(after[0]).sum() > np.concatenate(before[0]).sum() + 1
-    assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["actor/lr"] == 0.01
+    assert read_jsonl(tmp_path / "run/metrics.jsonl")[0]["actor/lr"] == 1e-4
 
 
 def _filter_and_replay(s):

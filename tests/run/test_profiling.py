@@ -12,7 +12,7 @@ def test_each_rank_traces_the_chosen_steps_with_their_phases(cpu_ranks, tiny_rec
     assert [str(file.relative_to(run)) for file in files] == [f"traces/step_2/rank_{n}.json.gz" for n in (0, 1)]
     names = {event.get("name") for event in json.loads(gzip.decompress(files[1].read_bytes()))["traceEvents"]}
     assert {
-        "rollout: poll",
+        "rollout: generate",
         "update: compute_gradients",
         "update: apply_gradients",
         "weight_sync: sync_weights",

@@ -36,6 +36,7 @@ _ROOT = Path(__file__).parents[2]
 _PRELOADED = [
     "rlcore.run.train",
     "rlcore.trainer.roles",
+    "rlcore.engines.builtin.engine",
     "torch.distributed.run",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
