@@ -42,15 +42,20 @@ def loop(s: Session) -> None:
     """Every algorithm takes this loop. It uses only the calls that a loop of your own would."""
     s.evaluate(if_due=True)
     for _ in s.steps:
-        groups = s.generate()
-        batch = s.batch(groups)
-        for model in s.trained_models:
-            for minibatch in s.minibatches(batch):
-                s.forward_backward(minibatch, model)
-                s.step()
-        s.finish_step()
+        train_step(s)
         s.evaluate(if_due=True)
         s.save(if_due=True)
+
+
+def train_step(s: Session) -> None:
+    """A function of its own, so that a batch is freed before the next is sampled."""
+    groups = s.generate()
+    batch = s.batch(groups)
+    for model in s.trained_models:
+        for minibatch in s.minibatches(batch):
+            s.forward_backward(minibatch, model)
+            s.step()
+    s.finish_step()
 
 
 def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFolder:

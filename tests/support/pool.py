@@ -1,6 +1,7 @@
 """Ranks that outlive a test, because starting them and joining their groups costs more than many tests do."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import torch
 
 from rlcore.cluster.network import LOOPBACK, join_world, use_network_of
 from tests.support import fork_server
+
+BUILT = []  # the workers of the function that this rank is running
 
 
 class RankPool:
@@ -77,7 +80,12 @@ def _serve(pipe, rank, size, device_type, folder):
     while True:
         try:
             function, args, kwargs = pipe.recv()
-            pipe.send((function(*args, **kwargs), None))
+            result = pickle.dumps((function(*args, **kwargs), None))
+            # Left to the garbage collector, their process groups would pile up to a thousand polling threads.
+            while BUILT:
+                if vars(worker := BUILT.pop()):
+                    worker.close()
+            pipe.send_bytes(result)
         except BaseException:
             pipe.send((None, traceback.format_exc()))
 
@@ -85,4 +93,6 @@ def _serve(pipe, rank, size, device_type, folder):
 if __name__ == "__main__":
     descriptor, rank, size = map(int, sys.argv[1:4])
     os.set_inheritable(descriptor, False)
-    _serve(Connection(descriptor), rank, size, *sys.argv[4:])
+    from tests.support import pool  # as `__main__`, this module would have a second `BUILT`
+
+    pool._serve(Connection(descriptor), rank, size, *sys.argv[4:])

@@ -21,7 +21,7 @@ from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained, open_weights
 from rlcore.run.balance import Balancer
 from rlcore.weights.shards import LocalShards
-from tests.support.pool import own_device
+from tests.support.pool import BUILT, own_device
 
 
 def pretrained(folder, vocab=None, read=read_architecture):
@@ -65,7 +65,9 @@ def own_share(setup, groups, role="policy"):
 
 
 def build(setup):
-    return setup(RankInfo(own_device(), dist.get_rank()))
+    """The pool closes it when the test's function returns."""
+    BUILT.append(setup(RankInfo(own_device(), dist.get_rank())))
+    return BUILT[-1]
 
 
 def trained_pieces(setup, role="policy"):
