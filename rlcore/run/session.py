@@ -275,6 +275,7 @@ class Session:
             for phase, state in zip(self._phases, progress["phases"], strict=True):
                 phase.restore(state)
             self._progress = self._progress_at(progress["step"])
+        del progress  # its groups take gigabytes, and must go once they have been trained on
         self._first = self._finished
         if not self.steps:
             self._write_final()

@@ -129,7 +129,7 @@ class ClaimedRun:
             checkpoints = Checkpoints(recipe.checkpoint, self.folder.path, trained, self.contents, log)
             session = Session(run, runtime, self.folder, log, checkpoints, self.stop)
             with session.continuing(progress):
-                del progress  # its groups take gigabytes, and must go once they have been trained on
+                del progress  # the session has taken over its groups
                 yield session
 
     def _start_workers(self, start: Start) -> WorkerGroup:

@@ -1,6 +1,7 @@
 """An episode's chat and its token ids, kept in step. The ids only ever grow at their end."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os.path import commonprefix
 
 import numpy as np
@@ -30,6 +31,8 @@ class TokenLog:
         return self.turns[-1][0] + len(self.turns[-1][1].ids) if self.turns else 0
 
     def trajectory(self, start: int, finish_reason: FinishReason) -> Trajectory:
+        if len(self.turns) == 1 and self.turns[0][0] == start:  # the usual case needs no copy
+            return replace(self.turns[0][1], finish_reason=finish_reason)
         ids = self.ids[start : self.end]
         whole = Trajectory.given(ids, np.zeros(len(ids), np.bool_))
         for at, turn in self.turns:

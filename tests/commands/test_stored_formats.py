@@ -9,6 +9,8 @@ step 3 of 5, and an explorer that has finished two steps into SQLite.
 format-2-failures has a finished run of two steps in bf16, its JSONL store and an evaluation's results of format 1. Its
 reward raises on some replies, which were then left out, and gives NaN for a part.
 
+format-3 has the same asynchronous run as format-2, with a checkpoint of format 3 and a store of format 2.
+
 tests/buffer/test_stores.py opens store-format-2.
 """
 
@@ -85,8 +87,9 @@ def test_a_run_exports(stored, tmp_path, name):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_a_checkpoints_buffer_and_its_store_give_the_next_steps(cpu_ranks, tmp_path):
-    stored = unpacked("format-2", tmp_path)
+@pytest.mark.parametrize("name", ["format-2", "format-3"])
+def test_a_checkpoints_buffer_and_its_store_give_the_next_steps(cpu_ranks, tmp_path, name):
+    stored = unpacked(name, tmp_path)
     settings = (
         f"{moved_to(stored)} buffer.store={stored}/groups.jsonl run.mode=train checkpoint.start_from={stored}/async"
     )

@@ -37,6 +37,8 @@ _PRELOADED = [
     "rlcore.run.train",
     "rlcore.trainer.roles",
     "rlcore.engines.builtin.engine",
+    "rlcore.layers.softmax_attention.training",
+    "rlcore.layers.gated_mlp.training",
     "torch.distributed.run",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",

@@ -109,7 +109,7 @@ class DeadlineConfig:
     start: float = setting(3600.0, *_DEADLINE)
     """Seconds for the ranks to build and load their models."""
     rollout: float = setting(1800.0, *_DEADLINE)
-    """Seconds for an engine to answer one call."""
+    """Seconds for an engine to finish one decode step, with the prompts that it reads in that step."""
     forward: float = setting(7200.0, *_DEADLINE)
     """Seconds for one forward pass over a batch."""
     update: float = setting(7200.0, *_DEADLINE)
