@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -102,7 +103,8 @@ def _waiting_for_slow_processes() -> Iterator[None]:
         if utils.get_dashboard_dependency_error():  # without ray[default], the dashboard's agent listens on none
             options |= dict.fromkeys(_AGENT_PORTS, -1)
         unset = [name for name in (*_AGENT_PORTS, "runtime_env_agent_port") if not options.get(name)]
-        options |= dict(zip(unset, _free_ports(len(unset)), strict=True))
+        reservations = ExitStack()
+        options |= {name: reservations.enter_context(reserved_port()) for name in unset}
         flag = f"--dashboard_agent_listen_port={options['dashboard_agent_listen_port']}"  # Ray passes on all but this
 
         def start_with_flag(command: list[str], *more: Any, **named: Any) -> Any:
@@ -110,6 +112,7 @@ def _waiting_for_slow_processes() -> Iterator[None]:
 
         with patch.object(services, "start_ray_process", start_with_flag):
             raylets.append(start_raylet(*arguments, **options))
+        weakref.finalize(raylets[-1].process, reservations.close)
         return raylets[-1]
 
     def get_node_once_registered(*arguments: Any) -> Any:
@@ -126,9 +129,16 @@ def _waiting_for_slow_processes() -> Iterator[None]:
         yield
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as sockets:
-        return [sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that the kernel gives to nobody else, and on which a server that asks for it by number can listen.
+
+    Ray's agents take seconds to start, and by then a port that was merely free may have gone to a rank.
+    """
+    with socket.socket() as holder:  # it never listens
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
 
 
 def main(home: str, *arguments: str) -> None:

@@ -7,6 +7,7 @@ from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.config.schema.running import RayConfig
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.workers import Call
+from tests.support import fork_server
 from tests.support.runs import as_under_torchrun
 
 PLACEMENT = Placement(Layout(1, 4, (1,)), 1, 0, colocated=True)
@@ -52,6 +53,7 @@ def test_under_torchrun_the_ranks_pass_it_on(cpu_ranks):
     assert cpu_ranks(4).run(as_under_torchrun, _under_torchrun)[0]
 
 
-def test_under_ray_the_ranks_read_it_in_the_object_store(monkeypatch, request):
-    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=":")
+def test_under_ray_the_ranks_read_it_in_the_object_store(monkeypatch):
+    for name, value in fork_server.variables().items():
+        monkeypatch.setenv(name, value)
     assert not any(is_a_copy for _, is_a_copy in _totals(ray_launcher(RayConfig(device="cpu")))[1:])

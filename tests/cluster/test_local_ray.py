@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rlcore.compat.ray_start import starting_node, temporary_folder
+from rlcore.compat.ray_start import reserved_port, starting_node, temporary_folder
 from tests.support.ray_clusters import ROOT
 from tests.support.runs import environment
 
@@ -72,3 +73,11 @@ def test_the_temporary_folder_is_short_and_can_be_locked(monkeypatch):
         monkeypatch.setenv("RAY_TMPDIR", short)
         monkeypatch.setattr("fcntl.flock", flock)
         assert temporary_folder() != Path(short)
+
+
+def test_a_reserved_port_is_only_for_a_server_that_names_it():
+    with reserved_port() as port:
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", port))
+        with socket.create_server(("127.0.0.1", port)):
+            socket.create_connection(("127.0.0.1", port)).close()

@@ -31,6 +31,7 @@ def test_only_a_frozen_rank_is_named_and_ended(work, status, message):
     assert (result.returncode, result.stderr[: len(message) or None]) == (status, message)
 
 
+@pytest.mark.cold
 def test_torchrun_on_one_node_listens_on_loopback_only(tmp_path):
     (tmp_path / "rank.py").write_text(
         "import sys, torch.distributed as d\nd.init_process_group('gloo')\nprint('in', flush=True)\nsys.stdin.read()"

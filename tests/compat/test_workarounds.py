@@ -134,7 +134,7 @@ def test_a_broken_transformer_engine_breaks_megatron_unless_it_is_hidden(tmp_pat
     if error == "RuntimeError":
         assert python(f"{broken}; import megatron.core").stderr.endswith("empty meta package\n")
     choice = """
-import rlcore.cluster.trainer_rank
+import rlcore.trainer.roles
 from rlcore.cluster.hardware import Machine, ModelConfig, choose_kernels, kernel_obstacles
 print(choose_kernels(ModelConfig(), Machine("cuda", kernel_obstacles=kernel_obstacles("cuda") | {"apex": "absent"})))
 """

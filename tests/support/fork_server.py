@@ -98,7 +98,8 @@ def _supervise(client):
 
     def kill_when_abandoned():
         select.select([client, sys.stdin], [], [])
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
     threading.Thread(target=kill_when_abandoned, daemon=True).start()
     with suppress(OSError):

@@ -60,7 +60,7 @@ def _sync_and_save(setup, folder):
     worker = build(setup)
     stream = whole_tensors(worker.manager.stream(worker.shards.view), worker.slice_map)
     received = {name: tensor.numpy().copy() for name, tensor in stream}
-    with patch("rlcore.cluster.trainer_rank.SHARD_BYTES", 100_000):
+    with patch("rlcore.trainer.roles.SHARD_BYTES", 100_000):
         worker.save_policy(folder)
     dist.barrier()
     return received
