@@ -3,21 +3,16 @@
 import subprocess
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rlcore.commands.proofs.jitter import JITTER
 from rlcore.run.log import read_metrics
 
 Rows = list[dict[str, Any]]  # each step's metrics
-
-
-def arbitrary_reward(response: str) -> float:
-    """Differs within every group, so that no trainer can skip work."""
-    return zlib.crc32(response.encode()) / 2**32
 
 
 def timed_run(steps: int, prompts: int, samples: int, new_tokens: int, *changes: str) -> Rows:
@@ -26,7 +21,7 @@ def timed_run(steps: int, prompts: int, samples: int, new_tokens: int, *changes:
             *("eval.sets={}", "checkpoint.enabled=false", "optim.lr=1e-6", f"run.dir={folder}"),
             *("rollout.engine=builtin", "rollout.ignore_eos=true", f"rollout.max_new_tokens={new_tokens}"),
             *(f"train.steps={steps}", f"train.prompts_per_step={prompts}", f"algorithm.group_size={samples}"),
-            *(f"reward.name={__file__}:arbitrary_reward", "rollout.temperature=2"),  # so that siblings differ
+            *(f"reward.name={JITTER}", "rollout.temperature=2"),  # so that siblings differ
         ]
         command = [sys.executable, "-m", "rlcore", "train", "quickstart", *settings, *changes]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

@@ -19,11 +19,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from rlcore.cluster import hardware
+from rlcore.commands.proofs.jitter import JITTER
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.data.order import Order
 from rlcore.data.sources import read_rows
 from rlcore.run.log import read_metrics
-from tools import command_runs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 64, 1e-6
@@ -51,7 +51,7 @@ def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]
         "model.dtype": DTYPE,
         "data.path": data,
         "data.system_prompt": "null",
-        "reward.name": f"{command_runs.__file__}:arbitrary_reward",
+        "reward.name": JITTER,
         "algorithm.group_size": SAMPLES,
         "rollout.max_new_tokens": NEW_TOKENS,
         "rollout.ignore_eos": "true",

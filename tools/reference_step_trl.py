@@ -12,7 +12,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from tools.command_runs import arbitrary_reward
+from rlcore.commands.proofs.jitter import jitter
 from tools.reference_step import DTYPE, LR, MODEL, NEW_TOKENS, PROMPTS, SAMPLES, Timing
 
 
@@ -31,7 +31,7 @@ class StepTimer(TrainerCallback):
 
 def reward(completions: list[list[dict[str, str]]], completion_ids: list[list[int]], **_: Any) -> list[float]:
     assert len(completions) == PROMPTS * SAMPLES and {len(ids) for ids in completion_ids} == {NEW_TOKENS}
-    return [arbitrary_reward(messages[0]["content"]) for messages in completions]
+    return [jitter(messages[0]["content"]) for messages in completions]
 
 
 def main(job_file: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rlcore.cluster.hardware import this_machine
-from rlcore.commands.proofs.short_runs import JITTER
+from rlcore.commands.proofs.jitter import JITTER
 from rlcore.config.keys import value_of
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import CheckpointConfig, LogConfig, RayConfig, RunConfig

@@ -8,10 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlcore.cluster.launch import launcher_for
+from rlcore.commands.proofs.jitter import JITTER
 from rlcore.commands.proofs.selftest_checks import Checks, Outcome
 from rlcore.commands.proofs.selftest_plan import planned_rows
 from rlcore.commands.proofs.selftest_report import FILE, Report, Row
-from rlcore.commands.proofs.short_runs import JITTER
 from rlcore.config.compose import escape, key_of
 from rlcore.config.keys import is_within
 from rlcore.config.load import load_recipe

@@ -1,7 +1,6 @@
 """Runs of a few steps on a random model, stopped and resumed on the way."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +11,6 @@ from rlcore.core.errors import UserError
 from rlcore.run.folder import RunFolder
 from rlcore.run.log import read_metrics
 from rlcore.run.train import train
-
-JITTER = f"{__file__}:jitter"  # as a recipe names that reward
-
-
-def jitter(response: str) -> float:
-    """A random model earns the same for every reply, and would then get no gradient."""
-    return zlib.crc32(response.encode(errors="replace")) / 2**32
 
 
 def train_in_parts(recipe: Recipe, last_steps: Sequence[int], name: str, launcher: Launcher | None = None) -> RunFolder:
