@@ -29,9 +29,9 @@ NO_EVALUATION = {"eval.sets": {}}
 )
 def test_the_manuals_loop_gives_the_weights_of_train(cpu_ranks, tiny_recipe, tmp_path, launcher, ranks, layout):
     assert len(GRPO.splitlines()) < 30
-    (tmp_path / "grpo.py").write_text(GRPO + "print('only once')\n")
+    (tmp_path / "program.py").write_text(GRPO + "print('only once')\n")
     python = command(ranks=ranks)[:-2] if launcher == "torchrun" else [sys.executable]
-    words = [*python, "grpo.py", tiny_recipe, *layout.split(), "run.dir=own"]
+    words = [*python, "program.py", tiny_recipe, *layout.split(), "run.dir=own"]
     result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("only once")) == (0, 1), result.stdout + result.stderr
     expected = train_in_pool(cpu_ranks(ranks), tiny_recipe, tmp_path / "train", f"{layout} eval.sets={{}}")
