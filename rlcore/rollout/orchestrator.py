@@ -106,7 +106,7 @@ def orchestrating(
 
     try:
         ranks = placement.engine_ranks
-        replicas = Replicas(workers.subset(ranks), ranks, placement.engine_tp, loop, stop)
+        replicas = Replicas(workers.subset(ranks), ranks, placement.engine_tp, loop, stop, routes_by_speed=runs_ahead)
         orchestrator = Orchestrator(loop, replicas, stop, runs_ahead)
         yield orchestrator
         orchestrator.pause()

@@ -27,6 +27,7 @@ from rlcore.core.trajectory import TokenIds, Trajectory
 from rlcore.core.workers import Call, RunningCall, Worker, WorkerGroup
 
 _CONNECT_SECONDS = 60
+_MEMORY = 0.75  # the share of its weight that a measured speed keeps from one step to the next
 
 
 @dataclass
@@ -37,6 +38,15 @@ class _Replica:
     busy_seconds: float = 0.0
     was_heard: bool = False  # since the deadline last started again
     has_paused: bool = False
+    recent_seconds: float = 0.0  # spent on decode steps
+    recent_tokens: float = 0.0  # of the replies that it has finished
+
+    def note(self, progress: Progress) -> None:
+        self.recent_seconds += progress.busy_seconds - self.busy_seconds
+        self.recent_tokens += sum(len(each.trajectory.ids) for each in progress.completions)
+        if progress.has_paused:  # once in each training step, so earlier steps count less and less
+            self.recent_seconds, self.recent_tokens = _MEMORY * self.recent_seconds, _MEMORY * self.recent_tokens
+        self.was_heard, self.has_paused, self.busy_seconds = True, progress.has_paused, progress.busy_seconds
 
 
 @dataclass
@@ -60,9 +70,21 @@ class Replicas:
     """
 
     def __init__(
-        self, ranks: WorkerGroup, job_ranks: range, tp: int, loop: asyncio.AbstractEventLoop, stop: StopRequest
+        self,
+        ranks: WorkerGroup,
+        job_ranks: range,
+        tp: int,
+        loop: asyncio.AbstractEventLoop,
+        stop: StopRequest,
+        *,
+        routes_by_speed: bool,
     ) -> None:
-        """`ranks` are the engines', and `job_ranks` their numbers in the job."""
+        """`ranks` are the engines', and `job_ranks` their numbers in the job.
+
+        With `routes_by_speed`, a slower replica gets less work, so that its longest replies do not hold up a step.
+        Routing then depends on timing, which a run that must be repeatable cannot have.
+        """
+        self._routes_by_speed = routes_by_speed
         self._ranks, self._job_ranks, self._loop, self._stop = ranks, job_ranks, loop, stop
         self._replicas: list[_Replica] = []
         self._readers: list[asyncio.Task[None]] = []
@@ -152,11 +174,7 @@ class Replicas:
             while True:
                 size = int.from_bytes(await reader.readexactly(HEADER_BYTES))
                 progress: Progress = pickle.loads(await reader.readexactly(size))
-                replica.was_heard, replica.has_paused, replica.busy_seconds = (
-                    True,
-                    progress.has_paused,
-                    progress.busy_seconds,
-                )
+                replica.note(progress)
                 self._stop.ask(progress.stop_status)
                 for completion in progress.completions:
                     if turn := self._forget(completion.request_id):
@@ -182,7 +200,9 @@ class Replicas:
 
     def _choose_replica(self, prompt_key: int | None) -> int:
         """The least loaded. If none is idle, rather the one on which a sibling has just started."""
-        loads = [replica.load for replica in self._replicas]
+        loads: list[float] = [replica.load for replica in self._replicas]
+        if self._routes_by_speed and all(replica.recent_tokens for replica in self._replicas):
+            loads = [each.load * each.recent_seconds / each.recent_tokens for each in self._replicas]
         if min(loads) and prompt_key in self._replica_of_prompt:
             number, _ = self._replica_of_prompt[prompt_key]
             if loads[number] <= 2 * min(loads):  # every task may have the same prompt

@@ -38,6 +38,19 @@ def test_replicas_are_balanced_by_tokens_and_siblings_stay_together(engines, len
     assert [len(engine.submitted) for engine in engines] == [2, 2]
 
 
+@pytest.mark.parametrize(("runs_ahead", "expected"), [(False, [4, 4]), (True, [1, 7])])
+def test_a_slow_replica_gets_less_only_where_timing_may_matter(engines, runs_ahead, expected):
+    async def replicas_of_turns():
+        await together([submit(orchestrator, 5, replica=number) for number in range(2)])
+        slow, fast = orchestrator.replicas._replicas
+        assert slow.recent_tokens == fast.recent_tokens == 2 and fast.recent_seconds > 0
+        slow.recent_seconds = 10 * fast.recent_seconds
+        return [turn.replica for turn in await together([submit(orchestrator, 100 + n) for n in range(8)])]
+
+    with orchestrator_on(*engines, runs_ahead=runs_ahead) as orchestrator:
+        assert np.bincount(orchestrator.run(replicas_of_turns())).tolist() == expected
+
+
 def test_a_replica_does_not_wait_for_another(engines):
     """The first is stuck in a decode step until the second has served ten turns, one after the other."""
     released, step = threading.Event(), engines[0].step
