@@ -89,11 +89,13 @@ drill: install
 
 bench: $(VENV)/.bench install-vllm
 	$(BIN)/python -m tools.activation_memory
+	$(BIN)/python -m tools.controller_cost
 	$(BIN)/python -m tools.conversion_memory
 	$(BIN)/python -m tools.million_rows
 	$(BIN)/python -m tools.overlap
 	$(BIN)/python -m tools.planner_check
 	$(BIN)/python -m tools.prompt_sharing
+	$(BIN)/python -m tools.replica_balance
 	$(BIN)/python -m tools.scaling
 	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
 ifdef GSM8K

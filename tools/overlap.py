@@ -1,10 +1,10 @@
 """Measure what asynchronous training gains, with one core generating and one training.
 
-    python -m tools.overlap [--steps 16]
+    python -m tools.overlap [--steps 16] [--median-tokens 18]
 
 Every run does the same work: SmolLM2-135M on the quick start's prompts, with replies whose lengths have a long tail.
 Throughput counts all steps, so the asynchronous run pays for filling and draining its queue. Exits with 1 if it gains
-less than 1.6 times.
+less than 1.6 times. That needs generation to take about as long as the update; --median-tokens sets the balance.
 """
 
 import argparse
@@ -16,29 +16,32 @@ from rlcore.workflows import Episode
 from tools.command_runs import Rows, mean, throughput, timed_run
 
 MIN_GAIN = 1.6
-PROMPTS, SAMPLES, MEDIAN_TOKENS, MOST_TOKENS, STALENESS = 4, 2, 12, 96, 2
+PROMPTS, SAMPLES, STALENESS = 4, 2, 2
+LONGEST = 8  # a reply's limit, in medians
 
 
-def long_tailed(episode: Episode) -> None:
+def long_tailed(episode: Episode, median: int) -> None:
     """A workflow of one turn. Its length is log-normal, and follows from the prompt's draw."""
-    length = random.Random(episode.seed).lognormvariate(math.log(MEDIAN_TOKENS), 1.0)
+    length = random.Random(episode.seed).lognormvariate(math.log(median), 1.0)
     episode.generate(max_new_tokens=math.ceil(length))
 
 
-def run(steps: int, *changes: str) -> Rows:
-    workflow = f"workflow.name={__file__}:long_tailed", f"workflow.max_tokens={MOST_TOKENS}"
-    return timed_run(steps, PROMPTS, SAMPLES, MOST_TOKENS, *workflow, "rollout.placement=separate", *changes)
+def run(steps: int, median: int, *changes: str) -> Rows:
+    most = LONGEST * median
+    workflow = f"workflow.name={__file__}:long_tailed", f"workflow.args.median={median}", f"workflow.max_tokens={most}"
+    return timed_run(steps, PROMPTS, SAMPLES, most, *workflow, "rollout.placement=separate", *changes)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=16)
-    steps = parser.parse_args().steps
+    parser.add_argument("--median-tokens", type=int, default=18, help="of a reply")
+    options = parser.parse_args()
     cases = {"synchronous": 0, f"staleness {STALENESS}": STALENESS}
     print(f"{'':26}tokens/s  s/step  update  trainer waits  engine waits")
     results = []
     for name, staleness in cases.items():
-        results.append(rows := run(steps, "parallel.threads=1", f"rollout.max_staleness={staleness}"))
+        results.append(rows := run(options.steps, options.median_tokens, "parallel.threads=1", f"rollout.max_staleness={staleness}"))
         step, update, *waits = (
             mean(rows, f"time/{each}") for each in ("step", "update", "trainer_wait", "engine_wait")
         )
