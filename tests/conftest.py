@@ -1,4 +1,3 @@
-import functools
 import gc
 import os
 
@@ -7,16 +6,18 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 gc.disable()  # until the tests are collected: nearly all that imports make stays alive
 
 import pytest  # noqa: E402
-import torch  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
-torch.set_num_threads(1)  # on tiny models, further threads only wait for each other
 
-from tests.support import families, fork_server, runs, tiny  # noqa: E402
-from tests.support.pool import RankPool  # noqa: E402
-from tests.support.postgres import running_postgres  # noqa: E402
+from tests.support import fork_server  # noqa: E402
 
 _STARTING_COLD = ("cold", "faults", "accept", "vllm", "gpu", "simulated", "browser")
+
+
+def pytest_configure(config):
+    """The process that only hands tests to others need not import PyTorch, for which they would all wait."""
+    if not config.getoption("numprocesses") or hasattr(config, "workerinput"):
+        config.pluginmanager.import_plugin("tests.support.fixtures")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,85 +33,3 @@ def pytest_runtest_setup(item):
 
 def pytest_unconfigure():
     gc.unfreeze()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def row_cache_outside_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RLCORE_ROW_CACHE", str(tmp_path_factory.mktemp("row_cache")))
-        yield
-
-
-@pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    return tiny.save_model(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="session")
-def family_model(tmp_path_factory):
-    """`family_model("qwen3")` is a folder that tests share, and so must not change."""
-    return functools.cache(lambda name, **changes: families.save_family(tmp_path_factory.mktemp(name), name, **changes))
-
-
-@pytest.fixture(scope="session")
-def tiny_classifier(tmp_path_factory):
-    return tiny.save_classifier(tmp_path_factory.mktemp("classifier"))
-
-
-@pytest.fixture(scope="session")
-def supervised_recipe(tmp_path_factory, tiny_model):
-    return runs.write_supervised_recipe(tmp_path_factory.mktemp("supervised"), tiny_model)
-
-
-@pytest.fixture(scope="session")
-def tiny_recipe(tmp_path_factory, tiny_model):
-    return runs.write_recipe(tmp_path_factory.mktemp("recipe"), tiny_model)
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with running_postgres() as server:
-        yield server
-
-
-@pytest.fixture(params=["jsonl", "sqlite", "postgres"])
-def new_store(request, tmp_path):
-    """A value for `buffer.store`."""
-    if request.param == "postgres":
-        return request.getfixturevalue("postgres").new_database()
-    return {"jsonl": f"{tmp_path}/new/groups.jsonl", "sqlite": f"sqlite:///{tmp_path}/new/groups.db"}[request.param]
-
-
-@pytest.fixture(scope="session")
-def pool_of(tmp_path_factory):
-    pools = {}
-
-    def pool(size, device_type):
-        if device_type == "cuda" and torch.cuda.device_count() < size:
-            pytest.skip(f"needs {size} GPU(s)")
-        if (size, device_type) not in pools or not pools[size, device_type].is_open:
-            pools[size, device_type] = RankPool(size, device_type, tmp_path_factory.mktemp("pool"))
-        return pools[size, device_type]
-
-    yield pool
-    for each in pools.values():
-        each.close()
-
-
-@pytest.fixture(scope="session")
-def cpu_ranks(pool_of):
-    """`cpu_ranks(4).run(function)` calls a function on four ranks."""
-    return lambda size: pool_of(size, "cpu")
-
-
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device_type(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return request.param
-
-
-@pytest.fixture(scope="session")
-def ranks(pool_of, device_type):
-    """Like `cpu_ranks`, but the test runs once on CPUs and once on GPUs."""
-    return lambda size: pool_of(size, device_type)

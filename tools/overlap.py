@@ -1,6 +1,6 @@
 """Measure what asynchronous training gains, with one core generating and one training.
 
-    python -m tools.overlap [--steps 16] [--median-tokens 18]
+    python -m tools.overlap [--steps 16] [--median-tokens 24]
 
 Every run does the same work: SmolLM2-135M on the quick start's prompts, with replies whose lengths have a long tail.
 Throughput counts all steps, so the asynchronous run pays for filling and draining its queue. Exits with 1 if it gains
@@ -35,7 +35,7 @@ def run(steps: int, median: int, *changes: str) -> Rows:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--median-tokens", type=int, default=18, help="of a reply")
+    parser.add_argument("--median-tokens", type=int, default=24, help="of a reply")
     options = parser.parse_args()
     cases = {"synchronous": 0, f"staleness {STALENESS}": STALENESS}
     print(f"{'':26}tokens/s  s/step  update  trainer waits  engine waits")
