@@ -31,9 +31,8 @@ docs: $(VENV)/.docs
 
 install: $(VENV)/.rlcore
 
-# A third test uses the time in which others wait for a process or a deadline.
 test: $(VENV)/.dev
-	$(BIN)/$(PYTEST) --numprocesses 3 $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 # These tests share nothing, and mostly wait.
 test-faults: $(VENV)/.dev

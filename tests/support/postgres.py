@@ -3,24 +3,23 @@
 import itertools
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
+from rlcore.compat.ray_start import reserved_port
 from tests.support.programs import program
 
 PASSWORD = "s3cr@t/hunter2"
 
 
 class Postgres:
-    def __init__(self, programs, folder):
+    def __init__(self, programs, folder, port):
         self._programs, self._folder, self._numbers = programs, folder, itertools.count()
         self._user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = port
         (folder / "password").write_text(PASSWORD)
         if self._user:
             shutil.chown(folder, self._user)
@@ -41,14 +40,15 @@ class Postgres:
     def _run(self, program, *arguments):
         words, environment = [self._programs / program, *arguments], {"PGPASSWORD": PASSWORD, "LC_ALL": "C"}
         result = subprocess.run(words, cwd=self._folder, user=self._user, env=environment, capture_output=True)
-        assert result.returncode == 0, result.stderr.decode()
+        log = self._folder / "log"
+        assert result.returncode == 0, result.stderr.decode() + (log.read_text() if log.exists() else "")
 
 
 @contextmanager
 def running_postgres():
     found = program("initdb", max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None))
-    with tempfile.TemporaryDirectory(prefix="rlcore-postgres-") as folder:
-        server = Postgres(Path(found).resolve().parent, Path(folder))
+    with tempfile.TemporaryDirectory(prefix="rlcore-postgres-") as folder, reserved_port() as port:
+        server = Postgres(Path(found).resolve().parent, Path(folder), port)
         server.start()
         try:
             yield server
