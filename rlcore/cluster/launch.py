@@ -17,15 +17,16 @@ from rlcore.cluster.ray_launcher import ray_launcher
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.cluster.watchdog import watched_rank
 from rlcore.config.schema import Recipe
-from rlcore.core.errors import UserError
+from rlcore.core.errors import RunError, UserError
 from rlcore.core.layout import Placement
 from rlcore.core.machine import Machine
-from rlcore.core.stop import StopRequest
+from rlcore.core.stop import Stopped, StopRequest
 from rlcore.core.torchrun import hosts_controller, started_by_torchrun
 from rlcore.core.workers import WorkerFactory, WorkerGroup
 
 Result = TypeVar("Result")
 _followers: list[ExitStack] = []  # on rank 0, the world in which the other ranks wait for its next launcher
+_followers_are_lost = False  # an error has left them inside a launcher, where they hear nothing else
 
 
 class Launcher(Protocol):
@@ -70,7 +71,7 @@ def on_the_controller(work: Callable[[], Result]) -> Result:
     """Under torchrun, every rank calls this, and gets rank 0's result."""
     if not started_by_torchrun():
         return work()
-    if _followers:
+    if _followers or _followers_are_lost:
         with program_on_rank_0():
             return work()
     with watched_rank(), joined_world():
@@ -90,9 +91,12 @@ def program_on_rank_0() -> Iterator[None]:
     Python cannot skip the body of a `with`. So on the other ranks entering never returns: they serve that launcher and
     every later one of rank 0, and exit when its program ends.
     """
+    global _followers_are_lost
     if not started_by_torchrun():
         yield
         return
+    if _followers_are_lost:
+        raise RunError("under torchrun, the other ranks cannot go on after an error has ended a session; start anew")
     if not hosts_controller():
         with watched_rank(), joined_world():
             while _from_rank_0(None) == "serve":
@@ -106,8 +110,11 @@ def program_on_rank_0() -> Iterator[None]:
     _from_rank_0("serve")
     try:
         yield
+    except Stopped:  # they have left the launcher in good order
+        raise
     except BaseException:
-        _followers.clear()  # they may still be inside the launcher, and hear nothing else. torchrun ends them
+        _followers_are_lost = dist.get_world_size() > 1  # torchrun ends them
+        _followers.clear()
         raise
 
 

@@ -128,12 +128,13 @@ def session(
 
     try:
         with launch.program_on_rank_0(), _loaded(recipe, overrides, reward) as loaded, claimed_run(*loaded) as run:
-            if not (start := run.find_start()):
-                raise UserError(f"{run.folder.path} is finished; raise train.steps, or set a new run.dir")
-            with run.session(start) as opened:
-                yield opened
+            if start := run.find_start():
+                with run.session(start) as opened:
+                    yield opened
     except Stopped as stop:
         raise _as_pythons_own(stop) from None
+    if not start:  # only now, when the ranks are ready for another session
+        raise UserError(f"{run.folder.path} is finished; raise train.steps, or set a new run.dir")
 
 
 def evaluate(

@@ -1,4 +1,4 @@
-"""DataBlock every data block of a recipe, as tasks or as examples, and warning of what is suspicious in its rows."""
+"""Reading every data block of a recipe, as tasks or as examples, and warning of what is suspicious in its rows."""
 
 import hashlib
 import re

@@ -15,7 +15,7 @@ from rlcore.algorithms.kl import adapted
 from rlcore.algorithms.shaping import shaped_batch
 from rlcore.config.schema.learning import AlgorithmConfig
 from rlcore.core.batch import Counts, LossReport, TrainGroup, TrainSample, annotated, mean_metrics, samples_of
-from rlcore.core.errors import NotFinite
+from rlcore.core.errors import NotFinite, UserError
 from rlcore.core.roles import ROLES, ObjectiveName, Role
 from rlcore.core.trajectory import Group, TokenValues
 from rlcore.core.workers import Future, Worker
@@ -61,6 +61,8 @@ class AdvantageEstimator:
         self, groups: Sequence[Group], version: int, *, policy_is_frozen: bool, given: Sequence[Any] | None = None
     ) -> tuple[list[TrainGroup], Metrics]:
         """`given` replaces the formula's result: for each sample that is trained on, a number or one per token."""
+        if given is not None and (lost := self._keys_that_shape_advantages()):
+            raise UserError(f"batch() was given advantages, so {', '.join(lost)} would not reach them; switch that off")
         batch, rewards = shaped_batch(groups, self.config, self.max_new_tokens)
         metrics = staleness_metrics(groups, version)
         if not batch:
@@ -72,6 +74,17 @@ class AdvantageEstimator:
         if self.kl_coef and not policy_is_frozen:
             self.kl_coef = adapted(self.kl_coef, own["actor/reply_kl"], len(rewards), self.config)
         return _with_stale_marked(batch, version), metrics | own | {"actor/shaped_reward": sum(rewards) / len(rewards)}
+
+    def _keys_that_shape_advantages(self) -> list[str]:
+        config = self.config
+        is_on = {
+            "kl_in": self.kl_coef,
+            "overlong_penalty": config.overlong_penalty,
+            "reward_scale": config.reward_scale != 1,
+            "reward_clip": config.reward_clip,
+            "whiten": config.whiten,
+        }
+        return [f"algorithm.{key}={str(getattr(config, key)).lower()}" for key in is_on if is_on[key]]
 
     def state(self) -> State:
         return {"kl_coef": {"first": self.config.kl_coef, "now": self.kl_coef}}

@@ -19,7 +19,8 @@ from rlcore.core.roles import ROLES, Role
 from rlcore.core.stop import Stopped, StopRequest
 from rlcore.core.trajectory import Group, TokenValues
 from rlcore.core.workers import Worker
-from rlcore.monitor.metrics import Metrics, token_count
+from rlcore.monitor.console import warn
+from rlcore.monitor.metrics import Metrics, rollout_metrics, token_count
 from rlcore.rollout.failures import Floors
 from rlcore.rollout.source import BatchRequest, State, StepGroups
 from rlcore.run.evaluation import evaluate_all
@@ -41,7 +42,7 @@ class _OpenStep:
     batch: list[TrainGroup] | None = None
     metrics: Metrics = field(default_factory=dict)
     gradients_of: Role | None = None  # between `forward_backward` and `step`
-    has_updated: bool = False
+    updated: set[Role] = field(default_factory=set)
 
 
 class Session:
@@ -71,6 +72,7 @@ class Session:
         self._phases = phases_of(run, runtime, folder, stop)
         self._floors = runtime.rollouts.floors if runtime.rollouts else Floors()
         self._open: _OpenStep | None = None
+        self._named_as_missed, self._has_ended = set[Role](), False
         self._unlogged: Metrics = {}  # of the last finished step, which an evaluation may still add to
         self._progress = self._progress_at(0)  # of the last finished step: `generate` moves a source on at once
 
@@ -82,7 +84,7 @@ class Session:
     @property
     def steps(self) -> range:
         """The numbers of the steps that are left. The first of a run is 1; a resumed one goes on where it was."""
-        return range(self._finished + 1, self._phases[-1].steps.stop)
+        return range(self._finished + 1 + bool(self._open and self._open.updated), self._phases[-1].steps.stop)
 
     @property
     def trained_models(self) -> list[Role]:
@@ -114,6 +116,9 @@ class Session:
         self._stop.check()
         self._log.write_samples(step.number, [group for each in step.taken for group in each.drawn])
         step.metrics |= taken.metrics
+        if len(step.taken) > 1 and phase.objective == "reinforcement":
+            drawn = [group for each in step.taken for group in each.drawn]
+            step.metrics |= rollout_metrics(drawn, [group for each in step.taken for group in each.groups])
         return taken.groups
 
     def logprobs(self, groups: Sequence[Group], model: Role = "policy") -> list[list[TokenValues]]:
@@ -121,7 +126,7 @@ class Session:
 
         :param model: `policy`, or `reference` if the recipe has one. `critic` gives its values instead.
         """
-        self._refuse_after_backward("logprobs")
+        self._check_order("logprobs")
         if model not in (known := [role for role in self._runtime.models if ROLES[role].column]):
             raise UserError(f"logprobs(model={model!r}): this recipe's models are {', '.join(known)}")
         batch = as_batch(groups)
@@ -143,7 +148,8 @@ class Session:
         """
         self._finish_step_if_updated("batch")
         step = self._current_step()
-        phase, batch = step.phase, list[TrainGroup]()
+        self._refuse_a_step_without_generate(step)
+        phase, groups, batch = step.phase, list(groups), list[TrainGroup]()
         if advantages is not None and not phase.estimator:
             raise UserError(f"batch() takes no advantages in step {step.number}, which does no reinforcement learning")
         if not phase.optimizers:  # run.mode=explore
@@ -176,8 +182,8 @@ class Session:
 
         A mini-batch of any size is one gradient: rlcore splits it over the ranks and into micro-batches.
         """
-        self._refuse_after_backward("forward_backward")
-        step = self._open
+        self._check_order("forward_backward")
+        step, minibatch = self._open, list(minibatch)
         if not step or step.batch is None or not set(map(id, minibatch)) <= set(map(id, step.batch)):
             raise UserError("forward_backward() takes all or a part of what batch() has last returned in this step")
         if len(set(map(id, minibatch))) < len(minibatch):
@@ -186,7 +192,7 @@ class Session:
             trained = ", ".join(self.trained_models)
             raise UserError(f"forward_backward(model={model!r}): step {step.number} trains only these: {trained}")
         with self._meter.clock("update"):
-            self._learner.compute_gradients(list(minibatch), model)
+            self._learner.compute_gradients(minibatch, model)
         step.gradients_of = model
 
     def step(self, lr: float | None = None) -> None:
@@ -199,7 +205,8 @@ class Session:
             raise UserError("step() has no gradient to apply; call forward_backward() first")
         if lr is not None and not 0 <= lr < math.inf:
             raise UserError(f"step(lr={lr}) needs a finite number from 0")
-        step.gradients_of, step.has_updated = None, True
+        step.gradients_of = None
+        step.updated.add(model)
         with self._meter.clock("update"):
             self._learner.apply(model, step.phase.learning_rates(step.number)[model] if lr is None else float(lr))
 
@@ -208,12 +215,18 @@ class Session:
 
         :param metrics: your own, to be logged with them.
         """
-        self._refuse_after_backward("finish_step")
+        self._check_order("finish_step")
         if not (step := self._open):
             raise UserError("finish_step() has no step to end; call it before evaluate() and save(), which end it too")
         own = {str(name): float(value) for name, value in (metrics or {}).items()}
         if "step" in own:
             raise UserError("finish_step() cannot log a metric named step, which holds the step's number")
+        self._refuse_a_step_without_generate(step)
+        if step.updated and (missed := set(self.trained_models) - step.updated - self._named_as_missed):
+            self._named_as_missed |= missed
+            warn(
+                f"step {step.number} has not updated the {min(missed)}; pass forward_backward() each of trained_models"
+            )
         if step.batch is not None:
             with self._meter.clock("update"):
                 step.metrics |= self._learner.finish()
@@ -251,7 +264,7 @@ class Session:
         """Save a checkpoint of the last finished step, from which the run can resume.
 
         :param model_dir: instead, write the policy to this new folder in Hugging Face's format.
-        :param if_due: only if the recipe's `checkpoint` block asks for one now.
+        :param if_due: only if the recipe's `checkpoint` block asks for one now. Only such a save can overlap a rollout.
         """
         self._finish_step_if_updated("save")
         self._write_metrics()
@@ -262,7 +275,7 @@ class Session:
         elif if_due:
             self._checkpoints.save_if_due(self._progress)
         elif self._recipe.checkpoint.enabled:
-            self._checkpoints.begin(self._progress)
+            self._save_now()
         else:
             raise UserError("save() cannot write a checkpoint with checkpoint.enabled=false; name a model_dir instead")
 
@@ -284,6 +297,8 @@ class Session:
             if self._open:
                 self._open.gradients_of = None  # a gradient that was never applied has changed nothing
             self._finish_step_if_updated("")
+            if self._open:
+                warn(f"step {self._open.number} has no update, so the run ends before it; finish_step() skips one")
         except SourceFailed:  # a judge or a database that is down costs no training
             self._save_now()
             raise
@@ -294,6 +309,7 @@ class Session:
             outcome = f"a run with run.dir={self._folder.path} continues from step {self._finished}"
             raise Stopped(stop.status, outcome, made_progress=self._finished > self._first) from None
         finally:
+            self._has_ended = True
             self._write_metrics()
         self._save_now()
         if not self.steps:
@@ -315,14 +331,24 @@ class Session:
         return self._open
 
     def _finish_step_if_updated(self, call: str) -> None:
-        self._refuse_after_backward(call)
-        if self._open and self._open.has_updated:
+        self._check_order(call)
+        if self._open and self._open.updated:
             self.finish_step()
 
-    def _refuse_after_backward(self, call: str) -> None:
+    def _check_order(self, call: str) -> None:
         """Another backward pass would replace the gradient, and with `train.offload` any other pass would drop it."""
+        if self._has_ended:
+            raise UserError(f"{call}() came after the session's end; call it inside the `with` block")
         if self._open and self._open.gradients_of:
             raise UserError(f"{call}() cannot come between forward_backward() and step(); call step() first")
+
+    def _refuse_a_step_without_generate(self, step: _OpenStep) -> None:
+        """The groups that the engines have begun are due in the coming steps, and would be too old afterwards."""
+        runs_ahead = self._runtime.rollouts and self._runtime.rollouts.orchestrator.runs_ahead
+        if runs_ahead and step.phase.objective == "reinforcement" and not step.taken:
+            raise UserError(
+                f"with rollout.max_staleness, each step must begin with generate(); step {step.number} has not"
+            )
 
     def _update_engines(self) -> None:
         with self._meter.clock("weight_sync"):

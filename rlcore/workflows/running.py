@@ -62,8 +62,21 @@ async def run_workflow(workflow: Workflow, state: EpisodeState, config: Workflow
         if not running.done() and not (loop and loop.is_stuck):
             if loop:
                 cancel()
-            await asyncio.wait([ended], timeout=CLEANUP_SECONDS)
+            await _wait_for_clean_up(ended)
         ended.cancel()
+
+
+async def _wait_for_clean_up(ended: asyncio.Future[Result]) -> None:
+    """A run that ends may cancel an episode several times, and none of those may cut its `finally` blocks short."""
+    deadline, cancelled = time.monotonic() + CLEANUP_SECONDS, None
+    while not ended.done() and (left := deadline - time.monotonic()) > 0:
+        try:
+            await asyncio.wait([ended], timeout=left)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        ended.cancel()
+        raise cancelled
 
 
 async def _run_async(workflow: Workflow, state: EpisodeState, args: dict[str, Any]) -> Result:

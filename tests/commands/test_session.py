@@ -1,16 +1,20 @@
 """`rlcore.session`, as a researcher's loop uses it."""
 
+import io
 import re
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rlcore
+from rlcore.cluster.launch import dismiss_followers
 from tests.support import oracle
 from tests.support.runs import (
+    ASYNCHRONOUS,
     command,
     environment,
     read_jsonl,
@@ -46,12 +50,54 @@ with rlcore.session(sys.argv[1], settings) as s:
     s.forward_backward(s.batch(s.generate()))
     s.step()
 print("finished:", rlcore.train(sys.argv[1], settings).finished)
+for folder in ("run", "second", "third"):
+    try:
+        with rlcore.session(sys.argv[1], settings | {"run.dir": folder}):
+            raise ValueError("mine")
+    except (rlcore.UserError, rlcore.RunError) as error:
+        print("caught:", error, flush=True)
 """
     (tmp_path / "program.py").write_text(program)
     words = [*command(ranks=2)[:-2], "program.py", tiny_recipe]
     result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
-    assert result.returncode == 0 and result.stdout.count("finished: True") == 1, result.stdout + result.stderr
+    assert result.stdout.count("finished: True") == 1, result.stdout + result.stderr
     assert "resume  after step 1" in result.stdout
+    finished, _, lost = re.findall("caught: (.*)", result.stdout)
+    assert "is finished" in finished and "ValueError: mine" in result.stdout and "the other ranks cannot go on" in lost
+
+
+def test_under_torchrun_all_ranks_end_quietly_after_a_stop(tiny_recipe, tmp_path):
+    program = """
+import os, rlcore, signal, sys
+try:
+    with rlcore.session(sys.argv[1], {"run.dir": "run", "eval.sets": {}}) as s:
+        s.forward_backward(s.batch(s.generate()))
+        s.step()
+        os.kill(os.getpid(), signal.SIGINT)
+        s.generate()
+except KeyboardInterrupt:
+    pass
+"""
+    (tmp_path / "program.py").write_text(program)
+    words = ["env", "--default-signal=INT", *command(ranks=2)[:-2], "program.py", tiny_recipe]
+    result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert saved_steps(tmp_path / "run") == [1]
+
+
+def test_an_asynchronous_step_that_does_not_generate_is_refused(tiny_recipe, tmp_path):
+    program = """
+import rlcore, sys
+with rlcore.session(sys.argv[1], sys.argv[2:]) as s:
+    groups = s.generate()
+    for _ in s.steps:
+        s.forward_backward(s.batch(groups))
+        s.step()
+"""
+    (tmp_path / "program.py").write_text(program)
+    words = [sys.executable, "program.py", tiny_recipe, *ASYNCHRONOUS.split()]
+    result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert "each step must begin with generate(); step 2 has not" in result.stderr
 
 
 @pytest.fixture
@@ -63,8 +109,6 @@ def in_session(cpu_ranks, tiny_recipe, tmp_path):
 
 
 def _in_session(function, recipe, settings):
-    from rlcore.cluster.launch import dismiss_followers
-
     try:
         with rlcore.session(recipe, settings) as s:
             return function(s)
@@ -112,8 +156,41 @@ def test_a_loop_may_sample_twice_train_on_older_groups_and_leave_early(in_sessio
     assert (first["buffer/max_staleness"], second["buffer/max_staleness"], list(left)) == (0, 1, [3])
     assert 1 < first["actor/logprob_error"] < 1.001 and "actor/logprob_error" not in second
     assert [row["mine/uses"] for row in read_jsonl(tmp_path / "run/metrics.jsonl")] == [1, 2]
-    assert len(read_jsonl(tmp_path / "run/samples/step_1.jsonl")) == 40
+    rewards = [each["reward"] for each in read_jsonl(tmp_path / "run/samples/step_1.jsonl")]
+    assert len(rewards) == 40 and first["rollout/reward"] == pytest.approx(np.mean(rewards))
     assert saved_steps(tmp_path / "run") == [2] and not (tmp_path / "run/final").exists()
+
+
+def _own_advantages(s):
+    with pytest.raises(rlcore.UserError) as error:
+        s.batch(s.generate(prompts=1), [[1.0] * 4])
+    return str(error.value)
+
+
+def test_advantages_that_would_switch_the_recipes_keys_off_are_refused(in_session):
+    settings = {"algorithm.kl_in": "reward", "algorithm.kl_coef": 0.1, "algorithm.whiten": True}
+    assert "algorithm.kl_in=reward, algorithm.whiten=true would not" in in_session(_own_advantages, **settings)
+
+
+def _careless_loop(recipe, settings):
+    with redirect_stderr(io.StringIO()) as said, rlcore.session(recipe, settings) as s:
+        while s.steps:
+            batch = s.batch(iter(s.generate(prompts=1)), [[1.0] * 4])
+            s.forward_backward(iter(batch))
+            s.step()
+            if len(s.steps) == 2:
+                s.save()
+                saved = saved_steps(s.run_dir)
+    dismiss_followers()
+    with pytest.raises(rlcore.UserError, match="after the session's end"):
+        s.save(s.run_dir / "late")
+    return len(batch), saved, said.getvalue()
+
+
+def test_a_careless_loop_loses_nothing(cpu_ranks, tiny_recipe, tmp_path):
+    settings = {"run.dir": tmp_path, "checkpoint.overlap": True, "algorithm.name": "ppo", "algorithm.whiten": False}
+    groups, saved, said = cpu_ranks(1).run(_careless_loop, tiny_recipe, settings | NO_EVALUATION)[0]
+    assert (groups, saved, said.count("has not updated the critic")) == (1, [1], 1) and (tmp_path / "final").exists()
 
 
 def _mistakes(s):

@@ -24,12 +24,20 @@ from tests.support.tasks import RecordingEngine, data_of, orchestrator_on, recip
 BATCH = 3
 MOODY = """
 import asyncio, collections, random
+from pathlib import Path
 
 begun = collections.Counter()
 
-async def play(episode, fails=0.0, constant=0.0, late=False):
+async def play(episode, fails=0.0, constant=0.0, late=False, cleaned=None):
     dice = random.Random(episode.seed)
     begun[episode.seed] += 1
+    if cleaned and len(begun) > 3:
+        Path(cleaned, f"{id(episode)}.begun").touch()
+        try:
+            await asyncio.sleep(999)
+        finally:
+            await asyncio.sleep(0.5)
+            Path(cleaned, f"{id(episode)}.begun").unlink()
     is_second, is_late = begun[episode.seed] == 2, len(begun) > 9
     await episode.generate(max_new_tokens=2)
     await asyncio.sleep(999 * (late and is_late))
@@ -76,6 +84,13 @@ def trainer(tmp_path, tiny_model):
             yield Trainer(recipe, data, tiny_model, staleness, engine, orchestrator)
 
     return build
+
+
+def test_episodes_that_run_at_the_end_finish_their_clean_up(trainer, tmp_path):
+    with trainer(1, workflow={"cleaned": str(tmp_path)}) as run:
+        run.step(0, 5)
+        assert len(list(tmp_path.glob("*.begun"))) == 2 * BATCH
+    assert not list(tmp_path.glob("*.begun"))
 
 
 @pytest.mark.parametrize("staleness", [1, 3])
