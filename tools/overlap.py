@@ -41,11 +41,8 @@ def main() -> int:
     print(f"{'':26}tokens/s  s/step  update  trainer waits  engine waits")
     results = []
     for name, staleness in cases.items():
-        results.append(
-            rows := run(
-                options.steps, options.median_tokens, "parallel.threads=1", f"rollout.max_staleness={staleness}"
-            )
-        )
+        rows = run(options.steps, options.median_tokens, "parallel.threads=1", f"rollout.max_staleness={staleness}")
+        results.append(rows)
         step, update, *waits = (
             mean(rows, f"time/{each}") for each in ("step", "update", "trainer_wait", "engine_wait")
         )

@@ -27,7 +27,7 @@ from rlcore.core.trajectory import TokenIds, Trajectory
 from rlcore.core.workers import Call, RunningCall, Worker, WorkerGroup
 
 _CONNECT_SECONDS = 60
-_MEMORY = 0.75  # the share of its weight that a measured speed keeps from one step to the next
+_SPEED_DECAY = 0.75  # of the moving average of a replica's speed, for each training step
 
 
 @dataclass
@@ -45,7 +45,8 @@ class _Replica:
         self.recent_seconds += progress.busy_seconds - self.busy_seconds
         self.recent_tokens += sum(len(each.trajectory.ids) for each in progress.completions)
         if progress.has_paused:  # once in each training step, so earlier steps count less and less
-            self.recent_seconds, self.recent_tokens = _MEMORY * self.recent_seconds, _MEMORY * self.recent_tokens
+            self.recent_seconds *= _SPEED_DECAY
+            self.recent_tokens *= _SPEED_DECAY
         self.was_heard, self.has_paused, self.busy_seconds = True, progress.has_paused, progress.busy_seconds
 
 

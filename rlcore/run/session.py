@@ -114,10 +114,10 @@ class Session:
             step.taken.append(taken := phase.source.take(request, clock))
         self._checkpoints.commit_if_written()
         self._stop.check()
-        self._log.write_samples(step.number, [group for each in step.taken for group in each.drawn])
+        drawn = [group for each in step.taken for group in each.drawn]
+        self._log.write_samples(step.number, drawn)
         step.metrics |= taken.metrics
         if len(step.taken) > 1 and phase.objective == "reinforcement":
-            drawn = [group for each in step.taken for group in each.drawn]
             step.metrics |= rollout_metrics(drawn, [group for each in step.taken for group in each.groups])
         return taken.groups
 
@@ -336,7 +336,10 @@ class Session:
             self.finish_step()
 
     def _check_order(self, call: str) -> None:
-        """Another backward pass would replace the gradient, and with `train.offload` any other pass would drop it."""
+        """Refuses a call after the session's end, or between `forward_backward` and `step`.
+
+        Another backward pass would replace the gradient, and with `train.offload` any other pass would drop it.
+        """
         if self._has_ended:
             raise UserError(f"{call}() came after the session's end; call it inside the `with` block")
         if self._open and self._open.gradients_of:
