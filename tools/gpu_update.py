@@ -1,64 +1,90 @@
-"""Measure the update of a random model of Qwen3-0.6B's sizes on one GPU, in bf16, with each kernel library there is.
+"""Measure the update of a random model on one GPU, in bf16: with each kernel library there is, and with transformers.
 
     python -m tools.gpu_update
+    python -m tools.gpu_update --shape qwen3_8b --layers 8
 
-No prompt is shared. A case that fails is reported, and the others still run. Exits with 1 after a failure, or if an
-H100 stays under 30,000 tokens/s at 2,048 tokens per sequence.
+An update is the forward pass, the backward pass and the optimizer's step. A case that fails is reported, and the others
+still run. Exits with 1 after a failure, or if an H100 stays under 33% MFU with Qwen3-0.6B at 2,048 tokens per sequence.
 """
 
 import argparse
+import gc
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from rlcore.cluster import hardware
-from rlcore.cluster.hardware import choose_kernels
-from rlcore.commands.proofs.random_work import update_throughput
-from rlcore.config.schema.models import ModelConfig
-from rlcore.core.errors import UserError
+from rlcore.commands.proofs.random_work import Throughput, random_groups, update_throughput
+from rlcore.core.batch import TrainGroup
+from tools.gpu_update_transformers import TransformersUpdate
 from tools.lone_policy import lone_policy
 from tools.random_model import random_setup
 from tools.shapes import SHAPES
 
-H100_TARGET = 30_000
+H100_TARGET, JUDGED = 0.33, "2,048 tokens"
+REPEATS, SIBLINGS = 5, 8
+
+Measure = Callable[[list[TrainGroup]], Throughput]
 
 
-def measure(shape: str, kernels: str, length: int, tokens: int) -> float:
-    config = SHAPES[shape]
-    settings = ["model.dtype=bfloat16", f"model.kernels={kernels}", "train.max_tokens_per_microbatch=16384"]
-    with tempfile.TemporaryDirectory() as folder, lone_policy(random_setup(Path(folder), config, settings)) as policy:
-        speed = update_throughput(policy, max(1, tokens // length), length, config["vocab_size"], repeats=5)
-    print(f"{kernels:19}{length:7,}: {speed}")
-    return speed.tokens_per_second
+def workloads(lengths: list[int], tokens: int, vocab: int) -> dict[str, list[TrainGroup]]:
+    """Sequences that share nothing, at each length. Then, at the first, groups whose prompt is half of a sequence."""
+    apart = {f"{n:,} tokens": random_groups(max(1, tokens // n), n // 8, 1, n - n // 8, vocab) for n in lengths}
+    half = lengths[0] // 2
+    shared = random_groups(max(1, tokens // (2 * half * SIBLINGS)), half, SIBLINGS, half, vocab)
+    return apart | {f"{half:,} + {SIBLINGS} x {half:,}": shared}
+
+
+def contestants(options: argparse.Namespace, folder: Path, device: str) -> Iterator[tuple[str, Measure]]:
+    """Each has the GPU to itself."""
+    config = SHAPES[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {})
+    for kernels in hardware.usable_kernels(hardware.this_machine(device)):
+        settings = ["model.dtype=bfloat16", f"model.kernels={kernels}", "train.max_tokens_per_microbatch=16384"]
+        with lone_policy(random_setup(folder, config, [*settings, *options.overrides])) as policy:
+            yield f"rlcore, {kernels}", partial(update_throughput, policy, repeats=REPEATS)
+    if not options.no_transformers:
+        yield "transformers", partial(TransformersUpdate(folder, torch.device(device)).throughput, repeats=REPEATS)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--shape", choices=SHAPES, default="qwen3_600m", help="`tiny` also runs on CPUs")
+    parser.add_argument("--layers", type=int, help="fewer than the model's, for one that outgrows the GPU")
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 16_384])
     parser.add_argument("--tokens", type=int, default=65_536, help="of one update")
-    options, device, has_failed = parser.parse_args(), hardware.device_type(), False
+    parser.add_argument("--no-transformers", action="store_true")
+    options, device, has_failed, best = parser.parse_intermixed_args(), hardware.device_type(), False, 0.0
     if device == "cpu" and options.shape != "tiny":
         print("SKIPPED the GPU benchmark: there is no GPU")
         return 0
-    best = dict.fromkeys(options.lengths, 0.0)
-    for kernels in ("pytorch", "transformer_engine", "apex"):
-        try:
-            choose_kernels(ModelConfig(kernels=kernels), hardware.this_machine(device))
-        except UserError as obstacle:
-            print(f"SKIPPED {obstacle}")
-            continue
-        for length in options.lengths:
-            try:
-                best[length] = max(best[length], measure(options.shape, kernels, length, options.tokens))
-            except Exception:
-                has_failed = True
-                print(f"FAILED {kernels} at {length} tokens:\n{traceback.format_exc()}")
-    is_judged = device == "cuda" and "H100" in torch.cuda.get_device_name() and options.shape == "qwen3_600m"
-    return int(has_failed or (is_judged and best.get(2048, H100_TARGET) < H100_TARGET))
+    cases = workloads(options.lengths, options.tokens, SHAPES[options.shape]["vocab_size"])
+    with tempfile.TemporaryDirectory() as folder:
+        for name, measure in contestants(options, Path(folder), device):
+            for case, groups in cases.items():
+                _forget_memory(device)
+                try:
+                    speed = measure(groups)
+                except Exception:
+                    has_failed = True
+                    print(f"FAILED {name} at {case}:\n{traceback.format_exc()}")
+                    continue
+                print(f"{name:28}{case:20}{speed}", flush=True)
+                best = max(best, speed.mfu if case == JUDGED and name != "transformers" else 0)
+    is_judged = device == "cuda" and "H100" in torch.cuda.get_device_name() and JUDGED in cases
+    return int(has_failed or (is_judged and options.shape == "qwen3_600m" and best < H100_TARGET))
+
+
+def _forget_memory(device: str) -> None:
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from rlcore.core.machine import Machine
 
 _DESCRIPTIONS = {
     "transformer_engine": "Transformer Engine's layers and optimizer",
-    "apex": "Apex's norm and optimizer",
+    "apex": "Apex's optimizer",
     "pytorch": "PyTorch's",
 }
 

@@ -8,6 +8,7 @@ import gc
 import os
 import resource
 import socket
+import sys
 import time
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -30,6 +31,7 @@ from rlcore.engines.generation import Engine
 from rlcore.engines.replica import Replica
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
+from rlcore.kernels.fusing import fuse_passes
 from rlcore.trainer.peak_flops import peak_flops
 from rlcore.weights.sharding_manager import ShardingManager
 from rlcore.weights.streams import checked_for_completeness
@@ -95,7 +97,7 @@ class Rank:
     """Implements `rlcore.core.workers.Worker`. A call that concerns only the models goes straight to the trainer."""
 
     def __init__(self, setup: WorkerSetup, info: RankInfo) -> None:
-        self._setup, self._info = setup, info
+        self._setup, self._info, self.device = setup, info, info.device
         self.slice_map = SliceMap.of(setup.source.architecture)  # the policy's
         self.replica: Replica | None = None
         self.trainer: Trainer | None = None
@@ -105,6 +107,7 @@ class Rank:
                 import rlcore.trainer.roles  # noqa: F401 (Megatron)
         keep_fewer_kernels()
         keep_fp32_exact()  # loading a checkpoint with an adapter already multiplies
+        self._fuse_passes(roles)
         if info.rank in setup.placement.engine_ranks:  # first, so that vLLM sizes its cache on an empty device
             self.replica = Replica(_build_engine(setup, info.device), info, setup.placement.engine_tp)
         if roles:
@@ -175,6 +178,15 @@ class Rank:
         gc.collect()  # Megatron's models are full of reference cycles
         if replica:
             replica.close()
+
+    def _fuse_passes(self, roles: list[Role]) -> None:
+        setup, device = self._setup, self._info.device
+        models = [(setup.sources[role].architecture, setup.placement.sites[role].layout) for role in roles]
+        cases = dict.fromkeys(case for model, layout in models for case in model.kernel_cases(layout))
+        fusion = fuse_passes(cases if setup.recipe.model.fuse else [], setup.dtype, device)
+        if fusion.obstacle and not device.index:  # a node's other GPUs would say the same
+            problem = f"the fused kernels cannot be built on {socket.gethostname()}, so slower ones run"
+            print(f"warning: {problem}: {fusion.obstacle}", file=sys.stderr, flush=True)
 
     def _build_trainer(self, roles: list[Role]) -> "Trainer":
         from rlcore.trainer.roles import RoleSetup, Trainer, TrainerSetup

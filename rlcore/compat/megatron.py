@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import clip_grads, distrib_optimizer
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megatron.core.tensor_parallel import layers as linear_layers
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -79,6 +81,24 @@ def mark_split_weights(model: torch.nn.Module) -> None:
         if is_split and module.weight is not None:
             axis = 1 if isinstance(module, RowParallelLinear) else 0
             vars(module.weight).update(tensor_model_parallel=True, partition_dim=axis)
+
+
+def replace_gradient_kernel(add: Callable[[Tensor, Tensor, Tensor], object]) -> None:
+    """Megatron adds a weight's gradient straight to its fp32 buffer only through a kernel of Apex's.
+
+    `add` takes its place. It gets the layer's input, the gradient of its output, and the buffer.
+    """
+    kernel = SimpleNamespace(wgrad_gemm_accum_fp32=add)
+    vars(linear_layers).update(fused_weight_gradient_mlp_cuda=kernel, _grad_accum_fusion_available=True)
+
+
+def gradient_placeholder(weight: Tensor) -> Tensor:
+    """What a backward pass returns for a weight whose gradient it has added to `main_grad` itself.
+
+    DDP waits for some gradient before it reduces a bucket, and the mark keeps it from adding this one.
+    """
+    vars(weight)["grad_added_to_main_grad"] = True
+    return torch.empty_like(weight)
 
 
 class FusedAdamW(torch.optim.Optimizer):

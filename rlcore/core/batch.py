@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlcore.core.forest import Forest
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 
 
@@ -40,7 +41,7 @@ class TrainGroup:
 
     @property
     def tokens(self) -> int:
-        """The positions that the group takes in a pack."""
+        """The most positions that the group takes in a pack. It takes fewer if it shares more than its prompt."""
         return len(self.prompt_ids) + sum(self.input_lengths)
 
     @property
@@ -57,6 +58,12 @@ MicroBatch = list[TrainGroup]
 
 def samples_of(groups: Iterable[TrainGroup]) -> list[TrainSample]:
     return [sample for group in groups for sample in group.samples]
+
+
+def forest_of(groups: Iterable[TrainGroup]) -> Forest:
+    """What the model reads. It has one path for each sample: the prompt, and the reply without its last token."""
+    parts = ((group.prompt_ids, sample.trajectory.ids[:-1]) for group in groups for sample in group.samples)
+    return Forest.of([np.concatenate(each) for each in parts])
 
 
 def annotated(groups: Sequence[TrainGroup], field: str, by_key: Mapping[int, Any]) -> list[TrainGroup]:

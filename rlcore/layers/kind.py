@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from rlcore.core.layout import Layout
+from rlcore.kernels.cases import Case
 from rlcore.layers.tensors import LAYERS, Shape, TensorRule
 
 if TYPE_CHECKING:
@@ -40,7 +41,6 @@ class MicroBatchShape:
     layout: Layout
     itemsize: int
     hidden_bytes: float  # of one token's hidden state on one rank
-    norm_input: float  # the size of what a norm keeps for the backward pass on a GPU, relative to its input
     has_lora: bool  # then the model's own weights get no gradient
 
     @property
@@ -64,13 +64,6 @@ class CacheShape(NamedTuple):
 
     per_token: tuple[int, int, int] = (0, 0, 0)  # (parts, heads, width), such as keys and values; in the model's dtype
     per_sequence: Shape = (0,)  # a recurrent state; in fp32
-
-
-class Segment(NamedTuple):
-    """A run of a pack's tokens that follows `prefix`, and sees only that and itself."""
-
-    tokens: range
-    prefix: range = range(0)
 
 
 @dataclass(kw_only=True)
@@ -109,7 +102,7 @@ class Sublayer(ABC):
 
     @abstractmethod
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
-        """With PyTorch's kernels."""
+        """With the fused passes."""
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
         return self.gpu_activations(batch)
@@ -125,6 +118,10 @@ class Sublayer(ABC):
     @abstractmethod
     def decoder(self, weights: "Weights") -> "Forward":
         """Its forward pass in the built-in engine, on the weights of one layer."""
+
+    def kernel_cases(self, layout: Layout) -> list[Case]:
+        """The passes of `rlcore.kernels` that it runs on a rank, apart from its norms. A run checks them first."""
+        return []
 
     def megatron_settings(self) -> dict[str, Any]:
         """Fields of Megatron's `TransformerConfig`, which all layers share."""

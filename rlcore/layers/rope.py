@@ -49,6 +49,11 @@ class Rope:
     bands: Llama3Bands | YarnBands | None = None
     amplitude: float = 1.0  # YaRN lengthens queries and keys
 
+    def turns(self, positions: Tensor, head_dim: int) -> Tensor:
+        """The cosines and sines [tokens, 2, head_dim / 2] in fp32, for positions [tokens]."""
+        angles = positions.float()[:, None] * _frequencies(self, head_dim, positions.device)
+        return torch.stack([angles.cos(), angles.sin()], 1).mul_(self.amplitude)
+
     def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The factors for `rotate`, each [tokens, 1, head_dim], for positions [tokens]."""
         angles = positions.float()[:, None, None] * _frequencies(self, head_dim, positions.device)

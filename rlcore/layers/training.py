@@ -12,10 +12,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.functional import linear
 
-from rlcore.layers.kind import Segment, SharedByLayers
+from rlcore.core.forest import Forest
+from rlcore.kernels.cases import Norming
+from rlcore.kernels.passes import passes_for
+from rlcore.layers.kind import SharedByLayers
 
 
 @dataclass
@@ -33,8 +35,8 @@ class PackStructure(PackedSeqParams, SharedByLayers):
     It reaches a mixer as `packed_seq_params`, the one argument that Megatron's recompute lets through untouched.
     """
 
-    segments: list[Segment]  # they cover the pack once, in its order
-    positions: Tensor  # [tokens]
+    forest: Forest
+    positions: Tensor  # [tokens]: the forest's, on the device
     sample_counts: Tensor  # [tokens]: how many samples contain each token; 0 for padding
     loss_share: float = 0.0  # of the mini-batch's load-balancing loss
     routing: Routing = field(default_factory=Routing)
@@ -67,51 +69,41 @@ def linear_modules(transformer_engine: bool) -> Modules:
     return Modules(TELayerNormColumnParallelLinear, IdentityOp, TERowParallelLinear, normed_row)
 
 
-def kernels_of(config: TransformerConfig) -> str:
-    return str(vars(config).get("kernels", "pytorch"))
-
-
 class RMSNorm(torch.nn.Module):
-    """RMSNorm with the run's kernels. Megatron's own wrapper of PyTorch's norm refuses sequence parallelism."""
+    """RMSNorm, fused with the residual sum before it. Megatron's own wrapper of a norm refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps, self._is_zero_centered = eps, config.layernorm_zero_centered_gamma
-        self._uses_apex = kernels_of(config) == "apex"
+        self.norming = Norming(eps, float(config.layernorm_zero_centered_gamma))
         self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
         # Each TP rank then sees other tokens, and the mark makes Megatron sum their gradients.
         vars(self.weight).update(sequence_parallel=config.sequence_parallel)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        weight = self.weight.float() + 1 if self._is_zero_centered else self.weight  # bf16 would round the sum
-        if self._uses_apex:
-            from apex.normalization.fused_layer_norm import fused_rms_norm_affine
+        return self.of_sum(hidden, None)[1]
 
-            return fused_rms_norm_affine(hidden.to(weight.dtype), weight, weight.shape, self.eps).to(hidden.dtype)
-        if hidden.is_cuda:
-            return functional.rms_norm(hidden.to(weight.dtype), weight.shape, weight, self.eps).to(hidden.dtype)
-        return _CpuRMSNorm.apply(hidden, weight, self.eps)
+    def of_sum(self, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The new residual stream, and its norm. The gradients of both meet in one kernel."""
+        summed, normed = _Norm.apply(hidden, update, self.weight, self.norming)
+        return summed, normed
 
 
-class _CpuRMSNorm(torch.autograd.Function):
-    """PyTorch has no fused kernel for CPUs, and its composite keeps two fp32 copies of the input."""
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, update: Tensor | None, weight: Tensor, norming: Norming
+    ) -> tuple[Tensor, Tensor]:
+        summed, normed = passes_for(hidden).norm(hidden, update, weight, norming)
+        ctx.save_for_backward(summed, weight)
+        ctx.set_materialize_grads(False)
+        ctx.norming = norming
+        return summed, normed
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = hidden.to(torch.float32, copy=True)
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
-        ctx.save_for_backward(hidden, weight, scale)
-        return wide.mul_(scale).mul_(weight.float()).to(hidden.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden, weight, scale = ctx.saved_tensors
-        unit = hidden.to(torch.float32, copy=True).mul_(scale)
-        grad = grad.to(torch.float32, copy=True)
-        product, wide_weight = grad * unit, weight.float()
-        along_unit = (product @ wide_weight).unsqueeze(-1) / len(weight)
-        grad_hidden = grad.mul_(wide_weight).addcmul_(unit, along_unit, value=-1).mul_(scale)
-        return grad_hidden.to(hidden.dtype), product.flatten(0, -2).sum(0).to(weight.dtype), None
+    def backward(ctx: Any, grad_summed: Tensor | None, grad_normed: Tensor) -> tuple[Tensor | None, ...]:
+        summed, weight = ctx.saved_tensors
+        grad, grad_weight = passes_for(summed).norm_backward(grad_summed, grad_normed, summed, weight, ctx.norming)
+        return grad, grad if ctx.needs_input_grad[1] else None, grad_weight, None
 
 
 class Adapter(torch.nn.Module):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -26,9 +25,10 @@ from rlcore.families.lora import Lora
 from rlcore.families.slice_map import VALUE_HEAD
 from rlcore.layers.kind import Layer, Sublayer
 from rlcore.layers.tensors import LAYERS
-from rlcore.layers.training import RMSNorm, SublayerSpec, kernels_of, linear_modules
+from rlcore.layers.training import PackStructure, RMSNorm, SublayerSpec, linear_modules
 from rlcore.models.adapters import add_adapters
 from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
+from rlcore.models.megatron_config import kernels_of
 
 
 class ValueHead(MegatronModule):
@@ -53,6 +53,27 @@ class ValueHead(MegatronModule):
         entries = super().sharded_state_dict(prefix, *args, **kwargs)
         entries[f"{prefix}weight"].key = prefix.removesuffix("output_layer.") + VALUE_HEAD
         return entries
+
+
+class DecoderLayer(TransformerLayer):
+    """Megatron's layer with a forward pass in which each norm also does the work of the residual stream."""
+
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, None]:
+        hidden, normed = _summed_and_normed(self.input_layernorm, hidden_states, None)
+        update = _with_bias(*self.self_attention(normed, packed_seq_params=packed_seq_params))
+        hidden, normed = _summed_and_normed(self.pre_mlp_layernorm, hidden, update)
+        return hidden + _with_bias(*self.mlp(normed)), None
+
+
+def _summed_and_normed(norm: Any, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+    if isinstance(norm, RMSNorm):
+        return norm.of_sum(hidden, update)
+    summed = hidden if update is None else hidden + update
+    return summed, norm(summed)  # Transformer Engine has moved the norm into the sublayer
+
+
+def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
+    return output if bias is None else output + bias
 
 
 class PackedGPT(GPTModel):
@@ -80,7 +101,8 @@ class PackedGPT(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        shard = VocabShard(self.tp_group.rank() * len(weight), usable_vocab, temperature, self.tp_group)
+        is_embedding = tied and self.pre_process
+        shard = VocabShard(self.tp_group.rank() * len(weight), usable_vocab, temperature, self.tp_group, is_embedding)
         return logprobs_and_entropy(hidden.squeeze(1).index_select(0, positions), weight, targets, shard)
 
 
@@ -133,15 +155,13 @@ def _layer_spec(layer: Layer, specs: dict[Sublayer, SublayerSpec]) -> ModuleSpec
     submodules = TransformerLayerSubmodules(
         input_layernorm=mixer.norm,
         self_attention=mixer.module,
-        self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=feed_forward.norm,
         mlp=feed_forward.module,
-        mlp_bda=get_bias_dropout_add,
         sharded_state_dict_keys_map={
             module: key.removeprefix(LAYERS).removesuffix("weight") for module, key in norm_keys.items()
         },
     )
-    return ModuleSpec(TransformerLayer, submodules=submodules)
+    return ModuleSpec(DecoderLayer, submodules=submodules)
 
 
 def _complete_ends(gpt: PackedGPT, model: Architecture) -> None:

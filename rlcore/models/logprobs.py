@@ -12,7 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlcore.compat.megatron import gradient_placeholder
 from rlcore.core.tiles import CHUNK_LOGITS, KEPT_LOGITS
+from rlcore.kernels.passes import passes_for
+from rlcore.kernels.plain import LogitChunk
+
+_ALIGNMENT = 256  # columns; with an odd number, a GPU's products are several times slower
 
 
 @dataclass(frozen=True)
@@ -21,38 +26,33 @@ class VocabShard:
     usable: int  # ids from here on, padding included, are outside the distribution
     temperature: float
     group: dist.ProcessGroup
+    is_embedding: bool = False  # the weight gets another gradient later in the backward pass
 
 
 def logprobs_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard) -> tuple[Tensor, Tensor]:
     """From hidden [tokens, hidden], this rank's weight [rows, hidden] and targets [tokens], two fp32 [tokens].
 
-    The gradient of `hidden` is this rank's part only; the caller sums it over TP.
+    The gradient of `hidden` is this rank's part only; the caller sums it over TP. That of `weight` is added to its
+    `main_grad`, chunk by chunk.
     """
     keeps = torch.is_grad_enabled() and len(hidden) * len(weight) <= KEPT_LOGITS[hidden.device.type]
     return _LogProbs.apply(hidden, weight, targets, shard, keeps)
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Per chunk: its rows, fp32 logits [tokens, rows], each target's column, and whether the target is in it."""
-    width = max(256, CHUNK_LOGITS[hidden.device.type] // max(1, len(hidden)) // 256 * 256)
-    usable_rows = min(len(weight), shard.usable - shard.start)
-    for start in range(0, usable_rows, width):
-        rows = slice(start, min(start + width, usable_rows))
-        logits = (hidden @ weight[rows].T).float()
-        if shard.temperature != 1:
-            logits /= shard.temperature
-        columns = (targets - (shard.start + start)).unsqueeze(1)
-        inside = columns.clamp(0, logits.shape[1] - 1)
-        yield rows, logits, inside, inside == columns
+def _chunks(hidden: Tensor, weight: Tensor, shard: VocabShard) -> Iterator[tuple[slice, LogitChunk]]:
+    """Each with its rows of the weight."""
+    width = max(1, CHUNK_LOGITS[hidden.device.type] // max(1, len(hidden)) // _ALIGNMENT) * _ALIGNMENT
+    usable = min(len(weight), shard.usable - shard.start)
+    for start in range(0, usable, width):
+        rows = slice(start, min(start + width, usable + -usable % _ALIGNMENT))
+        own = min(width, usable - start)
+        yield rows, LogitChunk(hidden @ weight[rows].T, shard.start + start, own, shard.temperature)
 
 
-def _combine(pieces: Tensor) -> Tensor:
-    """[pieces, 3, tokens] to [3, tokens]. The three are the log-sum-exp, the expected logit and the target's logit."""
-    log_sums, expected, target = pieces.unbind(1)
-    log_sum = log_sums.logsumexp(0)
-    return torch.stack([log_sum, (log_sums.softmax(0) * expected).sum(0), target.sum(0)])
+def _combine(pieces: list[Tensor]) -> Tensor:
+    """Each is [3, tokens], as the result is. The three are the log-sum-exp, the expected logit and the target's."""
+    log_sums, expected, target = torch.stack(pieces, 1)
+    return torch.stack([log_sums.logsumexp(0), (log_sums.softmax(0) * expected).sum(0), target.sum(0)])
 
 
 class _LogProbs(torch.autograd.Function):
@@ -61,46 +61,35 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, keeps: bool
     ) -> tuple[Tensor, Tensor]:
         # Start from an empty piece, which is all that a rank with only padded rows has.
-        total = hidden.new_zeros((3, len(hidden)), dtype=torch.float32)
-        total[0] = torch.finfo(torch.float32).min
-        ctx.chunks = list(_chunks(hidden, weight, targets, shard)) if keeps else []
-        for _, logits, column, hit in ctx.chunks or _chunks(hidden, weight, targets, shard):
-            target = (logits.gather(1, column) * hit).squeeze(1)
-            peak = logits.amax(1)
-            logits = logits - peak.unsqueeze(1) if keeps else logits.sub_(peak.unsqueeze(1))
-            weights = logits.exp()
-            mass = weights.sum(1)
-            piece = torch.stack([peak + mass.log(), peak + weights.mul_(logits).sum(1) / mass, target])
-            total = _combine(torch.stack([total, piece]))
+        pieces = [hidden.new_zeros((3, len(hidden)), dtype=torch.float32)]
+        pieces[0][0] = torch.finfo(torch.float32).min
+        ctx.chunks = list(_chunks(hidden, weight, shard)) if keeps else []
+        for _, chunk in ctx.chunks or _chunks(hidden, weight, shard):
+            pieces.append(passes_for(hidden).logit_sums(chunk, targets))
+            del chunk  # before the next one is made
+        sums = _combine(pieces)
         if shard.group.size() > 1:
-            pieces = [torch.empty_like(total) for _ in range(shard.group.size())]
-            dist.all_gather(pieces, total, group=shard.group)
-            total = _combine(torch.stack(pieces))
-        log_sum, expected, target = total
-        ctx.shard = shard
-        ctx.save_for_backward(hidden, weight, targets, total)
+            pieces = [torch.empty_like(sums) for _ in range(shard.group.size())]
+            dist.all_gather(pieces, sums, group=shard.group)
+            sums = _combine(pieces)
+        log_sum, expected, target = sums
+        ctx.shard, ctx.weight = shard, weight
+        ctx.save_for_backward(hidden, targets, sums)
         ctx.set_materialize_grads(False)
         return target - log_sum, log_sum - expected
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, total = ctx.saved_tensors
-        log_sum, expected, _ = total.unsqueeze(2)
-        pull = torch.zeros_like(log_sum) if grad_logprobs is None else grad_logprobs[:, None] / ctx.shard.temperature
+        (hidden, targets, sums), weight, shard = ctx.saved_tensors, ctx.weight, ctx.shard
+        passes, is_trained = passes_for(hidden), ctx.needs_input_grad[1]  # LoRA freezes the weight
+        pull = torch.zeros_like(sums[0]) if grad_logprobs is None else grad_logprobs
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None  # LoRA freezes it
-        if grad_weight is not None:  # the chunks fill the other rows
-            grad_weight[max(0, ctx.shard.usable - ctx.shard.start) :] = 0
         kept, ctx.chunks = ctx.chunks, []  # they are overwritten here
-        for rows, logits, column, hit in kept or _chunks(hidden, weight, targets, ctx.shard):
-            factor = -pull
-            if grad_entropy is not None:
-                factor = factor + (expected - logits) * (grad_entropy[:, None] / ctx.shard.temperature)
-            grad_logits = logits.sub_(log_sum).exp_().mul_(factor).scatter_add_(1, column, pull * hit).to(hidden.dtype)
-            if weight.dtype == grad_hidden.dtype:
-                grad_hidden.addmm_(grad_logits, weight[rows])
-            else:
-                grad_hidden += grad_logits @ weight[rows]
-            if grad_weight is not None:
-                torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
+        for rows, chunk in kept or _chunks(hidden, weight, shard):
+            grad_logits = passes.logit_sums_backward(pull, grad_entropy, chunk, targets, sums)
+            passes.add_product(grad_hidden, grad_logits, weight[rows])
+            if is_trained:
+                passes.add_product(weight.main_grad[rows], grad_logits.T, hidden)
+            del chunk, grad_logits
+        grad_weight = gradient_placeholder(weight) if is_trained and not shard.is_embedding else None
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None

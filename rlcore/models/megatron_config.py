@@ -1,20 +1,20 @@
 """Setting Megatron up for an architecture and a layout: its config and its process groups."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
-from rlcore.compat.megatron import destroy_megatron_groups
+from rlcore.compat.megatron import destroy_megatron_groups, replace_gradient_kernel
 from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Coordinates, Layout
 from rlcore.core.workers import COLLECTIVE_TIMEOUT
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import layers_differ
+from rlcore.kernels.passes import passes_for
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,15 @@ def transformer_config(
 def use_kernels(config: TransformerConfig, kernels: str, *, fuses_gradients: bool) -> None:
     """Records the library of kernels in the config, where the layers find it.
 
-    With `fuses_gradients` and Apex's kernel, a linear layer adds its weight's gradient straight to the fp32 buffer.
+    With `fuses_gradients`, a linear layer's product adds the weight's gradient straight to the fp32 buffer.
     """
     vars(config)["kernels"] = kernels
-    has_kernel = kernels != "pytorch" and find_spec("fused_weight_gradient_mlp_cuda") is not None
-    config.gradient_accumulation_fusion = fuses_gradients and has_kernel
+    config.gradient_accumulation_fusion = fuses_gradients
+    replace_gradient_kernel(lambda inputs, grad, total: passes_for(total).add_product(total, grad.T, inputs))
+
+
+def kernels_of(config: TransformerConfig) -> str:
+    return str(vars(config).get("kernels", "pytorch"))
 
 
 def _pipeline(layout: Layout) -> dict[str, Any]:

@@ -56,7 +56,6 @@ class PassMemory(ABC):
             layout=self.layout,
             itemsize=self.itemsize,
             hidden_bytes=self.itemsize * self.model.hidden / (self.layout.tp if self.layout.sequence_parallel else 1),
-            norm_input=4 / self.itemsize if self.model.zero_centered_norms else 1,  # those work on an fp32 copy
             has_lora=self.has_lora,
         )
 
@@ -105,7 +104,7 @@ class GpuPassMemory(PassMemory):
 
     def _layer(self, layer: Layer) -> Activations:
         mixer, feed_forward = (sublayer.gpu_activations(self._batch) for sublayer in layer)
-        norms = sum(self._batch.norm_input * (2 if sublayer.output_norm else 1) + 1 for sublayer in layer)
+        norms = sum(3 if sublayer.output_norm else 2 for sublayer in layer)
         kept = norms * self._hidden_states + mixer.kept + feed_forward.kept
         # By the mixer's backward pass, the feed-forward has freed what it kept.
         return Activations(kept, max(feed_forward.working, mixer.working - feed_forward.kept))

@@ -3,8 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from rlcore.core.batch import Counts, MicroBatch, Share, TrainGroup, TrainSample
+import numpy as np
+
+from rlcore.core.batch import Counts, MicroBatch, Share, TrainGroup, TrainSample, forest_of
+from rlcore.core.forest import Indices, shared_length
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
 
@@ -24,14 +28,19 @@ class Balancer:
         """One per DP rank. Every sample lands in exactly one."""
         pieces = [piece for group in groups for piece in _within_budget(group, self.max_tokens)]
         by_rank, totals = self._spread(pieces), Counts.of(groups)
-        counts = [self._microbatch_count(own) for own in by_rank]
-        if not self.layout.experts_span_dp:
-            return [Share(self._microbatches(own, count), totals) for own, count in zip(by_rank, counts, strict=True)]
-        # The ranks meet at every expert layer, so they need the same number of micro-batches.
-        shares = [self._microbatches(own, max(counts)) for own in by_rank]
-        return [Share(own + [[]] * (max(map(len, shares)) - len(own)), totals) for own in shares]
+        shares = [self._microbatches(own, 1 if self.layout.pp == 1 else 2 * self.layout.pp) for own in by_rank]
+        if self.layout.experts_span_dp:  # the ranks meet at every expert layer, so they need as many micro-batches
+            shares = [self._microbatches(own, max(map(len, shares))) for own in by_rank]
+            shares = [own + [[]] * (max(map(len, shares)) - len(own)) for own in shares]
+        return [Share(own, totals) for own in shares]
+
+    def flops(self, batch: MicroBatch) -> int:
+        """Of its forward pass, in which all that its samples share is computed once."""
+        forest, scored = forest_of(batch), sum(group.scored_tokens for group in batch)
+        return self.model.forward_flops(len(forest), forest.attended, scored)
 
     def cost(self, group: TrainGroup) -> int:
+        """The FLOPs of the group by itself, if its samples share only their prompt."""
         prompt = len(group.prompt_ids)
         attended = prompt * prompt // 2 + sum(length * (prompt + length // 2) for length in group.input_lengths)
         return self.model.forward_flops(group.tokens, attended, group.scored_tokens)
@@ -54,24 +63,38 @@ class Balancer:
             loads[rank] += self.cost(piece)
         return ranks
 
-    def _microbatch_count(self, pieces: list[TrainGroup]) -> int:
-        """As few as the budget allows; but a pipeline needs several to keep its stages busy."""
-        at_least = 1 if self.layout.pp == 1 else 2 * self.layout.pp
-        count = max(at_least, math.ceil(sum(piece.tokens for piece in pieces) / self._fill))
-        return count + -count % self.layout.pp if self.layout.vpp > 1 else count
+    def _microbatches(self, pieces: list[TrainGroup], at_least: int) -> list[MicroBatch]:
+        """As few as the budget allows, and of even size. A pipeline needs `at_least` several to keep its stages busy.
 
-    def _microbatches(self, pieces: list[TrainGroup], count: int) -> list[MicroBatch]:
-        """Of even size. There are fewer if the pieces run out, and more if they do not fit."""
-        batches: list[MicroBatch] = [[] for _ in range(count)]
-        sizes = [0] * count
-        for piece in sorted(pieces, key=lambda piece: -piece.tokens):
-            index = sizes.index(min(sizes))
-            if sizes[index] and sizes[index] + piece.tokens > self._fill:
-                index = len(batches)
-                batches.append([])
-                sizes.append(0)
-            batches[index].append(piece)
-            sizes[index] += piece.tokens
+        There are fewer if the pieces run out.
+        """
+        pieces = sorted(pieces, key=lambda piece: piece.prompt_ids.tobytes())  # like prompts become neighbours
+        overlaps = np.array([shared_length(a.prompt_ids, b.prompt_ids) for a, b in pairwise(pieces)], np.int64)
+        common = min(overlaps.tolist(), default=0)  # every micro-batch repeats these tokens
+        tokens = sum(piece.tokens for piece in pieces) - int(overlaps.sum()) - common
+        count = max(at_least, min(len(pieces), math.ceil(tokens / max(1, self._fill - common))))
+        if self.layout.vpp > 1:
+            count += -count % self.layout.pp
+        return self._dealt(pieces, overlaps, count)
+
+    def _dealt(self, pieces: list[TrainGroup], overlaps: Indices, count: int) -> list[MicroBatch]:
+        """Largest first, each to the micro-batch that is then smallest, or to a new one if it fits into none.
+
+        The pieces are sorted by their prompts, and `overlaps` has the tokens that each shares with the next.
+        """
+        batches: list[MicroBatch] = [[] for _ in range(count + len(pieces))]
+        sizes, homes = np.zeros(len(batches), np.int64), np.full(len(pieces), -1)
+        for number in sorted(range(len(pieces)), key=lambda number: -pieces[number].tokens):
+            savings = np.zeros(count + 1, np.int64)  # the last is for the pieces without a home
+            np.maximum.at(savings, homes[:number][::-1], np.minimum.accumulate(overlaps[:number][::-1]))
+            np.maximum.at(savings, homes[number + 1 :], np.minimum.accumulate(overlaps[number:]))
+            grown = sizes[:count] + pieces[number].tokens - savings[:count]
+            home = int(grown.argmin())
+            if sizes[home] and grown[home] > self._fill:
+                home, count = count, count + 1
+            sizes[home] = grown[home] if sizes[home] else pieces[number].tokens
+            homes[number] = home
+            batches[home].append(pieces[number])
         return [batch for batch in batches if batch]
 
 

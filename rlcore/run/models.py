@@ -85,8 +85,8 @@ class RemoteModel:
     def _shares(self, groups: Sequence[TrainGroup], backward_cost: int = 0) -> list[Share]:
         """One for each DP rank."""
         shares = self.balancer.shares(groups)
-        pieces = (piece for share in shares for batch in share.microbatches for piece in batch)
-        self.flops += (1 + backward_cost) * sum(map(self.balancer.cost, pieces))
+        batches = (batch for share in shares for batch in share.microbatches)
+        self.flops += (1 + backward_cost) * sum(map(self.balancer.flops, batches))
         return shares
 
     def _by_rank(self, shares: list[Share]) -> list[Share]:

@@ -5,20 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from rlcore.core.batch import MicroBatch, TrainSample
+from rlcore.core.batch import MicroBatch, TrainSample, forest_of, samples_of
 from rlcore.core.devices import on_device
 from rlcore.core.layout import Layout
 from rlcore.core.trajectory import TokenValues
-from rlcore.layers.kind import Segment
 from rlcore.layers.training import PackStructure
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Each prompt once, followed by its responses."""
+    """The samples as a forest, in which each prefix that they share is computed once."""
 
     samples: list[TrainSample]
     ids: Tensor  # [1, tokens]
@@ -48,39 +46,16 @@ def by_sample(samples: list[TrainSample], scored: Tensor) -> dict[int, TokenValu
 
 
 def pack(groups: MicroBatch, layout: Layout, device: torch.device) -> Pack:
-    ids: list[NDArray[np.int32]] = []
-    positions: list[NDArray[np.int64]] = []
-    sample_counts: list[NDArray[np.int64]] = []
-    targets, predictors = [np.empty(0, np.int32)], [np.empty(0, np.int64)]
-    segments: list[Segment] = []
-    end = 0
-
-    def append(tokens: NDArray[np.int32], first_position: int, samples: int) -> range:
-        nonlocal end
-        ids.append(tokens)
-        positions.append(np.arange(first_position, first_position + len(tokens)))
-        sample_counts.append(np.full(len(tokens), samples))
-        end += len(tokens)
-        return range(end - len(tokens), end)
-
-    for group in groups:
-        prompt = append(group.prompt_ids, 0, len(group.samples))
-        responses = [append(sample.trajectory.ids[:-1], len(prompt), 1) for sample in group.samples]
-        for sample, response in zip(group.samples, responses, strict=True):
-            mask = sample.trajectory.mask
-            targets.append(sample.trajectory.ids[mask])
-            predictors.append(np.r_[prompt[-1], response.start : response.stop][mask])
-        if len(responses) == 1:  # with nothing to share, it can join a block with other groups
-            segments.append(Segment(range(prompt.start, end)))
-        else:
-            segments += [Segment(prompt), *(Segment(response, prefix=prompt) for response in responses)]
+    forest, samples = forest_of(groups), samples_of(groups)
+    targets, predictors = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for sample, segment in zip(samples, forest.last_segments, strict=True):
+        mask = sample.trajectory.mask
+        targets.append(sample.trajectory.ids[mask].astype(np.int64))
+        predictors.append(forest.path_to(segment)[-len(mask) :][mask])
     # Sequence parallelism splits the tokens evenly, and a rank without samples still needs something to run.
     multiple = layout.tp if layout.sequence_parallel else 1
-    segments.append(Segment(append(np.zeros(-end % multiple if end else multiple, np.int32), 0, 0)))
-
-    def tensor(parts: list[NDArray[np.int32]] | list[NDArray[np.int64]]) -> Tensor:
-        return on_device(np.concatenate(parts, dtype=np.int64), device)
-
-    structure = PackStructure(segments=segments, positions=tensor(positions), sample_counts=tensor(sample_counts))
-    samples = [sample for group in groups for sample in group.samples]
-    return Pack(samples, tensor(ids).unsqueeze(0), structure, tensor(targets), tensor(predictors))
+    forest = forest.padded(-len(forest) % multiple if len(forest) else multiple)
+    ids, positions, counts = on_device(np.stack([forest.ids, forest.positions, forest.path_counts]), device)
+    structure = PackStructure(forest=forest, positions=positions, sample_counts=counts)
+    scored = (on_device(np.concatenate(each), device) for each in (targets, predictors))
+    return Pack(samples, ids.unsqueeze(0), structure, *scored)

@@ -19,8 +19,10 @@ def _compare(kept):
     rank, size = dist.get_rank(), dist.get_world_size()
     shard = logprobs.VocabShard(rank * 1400 // size, 1301, 0.7, dist.group.WORLD)
     with patch.dict(logprobs.CHUNK_LOGITS, cpu=1, cuda=1), patch.dict(logprobs.KEPT_LOGITS, cpu=kept):
-        actual = logprobs.logprobs_and_entropy(hidden, weight.chunk(size)[rank], targets, shard)
-        gradients = torch.autograd.grad(actual, (hidden, weight), tuple(pulls))
+        own, weight_gradient = weight.chunk(size)[rank], torch.zeros_like(weight)
+        own.main_grad = weight_gradient.chunk(size)[rank]
+        actual = logprobs.logprobs_and_entropy(hidden, own, targets, shard)
+        gradients = [torch.autograd.grad(actual, (hidden, own), tuple(pulls))[0], weight_gradient]
     for gradient in gradients:
         dist.all_reduce(gradient)
     pairs = zip([*actual, *gradients], [*expected, *expected_gradients], strict=True)

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rlcore.core.batch import forest_of
 from rlcore.core.layout import Layout
 from rlcore.run.balance import Balancer
 from tests.support.workers import pretrained, random_groups
@@ -25,7 +26,7 @@ def test_every_sample_runs_once_within_the_budget_and_ranks_cost_alike(tiny_mode
     placed = [(sample.key, part.prompt_ids.tolist()) for batch in batches for part in batch for sample in part.samples]
     assert sorted(placed) == sorted(prompts.items())
     for batch in batches:
-        assert sum(part.tokens for part in batch) <= budget or [len(part.samples) for part in batch] == [1]
+        assert len(forest_of(batch)) <= budget or [len(part.samples) for part in batch] == [1]
     assert {share.totals.tokens for share in shares} == {sum(group.scored_tokens for group in groups)}
     costs = [sum(splitter.cost(part) for batch in share.microbatches for part in batch) for share in shares]
     assert max(costs) < 1.15 * np.mean(costs)
@@ -50,3 +51,27 @@ def test_a_microbatch_with_enough_tokens_takes_no_further_group_and_splits_none(
     splitter = replace(balancer(tiny_model, 1, 4096), enough_tokens=100)
     (share,) = splitter.shares(random_groups([(10, [51] * 8), *[(10, [21, 21])] * 4]))
     assert [sum(part.tokens for part in batch) for batch in share.microbatches] == [410, 50, 50, 50, 50]
+
+
+def after(prefix, groups):
+    return [replace(group, prompt_ids=np.concatenate([prefix, group.prompt_ids])) for group in groups]
+
+
+@pytest.mark.parametrize("budget", [1100, 1500, 3000])
+def test_what_groups_share_counts_once_against_the_budget(tiny_model, budget):
+    """Every prompt begins with 600 tokens of instructions, and then with one of two examples of 200."""
+    instructions, *examples = (group.prompt_ids for group in random_groups([(600, []), (200, []), (200, [])], seed=1))
+    groups = random_groups([(20, [11] * 4)] * 40)
+    groups = after(instructions, after(examples[0], groups[::2]) + after(examples[1], groups[1::2]))
+    (share,) = balancer(tiny_model, 1, budget).shares(groups)
+    assert max(len(forest_of(batch)) for batch in share.microbatches) <= budget
+    assert len(share.microbatches) <= -(-40 // ((budget - 1000) // 60 or 1))
+    assert sum(map(len, share.microbatches)) == 40
+
+
+def test_a_shared_prefix_adds_its_flops_once(tiny_model):
+    splitter, groups = balancer(tiny_model, 1, 4096), random_groups([(300, [5]), (1, [5]), (1, [7])], seed=3)
+    prefix, *rest = groups
+    separately = sum(splitter.flops([group]) for group in after(prefix.prompt_ids, rest))
+    once = splitter.model.forward_flops(300, 300 * 300 // 2, 0)
+    assert splitter.flops(after(prefix.prompt_ids, rest)) == pytest.approx(separately - once, rel=1e-4)

@@ -65,11 +65,10 @@ class RunningSum(Mixer):
                 self.out_proj = modules.row(kind.width, kind.hidden, input_is_parallel=True, **shared)
 
             def forward(self, hidden, *, packed_seq_params, **_):
-                values, sums = self.in_proj(hidden)[0], {}
-                for tokens, prefix in packed_seq_params.segments:
-                    if tokens:
-                        sums[tokens] = scan(values[tokens.start : tokens.stop], sums[prefix][-1] if prefix else 0)
-                return self.out_proj(torch.cat(list(sums.values())))
+                values, sums = self.in_proj(hidden)[0], []
+                for tokens, parent, *_ in packed_seq_params.forest.segments:
+                    sums.append(scan(values[tokens.start : tokens.stop], 0 if parent is None else sums[parent][-1]))
+                return self.out_proj(torch.cat(sums))
 
         return SublayerSpec(modules.norm_before_column, ModuleSpec(Module))
 

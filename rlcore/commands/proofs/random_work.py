@@ -38,9 +38,12 @@ def random_groups(count: int, prompt: int, samples: int, reply: int, vocab: int)
     ]
 
 
-def update_throughput(policy: RemoteModel, sequences: int, length: int, vocab: int, repeats: int) -> Throughput:
-    """Of the forward pass, the backward pass and the optimizer's step. No prompt is shared."""
-    groups = random_groups(sequences, length // 8, 1, length - length // 8, vocab)
+def update_throughput(policy: RemoteModel, groups: list[TrainGroup], repeats: int) -> Throughput:
+    """Of the forward pass, the backward pass and the optimizer's step.
+
+    The tokens are those of all samples, each with its prompt. The MFU counts a shared prompt only once.
+    """
+    tokens = sum(len(group.prompt_ids) + len(each.trajectory.ids) for group in groups for each in group.samples)
 
     def update() -> float:
         policy.compute_gradients(groups, "reinforcement").result()
@@ -51,7 +54,7 @@ def update_throughput(policy: RemoteModel, sequences: int, length: int, vocab: i
     # On a GPU, a step's last kernels outlast its call. So each timed update pays for those of the one before.
     seconds = median_seconds(update, repeats)
     peaks, memory = (policy.ranks.call_all(each).result() for each in (Worker.peak_flops, Worker.peak_memory))
-    return Throughput(sequences * length / seconds, flops / seconds / sum(peaks), max(memory) / 2**30, norm)
+    return Throughput(tokens / seconds, flops / seconds / sum(peaks), max(memory) / 2**30, norm)
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:

@@ -22,7 +22,8 @@ from rlcore.monitor.console import say
 from rlcore.run.folder import path_of
 
 _KEYS = (
-    *("launcher", "ray", "run.dir", "run.deadline", "model.kernels", "rollout.engine", "rollout.tp", "rollout.vllm"),
+    *("launcher", "ray", "run.dir", "run.deadline", "model.kernels", "model.fuse"),
+    *("rollout.engine", "rollout.tp", "rollout.vllm"),
     *(f"parallel.{name}" for name in ("tp", "pp", "dp", "vpp", "ep", "expert_tp", "sequence_parallel", "threads")),
 )
 _RECIPE = {

@@ -73,6 +73,14 @@ def tiny_model(case: Case, dtype: str, vocab: int, engine_tp: int = 1) -> Config
     return config
 
 
+def real_widths(family: str) -> Config:
+    """Two layers of Qwen3-0.6B, or of Gemma 3 1B: one with a window, and one without."""
+    if family == "qwen3":
+        return _decoder(family, 1024, 3072, 2, 16, 8, 128, 151_936)
+    windows = {"sliding_window": 512, "layer_types": ["sliding_attention", "full_attention"]}
+    return _decoder(family, 1152, 6912, 2, 4, 1, 256, 262_144) | windows
+
+
 def case_to_time(case: Case, device_kind: str) -> Case:
     """The timed model's sizes are fixed. If the layout does not divide them, the same ranks run as pure DP."""
     parallel, (_, smallest) = case.parallel, model_to_time(1 if device_kind == "cuda" else None)

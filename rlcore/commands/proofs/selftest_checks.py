@@ -20,15 +20,19 @@ from rlcore.commands.proofs import gradients
 from rlcore.commands.proofs.installation import Installation, installation_of
 from rlcore.commands.proofs.logprobs import compare_logprobs, sync_and_draw, transformers_logprobs
 from rlcore.commands.proofs.random_work import random_groups, update_throughput
-from rlcore.commands.proofs.selftest_cases import Case, Config, model_to_time, tiny_model
+from rlcore.commands.proofs.selftest_cases import Case, Config, model_to_time, real_widths, tiny_model
 from rlcore.commands.proofs.short_runs import train_in_parts
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.experience import RolloutConfig
 from rlcore.core.batch import TrainGroup, annotated, samples_of
+from rlcore.core.layout import Layout
 from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.families.registry import read_architecture
 from rlcore.formats.random_model import CHARACTERS, write_character_tokenizer, write_random_model
 from rlcore.formats.transformers_model import TransformersModel
+from rlcore.kernels.cases import Case as KernelCase
+from rlcore.kernels.checks import TOLERANCES
+from rlcore.kernels.fusing import Fusion, fuse_passes
 from rlcore.run.guard import logprob_bound
 from rlcore.run.log import read_metrics
 from rlcore.run.models import RemoteModel, remote_models
@@ -66,6 +70,16 @@ class Checks:
             names = sorted({name for name, _ in odd.versions.items() ^ found[0].versions.items()})
             detail += f"; {odd.host} and {found[0].host} have different versions of {', '.join(names)}"
         return Outcome(not odd, detail, {"devices": dict(kinds), "nodes": nodes})
+
+    def fused_kernels(self, case: Case, dtype: str) -> Outcome:
+        """Each rank compares every fused pass with its plain form, at the widths of a real model of the family."""
+        workers, _ = self._start(*self._set_up(self._tiny_recipe(case, "pytorch", "float32")))
+        model = read_architecture(real_widths(case.family), "config.json")
+        found = workers.apply(_fusion, model.kernel_cases(Layout(1, 1, (model.layers,))), dtype)
+        if obstacle := next((each.obstacle for each in found if each.obstacle), None):
+            return Outcome(False, f"they cannot be built, so slower ones run: {obstacle}", {})
+        error, tolerance = max(each.error for each in found), TOLERANCES[getattr(torch, dtype)]
+        return Outcome(True, f"error {error:.1e}; at most {tolerance:g}", {"error": error, "tolerance": tolerance})
 
     def gradients(self, case: Case, kernels: str, dtype: str) -> Outcome:
         recipe = self._tiny_recipe(case, kernels, dtype)
@@ -153,7 +167,8 @@ class Checks:
         # The tokenizer is tiny, and the output layer must do all of its work.
         setup = replace(setup, sources={"policy": replace(setup.source, usable_vocab=config["vocab_size"])})
         policy = self._start(placed, setup)[1]
-        speed = update_throughput(policy, per_rank * setup.layout.dp, length, config["vocab_size"], repeats=3)
+        groups = random_groups(per_rank * setup.layout.dp, length // 8, 1, length - length // 8, config["vocab_size"])
+        speed = update_throughput(policy, groups, repeats=3)
         is_finite = math.isfinite(speed.gradient_norm)
         detail = f"{speed} ({name})" + "; the gradient is not finite" * (not is_finite)
         return Outcome(is_finite, detail, speed._asdict() | {"model": name, "tokens_per_sequence": length})
@@ -187,6 +202,10 @@ class Checks:
     def _start(self, placed: PlacedModels, setup: WorkerSetup) -> tuple[WorkerGroup, RemoteModel]:
         workers = self.ranks.start(setup, setup.placement, setup.recipe.parallel.threads)
         return workers, remote_models(placed, workers)["policy"]
+
+
+def _fusion(worker: Any, cases: list[KernelCase], dtype: str) -> Fusion:
+    return fuse_passes(cases, getattr(torch, dtype), worker.device)
 
 
 def _free_share_of_the_gpu(_worker: Worker) -> float:

@@ -8,7 +8,7 @@ from functools import partial
 from rlcore.cluster.hardware import broken_kernels, choose_kernels, usable_kernels
 from rlcore.cluster.launch import unused_gpus
 from rlcore.cluster.placement import place
-from rlcore.commands.proofs.selftest_cases import Case, case_to_time, cases_for, tiny_model
+from rlcore.commands.proofs.selftest_cases import FAMILIES, Case, case_to_time, cases_for, tiny_model
 from rlcore.commands.proofs.selftest_checks import VOCAB, Checks, Outcome
 from rlcore.commands.proofs.selftest_report import Row
 from rlcore.config.schema.experience import RolloutConfig
@@ -16,6 +16,7 @@ from rlcore.config.schema.models import ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.engines.choice import choose_engine
 from rlcore.families.registry import read_architecture
+from rlcore.kernels.fusing import has_fused_passes
 
 Planned = tuple[Row, Callable[[], Outcome] | None]  # a row without a check has its result already
 
@@ -41,6 +42,9 @@ def planned_rows(checks: Checks) -> Iterator[Planned]:
         yield Row("devices", "the GPUs can be used", "", "failed", reason), None
     for library, reason in broken_kernels(ranks.machine).items() if is_auto else ():
         yield Row("kernels", "the library loads", library, "failed", reason), None
+    for case in cases[:2] if recipe.model.fuse and has_fused_passes(ranks.devices.kind) else ():
+        name = f"{FAMILIES[case.family]}'s widths"
+        yield Row("fused kernels", _named(name, usual_dtype)), partial(checks.fused_kernels, case, usual_dtype)
     for library in libraries:
         for case in cases:
             row = Row("fp32 gradients", str(case), library)
@@ -99,5 +103,5 @@ def _unless(obstacle: str | None, row: Row, check: Callable[[], Outcome]) -> Pla
     return (replace(row, status="skipped", detail=obstacle), None) if obstacle else (row, check)
 
 
-def _named(case: Case, dtype: str) -> str:
+def _named(case: Case | str, dtype: str) -> str:
     return f"{case}, {'fp32' if dtype == 'float32' else 'bf16'}"

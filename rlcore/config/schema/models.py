@@ -47,7 +47,9 @@ class ModelConfig:
     dtype: str = setting("auto", one_of("auto", "float32", "bfloat16"))
     """`auto` is bf16 where the hardware has it. Gradients, master weights and Adam's state are always fp32."""
     kernels: str = setting("auto", one_of("auto", "pytorch", "transformer_engine", "apex"), resume="free")
-    """Whose norms, linear layers and optimizer run on GPUs; `auto` takes the fastest that is installed."""
+    """Whose linear layers and optimizer run on GPUs; `auto` takes the fastest that is installed."""
+    fuse: bool = setting(True, resume="free")
+    """Use rlcore's fused kernels for attention, norms, activations and log-probs. They change only rounding."""
     config_overrides: dict[str, Any] = setting({})
     """Changes to `config.json`."""
     ignore_config_fields: list[str] = setting([], resume="free")

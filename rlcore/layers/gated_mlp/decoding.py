@@ -5,8 +5,9 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
+from rlcore.kernels.cases import Activation
 from rlcore.layers.decoding import Forward, Function, Weights
-from rlcore.layers.gated_mlp.kind import DOWN, GATE_UP, Activation, GatedMlp
+from rlcore.layers.gated_mlp.kind import DOWN, GATE_UP, GatedMlp
 
 _ACTIVATIONS: dict[Activation, Function] = {
     "silu": functional.silu,

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rlcore.core.layout import Layout
+from rlcore.kernels.cases import Activation, Case, Gate
 from rlcore.layers.kind import Activations, FeedForward, MicroBatchShape, SplitSize
 from rlcore.layers.tensors import LAYERS, OUTPUT_NORM, TensorRule, column_parallel_rules, norm_rule, row_parallel_rules
 
 if TYPE_CHECKING:
     from rlcore.layers.decoding import Forward, Weights
     from rlcore.layers.training import Modules, SublayerSpec
-
-Activation = Literal["silu", "gelu_tanh"]
 
 # Megatron's keys.
 GATE_UP = LAYERS + "mlp.linear_fc1"
@@ -57,6 +57,9 @@ class GatedMlp(FeedForward):
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
         return Activations(self.gpu_activations(batch).kept)
+
+    def kernel_cases(self, layout: Layout) -> list[Case]:
+        return [Gate(self.ffn // layout.tp, self.activation)]
 
     def megatron_settings(self) -> dict[str, Any]:
         return {"ffn_hidden_size": self.ffn, "add_bias_linear": self.bias}

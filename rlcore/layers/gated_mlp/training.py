@@ -1,17 +1,16 @@
 """Megatron's MLP, with gated activations that keep only their input for the backward pass."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.mlp import MLPSubmodules
 from torch import Tensor
-from torch.nn import functional
 
 from rlcore.compat.megatron import mlp_spec
-from rlcore.layers.gated_mlp.kind import Activation, GatedMlp
+from rlcore.kernels.cases import Activation
+from rlcore.kernels.passes import passes_for
+from rlcore.layers.gated_mlp.kind import GatedMlp
 from rlcore.layers.training import Modules, SublayerSpec
 
 
@@ -29,30 +28,21 @@ class SwiGLU(MegatronModule):
     """[..., 2 * ffn] to [..., ffn]. Megatron's unfused version keeps two more tensors of the output's size."""
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
-        return _Gated.apply(gate_and_up, functional.silu, torch.ops.aten.silu_backward.grad_input)
+        return _Gated.apply(gate_and_up, "silu")
 
 
 class GeGLU(MegatronModule):
     def forward(self, gate_and_up: Tensor) -> Tensor:
-        pair = (functional.gelu, torch.ops.aten.gelu_backward.grad_input)
-        return _Gated.apply(gate_and_up, *(partial(function, approximate="tanh") for function in pair))
+        return _Gated.apply(gate_and_up, "gelu_tanh")
 
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, gate_and_up: Tensor, activation: Callable[..., Tensor], derivative: Callable[..., Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, gate_and_up: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(gate_and_up)
-        ctx.activation, ctx.derivative = activation, derivative
-        gate, up = gate_and_up.chunk(2, -1)
-        return activation(gate).mul_(up)
+        ctx.activation = activation
+        return passes_for(gate_and_up).gate(gate_and_up, activation)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (gate_and_up,) = ctx.saved_tensors
-        result = torch.empty_like(gate_and_up)
-        (gate, up), (grad_gate, grad_up) = gate_and_up.chunk(2, -1), result.chunk(2, -1)
-        ctx.derivative(grad * up, gate, grad_input=grad_gate)
-        torch.mul(ctx.activation(gate), grad, out=grad_up)
-        return result, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return passes_for(grad).gate_backward(grad, *ctx.saved_tensors, ctx.activation), None

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rlcore.layers.gated_mlp.kind import Activation
+from rlcore.core.layout import Layout
+from rlcore.kernels.cases import Activation, Case, Gate
 from rlcore.layers.kind import Activations, FeedForward, MicroBatchShape, SplitSize
 from rlcore.layers.tensors import LAYERS, TensorRule, column_parallel_rules, row_parallel_rules
 
@@ -65,6 +66,9 @@ class MixtureOfExperts(FeedForward):
         routed = batch.itemsize * (2 * self.hidden * batch.layout.expert_tp + 5 * self.ffn)
         router = 4 * (self.hidden + 3 * self.experts)
         return Activations(batch.tokens * (self.experts_per_token * routed + router) / batch.layout.tp)
+
+    def kernel_cases(self, layout: Layout) -> list[Case]:
+        return [Gate(self.ffn // layout.expert_tp, self.activation)]
 
     def megatron_settings(self) -> dict[str, Any]:
         return {

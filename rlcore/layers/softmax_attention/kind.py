@@ -4,7 +4,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rlcore.core.layout import Layout
 from rlcore.core.tiles import KEPT_CONTEXT, TILE_SCORES
+from rlcore.kernels.cases import Attention, Case, Rotation
 from rlcore.layers.kind import Activations, CacheShape, MicroBatchShape, Mixer, SplitSize
 from rlcore.layers.rope import Rope
 from rlcore.layers.tensors import LAYERS, OUTPUT_NORM, TensorRule, column_parallel_rules, norm_rule, row_parallel_rules
@@ -79,24 +81,11 @@ class SoftmaxAttention(Mixer):
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
         # The bytes of one token's queries, and of its keys or its values.
         query, key = (batch.itemsize * heads * self.head_dim / batch.layout.tp for heads in (self.heads, self.kv_heads))
-        shares_prompts, is_flash = batch.samples > 1, batch.itemsize == 2
-        keeps_value_view, norms_keep_views = shares_prompts and is_flash, self.qk_norm and batch.norm_input == 1
-        kept = 2 * query + key  # the kernel's queries, keys and output
-        if not keeps_value_view:
-            kept += key
-        if keeps_value_view or norms_keep_views:  # a view of the keys or values keeps the whole projection
-            kept += query + 2 * key
-        if self.qk_norm and not norms_keep_views:
-            kept += batch.norm_input * (query + key)
-        elif self.qk_norm and self.kv_heads > batch.layout.tp:  # the queries are copied out of that projection
-            kept += query
-        # Each reply gets a copy of its prompt's keys and values, and the copies have gradients.
-        copies = batch.samples * batch.context if shares_prompts else 0
-        if is_flash:
-            return Activations(batch.tokens * kept, batch.groups * copies * 4 * key + batch.tokens * 2 * query)
-        # The fp32 kernel takes one group at a time, and wants keys and values for every query head.
-        kept += query if shares_prompts else 3 * query
-        return Activations(batch.tokens * kept, copies * 4 * query + batch.tokens * 2 * query)
+        projection = query + 2 * key
+        kept = projection + query  # the kernel's inputs and its output
+        if self.qk_norm:
+            kept += projection
+        return Activations(batch.tokens * kept, batch.tokens * (projection + query))
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
         query, key, tile = self.heads * self.head_dim, self.kv_heads * self.head_dim, 0.0
@@ -111,7 +100,11 @@ class SoftmaxAttention(Mixer):
         return Activations(batch.tokens * batch.itemsize * values / batch.layout.tp, tile)
 
     def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
-        return {(self.rope, self.head_dim): batch.tokens * 2 * self.head_dim * batch.itemsize}
+        return {(self.rope, self.head_dim): batch.tokens * 4 * self.head_dim}
+
+    def kernel_cases(self, layout: Layout) -> list[Case]:
+        sizes = self.heads // layout.tp, self.kv_heads // layout.tp, self.head_dim
+        return [Rotation(*sizes, self.qk_norm), Attention(*sizes, bool(self.window))]
 
     def megatron_settings(self) -> dict[str, Any]:
         return {"qk_layernorm": True} if self.qk_norm else {}  # with it, Megatron sums those norms' gradients over TP

@@ -1,8 +1,9 @@
-"""Megatron's split projections around attention over a pack, in which replies share their prompt."""
+"""Megatron's split projections around attention over a forest."""
 
 import copy
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -10,9 +11,9 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from rlcore.layers.rope import rotate
-from rlcore.layers.softmax_attention.flash import attend_varlen, has_flash_kernel, plan_varlen
-from rlcore.layers.softmax_attention.kernels import Scoring, attend, dense_attention, fused_attention, plan_attention
+from rlcore.kernels.cases import Norming, Scoring
+from rlcore.kernels.passes import passes_for
+from rlcore.kernels.plain import HeadNorms
 from rlcore.layers.softmax_attention.kind import SoftmaxAttention
 from rlcore.layers.training import Modules, PackStructure, RMSNorm, SublayerSpec
 
@@ -27,30 +28,39 @@ def attention_spec(kind: SoftmaxAttention, modules: Modules) -> SublayerSpec:
         k_layernorm=qk_norm,
     )
     arguments = {"attn_mask_type": AttnMaskType.causal, "kind": kind}
-    return SublayerSpec(modules.norm_before_column, ModuleSpec(SharedPromptAttention, arguments, submodules))
+    return SublayerSpec(modules.norm_before_column, ModuleSpec(ForestAttention, arguments, submodules))
 
 
-class SharedPromptAttention(SelfAttention):
+class ForestAttention(SelfAttention):
     def __init__(self, config: TransformerConfig, *args: Any, kind: SoftmaxAttention, **kwargs: Any) -> None:
         config = copy.copy(config)  # the other sublayers have sizes and biases of their own
         config.num_attention_heads, config.num_query_groups = kind.heads, kind.kv_heads
         config.kv_channels, config.add_qkv_bias, config.add_bias_linear = kind.head_dim, kind.qkv_bias, kind.output_bias
         super().__init__(config, *args, **kwargs)
-        self._rope, self._scoring = kind.rope, Scoring(kind.scale, kind.window)
+        self._kind, self._scoring = kind, Scoring(kind.scale, kind.window)
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, Any]:
         """`hidden_states` is [tokens, 1, hidden], or one TP rank's share of the tokens under sequence parallelism."""
-        pack = packed_seq_params
-        query, key, value = (part.squeeze(1) for part in self.get_query_key_value_tensors(hidden_states))
-        (_tokens, kv_heads, head_dim), dtype, device = key.shape, key.dtype, key.device
-        tables = pack.cached((self._rope, head_dim), lambda: self._rope.tables(pack.positions, head_dim, dtype))
-        query, key = rotate(query, *tables), rotate(key, *tables)
-        if pack.cached(("has flash", head_dim), lambda: has_flash_kernel(device, dtype, head_dim)):
-            sequences = pack.cached("flash plan", lambda: plan_varlen(pack.segments, device))
-            context = attend_varlen(query, key, value, sequences, self._scoring)
-        else:
-            blocks = pack.cached(("block plan", kv_heads), lambda: plan_attention(pack.segments, kv_heads, device))
-            kernel = fused_attention if query.is_cuda else dense_attention
-            context = attend(query, key, value, blocks, kernel, self._scoring)
+        pack, kind = packed_seq_params, self._kind
+        projection = self.linear_qkv(hidden_states)[0]
+        qkv = projection.view(len(projection), -1, kind.heads // kind.kv_heads + 2, kind.head_dim)
+        turns = pack.cached((kind.rope, kind.head_dim), lambda: kind.rope.turns(pack.positions, kind.head_dim))
+        norms = (self.q_layernorm.weight, self.k_layernorm.weight, self.q_layernorm.norming) if kind.qk_norm else ()
+        context = passes_for(qkv).attend(*_Rotation.apply(qkv, turns, *norms), pack.forest, self._scoring)
         output, bias = self.linear_proj(context.flatten(1).unsqueeze(1))
         return output, bias
+
+
+class _Rotation(torch.autograd.Function):
+    """From a projection to queries, keys and values. The projection is kept only for the backward pass of norms."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, turns: Tensor, *norms: Tensor | Norming) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(qkv if norms else None, turns)
+        ctx.norms = HeadNorms._make(norms) if norms else None
+        return passes_for(qkv).rotate(qkv, turns, ctx.norms)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad, *of_weights = passes_for(grads[0]).rotate_backward(*grads, *ctx.saved_tensors, ctx.norms)
+        return (grad, None, *of_weights, None) if ctx.norms else (grad, None)

@@ -1,0 +1,125 @@
+"""Comparing the fused form of a pass with the plain one, on a small random input of a model's own widths."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlcore.core.devices import on_device
+from rlcore.core.forest import Forest
+from rlcore.kernels.cases import Attention, Case, Gate, Logits, Norm, Norming, Product, Rotation, Scoring
+from rlcore.kernels.passes import PLAIN, Passes
+from rlcore.kernels.plain import HeadNorms, LogitChunk
+
+# Relative to a result's largest value. bf16 rounds to 1 part in 256, and a pass rounds several times.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+_TOKENS = 37  # no kernel's block divides it
+_NORMING = Norming(eps=0.1, offset=0.5)  # so large that a kernel which ignored either would be found out
+
+Results = Iterator[tuple[str, Tensor | None]]
+
+
+class Departure(NamedTuple):
+    result: str
+    error: Tensor  # a scalar, relative to the plain result's largest value
+
+
+def departures(fused: Passes, case: Case, dtype: torch.dtype, device: torch.device) -> list[Departure]:
+    """For each result of the forward and the backward pass. The plain form gets the same numbers in fp32."""
+    ours = results_of(fused, case, Inputs(dtype, dtype, device))
+    truths = results_of(PLAIN, case, Inputs(dtype, torch.float32, device))
+    return [
+        Departure(name, (own.float() - truth).abs().max() / truth.abs().max())
+        for (name, own), (_, truth) in zip(ours, truths, strict=True)
+        if own is not None and truth is not None
+    ]
+
+
+class Inputs:
+    """Random tensors that `precision` holds exactly, from a generator that a run's own numbers do not depend on."""
+
+    def __init__(self, precision: torch.dtype, dtype: torch.dtype, device: torch.device, tokens: int = _TOKENS) -> None:
+        self._precision, self._dtype, self.device, self.tokens = precision, dtype, device, tokens
+        self.generator = np.random.default_rng(0)
+
+    def wide(self, *shape: int) -> Tensor:
+        return on_device(self.generator.standard_normal(shape, np.float32), self.device)
+
+    def __call__(self, *shape: int) -> Tensor:
+        return self.wide(*shape).to(self._precision).to(self._dtype)
+
+
+def results_of(passes: Passes, case: Case, new: Inputs) -> Results:
+    match case:
+        case Norm():
+            return _norm(passes, case, new)
+        case Gate():
+            return _gate(passes, case, new)
+        case Rotation():
+            return _rotation(passes, case, new)
+        case Attention():
+            return _attention(passes, case, new)
+        case Logits():
+            return _logits(passes, case, new)
+        case Product():
+            return _product(passes, case, new)
+
+
+def _norm(passes: Passes, case: Norm, new: Inputs) -> Results:
+    hidden, update, grad = (new(new.tokens, 1, case.width) for _ in range(3))
+    weight = new(case.width)
+    for added in (None, update):
+        yield from zip(("sum", "output"), passes.norm(hidden, added, weight, _NORMING), strict=True)
+        grads = passes.norm_backward(added, grad, hidden, weight, _NORMING)
+        yield from zip(("gradient", "weight's gradient"), grads, strict=True)
+
+
+def _gate(passes: Passes, case: Gate, new: Inputs) -> Results:
+    gate_and_up = 2 * new(new.tokens, 1, 2 * case.ffn)
+    yield "output", passes.gate(gate_and_up, case.activation)
+    yield "gradient", passes.gate_backward(new(new.tokens, 1, case.ffn), gate_and_up, case.activation)
+
+
+def _rotation(passes: Passes, case: Rotation, new: Inputs) -> Results:
+    qkv = new(new.tokens, case.kv_heads, case.heads // case.kv_heads + 2, case.head_dim)
+    turns = new.wide(new.tokens, 2, case.head_dim // 2)
+    norms = HeadNorms(new(case.head_dim), new(case.head_dim), _NORMING) if case.has_norms else None
+    yield from zip(("queries", "keys", "values"), passes.rotate(qkv, turns, norms), strict=True)
+    pulls = (new(new.tokens, heads, case.head_dim) for heads in (case.heads, case.kv_heads, case.kv_heads))
+    grads = passes.rotate_backward(*pulls, qkv if norms else None, turns, norms)
+    yield from zip(("gradient", "query norm's gradient", "key norm's gradient"), grads, strict=True)
+
+
+def _attention(passes: Passes, case: Attention, new: Inputs) -> Results:
+    """The forest is three deep. Its trunk is long enough for tiles without a mask, also within the window."""
+    trunk, branch, *leaves = (
+        new.generator.integers(2**31, size=size, dtype=np.int32) for size in (270, 45, 90, 1, new.tokens, 7)
+    )
+    paths = [[trunk, branch, leaves[0]], [trunk, branch, leaves[1]], [trunk, leaves[2]], [leaves[3]]]
+    forest = Forest.of([np.concatenate(path) for path in paths])
+    sizes = case.heads, case.kv_heads, case.kv_heads
+    inputs = [new(len(forest), heads, case.head_dim).requires_grad_() for heads in sizes]
+    with torch.enable_grad():
+        output = passes.attend(*inputs, forest, Scoring(case.head_dim**-0.5, 260 if case.has_window else None))
+    grads = torch.autograd.grad(output, inputs, new(*output.shape))
+    yield "output", output.detach()
+    yield from zip(("queries' gradient", "keys' gradient", "values' gradient"), grads, strict=True)
+
+
+def _logits(passes: Passes, case: Logits, new: Inputs) -> Results:
+    """Some targets lie before the chunk, and some among its unusable columns or after it."""
+    chunk = LogitChunk(4 * new(new.tokens, case.columns), 1000, case.columns - 203, 0.7)
+    targets = on_device(new.generator.integers(case.columns + 2000, size=new.tokens), new.device)
+    yield from zip(("log-sum-exp", "expected logit", "target's logit"), passes.logit_sums(chunk, targets), strict=True)
+    sums = PLAIN.logit_sums(chunk, targets)
+    for grad_entropy in (None, new.wide(new.tokens)):
+        own = chunk._replace(logits=chunk.logits.clone())
+        yield "gradient", passes.logit_sums_backward(new.wide(new.tokens), grad_entropy, own, targets, sums)
+
+
+def _product(passes: Passes, case: Product, new: Inputs) -> Results:
+    total = 10 * new.wide(case.rows, 64)
+    passes.add_product(total, new(new.tokens, case.rows).T, new(new.tokens, 64))
+    yield "sum", total

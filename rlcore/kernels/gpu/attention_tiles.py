@@ -1,0 +1,102 @@
+"""Which tiles of a forest's attention mask hold anything, as lists of work for the kernels.
+
+The pack is cut into tiles without regard to its branches. A program owns one tile, of queries or of keys, and steps
+through its partners: the tiles of the other kind that meet it. Where all queries see all keys, no mask is needed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rlcore.core.devices import on_device
+from rlcore.core.forest import Forest, Indices
+from rlcore.kernels.forest_plans import once_per_forest
+from rlcore.kernels.gpu.sizes import parts
+
+LARGEST_TILE = 128  # tokens; every tile's size divides it
+BUSY_PROGRAMS = 264  # two for each multiprocessor of an H100
+SHORTEST_PART = 16  # partners
+
+
+class Tiling(NamedTuple):
+    own: int  # tokens of the tile that a program owns
+    step: int  # of each partner
+    warps: int
+    stages: int
+
+
+class Work(NamedTuple):
+    """int32 tensors. Tiles are named by their first token."""
+
+    jobs: Tensor  # [jobs, 5]: the tile; where its masked partners begin, its unmasked ones, and their end; its part
+    partners: Tensor
+    splits: Tensor  # [split tiles, 3]: the tile, and the range of its parts. An unsplit tile's part is -1
+    parts: int
+
+
+@once_per_forest
+def token_table(forest: Forest, device: torch.device) -> Tensor:
+    """[2, tokens] in int32, padded to whole tiles: where each token's subtree ends, and its position."""
+    return on_device(np.stack(_padded(forest)).astype(np.int32), device)
+
+
+@once_per_forest
+def work_by_queries(forest: Forest, tiling: Tiling, window: int | None, device: torch.device) -> Work:
+    meets, is_full = _pairs(forest, tiling.own, tiling.step, window)
+    return _work(meets, is_full, tiling, meets.shape[1], device)
+
+
+@once_per_forest
+def work_by_keys(forest: Forest, tiling: Tiling, window: int | None, kv_heads: int, device: torch.device) -> Work:
+    """The keys of a shared prompt meet every query of its tree. One program would still be at them long after all
+    others have ended, so such a tile is split into parts, which are summed afterwards."""
+    meets, is_full = _pairs(forest, tiling.step, tiling.own, window)
+    longest = max(SHORTEST_PART, int(meets.sum()) * kv_heads // BUSY_PROGRAMS)
+    return _work(meets.T, is_full.T, tiling, longest, device)
+
+
+def _padded(forest: Forest) -> tuple[Indices, Indices]:
+    """No token sees the padding, and the padding sees none."""
+    padding = 0, -len(forest) % LARGEST_TILE
+    return np.pad(forest.subtree_ends, padding), np.pad(forest.positions, padding, "edge")
+
+
+def _pairs(forest: Forest, queries: int, keys: int, window: int | None) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """[query tiles, key tiles] twice: whether some query may see some key, and whether all surely see all."""
+
+    def tiles(values: Indices, size: int) -> Indices:
+        return values.reshape(-1, size)[: parts(len(forest), size)]
+
+    ends, positions = _padded(forest)
+    first_query, first_key = np.arange(0, len(forest), queries)[:, None], np.arange(0, len(forest), keys)
+    meets = (first_key < first_query + queries) & (first_query < tiles(ends, keys).max(1))
+    is_full = (first_key + keys <= first_query + 1) & (first_query + queries <= tiles(ends, keys).min(1))
+    if window:
+        of_queries, of_keys = tiles(positions, queries), tiles(positions, keys)
+        meets &= of_queries.min(1)[:, None] < of_keys.max(1) + window
+        is_full &= of_queries.max(1)[:, None] < of_keys.min(1) + window
+    return meets, is_full
+
+
+def _work(
+    meets: NDArray[np.bool_], is_full: NDArray[np.bool_], tiling: Tiling, longest: int, device: torch.device
+) -> Work:
+    """From [own tiles, partners]. A tile with more than `longest` partners is split."""
+    is_masked, counts = meets & ~is_full, meets.sum(1)
+    partners = np.nonzero(np.hstack([is_masked, is_full]))[1] % meets.shape[1] * tiling.step
+    ends, pieces = counts.cumsum(), -(-counts // longest)
+    tile = np.repeat(np.arange(len(meets)), pieces)
+    number = np.arange(len(tile)) - (pieces.cumsum() - pieces)[tile]  # of each job among its tile's
+    first, stop = ((ends - counts)[tile] + counts[tile] * each // pieces[tile] for each in (number, number + 1))
+    first_full = np.clip((ends - is_full.sum(1))[tile], first, stop)
+    is_part = pieces[tile] > 1
+    jobs = np.stack([tile * tiling.own, first, first_full, stop, np.where(is_part, is_part.cumsum() - 1, -1)], axis=1)
+    split = np.flatnonzero(pieces > 1)
+    part_ends = pieces[split].cumsum()
+    splits = np.stack([split * tiling.own, part_ends - pieces[split], part_ends], axis=1)
+    longest_first = jobs[np.argsort(first - stop, kind="stable")]  # so that the multiprocessors end together
+    tensors = (on_device(each.astype(np.int32), device) for each in (longest_first, partners, splits))
+    return Work(next(tensors), next(tensors), next(tensors), int(is_part.sum()))

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import torch
+
+from rlcore.core.forest import Forest
+from rlcore.kernels import plain_attention
+from tests.support.attention import ours_and_expected
+from tests.support.forests import random_paths
+
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(("depth", "longest"), [(1, 40), (2, 300), (3, 3), (5, 40)])
+@pytest.mark.parametrize("window", [None, 1, 7, 25, 280])
+def test_the_plain_form(device_type, depth, longest, window, monkeypatch):
+    monkeypatch.setattr(plain_attention, "WINDOW_TILE", 17)
+    monkeypatch.setattr(plain_attention, "TILE_SCORES", 50_000)
+    forest = Forest.of(random_paths(depth, depth, longest=longest)).padded(3)
+    torch.testing.assert_close(*ours_and_expected(plain_attention.attend, forest, window, device_type))
+
+
+def test_a_long_reply_does_not_pad_its_short_siblings():
+    replies = [np.full(length, number) for number, length in enumerate([10] * 10 + [1000])]
+    forest = Forest.of([np.concatenate([np.arange(50), reply]).astype(np.int32) for reply in replies])
+    assert len(plain_attention.plan_blocks(forest, 1, torch.device("cpu")).query_rows) == 1150
+
+
+@pytest.mark.gpu
+@needs_a_gpu
+@pytest.mark.parametrize("sizes", [(6, 2, 16), (14, 2, 64), (4, 4, 80), (16, 8, 128), (4, 1, 256)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("windows", [[None], [1, 7, 280]], ids=["whole", "windows"])
+def test_the_fused_form_on_a_gpu(sizes, dtype, windows):
+    from rlcore.kernels.gpu.attention import attend
+
+    tolerance = {} if dtype == torch.float32 else {"atol": 0.1, "rtol": 0.03}
+    for window in windows:
+        for depth, longest in [(1, 1), (1, 700), (3, 3), (2, 600), (5, 150)]:
+            forest = Forest.of(random_paths(depth, depth, longest=longest))
+            torch.full((2**24,), torch.nan, device="cuda")  # what the kernels then get as empty memory
+            ours, expected = ours_and_expected(attend, forest, window, "cuda", dtype, sizes)
+            torch.testing.assert_close(ours, expected, **tolerance)
+            again = ours_and_expected(attend, forest, window, "cuda", dtype, sizes)[0]
+            assert all(map(torch.equal, ours, again))
