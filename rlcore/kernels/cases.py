@@ -1,5 +1,6 @@
 """The sizes at which a model runs each pass on one rank. They are plain data, which any process may import."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -23,36 +24,42 @@ class Scoring(NamedTuple):
         return min(keys, self.window or keys)
 
 
-class Norm(NamedTuple):
+@dataclass(frozen=True)
+class Norm:
     width: int
 
 
-class Gate(NamedTuple):
+@dataclass(frozen=True)
+class Gate:
     ffn: int
     activation: Activation
 
 
-class Rotation(NamedTuple):
+@dataclass(frozen=True)
+class Rotation:
     heads: int
     kv_heads: int
     head_dim: int
     has_norms: bool
 
 
-class Attention(NamedTuple):
+@dataclass(frozen=True)
+class Attention:
     heads: int
     kv_heads: int
     head_dim: int
     has_window: bool
 
 
-class Logits(NamedTuple):
+@dataclass(frozen=True)
+class Logits:
     """Its kernels are the same at every size."""
 
     columns: int = 9216
 
 
-class Product(NamedTuple):
+@dataclass(frozen=True)
+class Product:
     """So are these."""
 
     rows: int = 96
