@@ -95,9 +95,9 @@ def replace_gradient_kernel(add: Callable[[Tensor, Tensor, Tensor], object]) -> 
 def gradient_placeholder(weight: Tensor) -> Tensor:
     """What a backward pass returns for a weight whose gradient it has added to `main_grad` itself.
 
-    DDP waits for some gradient before it reduces a bucket, and the mark keeps it from adding this one.
+    DDP waits for some gradient before it reduces a bucket, and the marks keep it from adding this one.
     """
-    vars(weight)["grad_added_to_main_grad"] = True
+    vars(weight).update(grad_added_to_main_grad=True, zero_out_wgrad=False)
     return torch.empty_like(weight)
 
 

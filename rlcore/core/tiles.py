@@ -1,8 +1,14 @@
 """The sizes of the pieces in which the trainer's kernels work. The planner counts them too."""
 
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**28}  # a CPU's cache holds the first; a GPU needs the second to be busy
-KEPT_LOGITS = {"cpu": 2**26, "cuda": 0}  # up to this many, the backward pass need not compute them again
+KEPT_LOGITS = {"cpu": 2**26, "cuda": 2**32}  # the backward pass computes the others again
+LOGITS_ALIGNMENT = 256  # columns of a chunk; with an odd number, a GPU's products are several times slower
 # On CPUs, the attention's probabilities are kept for the backward pass up to this many keys. Beyond it they are
 # computed again in tiles, so memory stays linear in the tokens.
 KEPT_CONTEXT = 256
 TILE_SCORES = 2**22
+
+
+def chunk_width(device_type: str, tokens: int) -> int:
+    """The columns of a chunk of logits."""
+    return max(1, CHUNK_LOGITS[device_type] // max(1, tokens) // LOGITS_ALIGNMENT) * LOGITS_ALIGNMENT

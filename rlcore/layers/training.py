@@ -14,6 +14,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn.functional import linear
 
+from rlcore.compat.megatron import gradient_placeholder
 from rlcore.core.forest import Forest
 from rlcore.kernels.cases import Norming
 from rlcore.kernels.passes import passes_for
@@ -94,16 +95,24 @@ class _Norm(torch.autograd.Function):
         ctx: Any, hidden: Tensor, update: Tensor | None, weight: Tensor, norming: Norming
     ) -> tuple[Tensor, Tensor]:
         summed, normed = passes_for(hidden).norm(hidden, update, weight, norming)
-        ctx.save_for_backward(summed, weight)
+        ctx.save_for_backward(summed)
         ctx.set_materialize_grads(False)
-        ctx.norming = norming
+        ctx.weight, ctx.norming = weight, norming
         return summed, normed
 
     @staticmethod
     def backward(ctx: Any, grad_summed: Tensor | None, grad_normed: Tensor) -> tuple[Tensor | None, ...]:
-        summed, weight = ctx.saved_tensors
+        (summed,), weight = ctx.saved_tensors, ctx.weight
         grad, grad_weight = passes_for(summed).norm_backward(grad_summed, grad_normed, summed, weight, ctx.norming)
-        return grad, grad if ctx.needs_input_grad[1] else None, grad_weight, None
+        return grad, grad if ctx.needs_input_grad[1] else None, accumulated(weight, grad_weight), None
+
+
+def accumulated(weight: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """Adds an fp32 gradient to the weight's own, unrounded. A backward pass returns the result for that weight."""
+    if not weight.requires_grad:
+        return None
+    vars(weight)["main_grad"].add_(gradient)
+    return gradient_placeholder(weight)
 
 
 class Adapter(torch.nn.Module):

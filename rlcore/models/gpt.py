@@ -27,6 +27,7 @@ from rlcore.layers.kind import Layer, Sublayer
 from rlcore.layers.tensors import LAYERS
 from rlcore.layers.training import PackStructure, RMSNorm, SublayerSpec, linear_modules
 from rlcore.models.adapters import add_adapters
+from rlcore.models.embedding import embed
 from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
 from rlcore.models.megatron_config import kernels_of
 
@@ -103,7 +104,8 @@ class PackedGPT(GPTModel):
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         is_embedding = tied and self.pre_process
         shard = VocabShard(self.tp_group.rank() * len(weight), usable_vocab, temperature, self.tp_group, is_embedding)
-        return logprobs_and_entropy(hidden.squeeze(1).index_select(0, positions), weight, targets, shard)
+        scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
+        return logprobs_and_entropy(scored, weight, targets, shard, recomputes=recomputes)
 
 
 def build_chunks(
@@ -168,18 +170,8 @@ def _complete_ends(gpt: PackedGPT, model: Architecture) -> None:
     """Add what Megatron's embedding and head lack."""
     if model.scalar and gpt.post_process:
         gpt.output_layer = ValueHead(gpt.config)
-    if gpt.pre_process and model.padding_id is not None:
-        gpt.embedding.register_forward_hook(partial(_detach_padding, model.padding_id), with_kwargs=True)
-    if gpt.pre_process and model.embedding_scale != 1:
-        scale = torch.tensor(model.embedding_scale, dtype=gpt.config.params_dtype).item()  # rounded, as in transformers
-        gpt.embedding.register_forward_hook(lambda *call: call[2] * scale)
-
-
-def _detach_padding(padding_id: int, embedding: Any, _: Any, inputs: dict[str, Tensor], output: Tensor) -> Tensor:
-    is_padding = inputs["input_ids"].view(-1, 1, 1) == padding_id
-    if embedding.config.sequence_parallel:
-        is_padding = is_padding.chunk(embedding.tp_group.size())[embedding.tp_group.rank()]
-    return torch.where(is_padding, output.detach(), output)
+    if gpt.pre_process:
+        gpt.embedding.forward = partial(embed, gpt.embedding.word_embeddings, model)
 
 
 @contextmanager

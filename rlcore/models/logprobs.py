@@ -4,7 +4,6 @@ The vocabulary is cut over TP ranks, and each rank's part again into chunks. A p
 up by three numbers per token, and pieces combine in the same way whether they are chunks or ranks.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlcore.compat.megatron import gradient_placeholder
-from rlcore.core.tiles import CHUNK_LOGITS, KEPT_LOGITS
+from rlcore.core.tiles import KEPT_LOGITS, LOGITS_ALIGNMENT, chunk_width
 from rlcore.kernels.passes import passes_for
 from rlcore.kernels.plain import LogitChunk
-
-_ALIGNMENT = 256  # columns; with an odd number, a GPU's products are several times slower
 
 
 @dataclass(frozen=True)
@@ -29,24 +26,29 @@ class VocabShard:
     is_embedding: bool = False  # the weight gets another gradient later in the backward pass
 
 
-def logprobs_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard) -> tuple[Tensor, Tensor]:
+def logprobs_and_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, *, recomputes: bool = False
+) -> tuple[Tensor, Tensor]:
     """From hidden [tokens, hidden], this rank's weight [rows, hidden] and targets [tokens], two fp32 [tokens].
 
     The gradient of `hidden` is this rank's part only; the caller sums it over TP. That of `weight` is added to its
-    `main_grad`, chunk by chunk.
+    `main_grad`, chunk by chunk. Unless it `recomputes`, some logits are kept for the backward pass.
     """
-    keeps = torch.is_grad_enabled() and len(hidden) * len(weight) <= KEPT_LOGITS[hidden.device.type]
-    return _LogProbs.apply(hidden, weight, targets, shard, keeps)
+    kept = KEPT_LOGITS[hidden.device.type] if torch.is_grad_enabled() and not recomputes else 0
+    return _LogProbs.apply(hidden, weight, targets, shard, kept)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, shard: VocabShard) -> Iterator[tuple[slice, LogitChunk]]:
-    """Each with its rows of the weight."""
-    width = max(1, CHUNK_LOGITS[hidden.device.type] // max(1, len(hidden)) // _ALIGNMENT) * _ALIGNMENT
+def _chunks(hidden: Tensor, weight: Tensor, shard: VocabShard) -> list[slice]:
+    """The rows of the weight for each."""
+    width = chunk_width(hidden.device.type, len(hidden))
     usable = min(len(weight), shard.usable - shard.start)
-    for start in range(0, usable, width):
-        rows = slice(start, min(start + width, usable + -usable % _ALIGNMENT))
-        own = min(width, usable - start)
-        yield rows, LogitChunk(hidden @ weight[rows].T, shard.start + start, own, shard.temperature)
+    end = min(len(weight), usable + -usable % LOGITS_ALIGNMENT)
+    return [slice(start, min(start + width, end)) for start in range(0, usable, width)]
+
+
+def _logits(hidden: Tensor, weight: Tensor, rows: slice, shard: VocabShard) -> LogitChunk:
+    usable = min(rows.stop, shard.usable - shard.start) - rows.start
+    return LogitChunk(hidden @ weight[rows].T, shard.start + rows.start, usable, shard.temperature)
 
 
 def _combine(pieces: list[Tensor]) -> Tensor:
@@ -58,14 +60,17 @@ def _combine(pieces: list[Tensor]) -> Tensor:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, keeps: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, most_kept: int
     ) -> tuple[Tensor, Tensor]:
         # Start from an empty piece, which is all that a rank with only padded rows has.
         pieces = [hidden.new_zeros((3, len(hidden)), dtype=torch.float32)]
         pieces[0][0] = torch.finfo(torch.float32).min
-        ctx.chunks = list(_chunks(hidden, weight, shard)) if keeps else []
-        for _, chunk in ctx.chunks or _chunks(hidden, weight, shard):
+        ctx.kept = {}
+        for rows in _chunks(hidden, weight, shard):
+            chunk = _logits(hidden, weight, rows, shard)
             pieces.append(passes_for(hidden).logit_sums(chunk, targets))
+            if len(hidden) * rows.stop <= most_kept:
+                ctx.kept[rows.start] = chunk
             del chunk  # before the next one is made
         sums = _combine(pieces)
         if shard.group.size() > 1:
@@ -84,8 +89,8 @@ class _LogProbs(torch.autograd.Function):
         passes, is_trained = passes_for(hidden), ctx.needs_input_grad[1]  # LoRA freezes the weight
         pull = torch.zeros_like(sums[0]) if grad_logprobs is None else grad_logprobs
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        kept, ctx.chunks = ctx.chunks, []  # they are overwritten here
-        for rows, chunk in kept or _chunks(hidden, weight, shard):
+        for rows in _chunks(hidden, weight, shard):
+            chunk = ctx.kept.pop(rows.start, None) or _logits(hidden, weight, rows, shard)
             grad_logits = passes.logit_sums_backward(pull, grad_entropy, chunk, targets, sums)
             passes.add_product(grad_hidden, grad_logits, weight[rows])
             if is_trained:

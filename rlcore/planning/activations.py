@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rlcore.core.layout import Layout
-from rlcore.core.tiles import CHUNK_LOGITS, KEPT_LOGITS
+from rlcore.core.tiles import KEPT_LOGITS, chunk_width
 from rlcore.families.architecture import Architecture
 from rlcore.layers.kind import Activations, Layer, MicroBatchShape
 from rlcore.planning.workload import Microbatches, Workload
@@ -73,33 +73,37 @@ class PassMemory(ABC):
 
     @cached_property
     def _vocab_gradient(self) -> int:
-        """Of the head or the embedding, which is whole before it is added to the fp32 gradient."""
+        """DDP gets a placeholder of this size for the gradient of the head or the embedding."""
         return 0 if self.has_lora else self.itemsize * self._vocab_rows * self.model.hidden
+
+    def _logits(self, device_type: str) -> tuple[int, int]:
+        """How many a chunk has, and the most that exist at once: those that are kept, and one further chunk."""
+        chunk = self._scored * min(self._vocab_rows, chunk_width(device_type, self._scored))
+        kept = 0 if self.recompute else KEPT_LOGITS[device_type]
+        return chunk, min(self._scored * self._vocab_rows, kept + chunk)
 
 
 class GpuPassMemory(PassMemory):
-    """With PyTorch's kernels. tests/simulated_gpu holds this to the real trainer's allocations.
+    """With the fused passes. tests/simulated_gpu holds this to the real trainer's allocations.
 
     Memory peaks at one of three moments: in the head, in the backward pass of the last layer, or when the embedding's
     gradient is made.
     """
 
     def on_stage(self, stage: int) -> float:
-        model, layout, hidden_states = self.model, self.layout, self._hidden_states
+        layout, hidden_states = self.layout, self._hidden_states
         is_first, is_last, layers = stage == 0, stage == layout.pp - 1, self._layers_on(stage)
         kept = sum(count * (hidden_states if self.recompute else layer.kept) for count, layer in layers)
         kept += layout.vpp * (hidden_states + self._tables)  # a stage's output waits for its gradient
         held = self._in_flight(stage) * kept
         if layout.sequence_parallel:  # Megatron keeps one buffer for gathering the hidden states of all TP ranks
             held += layout.tp * hidden_states
-        # Autograd holds a tied head's gradient until the embedding's joins it.
-        tied = self._vocab_gradient if is_first and is_last and model.tied and not model.scalar else 0
         in_a_layer = max(layer.working + (layer.kept if self.recompute else 0) for _, layer in layers)
-        peaks = [in_a_layer + hidden_states + tied]
+        peaks = [in_a_layer + hidden_states]
         if is_last:
             peaks.append(self._head)
         if is_first:
-            peaks.append(self._vocab_gradient + tied + 2 * hidden_states - kept / layout.vpp)
+            peaks.append(self._vocab_gradient + 2 * hidden_states - kept / layout.vpp)
         return held + max(peaks)
 
     def _layer(self, layer: Layer) -> Activations:
@@ -116,16 +120,13 @@ class GpuPassMemory(PassMemory):
 
     @cached_property
     def _head(self) -> float:
-        """Logits exist for a chunk of the vocabulary at a time, and one chunk lives until the next has been made."""
-        model, scored, rows = self.model, self._scored, self._vocab_rows
+        """With the final norm's output, the scored tokens' hidden states, and their gradient in fp32."""
+        model, hidden_states = self.model, self._hidden_states
         if model.scalar:
-            return 2 * self._hidden_states * 4 / self.itemsize
-        width = min(rows, max(256, CHUNK_LOGITS["cuda"] // scored // 256 * 256))
-        first, second = scored * width, scored * min(width, rows - width)
-        narrow = self.itemsize if self.itemsize < 4 else 0  # a bf16 copy of fp32 logits, or of their gradient
-        forward = 8 * first + (4 + narrow) * second
-        backward = (4 + narrow) * (first + second) + self._vocab_gradient + 4 * scored * model.hidden
-        return max(forward, backward) + self.itemsize * scored * model.hidden
+            return 2 * hidden_states * 4 / self.itemsize
+        placeholder = 0 if model.tied and self.layout.pp == 1 else self._vocab_gradient
+        at_once = max(self.itemsize * self._logits("cuda")[1], placeholder)
+        return at_once + hidden_states + (self.itemsize + 4) * self._scored * model.hidden
 
 
 class CpuPassMemory(PassMemory):
@@ -144,9 +145,10 @@ class CpuPassMemory(PassMemory):
         return Activations(kept, max(mixer.working, feed_forward.working))
 
     def _at_the_ends(self, stage: int) -> float:
-        """Chunks of logits, and a whole gradient of the head or the embedding."""
+        """Chunks of logits, or the placeholder of the head's or the embedding's gradient."""
         if stage < self.layout.pp - 1 or self.model.scalar:
             return 0 if stage else self._vocab_gradient
-        count = self._scored * self._vocab_rows
-        logits = 3 * 4 * min(CHUNK_LOGITS["cpu"], count) + (4 * count if count <= KEPT_LOGITS["cpu"] else 0)
-        return logits + self._vocab_gradient + self._scored * self.model.hidden * (2 * self.itemsize + 4)
+        chunk, at_once = self._logits("cpu")
+        return max(3 * 4 * chunk + self.itemsize * at_once, self._vocab_gradient) + self._scored * self.model.hidden * (
+            2 * self.itemsize + 4
+        )

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rlcore.core import tiles
 from rlcore.models import logprobs
 from tests.support.pool import own_device
 
@@ -18,7 +19,7 @@ def _compare(kept):
 
     rank, size = dist.get_rank(), dist.get_world_size()
     shard = logprobs.VocabShard(rank * 1400 // size, 1301, 0.7, dist.group.WORLD)
-    with patch.dict(logprobs.CHUNK_LOGITS, cpu=1, cuda=1), patch.dict(logprobs.KEPT_LOGITS, cpu=kept):
+    with patch.dict(tiles.CHUNK_LOGITS, cpu=1, cuda=1), patch.dict(tiles.KEPT_LOGITS, cpu=kept, cuda=kept):
         own, weight_gradient = weight.chunk(size)[rank], torch.zeros_like(weight)
         own.main_grad = weight_gradient.chunk(size)[rank]
         actual = logprobs.logprobs_and_entropy(hidden, own, targets, shard)
@@ -29,7 +30,7 @@ def _compare(kept):
     return max(((ours - theirs).abs().max() / theirs.abs().max()).item() for ours, theirs in pairs)
 
 
-@pytest.mark.parametrize("kept", [0, 10**6])
+@pytest.mark.parametrize("kept", [0, 37 * 600, 10**6])
 @pytest.mark.parametrize("size", [1, 2])
 def test_chunks_that_are_computed_again_or_kept(ranks, size, kept):
     assert max(ranks(size).run(_compare, kept)) < 1e-5

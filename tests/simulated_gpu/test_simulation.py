@@ -115,10 +115,9 @@ def test_it_counts_bytes_and_operations(simulating):
 def test_its_products_add_up_to_the_models_flops(update_of):
     update = update_of(SMALL)
     kernels = update.traces["policy gradients"].kernels
-    head = 2 * 1024 * 151_936 * 3 * 1024 * update.microbatches  # three replies; the backward pass repeats the logits
-    attention = [each.flops for each in kernels if each.name == "_flash_attention_forward"]
-    again = sum(attention) * 3 / 4  # the forward pass is repeated too, and the backward kernel repeats half of it
-    assert sum(each.flops for each in kernels) == pytest.approx(update.model_flops + head + again, rel=1e-4)
+    # The backward pass of attention has seven products, where the model's count has four.
+    again = sum(each.flops for each in kernels if each.name == "attention_forward") * 3 / 2
+    assert sum(each.flops for each in kernels) == pytest.approx(update.model_flops + again, rel=1e-4)
 
 
 def _with_positions_left_on_the_cpu():

@@ -57,8 +57,8 @@ def test_a_whole_grpo_update_of_qwen3_8b_at_tp2_x_pp2(update_of, rank):
     update = update_of(job(f"{_8B} parallel.sequence_parallel=true algorithm.kl_coef=0.1", rank=rank))
     assert update.layers == 18
     launched = {call: {kernel.name for kernel in trace.kernels} for call, trace in update.traces.items()}
-    assert "_flash_attention_forward" in launched["reference forward"]
-    assert {"_flash_attention_backward", "_fused_rms_norm_backward"} <= launched["policy gradients"]
+    assert "attention_forward" in launched["reference forward"]
+    assert {"attention_backward_keys", "_norm_backward"} <= launched["policy gradients"]
     assert "_fused_adamw_" in launched["policy step"]
     assert {"send", "recv_", "_allgather_base_"} <= set(update.traces["policy gradients"].collectives)
     assert_only_expected_waits(update)
@@ -70,9 +70,7 @@ def test_every_expected_wait_happens(update_of):
     assert {place_of(wait) for update in updates for wait in update.waits} == set(expected_waits(updates[0]))
 
 
-@pytest.mark.parametrize(
-    ("name", "kernel"), [("Gemma 3", "_flash_attention_backward"), ("30B-A3B, EP8", "_grouped_mm")]
-)
+@pytest.mark.parametrize(("name", "kernel"), [("Gemma 3", "attention_backward_keys"), ("30B-A3B, EP8", "_grouped_mm")])
 def test_an_h100_gets_the_fast_kernel(update_of, name, kernel):
     assert kernel in {each.name for each in update_of(JOBS[name]).traces["policy gradients"].kernels}
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
@@ -14,6 +13,7 @@ PEAK_FLOPS = {2: 989e12, 4: 67e12}  # of an H100 SXM, by the bytes of a number
 _SHORTEST_KERNEL = 2e-6  # seconds
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm")
+_ATTENTION_PRODUCTS = {"attention_forward": 2, "attention_backward_queries": 3, "attention_backward_keys": 4}
 _GATHERS = ("index_select", "gather", "embedding", "index")  # they read only as much as they write
 _SCATTERS = ("scatter_", "scatter_add_", "index_add_", "index_put_")  # they touch only the places of their source
 _FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_")
@@ -42,9 +42,7 @@ class Speeds(NamedTuple):
 SLOW, FAST = Speeds(0.55, 0.26, 2.0e12), Speeds(0.66, 0.30, 2.7e12)
 
 
-def kernel_of(
-    op: OpOverload, args: Any, kwargs: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], values: Values
-) -> Kernel:
+def kernel_of(op: OpOverload, args: Any, kwargs: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
     name, written = op._opname, sum(map(_bytes, outputs))
     if name in _GATHERS:
         return Kernel(name, 2 * written)
@@ -57,37 +55,22 @@ def kernel_of(
     if name in _PRODUCTS:
         left, right = args[1:3] if "add" in name else args[:2]
         return Kernel(name, moved, 2 * left.numel() * right.shape[-1], left.itemsize)
-    if "attention" in name:
-        named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-        # The forward pass has two products. The backward pass has four, and computes the scores again.
-        products, query = 5 if "backward" in name else 2, named["query"]
-        return Kernel(name, moved, 2 * products * _scores(name, named, values) * query.shape[-1], query.itemsize)
     return Kernel(name, moved)
+
+
+def triton_kernel(name: str, arguments: dict[str, Any], values: Values) -> Kernel:
+    """It reads or writes each of its tensors once, and one that it changes in place twice."""
+    moved = sum(_bytes(each) for each in arguments.values() if isinstance(each, Tensor))
+    if name == "_logit_sums_backward":
+        moved += _bytes(arguments["logits"])
+    if name not in _ATTENTION_PRODUCTS:
+        return Kernel(name, moved)
+    query, table = arguments["query"], values.of(arguments["table"])
+    assert table is not None
+    pairs = int((table[1, : len(query)] + 1).clamp(max=arguments["window"] or len(query)).sum())
+    return Kernel(name, moved, 2 * _ATTENTION_PRODUCTS[name] * pairs * math.prod(query.shape[1:]), query.itemsize)
 
 
 def _bytes(tensor: Tensor) -> int:
     """An expanded axis is read once."""
     return math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step) * tensor.itemsize
-
-
-def _scores(name: str, named: dict[str, Any], values: Values) -> int:
-    """The pairs of a query and a key that an attention call computes, over all heads."""
-    query, key = named["query"], named["key"]
-    if query.dim() == 3:  # sequences of any lengths, each causal from its last key
-        query_ends, key_ends = values.of(named["cum_seq_q"]), values.of(named["cum_seq_k"])
-        assert query_ends is not None and key_ends is not None
-        lengths = zip(query_ends.diff().tolist(), key_ends.diff().tolist(), strict=True)
-        left = named.get("window_size_left")
-        return int(query.shape[1]) * sum(
-            _causal(*each, None if left is None or left < 0 else left + 1) for each in lengths
-        )
-    if name.startswith("_scaled_dot_product"):  # these have the heads before the tokens
-        (batch, heads, queries, _), keys = query.shape, key.shape[2]
-    else:
-        (batch, queries, heads, _), keys = query.shape, key.shape[1]
-    is_causal = named.get("is_causal") or named.get("custom_mask_type")
-    return int(batch * heads * (_causal(queries, keys, None) if is_causal else queries * keys))
-
-
-def _causal(queries: int, keys: int, window: int | None) -> int:
-    return int(torch.arange(keys - queries + 1, keys + 1).clamp(max=window or keys).sum())

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from tools.simulated_gpu import memory, rules
-from tools.simulated_gpu.costs import Kernel, kernel_of
+from tools.simulated_gpu.costs import Kernel, kernel_of, triton_kernel
 from tools.simulated_gpu.rules import DEVICE
 from tools.simulated_gpu.source_lines import SourceLine, calling_line
 from tools.simulated_gpu.values import Values
@@ -66,6 +66,10 @@ class Gpu(TorchDispatchMode):
     def wait(self, cause: str) -> None:
         self._trace.waits[Wait(cause, calling_line())] += 1
 
+    def launch_triton(self, name: str, grid: Sequence[int], arguments: dict[str, Any]) -> None:
+        rules.check_triton(name, grid, list(_tensors(arguments.values())))
+        self._trace.kernels.append(triton_kernel(name, arguments, self._values))
+
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:
             return args[0].fake_device
@@ -110,8 +114,6 @@ class Gpu(TorchDispatchMode):
         if _is_shaped_by_data(op, args, kwargs):
             self.wait("shape from data")
             result = self._like(self._values.on_cpu(op, args, kwargs))
-        elif name == "_efficient_attention_backward":  # PyTorch's meta function for it lacks an argument
-            result = (*self._like(args[1:4]), None)
         else:
             if name in rules.INDEXING and _has_mask(args[1]) and args[2].numel() > 1:  # else it is a masked fill
                 self.wait("shape from data")
@@ -119,7 +121,7 @@ class Gpu(TorchDispatchMode):
         outputs = list(_tensors([result]))
         self._values.follow(op, args, kwargs, inputs, outputs)
         if "empty" not in name:
-            self._trace.kernels.append(kernel_of(op, args, kwargs, inputs, outputs, self._values))
+            self._trace.kernels.append(kernel_of(op, args, kwargs, inputs, outputs))
         return result
 
     def _faked(self, op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from rlcore.commands.plan import Hardware, Planner
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.compat.megatron import destroy_megatron_groups
 from rlcore.config.load import recipe_to_plan
-from rlcore.core.batch import Share
+from rlcore.core.batch import Share, forest_of
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.core.layout import Placement
@@ -64,7 +64,7 @@ def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[Simulated
     dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=layout.world_size)
     try:
         with Gpu() as gpu:
-            tokens = sum(group.tokens for group in share.microbatches[0])
+            tokens = len(forest_of(share.microbatches[0]))
             own_tokens = -(-tokens // layout.tp) if layout.sequence_parallel else tokens
             gpu.stage_shape = own_tokens, 1, setup.source.architecture.hidden
             yield SimulatedRank(gpu, setup(RankInfo(DEVICE, job.rank, bridge)), setup, planner, placement, share)

@@ -12,6 +12,7 @@ DEVICE = torch.device("cuda", 1)  # not 0, so that code which assumes the first 
 
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # they upload CPU indices and scalars themselves
 _TAKE_CPU_SCALARS = ("fill", "masked_fill", "_foreach_")  # as the element-wise operations do
+_LARGEST_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 
 
 class DeviceError(RuntimeError):
@@ -49,7 +50,17 @@ def check_same_device(op: OpOverload, first: object, on_host: Sequence[Tensor]) 
             raise refusal(f"{op} mixes GPU tensors with a CPU tensor of shape {list(tensor.shape)}")
 
 
-def check_present(op: OpOverload, on_gpu: Sequence[Tensor]) -> None:
+def check_triton(kernel: str, grid: Sequence[int], tensors: Sequence[Tensor]) -> None:
+    """Such a kernel gets only addresses, and takes the numbers behind each to lie without gaps."""
+    if not all(0 < size <= limit for size, limit in zip(grid, _LARGEST_GRID, strict=False)):
+        raise refusal(f"CUDA would refuse the grid {grid} of {kernel}")
+    for tensor in tensors:
+        if not (tensor.is_cuda and tensor.is_contiguous()):
+            raise refusal(f"{kernel} gets a tensor on {tensor.device} with strides {tensor.stride()}")
+    check_present(kernel, tensors)
+
+
+def check_present(op: OpOverload | str, on_gpu: Sequence[Tensor]) -> None:
     for tensor in on_gpu:
         if not tensor.untyped_storage().nbytes() and tensor.numel():
             raise refusal(f"{op} uses an offloaded tensor of shape {list(tensor.shape)}")

@@ -1,4 +1,4 @@
-"""All that is replaced in a simulating process. They are parts of PyTorch: none is rlcore's or Megatron's."""
+"""All that is replaced in a simulating process. They are PyTorch's and Triton's, not rlcore's or Megatron's."""
 
 import contextlib
 import functools
@@ -14,15 +14,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 from rlcore.compat.megatron_import import import_megatron
 from tools.simulated_gpu.gpu import Gpu
 from tools.simulated_gpu.rules import DEVICE
-
-_KERNELS = torch.library.Library("aten", "IMPL")  # its registrations last as long as it does
+from tools.simulated_gpu.triton_launches import import_kernels
 
 
 def install() -> None:
     import_megatron()  # first: on import, it and PyTorch's compiler probe the real machine
     torch.set_num_threads(1)
     _driver()
-    _kernel_choices()
+    import_kernels()
     _tensor_methods()
     _process_groups()
     torch.autograd.set_multithreading_enabled(False)  # the backward pass stays in this thread, with its source lines
@@ -83,30 +82,6 @@ def _driver() -> None:
     vars(torch.cuda.random).update(
         _lazy_init=lambda: None, _lazy_call=lambda call, **_: None, current_device=lambda: DEVICE.index
     )
-
-
-def _kernel_choices() -> None:
-    """Where PyTorch picks a fused kernel by its build or by asking the driver, pick the one that an H100 gets."""
-    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_rms_norm", "CUDA"):
-        _KERNELS.impl("_fused_rms_norm", _nothing, "CUDA")  # never called; without one, the norm is decomposed
-    _KERNELS.impl("scaled_dot_product_attention", _efficient_attention, "AutogradCUDA")
-
-
-def _efficient_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-) -> Tensor:
-    """The only fused kernel for fp32, which is where rlcore calls `scaled_dot_product_attention`."""
-    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
-    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
-    output: Tensor = kernel(query, key, value, bias, torch.is_grad_enabled(), dropout_p, is_causal, scale=scale)[0]
-    return output
 
 
 def _tensor_methods() -> None:

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import dropwhile
 
 import torch
 
+from rlcore.core.batch import forest_of
 from rlcore.core.layout import Layout
 from rlcore.core.roles import ObjectiveName, role_trained_by
 from rlcore.planning.memory import Memory
 from rlcore.run.balance import Balancer
 from rlcore.run.data import supervised_objective
-from tools.simulated_gpu.costs import FAST, PEAK_FLOPS, SLOW
+from tools.simulated_gpu.costs import FAST, PEAK_FLOPS, SLOW, Kernel
 from tools.simulated_gpu.gpu import Trace, Wait
 from tools.simulated_gpu.job import Job
 from tools.simulated_gpu.rank import SimulatedRank, simulated_rank
@@ -42,11 +44,16 @@ class Update:
         return sum((trace.waits for trace in self.traces.values()), Counter())
 
     @property
+    def pass_kernels(self) -> list[Kernel]:
+        """Of the policy's forward and backward passes. Before them, its gradients are zeroed once for the update."""
+        return list(dropwhile(lambda kernel: kernel.name == "zero_", self.traces["policy gradients"].kernels))
+
+    @property
     def mfu(self) -> tuple[float, float]:
         """A low and a high estimate, for the kernels of the policy's forward and backward passes."""
-        kernels = self.traces["policy gradients"].kernels
         low, high = (
-            self.model_flops / sum(map(speeds.seconds, kernels)) / PEAK_FLOPS[self.itemsize] for speeds in (SLOW, FAST)
+            self.model_flops / sum(map(speeds.seconds, self.pass_kernels)) / PEAK_FLOPS[self.itemsize]
+            for speeds in (SLOW, FAST)
         )
         return low, high
 
@@ -56,7 +63,7 @@ def simulate_update(job: Job) -> Update:
         traces, layout, sizer = run_update(rank), rank.setup.layout, rank.planner.sizer
         stage, batches = layout.coordinates(job.rank).pp, rank.share.microbatches
         planned = sizer.during_update(rank.planner.recipe, rank.placement)[stage]
-        layers, tokens = len(layout.layers_by_rank[stage]), sum(group.tokens for group in batches[0])
+        layers, tokens = len(layout.layers_by_rank[stage]), len(forest_of(batches[0]))
         return Update(traces, planned, layout, layers, len(batches), tokens, _model_flops(rank, stage), sizer.itemsize)
 
 
@@ -69,7 +76,7 @@ def run_update(rank: SimulatedRank) -> dict[str, Trace]:
         objectives.insert(0, "value")
     for model in rank.planner.sizer.models.values():  # RoPE's frequencies are uploaded once in a process
         for rope in {layer.rope for layer in model.attention}:
-            rope.tables(torch.arange(1, device=DEVICE), model.head_dim, rank.setup.dtype)
+            rope.turns(torch.arange(1, device=DEVICE), model.head_dim)
     for role in map(role_trained_by, objectives):
         worker.use(role).optimizer.begin_at(1)  # Adam's moments exist from the first step on
     for role in (role for role in roles if role != "policy"):
@@ -91,6 +98,6 @@ def _model_flops(rank: SimulatedRank, stage: int) -> float:
     model, layout = rank.setup.source.architecture, rank.setup.layout
     groups = [group for batch in rank.share.microbatches for group in batch]
     head = model.forward_flops(0, 0, sum(group.scored_tokens for group in groups))
-    layers = sum(map(Balancer(model, layout, 0).cost, groups)) - head
+    layers = sum(map(Balancer(model, layout, 0).flops, rank.share.microbatches)) - head
     own = layers * len(layout.layers_by_rank[stage]) / model.layers + head * (stage == layout.pp - 1)
     return (2 if rank.setup.source.lora else 3) * own / layout.tp

@@ -17,7 +17,7 @@ from rlcore.kernels.forest_plans import once_per_forest
 from rlcore.kernels.gpu.sizes import parts
 
 LARGEST_TILE = 128  # tokens; every tile's size divides it
-BUSY_PROGRAMS = 264  # two for each multiprocessor of an H100
+MULTIPROCESSORS = 132  # of an H100; a job should take no longer than each one's share of all jobs
 SHORTEST_PART = 16  # partners
 
 
@@ -54,7 +54,7 @@ def work_by_keys(forest: Forest, tiling: Tiling, window: int | None, kv_heads: i
     """The keys of a shared prompt meet every query of its tree. One program would still be at them long after all
     others have ended, so such a tile is split into parts, which are summed afterwards."""
     meets, is_full = _pairs(forest, tiling.step, tiling.own, window)
-    longest = max(SHORTEST_PART, int(meets.sum()) * kv_heads // BUSY_PROGRAMS)
+    longest = max(SHORTEST_PART, int(meets.sum()) * kv_heads // MULTIPROCESSORS)
     return _work(meets.T, is_full.T, tiling, longest, device)
 
 

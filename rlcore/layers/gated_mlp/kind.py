@@ -51,9 +51,9 @@ class GatedMlp(FeedForward):
 
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
         width = batch.itemsize * self.ffn / batch.layout.tp
-        weight_gradient = 0 if batch.has_lora else 2 * width * self.hidden
+        placeholder = 0 if batch.has_lora else 2 * width * self.hidden  # for DDP, in place of the weight's gradient
         inner = batch.tokens * width
-        return Activations(3 * inner, max(3 * inner, weight_gradient - inner + batch.tokens * batch.hidden_bytes))
+        return Activations(3 * inner, max(2 * inner, placeholder - inner + batch.tokens * batch.hidden_bytes))
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
         return Activations(self.gpu_activations(batch).kept)

@@ -15,7 +15,7 @@ from rlcore.kernels.cases import Norming, Scoring
 from rlcore.kernels.passes import passes_for
 from rlcore.kernels.plain import HeadNorms
 from rlcore.layers.softmax_attention.kind import SoftmaxAttention
-from rlcore.layers.training import Modules, PackStructure, RMSNorm, SublayerSpec
+from rlcore.layers.training import Modules, PackStructure, RMSNorm, SublayerSpec, accumulated
 
 
 def attention_spec(kind: SoftmaxAttention, modules: Modules) -> SublayerSpec:
@@ -63,4 +63,4 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad, *of_weights = passes_for(grads[0]).rotate_backward(*grads, *ctx.saved_tensors, ctx.norms)
-        return (grad, None, *of_weights, None) if ctx.norms else (grad, None)
+        return (grad, None, *map(accumulated, ctx.norms[:2], of_weights), None) if ctx.norms else (grad, None)
