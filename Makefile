@@ -16,7 +16,7 @@ VLLM_VENV ?= .venv-vllm
 PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python))
 
-.PHONY: quickstart studio docs install install-vllm install-newest test test-faults test-browser test-simulated test-gpu test-vllm test-newest lint accept drill bench bench-gpu nightly
+.PHONY: quickstart studio docs install install-vllm install-newest test test-faults test-browser test-simulated test-gpu test-vllm test-newest test-kernels lint accept drill bench bench-gpu nightly
 
 quickstart: install
 	$(BIN)/rlcore train quickstart $(ARGS)
@@ -68,6 +68,10 @@ install-newest:
 
 test-newest: install-newest
 	$(VLLM_VENV)/bin/$(PYTEST) $(ON_MEGATRON) $(ARGS)
+
+# Python 3.12's environment has Triton.
+test-kernels: install-newest
+	$(VLLM_VENV)/bin/$(PYTEST) -m triton tests/kernels $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

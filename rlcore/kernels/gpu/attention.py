@@ -19,7 +19,7 @@ class Tilings(NamedTuple):
     keys: Tiling  # of the one that gives those of the keys and values
 
 
-# By the widest head that they take. The first were tuned on an H100. The others fit into 99 KiB of shared memory.
+# By the widest head that they take. None spills a register. Apart from Hopper's, they fit into 99 KiB of shared memory.
 HOPPER = {
     64: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
     128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
@@ -31,7 +31,11 @@ OTHER_GPUS = {
     256: Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 16, 8, 2)),
 }
 # Exact fp32 products do not run on the tensor cores, and need many registers.
-FP32 = Tilings(Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1))
+FP32 = {
+    64: Tilings(Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1)),
+    128: Tilings(Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(32, 16, 8, 1)),
+    256: Tilings(Tiling(16, 16, 8, 2), Tiling(16, 16, 8, 2, 255), Tiling(16, 16, 8, 2)),
+}
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring) -> Tensor:
@@ -41,8 +45,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: S
 
 def tilings_for(query: Tensor) -> Tilings:
     width = max(64, power_of_two(query.shape[-1]))
-    if query.dtype == torch.float32 or width not in HOPPER:
-        return FP32
+    if query.dtype == torch.float32 or width > 256:
+        return FP32[min(width, 256)]
     return (HOPPER if torch.cuda.get_device_properties(query.device).major == 9 else OTHER_GPUS)[width]
 
 
@@ -103,4 +107,5 @@ def _shared(query: Tensor, key: Tensor, table: Tensor, scoring: Scoring, tiling:
         "STEP": tiling.step,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
+        "maxnreg": tiling.registers,
     }

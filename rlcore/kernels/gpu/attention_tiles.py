@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     step: int  # of each partner
     warps: int
     stages: int
+    registers: int | None = None  # of a thread; by default, the assembler may spill a few to fit more programs
 
 
 class Work(NamedTuple):

@@ -1,0 +1,23 @@
+"""The estimated speed of one pack: a prompt of 128 tokens with four replies of 993."""
+
+import pytest
+
+from tools.simulated_gpu.job import Job
+
+pytestmark = pytest.mark.simulated
+
+SETTINGS = ("algorithm.group_size=4", "train.max_tokens_per_microbatch=4096")
+
+
+@pytest.mark.parametrize(
+    ("model", "least_mfu", "launches", "gigabytes"),
+    [("qwen3_600m", 0.33, 1042, 46.7), ("qwen3_8b", 0.48, 1306, 197.1)],
+)
+def test_launches_and_bytes_have_not_grown_by_a_tenth(update_of, model, least_mfu, launches, gigabytes):
+    update = update_of(Job("gsm8k", (f"model={model}", *SETTINGS), prompt_tokens=128, reply_tokens=993))
+    kernels, packs = update.pass_kernels, update.microbatches
+    assert update.tokens == 4096
+    # Both ways, so that a gain is written down here and cannot be lost unseen.
+    assert len(kernels) / packs == pytest.approx(launches, rel=0.1)
+    assert sum(kernel.moved for kernel in kernels) / packs / 1e9 == pytest.approx(gigabytes, rel=0.1)
+    assert update.mfu[0] >= least_mfu
