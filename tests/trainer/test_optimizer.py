@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,13 +24,17 @@ def _flat(setup, worker):
     return np.concatenate([values.ravel() for _, values in own_slices(setup, worker)])
 
 
+def _spoil(poison, weight):
+    weight.main_grad.mul_(poison)
+
+
 def _step_after(setup, poison):
     worker, share = build(setup), own_share(setup, GROUPS)
     if poison is not None:
         before = _flat(setup, worker)
         if dist.get_rank() == dist.get_world_size() - 1:
             weight = list(worker.models["policy"].chunks.parameters())[-1]
-            hook = weight.register_hook(lambda gradient: gradient * poison)
+            hook = weight.register_post_accumulate_grad_hook(partial(_spoil, poison))
         worker.compute_gradients(share)
         assert not math.isfinite(worker.apply_gradients(0.1))
         assert (_flat(setup, worker) == before).all()
