@@ -1,16 +1,15 @@
 """Time the reference step for rlcore, through its real command, and for TRL, on the same prompts.
 
-    python -m tools.reference_step path/to/gsm8k/train.jsonl
+    python -m tools.reference_step path/to/gsm8k/train.jsonl --trl-python .venv-vllm/bin/python
     python -m tools.reference_step path/to/gsm8k/train.jsonl --engine vllm --no-trl
 
 The step: SmolLM2-135M-Instruct in bf16, 4 GSM8K questions x 8 samples x exactly 64 new tokens, no KL, one update.
 Without bf16 instructions, both run in fp32, which is then several times faster. Exits with 1 if rlcore is less than
-3.5 times as fast.
+4 times as fast in bf16, or 3.2 times in fp32.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -24,10 +23,13 @@ from rlcore.config.schema.tasks import DataConfig
 from rlcore.data.order import Order
 from rlcore.data.sources import read_rows
 from rlcore.run.log import read_metrics
+from tools.traced_products import traced_products
+from tools.trl_options import TrlOptions, add_trl_flags, chosen_trl_options, start_trl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 64, 1e-6
-MIN_SPEEDUP = 3.5
+MIN_SPEEDUP = {"bfloat16": 4.0, "float32": 3.2}
+TRL_FASTEST = TrlOptions(generation="vllm", attention="sdpa", microbatch=4)
 DTYPE = "bfloat16" if hardware.has_fast_bfloat16(hardware.device_type()) else "float32"
 
 
@@ -71,7 +73,10 @@ def reference_run(data: Path, steps: int, scratch: Path, changes: dict[str, str]
 
 
 def time_rlcore(data: Path, steps: int, scratch: Path, engine: str) -> Timing:
-    rows = reference_run(data, steps, scratch, {"rollout.engine": engine})
+    """On CPUs, one more step is traced. It is not timed, since a trace slows all that lies between the products."""
+    traced = [steps + 1] if hardware.device_type() == "cpu" else []
+    changes = {"rollout.engine": engine, "run.profile_steps": str(traced)}
+    rows = reference_run(data, steps + len(traced), scratch, changes)[:steps]
     for phase in ("rollout", "reward", "update", "weight_sync"):
         print(f"rlcore time/{phase}: {median(row[f'time/{phase}'] for row in rows[1:]):.2f} s")
     print(f"rlcore perf/mfu: {median(row['perf/mfu'] for row in rows[1:]):.0%}")
@@ -79,17 +84,13 @@ def time_rlcore(data: Path, steps: int, scratch: Path, engine: str) -> Timing:
     return Timing([row["time/step"] for row in rows], rows[-1]["perf/peak_memory_gib"])
 
 
-def time_trl(data: Path, steps: int, scratch: Path, attention: str, microbatch: int) -> Timing:
+def time_trl(data: Path, steps: int, scratch: Path, options: TrlOptions) -> Timing:
     questions = [row["question"] for _, row in read_rows(DataConfig(path=str(data)), "data")]
     order = Order(len(questions), seed=0)
     in_rlcores_order = [questions[order.row_at(draw)] for draw in range(steps * PROMPTS)]
-    job = scratch / "trl.json"
-    job.write_text(json.dumps({"questions": in_rlcores_order, "attention": attention, "microbatch": microbatch}))
-    # rlcore makes glibc keep freed memory, so TRL gets the same.
-    environment = os.environ | {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_MAX_": "0"}
-    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    subprocess.run([sys.executable, "-m", "tools.reference_step_trl", job], check=True, env=environment)
-    return Timing(**json.loads(job.with_suffix(".result").read_text()))
+    if status := start_trl("tools.reference_step_trl", options, {"questions": in_rlcores_order}, scratch).wait():
+        sys.exit(f"error: TRL ended with status {status}")
+    return Timing(**json.loads((scratch / "timing.json").read_text()))
 
 
 def main() -> int:
@@ -98,20 +99,25 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one warm-up step")
     parser.add_argument("--engine", default="auto", choices=["auto", "builtin", "vllm"], help="rlcore's rollout.engine")
     parser.add_argument("--no-trl", action="store_true", help="time only rlcore, in an environment without TRL")
-    parser.add_argument("--trl-attention", default="eager", choices=["eager", "sdpa"])
-    parser.add_argument("--trl-microbatch", type=int, default=4, choices=[1, 2, 4, 8, 16, 32])
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        ours = time_rlcore(options.data, options.steps + 1, Path(scratch), options.engine)
-        if options.no_trl:
-            print(f"rlcore {ours}, in {DTYPE}")
-            return 0
-        trl = time_trl(options.data, options.steps + 1, Path(scratch), options.trl_attention, options.trl_microbatch)
+    add_trl_flags(parser, TRL_FASTEST)
+    flags = parser.parse_args()
+    if flags.steps < 1:
+        parser.error("--steps must be at least 1")
+    options = None if flags.no_trl else chosen_trl_options(parser, flags)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        ours = time_rlcore(flags.data, flags.steps + 1, scratch, flags.engine)
+        products = [traced_products(trace) for trace in scratch.glob("run/traces/*/rank_0.json.gz")]
+        trl = time_trl(flags.data, flags.steps + 1, scratch, options) if options else None
+    print(f"rlcore {ours}, in {DTYPE}")
+    for own in products:
+        print(f"       {own}: {own.seconds / ours.step:.0%} of the step")
+    if not trl:
+        return 0
+    print(f"TRL    {trl}, with {options}")
     print(f"rlcore's peak memory is {ours.peak_gib / trl.peak_gib:.2f} times TRL's")
-    for name, timing in {"rlcore": ours, "TRL": trl}.items():
-        print(f"{name:7}{timing}")
-    print(f"rlcore is {trl.step / ours.step:.2f} times as fast, in {DTYPE}")
-    return int(trl.step / ours.step < MIN_SPEEDUP)
+    print(f"rlcore is {trl.step / ours.step:.2f} times as fast; the goal in {DTYPE} is {MIN_SPEEDUP[DTYPE]}")
+    return int(trl.step / ours.step < MIN_SPEEDUP[DTYPE])
 
 
 if __name__ == "__main__":
