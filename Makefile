@@ -91,7 +91,10 @@ drill: install
 	$(BIN)/python -m tools.kill_drill
 	$(BIN)/python -m tools.soak
 
-bench: $(VENV)/.bench install-vllm
+# TRL is fastest with vLLM, so it runs in vLLM's environment.
+TRL := --trl-python $(VLLM_VENV)/bin/python
+bench: install install-vllm
+	$(IN_VLLM_VENV) $(VLLM_VENV)/.bench
 	$(BIN)/python -m tools.activation_memory
 	$(BIN)/python -m tools.controller_cost
 	$(BIN)/python -m tools.conversion_memory
@@ -102,8 +105,9 @@ bench: $(VENV)/.bench install-vllm
 	$(BIN)/python -m tools.replica_balance
 	$(BIN)/python -m tools.scaling
 	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
+	$(BIN)/python -m tools.time_to_accuracy $(TRL)
 ifdef GSM8K
-	$(BIN)/python -m tools.reference_step "$(GSM8K)/train.jsonl"
+	$(BIN)/python -m tools.reference_step "$(GSM8K)/train.jsonl" $(TRL)
 else
 	@echo "SKIPPED the reference step: add GSM8K=<the folder that holds train.jsonl>"
 endif

@@ -29,6 +29,8 @@ from tools.trl_options import TrlOptions, add_trl_flags, chosen_trl_options, sta
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 64, 1e-6
 MIN_SPEEDUP = {"bfloat16": 4.0, "float32": 3.2}
+# The reply tokens alone: 2 for each parameter in generation, and 6 in the update. The first follows from the prompt.
+LEAST_FLOPS = 8 * 134.5e6 * PROMPTS * SAMPLES * (NEW_TOKENS - 1)
 TRL_FASTEST = TrlOptions(generation="vllm", attention="sdpa", microbatch=4)
 DTYPE = "bfloat16" if hardware.has_fast_bfloat16(hardware.device_type()) else "float32"
 
@@ -40,6 +42,11 @@ class Timing(NamedTuple):
     @property
     def step(self) -> float:
         return median(self.seconds[1:])
+
+    @property
+    def is_steady(self) -> bool:
+        """Another job on the same cores can make a step several times slower, which would decide the race."""
+        return self.step < 1.25 * min(self.seconds)
 
     def __str__(self) -> str:
         each = " ".join(f"{seconds:.1f}" for seconds in self.seconds)
@@ -112,11 +119,15 @@ def main() -> int:
     print(f"rlcore {ours}, in {DTYPE}")
     for own in products:
         print(f"       {own}: {own.seconds / ours.step:.0%} of the step")
+        if own.flops < LEAST_FLOPS:
+            print("       that is less than the step needs: tools/traced_products.py misses a kernel's products")
     if not trl:
         return 0
     print(f"TRL    {trl}, with {options}")
     print(f"rlcore's peak memory is {ours.peak_gib / trl.peak_gib:.2f} times TRL's")
     print(f"rlcore is {trl.step / ours.step:.2f} times as fast; the goal in {DTYPE} is {MIN_SPEEDUP[DTYPE]}")
+    if not (ours.is_steady and trl.is_steady):
+        sys.exit("error: the steps' times differ too much for this to count; run it on an idle machine")
     return int(trl.step / ours.step < MIN_SPEEDUP[DTYPE])
 
 

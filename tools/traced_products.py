@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # For each operator: which input is the left factor, which one has the product's columns, and on which axis.
+# A kernel that is no operator of PyTorch's shows in a trace only if it records its name and its inputs.
 _PRODUCTS = {
     **dict.fromkeys(["aten::mm", "aten::bmm"], (0, 1, -1)),
     **dict.fromkeys(["aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"], (1, 2, -1)),
-    **dict.fromkeys(["mkldnn::_linear_pointwise", "aten::mkldnn_linear"], (0, 1, 0)),
+    **dict.fromkeys(["mkldnn::_linear_pointwise", "aten::mkldnn_linear", "rlcore::linear"], (0, 1, 0)),
     "mkl::_mkl_linear": (0, 2, 0),
 }
 
 
 class Products(NamedTuple):
     seconds: float
-    flops: float  # fewer than the model needs would show that `_PRODUCTS` lacks an operator
+    flops: float
 
     def __str__(self) -> str:
         return f"{self.seconds:6.1f} s in matrix products, for {self.flops / 1e12:.2f} TFLOP"
