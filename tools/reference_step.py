@@ -31,7 +31,7 @@ PROMPTS, SAMPLES, NEW_TOKENS, LR = 4, 8, 64, 1e-6
 MIN_SPEEDUP = {"bfloat16": 4.0, "float32": 3.2}
 # The reply tokens alone: 2 for each parameter in generation, and 6 in the update. The first follows from the prompt.
 LEAST_FLOPS = 8 * 134.5e6 * PROMPTS * SAMPLES * (NEW_TOKENS - 1)
-TRL_FASTEST = TrlOptions(generation="vllm", attention="sdpa", microbatch=4)
+TRL_FASTEST = TrlOptions(generation="vllm-compiled", attention="sdpa", microbatch=4)
 DTYPE = "bfloat16" if hardware.has_fast_bfloat16(hardware.device_type()) else "float32"
 
 

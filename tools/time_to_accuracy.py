@@ -26,6 +26,7 @@ from tools.reference_step import DTYPE
 from tools.trl_options import TrlOptions, add_trl_flags, chosen_trl_options, start_trl
 
 MAX_SHARE = 1 / 3
+# The start counts here, and compiling vLLM takes longer than it saves.
 TRL_FASTEST = TrlOptions(generation="vllm", attention="sdpa", microbatch=8)
 ACCURACY = "eval/heldout/accuracy"
 _POLL_SECONDS = 0.1
