@@ -13,6 +13,7 @@ from rlcore.run.models import RemoteModel
 @contextmanager
 def lone_policy(setup: WorkerSetup) -> Iterator[RemoteModel]:
     setup = replace(setup, placement=replace(setup.placement, replicas=0))
+    assert setup.recipe.train.max_tokens_per_microbatch
     balancer = Balancer(setup.source.architecture, setup.layout, setup.recipe.train.max_tokens_per_microbatch)
     with torchrun_launcher() as launcher:
         yield RemoteModel("policy", launcher.start(setup, setup.placement, None), balancer)

@@ -29,7 +29,7 @@ from rlcore.families.registry import read_architecture
 from rlcore.families.slice_map import Region, SliceMap
 from rlcore.planning.memory import Sizer
 from rlcore.planning.workload import Workload
-from rlcore.run.balance import Balancer
+from rlcore.run.models import balancer_for
 from rlcore.weights.sharding_manager import plan_sync
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup
@@ -81,7 +81,7 @@ class Measured:
             Request(each.key, group.prompt_ids, Sampling(work.reply, 1.0), Stream(0, each.key, 0))
             for group, each in own
         ]
-        balancer = Balancer(model, setup.layout, setup.recipe.train.max_tokens_per_microbatch)
+        balancer = balancer_for(setup.recipe, model, setup.layout, "cpu")
         share = balancer.shares(groups)[setup.layout.coordinates(rank).dp]
         for step in range(2):  # Adam's state exists only from the first on
             if step:

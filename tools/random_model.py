@@ -27,7 +27,8 @@ def small_llama(*, hidden: int, layers: int) -> dict[str, Any]:
 
 def random_setup(folder: Path, config: dict[str, Any], overrides: list[str], longest: int = 64) -> WorkerSetup:
     write_random_model(config, read_architecture(config, "config.json"), folder, torch.bfloat16)
-    recipe = recipe_for_model(str(folder), ["rollout.kv_cache_gib=0.1", *overrides])
+    base = ["rollout.kv_cache_gib=0.1", "train.max_tokens_per_microbatch=4096"]  # the same figures on every machine
+    recipe = recipe_for_model(str(folder), [*base, *overrides])
     architectures = read_architectures(recipe, algorithm_for(recipe).roles)
     sources = {}
     for role, model in architectures.items():

@@ -1,6 +1,7 @@
 """What a rank's machine offers: its cores, its GPUs, and the libraries whose kernels a run can train with."""
 
 import os
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -90,7 +91,27 @@ def unusable_gpus() -> str | None:
 
 
 def this_machine(device_kind: str) -> Machine:
-    return Machine(device_kind, has_fast_bfloat16(device_kind), _installed("vllm"), kernel_obstacles(device_kind))
+    memory = _smallest_gpu() if device_kind == "cuda" else host_memory()
+    obstacles = kernel_obstacles(device_kind)
+    return Machine(device_kind, has_fast_bfloat16(device_kind), _installed("vllm"), obstacles, memory_bytes=memory)
+
+
+def _smallest_gpu() -> int:
+    gpus = range(torch.cuda.device_count())
+    return min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=0)
+
+
+def host_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """In bytes, within the limit of this process's container or Slurm job. That can be on any cgroup above its own."""
+    limits = [psutil.virtual_memory().total]
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):  # versions 2 and 1
+            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with suppress(OSError, ValueError):  # without a limit, the file is missing or says "max"
+                    limits.append(int((cgroups / controllers / folder / name).read_text()))
+    return int(min(limits))
 
 
 def _installed(package: str) -> str | None:

@@ -132,6 +132,7 @@ def common_to(machines: Mapping[str, Machine]) -> Machine:
         None if differences["vllm"] else first.vllm_version,
         obstacles,
         {trait: text for trait, text in differences.items() if text},
+        min(machine.memory_bytes for machine in each),
     )
 
 

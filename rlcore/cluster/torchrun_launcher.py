@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -60,11 +60,14 @@ class TorchrunLauncher(WorkerGroup):
         nodes, spare = divmod(self.size, world.ranks_on_machine)
         per_node = (self.size,) if spare else (world.ranks_on_machine,) * nodes
         self.devices = Devices(world.device.type, per_node, are_processes=True)
-        self.machine = hardware.this_machine(world.device.type)
+        machine = hardware.this_machine(world.device.type)
         self.control = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._stacks = StackServer(world.address)
         contacts: list[Any] = [None] * self.size
         dist.all_gather_object(contacts, self._stacks.contact, group=self.control)
+        memories: list[Any] = [None] * self.size
+        dist.all_gather_object(memories, machine.memory_bytes, group=self.control)
+        self.machine = replace(machine, memory_bytes=min(memories))
         self._watch = DeadlineWatch(self._info.rank, contacts, Deadline.of("start", deadlines))
 
     def launch(self, placement: Placement, threads: int | None) -> WorkerGroup:

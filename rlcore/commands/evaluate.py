@@ -121,7 +121,7 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
     with launcher_for(recipe) as launcher, reward_pool(recipe, code=code) as pool:
         # DPO's loss needs the starting model as its reference, so the ranks begin with that one.
         first = recipe.model.path if "reference" in roles else candidates[0].path
-        placed = place_models(with_commits(_with_model(recipe, first), roles), roles, launcher)
+        placed = place_models(with_commits(_with_model(recipe, first), roles), roles, launcher, trains=False)
         policy = placed.models["policy"]
         others = {each.path: _read_alike(recipe, each, policy) for each in candidates if each.path != first}
         verify_starting_checkpoints(others.values(), hasher_on(launcher, placed.placement, recipe.parallel.threads))

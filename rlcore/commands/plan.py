@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 
 from rlcore.algorithms.checks import checked_algorithm
-from rlcore.cluster.placement import Devices
+from rlcore.cluster.placement import Devices, place
 from rlcore.config.keys import as_typed, value_of
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.experience import RolloutConfig
@@ -15,6 +15,7 @@ from rlcore.families.lora import lora_for
 from rlcore.families.slice_map import SliceMap
 from rlcore.monitor.console import print_rows, say
 from rlcore.planning.memory import Sizer, model_bytes
+from rlcore.planning.microbatch_size import Capacity, usable_bytes
 from rlcore.planning.search import Option, options
 from rlcore.planning.workload import Workload
 from rlcore.run.model_files import read_architectures
@@ -44,8 +45,7 @@ class Hardware:
 
     @property
     def room(self) -> float:
-        """The usable bytes of a GPU. The rest is for CUDA's context, NCCL, vLLM's activations and fragmentation."""
-        return max(0.0, 0.9 * self.memory_gib - 1) * _GIB
+        return usable_bytes(self.memory_gib * _GIB)
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,21 @@ class Planner:
         itemsize = 4 if recipe.model.dtype == "float32" else 2
         return cls(recipe, Sizer(models, lora_for(recipe.model.lora, models["policy"]), work, itemsize))
 
+    def capacity(self, devices: Devices, memory_gib: float) -> Capacity:
+        """At the recipe's own layout. Its `tokens` is the size of a micro-batch that a run on such GPUs chooses."""
+        return Capacity(self.sizer, self.recipe, place(self.recipe, self.sizer.models, devices), memory_gib * _GIB)
+
+    def sized(self, devices: Devices, memory_gib: float) -> "Planner":
+        """With that size in its recipe, unless the recipe states one."""
+        tokens = self.recipe.train.max_tokens_per_microbatch or self.capacity(devices, memory_gib).tokens
+        return replace(self, recipe=self.recipe.with_values({"train.max_tokens_per_microbatch": tokens}))
+
     def options(self, hardware: Hardware) -> list[Option]:
         """Every valid layout, the best first. Of the recipe's own layout, only its separate replicas are kept."""
         rollout = self.recipe.rollout if self.recipe.generates else RolloutConfig()
         replicas = rollout.replicas if rollout.placement == "separate" else None
         recipe = replace(self.recipe, rollout=replace(rollout, replicas=replicas, kv_cache_gib=None))
-        return options(recipe, self.sizer, hardware.devices, hardware.room)
+        return options(recipe, self.sizer, hardware.devices, hardware.memory_gib * _GIB)
 
     def overrides(self, option: Option) -> list[str]:
         chosen, exact = option.recipe, option.memory.kv_cache / _GIB
@@ -81,6 +90,8 @@ class Planner:
         rollout = replace(chosen.rollout, kv_cache_gib=cache) if self.recipe.generates else self.recipe.rollout
         parallel = replace(chosen.parallel, dp=option.placement.layout.dp)
         chosen = replace(chosen, parallel=parallel, rollout=rollout)
+        if not self.recipe.train.max_tokens_per_microbatch:  # the run sizes them, for the GPUs that it really gets
+            chosen = chosen.with_values({"train.max_tokens_per_microbatch": None})
         changed = [key for key in _CHOSEN if value_of(chosen, key) != value_of(self.recipe, key) or key in _CHOSEN[:3]]
         return [f"{key}={as_typed(value_of(chosen, key))}" for key in changed]
 
@@ -100,6 +111,7 @@ def plan(recipe: Recipe, hardware: Hardware, prompt_tokens: int | None, reply_to
     say(f"GiB on the fullest rank{host}. {sum(each.fits for each in found)} of {len(found)} valid layouts fit.")
     if not (best := found[0]).fits:
         raise UserError(shortage(planner, hardware, best))
+    say(_microbatch_line(best, planner))
     if best.host_memory:
         say(_host_line(best))
     if best.placement.replicas:
@@ -127,6 +139,15 @@ def table_of(found: list[Option], sizer: Sizer) -> list[dict[str, str]]:
         row["fits"] = "yes" if option.fits else "no"
         rows.append(row)
     return rows
+
+
+def _microbatch_line(option: Option, planner: Planner) -> str:
+    batches, work = planner.sizer.pack(option.recipe, option.placement.layout).batches, planner.sizer.work
+    line = (
+        f"With the first, a DP rank runs a mini-batch as {batches.count:,} micro-batch(es) of up to "
+        f"{batches.groups * work.length(batches.samples):,} tokens, and {batches.samples} sample(s) share a prompt."
+    )
+    return line + " The longest sample leaves little memory to spare." * option.is_tight
 
 
 def _host_line(option: Option) -> str:

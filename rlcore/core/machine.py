@@ -12,3 +12,4 @@ class Machine:
     kernel_obstacles: Mapping[str, str] = field(default_factory=dict)  # why each unusable kernel library is unusable
     # If a cluster's nodes differ, the above is what all can run, and this says how: by "vllm", "kernels" or "dtype".
     differences: Mapping[str, str] = field(default_factory=dict)
+    memory_bytes: int = 0  # of the smallest GPU; on CPUs, of the smallest host or container

@@ -14,7 +14,8 @@ from rlcore.families.lora import Lora
 from rlcore.families.slice_map import EMBEDDING, tensor_rules
 from rlcore.layers.tensors import TensorRule
 from rlcore.planning.activations import CpuPassMemory, GpuPassMemory, PassMemory
-from rlcore.planning.workload import Workload
+from rlcore.planning.saturation import enough_tokens
+from rlcore.planning.workload import Pack, Workload
 
 _TRAINED = ("policy", "critic")
 _FEWEST_SEQUENCES = 16  # with room for fewer, an engine is too slow to be worth listing
@@ -98,6 +99,7 @@ class Sizer:
     work: Workload
     itemsize: int
     device: str = "cuda"
+    trains: bool = True  # else no model has an optimizer
     _states: dict[tuple[Role, Layout], list[State]] = field(default_factory=dict, init=False)
 
     def fullest(self, recipe: Recipe, placement: Placement, room: float = math.inf) -> Memory:
@@ -159,16 +161,31 @@ class Sizer:
             self._states[role, layout] = state_bytes(self.models[role], lora, layout, self.itemsize)
         return self._states[role, layout]
 
-    def during_update(self, recipe: Recipe, placement: Placement, first_rank: int = 0) -> list[Memory]:
-        """For each pipeline rank of the models that begin at `first_rank`."""
+    def pack(self, recipe: Recipe, layout: Layout) -> Pack:
+        """As the balancer cuts the workload. While the recipe has no size yet, each sample runs alone."""
+        budget, enough = recipe.train.max_tokens_per_microbatch or 1, enough_tokens(self.device, self.itemsize)
+        return Pack(self.work, self.work.microbatches(layout, budget, enough))
+
+    def pass_memory(self, recipe: Recipe, role: Role, layout: Layout, pack: Pack) -> PassMemory:
+        kind, model = GpuPassMemory if self.device == "cuda" else CpuPassMemory, self.models[role]
+        if self._is_trained(role):
+            has_lora = role == "policy" and bool(self.lora)
+            return kind(model, layout, *pack, self.itemsize, recipe.train.recompute, has_lora)
+        # An upper bound for a forward pass: one micro-batch, with recomputed layers and no gradients for the weights.
+        return kind(model, layout, pack.work, replace(pack.batches, count=1), self.itemsize, True, True)
+
+    def _is_trained(self, role: Role) -> bool:
+        return self.trains and role in _TRAINED
+
+    def during_update(
+        self, recipe: Recipe, placement: Placement, first_rank: int = 0, pack: Pack | None = None
+    ) -> list[Memory]:
+        """For each pipeline rank of the models that begin at `first_rank`. `pack` replaces the workload's own."""
         layouts = {role: site.layout for role, site in placement.sites.items() if site.first_rank == first_rank}
-        budget, passes = recipe.train.max_tokens_per_microbatch, dict[Role, PassMemory]()
-        kind = GpuPassMemory if self.device == "cuda" else CpuPassMemory
-        for role in (role for role in layouts if role in _TRAINED):
-            batches, has_lora = self.work.microbatches(layouts[role], budget), role == "policy" and bool(self.lora)
-            passes[role] = kind(
-                self.models[role], layouts[role], self.work, batches, self.itemsize, recipe.train.recompute, has_lora
-            )
+        passes = {
+            role: self.pass_memory(recipe, role, layout, pack or self.pack(recipe, layout))
+            for role, layout in layouts.items()
+        }
         states = {role: self.state_of(role, layout) for role, layout in layouts.items()}
         return [
             self._on_stage(recipe, dict(zip(states, own, strict=True)), passes, stage)
@@ -176,15 +193,15 @@ class Sizer:
         ]
 
     def _on_stage(
-        self, recipe: Recipe, states: Mapping[Role, State], trained: Mapping[Role, PassMemory], stage: int
+        self, recipe: Recipe, states: Mapping[Role, State], estimates: Mapping[Role, PassMemory], stage: int
     ) -> Memory:
-        resident = {role: sum(state) if role in trained else state.weights for role, state in states.items()}
+        resident = {role: sum(state) if self._is_trained(role) else state.weights for role, state in states.items()}
         if self.lora:  # the policy stands in for it
             resident.pop("reference", None)
-        passes = {role: own.on_stage(stage) for role, own in trained.items()}
+        passes = {role: own.on_stage(stage) for role, own in estimates.items()}
         policy = states.get("policy", State(0, 0, 0))
-        activations = max(passes.values(), default=0)
-        in_turn = max(resident[role] + passes.get(role, 0) for role in resident)
+        activations = max(passes.values())
+        in_turn = max(resident[role] + passes[role] for role in resident)
         peak = in_turn if recipe.train.offload else sum(resident.values()) + activations
         others = resident.get("reference", 0), resident.get("critic", 0), resident.get("reward", 0)
         return Memory(*policy, activations, *others, peak=peak)

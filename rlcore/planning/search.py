@@ -14,34 +14,35 @@ from rlcore.core.layout import Placement
 from rlcore.engines.choice import vllm_tp_sizes
 from rlcore.families.layouts import check_split
 from rlcore.planning.memory import Memory, Sizer
-
-_LEAST_BUDGET = 1024  # tokens of a micro-batch
+from rlcore.planning.microbatch_size import SIZES, Capacity, usable_bytes
 
 
 @dataclass(frozen=True)
 class Option:
-    recipe: Recipe
+    recipe: Recipe  # with the size of its micro-batches
     placement: Placement
     memory: Memory
     bubble: float  # the share of an update in which a pipeline stage idles
     time: float  # of an update, only to compare options by
     fits: bool
+    is_tight: bool  # the longest sample leaves less to spare than a run asks for
     host_memory: float = 0  # bytes, on the fullest node
 
     @property
-    def rank(self) -> tuple[bool, float, float]:
+    def rank(self) -> tuple[bool, bool, float, float]:
         return (
             not self.fits,
+            self.fits and self.is_tight,
             self.time if self.fits else self.memory.peak,
             -self.memory.engine if self.fits else self.memory.engine,
         )
 
 
-def options(recipe: Recipe, sizer: Sizer, devices: Devices, room: float) -> list[Option]:
-    """The best first. `room` is a device's usable bytes."""
+def options(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> list[Option]:
+    """The best first."""
     found = []
     for parallel in _splits(sizer, devices):
-        variants = list(_variants(replace(recipe, parallel=parallel), sizer, devices, room))
+        variants = list(_variants(replace(recipe, parallel=parallel), sizer, devices, gpu_bytes))
         if variants:
             best = min(variants, key=lambda option: option.rank)
             found.append(
@@ -68,8 +69,9 @@ def _splits(sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:
                 yield parallel
 
 
-def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, room: float) -> Iterator[Option]:
+def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> Iterator[Option]:
     """The layout with each engine TP and each way to save memory, up to the smallest engine TP that fits."""
+    room = usable_bytes(gpu_bytes)
     sizes = [tp for tp in vllm_tp_sizes(sizer.models["policy"]) if tp in _divisors(max(devices.per_node or [1]))]
     for engine_tp in sizes if recipe.generates and recipe.rollout.engine != "builtin" else [1]:
         own, has_fitted = replace(recipe, rollout=replace(recipe.rollout, tp=engine_tp)), False
@@ -80,36 +82,41 @@ def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, room: float) -> It
         if placement.size < devices.count:
             continue
         for saving in _savings(own, placement, sizer):
-            memory = sizer.fullest(saving, placement, room)
-            yield Option(saving, placement, memory, *_bubble_and_time(saving, placement, sizer), memory.peak <= room)
-            has_fitted |= memory.peak <= room
+            capacity = Capacity(sizer, saving, placement, gpu_bytes)
+            is_tight = not capacity.fits_safely(sizer.work.length(1 + sizer.work.in_pairs))
+            for tokens in _budgets(capacity):
+                sized = replace(saving, train=replace(saving.train, max_tokens_per_microbatch=tokens))
+                memory, speed = sizer.fullest(sized, placement, room), _bubble_and_time(sized, placement, sizer)
+                yield Option(sized, placement, memory, *speed, memory.peak <= room, is_tight)
+                has_fitted |= memory.peak <= room
         if has_fitted:
             return
 
 
 def _savings(recipe: Recipe, placement: Placement, sizer: Sizer) -> Iterator[Recipe]:
-    """The recipe with each combination of offload, recompute and smaller micro-batches."""
+    """The recipe with each combination of offload and recompute."""
     beside = [
         role
         for role, site in placement.others.items()
         if not site.first_rank and not (sizer.lora and role == "reference")
     ]
     can_offload = bool(beside or (placement.colocated and placement.replicas))
-    budget = recipe.train.max_tokens_per_microbatch
-    budgets = [
-        budget,
-        *(budget // part for part in (2, 4) if budget // part >= max(_LEAST_BUDGET, sizer.work.length(1))),
-    ]
-    for offload, recompute, tokens in product({False, can_offload}, (False, True), budgets):
-        yield replace(
-            recipe, train=replace(recipe.train, offload=offload, recompute=recompute, max_tokens_per_microbatch=tokens)
-        )
+    for offload, recompute in product({False, can_offload}, (False, True)):
+        yield replace(recipe, train=replace(recipe.train, offload=offload, recompute=recompute))
+
+
+def _budgets(capacity: Capacity) -> list[int]:
+    """The size that a run would choose; or the recipe's own, with a half and a quarter of it."""
+    if not (stated := capacity.recipe.train.max_tokens_per_microbatch):
+        return [capacity.tokens]
+    least = max(SIZES[0], capacity.sizer.work.length(1))
+    return [stated, *(stated // part for part in (2, 4) if stated // part >= least)]
 
 
 def _bubble_and_time(recipe: Recipe, placement: Placement, sizer: Sizer) -> tuple[float, float]:
     """The time counts the slowest stage's work. Its surcharges are rules of thumb, not measurements."""
     layout, train = placement.layout, recipe.train
-    batches = sizer.work.microbatches(layout, train.max_tokens_per_microbatch)
+    batches = sizer.pack(recipe, layout).batches
     idle = (layout.pp - 1) / layout.vpp
     tokens = batches.groups * sizer.work.length(batches.samples)
     model = sizer.models["policy"]

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rlcore.config.schema import Recipe
 from rlcore.config.sets import SetSpec, training_sets
 from rlcore.core.layout import Layout
+from rlcore.planning.saturation import pipeline_budget
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,16 @@ class Workload:
             prompt, reply, size, recipe.train.prompts_per_step, recipe.train.minibatches, recipe.algorithm.name == "dpo"
         )
 
-    def microbatches(self, layout: Layout, budget: int) -> Microbatches:
+    def microbatches(self, layout: Layout, budget: int, enough: float = math.inf) -> Microbatches:
         """As the balancer cuts them."""
         prompts = math.ceil(self.prompts / self.minibatches)
+        budget = pipeline_budget(budget, layout, prompts * self.length(self.group_size), self.prompt)
+        fill = int(min(budget, enough))
         fits = max(1, min(self.group_size, (budget - self.prompt) // self.reply))
         samples = self.group_size if self.in_pairs else min(fits, math.ceil(prompts * self.group_size / layout.dp))
         groups, length = math.ceil(prompts * math.ceil(self.group_size / samples) / layout.dp), self.length(samples)
-        wanted = max(1 if layout.pp == 1 else 2 * layout.pp, math.ceil(groups * length / budget))
-        each = min(math.ceil(groups / wanted), max(1, budget // length))
+        wanted = max(1 if layout.pp == 1 else 2 * layout.pp, math.ceil(groups * length / fill))
+        each = min(math.ceil(groups / wanted), max(1, fill // length))
         count = math.ceil(groups / each)
         if layout.vpp > 1:  # an interleaved schedule runs whole rounds
             count = math.ceil(count / layout.pp) * layout.pp
@@ -53,3 +57,10 @@ class Workload:
     def cached_tokens(self, sequences: int) -> int:
         """In an engine, where siblings share their prompt."""
         return math.ceil(sequences / self.group_size) * self.prompt + sequences * self.reply
+
+
+class Pack(NamedTuple):
+    """What the micro-batches of a pass hold."""
+
+    work: Workload  # for the lengths
+    batches: Microbatches

@@ -70,6 +70,12 @@ class RunData:
     def longest_trained(self) -> int:
         return max((own.max_length(own.rows.longest) for own in self.tasks.values()), default=0)
 
+    def longest_unsplit(self, recipe: Recipe) -> int:
+        """A bound on the tokens that training must put into one micro-batch: a sample, or for DPO a pair."""
+        together = 2 if recipe.algorithm.name == "dpo" else 1
+        examples = [together * rows.longest for rows in self.examples.values()]
+        return max(self.longest_trained, 0 if self.warm_up is None else self.warm_up.longest, *examples)
+
     def weights(self, recipe: Recipe) -> dict[str, float]:
         """Each training set's weight in the mix. By default it is the set's number of rows."""
         return {spec.name: spec.weight or len(self.training[spec.name]) for spec in training_sets(recipe)}

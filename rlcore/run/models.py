@@ -1,8 +1,7 @@
 """The controller's handles on the Megatron models. Each splits a batch over its ranks, and combines their answers."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, groupby
 from operator import itemgetter, not_
 from os.path import commonprefix
@@ -12,17 +11,20 @@ import numpy as np
 
 from rlcore.algorithms.objectives import needs_advantages
 from rlcore.chat.format import ChatFormat, Message
+from rlcore.config.schema import Recipe
 from rlcore.core.batch import Counts, LossReport, Share, TrainGroup, TrainSample
 from rlcore.core.errors import first_line
+from rlcore.core.layout import Layout
 from rlcore.core.roles import ObjectiveName, Role
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 from rlcore.core.workers import Future, Worker, WorkerGroup
+from rlcore.families.architecture import Architecture
+from rlcore.planning.saturation import enough_tokens, pipeline_budget
 from rlcore.rewards.results import MAX_REWARD, Failure
 from rlcore.run.balance import Balancer
 from rlcore.run.resolve import PlacedModels
 
 Result = TypeVar("Result")
-_ENOUGH_ON_CPUS = 1024  # tokens: larger fp32 products are no faster, and their activations crowd the caches
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class RemoteModel:
 
     def _shares(self, groups: Sequence[TrainGroup], backward_cost: int = 0) -> list[Share]:
         """One for each DP rank."""
-        shares = self.balancer.shares(groups)
+        shares = for_pipeline(self.balancer, groups).shares(groups)
         batches = (batch for share in shares for batch in share.microbatches)
         self.flops += (1 + backward_cost) * sum(map(self.balancer.flops, batches))
         return shares
@@ -99,12 +101,24 @@ class RemoteModel:
         return call if self.has_own_ranks else Ready(call.result())
 
 
+def balancer_for(recipe: Recipe, model: Architecture, layout: Layout, device_kind: str) -> Balancer:
+    """`recipe` is resolved, so it has a dtype and a size for its micro-batches."""
+    assert recipe.train.max_tokens_per_microbatch
+    enough = enough_tokens(device_kind, 4 if recipe.model.dtype == "float32" else 2)
+    return Balancer(model, layout, recipe.train.max_tokens_per_microbatch, enough)
+
+
+def for_pipeline(balancer: Balancer, groups: Sequence[TrainGroup]) -> Balancer:
+    """With a lower budget, if these groups are too few to keep a pipeline busy while they stay whole."""
+    tokens, prompt = sum(group.tokens for group in groups), max((len(group.prompt_ids) for group in groups), default=0)
+    return replace(balancer, max_tokens=pipeline_budget(balancer.max_tokens, balancer.layout, tokens, prompt))
+
+
 def remote_models(placed: PlacedModels, workers: WorkerGroup) -> dict[Role, RemoteModel]:
     recipe, models = placed.recipe, {}
-    enough = _ENOUGH_ON_CPUS if (placed.device_kind, recipe.model.dtype) == ("cpu", "float32") else math.inf
     for role, site in placed.placement.sites.items():
         files = placed.models[role]
-        balancer = Balancer(files.architecture, site.layout, recipe.train.max_tokens_per_microbatch, enough)
+        balancer = balancer_for(recipe, files.architecture, site.layout, placed.device_kind)
         ranks, backward_cost = workers.subset(site.ranks), 1 if role == "policy" and files.lora else 2
         models[role] = RemoteModel(role, ranks, balancer, site.first_rank > 0, needs_advantages(recipe), backward_cost)
     return models

@@ -50,6 +50,8 @@ from rlcore.formats.hub import Repository, recorded_in
 from rlcore.formats.tokenizer import read_chat_template
 from rlcore.monitor.console import warn
 from rlcore.monitor.loggers import Makers, logger_makers
+from rlcore.planning.microbatch_size import Capacity
+from rlcore.run import sizing
 from rlcore.run.data import DataReader, RunData, reward_pool, warm_up_block, warn_of_data
 from rlcore.run.experience import check_store_suffices, open_store, replay_queue
 from rlcore.run.identity import snapshot_code
@@ -67,10 +69,11 @@ _KV_CACHE_GIB = 2.0  # except for vLLM on a GPU, which takes a share of the memo
 
 @dataclass(frozen=True)
 class PlacedModels:
-    recipe: Recipe  # with the dtype, the engine and what depends on them filled in
+    recipe: Recipe  # with the dtype, the engine, the micro-batches' size and what depends on them filled in
     models: dict[Role, ModelFiles]
     placement: Placement
     device_kind: str
+    capacity: Capacity
     summary: list[str]  # for the user
 
 
@@ -87,7 +90,7 @@ class ResolvedRun:
 
     @property
     def recipe(self) -> Recipe:
-        """With absolute paths, the commits, the date, every `auto` of the model and the engine, and `train.steps`."""
+        """With absolute paths, the commits, the date, every `auto`, the micro-batches' size and `train.steps`."""
         return self.placed.recipe
 
 
@@ -103,7 +106,8 @@ def resolve_run(
         if not open_launcher and (reason := unused_gpus(recipe, launcher)):
             warn(f"this run is on CPUs: {reason}")
         algorithm = checked_algorithm(recipe)
-        placed = place_models(with_commits(recipe, algorithm.roles, path), algorithm.roles, launcher)
+        recipe = with_commits(recipe, algorithm.roles, path)
+        placed = place_models(recipe, algorithm.roles, launcher, recorded_size=sizing.recorded_size(recipe, path))
         recipe = placed.recipe
         keep_starting_checkpoints(placed.models)
         replay, loggers = replay_queue(recipe), logger_makers(recipe.log)
@@ -114,6 +118,8 @@ def resolve_run(
         if store and recipe.reads_store and not by_step(path):
             check_store_suffices(recipe, store)
         _check_contexts(placed.models, data.longest_trained)
+        if recipe.trains:
+            sizing.warn_of_long_samples(placed.capacity, data.longest_unsplit(recipe))
         yield ResolvedRun(launcher, replace(placed, recipe=recipe), algorithm, data, store, replay, loggers, code)
 
 
@@ -184,8 +190,13 @@ def _repositories(recipe: Recipe, roles: Sequence[Role]) -> Iterator[tuple[str, 
             yield f"{key}.path", Repository(str(block.path), block.revision, is_data_set=True)
 
 
-def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> PlacedModels:
-    """Reads the models' configs, chooses the engine, the dtype and the kernels, and gives each model its ranks."""
+def place_models(
+    recipe: Recipe, roles: Sequence[Role], launcher: Launcher, *, trains: bool = True, recorded_size: int | None = None
+) -> PlacedModels:
+    """Reads the models' configs, chooses the engine, the dtype and the kernels, and gives each model its ranks.
+
+    It also sizes the micro-batches. `recorded_size` is their size in the checkpoint that the run goes on from.
+    """
     models, devices, machine = read_models(recipe, roles), launcher.devices, launcher.machine
     policy = models["policy"].architecture
     check_policy_layout(recipe, policy)
@@ -201,6 +212,9 @@ def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> P
         recipe = recipe.with_values({"model.dtype": "bfloat16" if machine.has_fast_bfloat16 else "float32"})
     kernels, kernels_text = choose_kernels(recipe.model, machine)
     recipe = recipe.with_values({"model.kernels": kernels})
+    capacity = sizing.capacity_of(recipe, models, placement, launcher, trains=trains and recipe.trains)
+    size = sizing.choose_size(capacity, recorded_size)
+    recipe = recipe.with_values({sizing.KEY: size.tokens})
     if devices.kind == "cuda" and placement.size < devices.count:
         warn(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
     verify_starting_checkpoints(models.values(), hasher_on(launcher, placement, recipe.parallel.threads))
@@ -209,6 +223,7 @@ def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> P
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
         f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher.name}",
         f"kernels {kernels_text}",
+        f"tokens  up to {size.tokens:,} in a micro-batch, {size.origin}",
     ]
     if lora := models["policy"].lora:
         size = sum(map(math.prod, lora.slice_map.hf_shapes.values()))
@@ -221,7 +236,7 @@ def place_models(recipe: Recipe, roles: Sequence[Role], launcher: Launcher) -> P
         summary.append(
             f"engine  {engine_text}; {placement.replicas} replica(s) at TP {rollout.tp}, {rollout.placement}"
         )
-    return PlacedModels(recipe, models, placement, devices.kind, summary)
+    return PlacedModels(recipe, models, placement, devices.kind, capacity, summary)
 
 
 def _check_nodes_agree(recipe: Recipe, machine: Machine) -> None:

@@ -33,7 +33,7 @@ def pretrained(folder, vocab=None, read=read_architecture):
 def setup_for(folder, overrides="", vocab=None):
     """`overrides` are separated by spaces."""
     base = [f"model.path={folder}", "model.dtype=float32", "rollout.engine=builtin", "rollout.kv_cache_gib=1"]
-    recipe = load_recipe("quickstart", [*base, *overrides.split()])
+    recipe = load_recipe("quickstart", [*base, "train.max_tokens_per_microbatch=4096", *overrides.split()])
     policy = pretrained(folder, vocab)
     policy = replace(policy, lora=lora_for(recipe.model.lora, policy.architecture))
     sources = dict.fromkeys(algorithm_for(recipe).roles, policy)

@@ -27,6 +27,7 @@ def main() -> int:
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--gpus", type=_positive, help="of the job; by default the fewest that its layout needs")
+    parser.add_argument("--memory", dest="memory_gib", type=_positive, default=80, help="GiB, to size micro-batches by")
     parser.add_argument("--rank", type=int, default=0, help="the one to simulate")
     parser.add_argument("--layers", type=_positive, help="fewer than the model's make it faster")
     parser.add_argument("--prompt-tokens", type=_positive, help="as for `rlcore plan`")

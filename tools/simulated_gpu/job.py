@@ -12,3 +12,4 @@ class Job:
     layers: int | None = None  # in place of the model's own number
     prompt_tokens: int | None = None  # the defaults are those of `rlcore plan`
     reply_tokens: int | None = None
+    memory_gib: float = 80  # of each GPU; it sizes the micro-batches, unless the recipe does

@@ -28,7 +28,7 @@ from rlcore.families.slice_map import Slice
 from rlcore.formats.hf_folder import fetch_config
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import StoredWeights
-from rlcore.run.balance import Balancer
+from rlcore.run.models import balancer_for, for_pipeline
 from tools.shapes import PUBLISHED, SHAPES
 from tools.simulated_gpu.gpu import Gpu
 from tools.simulated_gpu.job import Job
@@ -53,8 +53,8 @@ class SimulatedRank:
 @contextmanager
 def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[SimulatedRank]:
     """`with_engine` gives a colocated rank the built-in engine, which can take weights here but cannot generate."""
-    planner = _planner(job)
     devices = Hardware(job.gpus, 0).devices if job.gpus else Devices("cuda")
+    planner = _planner(job).sized(devices, job.memory_gib)
     placement = place(planner.recipe, planner.sizer.models, devices)
     if job.rank not in placement.trainer_ranks:
         raise UserError(f"--rank {job.rank} is none of the trainer's, which are 0 to {placement.trainer_ranks[-1]}")
@@ -105,7 +105,7 @@ def _share(planner: Planner, setup: WorkerSetup, rank: int) -> Share:
     work, model, layout = planner.sizer.work, setup.source.architecture, setup.layout
     groups = random_groups(-(-work.prompts // work.minibatches), work.prompt, work.group_size, work.reply, model.vocab)
     groups = [replace(group, inseparable=work.in_pairs) for group in groups]
-    shares = Balancer(model, layout, setup.recipe.train.max_tokens_per_microbatch).shares(groups)
+    shares = for_pipeline(balancer_for(setup.recipe, model, layout, "cuda"), groups).shares(groups)
     batches = max((share.microbatches for share in shares), key=len)
     largest = max(batches, key=lambda batch: sum(group.tokens for group in batch))
     count = len(batches) + -len(batches) % layout.pp if layout.vpp > 1 else len(batches)

@@ -208,9 +208,9 @@ class TrainConfig:
     """Optimizer steps per pass over the rollout."""
     update_epochs: int = setting(1, at_least(1))
     """Passes over the rollout, each with newly shuffled mini-batches."""
-    max_tokens_per_microbatch: int = setting(4096, at_least(1), resume="free")
-    """Bounds activation memory, and changes only rounding; a longer sample runs alone. On CPUs in fp32, groups are
-    joined only up to 1,024 tokens, which is faster."""
+    max_tokens_per_microbatch: int | None = setting(None, at_least(1), resume="free")
+    """Bounds activation memory; a longer sample runs alone. Null takes the most that the devices' memory allows, and
+    on a resume the checkpoint's. It changes only rounding and the load-balancing loss."""
     load_balancing_coef: float = setting(0.0, at_least(0))
     """The weight of the experts' load-balancing loss."""
     recompute: bool = setting(False, resume="free")

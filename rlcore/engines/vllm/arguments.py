@@ -12,6 +12,7 @@ from rlcore.compat.vllm import config_for_vllm, cuda_arguments, overriding_atten
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.files import new_folder
+from rlcore.engines.vllm.settings import gpu_share
 from rlcore.families.architecture import Architecture
 from rlcore.formats.hf_folder import code_files
 from rlcore.formats.pretrained import Pretrained
@@ -68,11 +69,10 @@ def engine_arguments(recipe: Recipe, source: Pretrained, longest_sequence: int, 
     if device.type == "cpu":
         arguments |= {"enforce_eager": True, "block_size": 32}
     else:
-        beside_trainer = 0.8 if recipe.train.offload else 0.4
         arguments |= {
             **cuda_arguments(device),
             "enable_sleep_mode": shares_device,
-            "gpu_memory_utilization": beside_trainer if shares_device else 0.9,
+            "gpu_memory_utilization": gpu_share(recipe),
         }
     if rollout.kv_cache_gib:
         arguments["kv_cache_memory_bytes"] = int(rollout.kv_cache_gib * 2**30)

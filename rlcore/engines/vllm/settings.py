@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, suggest
 
 TESTED_RELEASE = "0.36"  # rlcore reaches into vLLM's internals, which change with every release
@@ -38,6 +39,13 @@ _BLOCKS = ("compilation_config", "additional_config")  # rlcore has entries of i
 def is_tested(version: str) -> bool:
     """Any patch release and any build counts, as in 0.36.1+cpu. A release candidate or a nightly build does not."""
     return bool(re.fullmatch(rf"{re.escape(TESTED_RELEASE)}(\.\d+)+(\.post\d+)?(\+.*)?", version))
+
+
+def gpu_share(recipe: Recipe) -> float:
+    """The part of a GPU that the engine takes, unless `rollout.kv_cache_gib` is set."""
+    if recipe.rollout.placement != "colocated":
+        return 0.9
+    return 0.8 if recipe.train.offload else 0.4
 
 
 def check_arguments(arguments: dict[str, Any]) -> None:

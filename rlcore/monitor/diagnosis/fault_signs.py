@@ -184,7 +184,9 @@ def _remedy(phase: str, recipe: Recipe) -> tuple[str, dict[str, object]]:
         return "Generation can overlap training.", {"rollout.placement": "separate", "rollout.max_staleness": 2}
     if phase == "rollout":
         return "The engines need more devices.", {"rollout.replicas": 2 * (rollout.replicas or 1)}
+    # A run's recipe holds its size as a number, which a new run would take as stated.
+    sized_anew: dict[str, object] = {"train.max_tokens_per_microbatch": None}
     if recipe.train.recompute:
-        return "If the memory allows it, keep the activations.", {"train.recompute": False}
-    advice = "On GPUs, larger micro-batches are faster if they fit; `rlcore plan` compares layouts."
-    return advice, {"train.max_tokens_per_microbatch": 2 * recipe.train.max_tokens_per_microbatch}
+        return "If the memory allows it, keep the activations.", {"train.recompute": False} | sized_anew
+    advice = "On GPUs, micro-batches are fastest if they are sized from the memory; `rlcore plan` compares layouts."
+    return advice, sized_anew
