@@ -107,7 +107,8 @@ def test_the_recommended_overrides_give_a_valid_run_that_fits(shape, more, capsy
 def assert_fits(planner, hardware):
     placement = place(planner.recipe, planner.sizer.models, hardware.devices)
     assert placement.size == hardware.count
-    assert planner.sizer.fullest(planner.recipe, placement).peak <= hardware.room
+    sized = planner.sized(hardware.devices, hardware.memory_gib)
+    assert planner.sizer.fullest(sized.recipe, placement).peak <= hardware.room
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from rlcore.commands.plan import Hardware, Planner
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.compat.megatron import destroy_megatron_groups
 from rlcore.config.load import recipe_to_plan
-from rlcore.core.batch import Share, forest_of
+from rlcore.core.batch import MicroBatch, Share, forest_of
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.core.layout import Placement
@@ -49,12 +49,18 @@ class SimulatedRank:
     placement: Placement  # the job's, with its engines
     share: Share  # of one mini-batch
 
+    def expect(self, batch: MicroBatch) -> None:
+        """The neighbouring stages are not there to say how long their micro-batches are."""
+        layout, tokens = self.setup.layout, len(forest_of(batch))
+        own_tokens = -(-tokens // layout.tp) if layout.sequence_parallel else tokens
+        self.gpu.stage_shape = own_tokens, 1, self.setup.source.architecture.hidden
+
 
 @contextmanager
 def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[SimulatedRank]:
     """`with_engine` gives a colocated rank the built-in engine, which can take weights here but cannot generate."""
     devices = Hardware(job.gpus, 0).devices if job.gpus else Devices("cuda")
-    planner = _planner(job).sized(devices, job.memory_gib)
+    planner = planner_of(job).sized(devices, job.memory_gib)
     placement = place(planner.recipe, planner.sizer.models, devices)
     if job.rank not in placement.trainer_ranks:
         raise UserError(f"--rank {job.rank} is none of the trainer's, which are 0 to {placement.trainer_ranks[-1]}")
@@ -64,17 +70,16 @@ def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[Simulated
     dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=layout.world_size)
     try:
         with Gpu() as gpu:
-            tokens = len(forest_of(share.microbatches[0]))
-            own_tokens = -(-tokens // layout.tp) if layout.sequence_parallel else tokens
-            gpu.stage_shape = own_tokens, 1, setup.source.architecture.hidden
-            yield SimulatedRank(gpu, setup(RankInfo(DEVICE, job.rank, bridge)), setup, planner, placement, share)
+            rank = SimulatedRank(gpu, setup(RankInfo(DEVICE, job.rank, bridge)), setup, planner, placement, share)
+            rank.expect(share.microbatches[0])
+            yield rank
     finally:
         destroy_megatron_groups()
         dist.destroy_process_group()
         gc.collect()
 
 
-def _planner(job: Job) -> Planner:
+def planner_of(job: Job) -> Planner:
     path = recipe_to_plan(job.recipe, job.overrides).model.path
     name = PUBLISHED.get(path, path)
     config = SHAPES[name] if name in SHAPES else read_json(fetch_config(path) / "config.json")
