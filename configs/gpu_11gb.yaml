@@ -15,6 +15,5 @@ rollout:
   kv_cache_gib: 4
 train:
   recompute: true
-  max_tokens_per_microbatch: 2048
 optim:
   lr: 3e-5

@@ -69,7 +69,7 @@ _KV_CACHE_GIB = 2.0  # except for vLLM on a GPU, which takes a share of the memo
 
 @dataclass(frozen=True)
 class PlacedModels:
-    recipe: Recipe  # with the dtype, the engine, the micro-batches' size and what depends on them filled in
+    recipe: Recipe  # with the dtype, the engine, the size of a micro-batch and what depends on them filled in
     models: dict[Role, ModelFiles]
     placement: Placement
     device_kind: str

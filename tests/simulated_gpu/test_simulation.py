@@ -20,7 +20,7 @@ from tools.simulated_gpu.update import simulate_update
 
 pytestmark = pytest.mark.simulated
 
-SMALL = Job("gpu_24gb", layers=1)
+SMALL = Job("gpu_24gb", ("train.max_tokens_per_microbatch=4096",), layers=1)
 
 
 def _offloaded(tensor):
@@ -153,5 +153,5 @@ def test_the_command_reports_a_rank():
     program(native.COMPILER)
     arguments = ["gpus_8", "--gpus=8", "rollout.max_new_tokens=1024", "--rank=7", "--layers=2", "--prompt-tokens=100"]
     output = subprocess.check_output([sys.executable, "-m", "tools.simulated_gpu", *arguments], text=True)
-    assert output.startswith("1 layers on this rank; 2 micro-batches of 3,169 tokens")
+    assert output.startswith("1 layers on this rank; 2 micro-batches of 24,852 tokens")
     assert all(part in output for part in ("planned", "kernels", "GB moved", "_communicate_shapes", "estimated MFU"))

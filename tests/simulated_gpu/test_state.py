@@ -39,7 +39,8 @@ def _two_offloaded_steps(job):
 
 
 def test_offload_pins_what_it_moves_once_and_waits_once_for_each_move(simulating):
-    job = Job("gpu_80gb", ("algorithm.kl_coef=0.1", "rollout.kv_cache_gib=0.01"), layers=2)
+    settings = ("algorithm.kl_coef=0.1", "rollout.kv_cache_gib=0.01", "train.max_tokens_per_microbatch=4096")
+    job = Job("gpu_80gb", settings, layers=2)
     steps, planned, engine = simulating(_two_offloaded_steps, job)
     for left, _, pinned, waits_away, waits_back in steps:
         assert left - engine < 16 * MIB  # beside the engine's weights, its small cache

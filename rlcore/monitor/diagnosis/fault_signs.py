@@ -188,5 +188,5 @@ def _remedy(phase: str, recipe: Recipe) -> tuple[str, dict[str, object]]:
     sized_anew: dict[str, object] = {"train.max_tokens_per_microbatch": None}
     if recipe.train.recompute:
         return "If the memory allows it, keep the activations.", {"train.recompute": False} | sized_anew
-    advice = "On GPUs, micro-batches are fastest if they are sized from the memory; `rlcore plan` compares layouts."
+    advice = "If you have set the size of a micro-batch, let the memory decide it. `rlcore plan` compares layouts."
     return advice, sized_anew
