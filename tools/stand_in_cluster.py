@@ -129,7 +129,7 @@ class StandInLauncher:
     work: Workload
     name: str = "stand-ins"
     devices: Devices = field(default_factory=lambda: Devices("cpu"))
-    machine: Machine = field(default_factory=lambda: Machine("cpu"))
+    machine: Machine = field(default_factory=lambda: Machine("cpu", memory_bytes=2**50))
     restarts_ranks: bool = False
 
     def launch(self, placement: Placement, threads: int | None) -> WorkerGroup:

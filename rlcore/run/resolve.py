@@ -213,8 +213,8 @@ def place_models(
     kernels, kernels_text = choose_kernels(recipe.model, machine)
     recipe = recipe.with_values({"model.kernels": kernels})
     capacity = sizing.capacity_of(recipe, models, placement, launcher, trains=trains and recipe.trains)
-    size = sizing.choose_size(capacity, recorded_size)
-    recipe = recipe.with_values({sizing.KEY: size.tokens})
+    tokens, origin = sizing.choose_size(capacity, recorded_size)
+    recipe = recipe.with_values({sizing.KEY: tokens})
     if devices.kind == "cuda" and placement.size < devices.count:
         warn(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
     verify_starting_checkpoints(models.values(), hasher_on(launcher, placement, recipe.parallel.threads))
@@ -223,7 +223,7 @@ def place_models(
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
         f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher.name}",
         f"kernels {kernels_text}",
-        f"tokens  up to {size.tokens:,} in a micro-batch, {size.origin}",
+        f"tokens  up to {tokens:,} in a micro-batch, {origin}",
     ]
     if lora := models["policy"].lora:
         size = sum(map(math.prod, lora.slice_map.hf_shapes.values()))
