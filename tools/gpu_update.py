@@ -44,8 +44,9 @@ def contestants(options: argparse.Namespace, folder: Path, device: str) -> Itera
     """Each has the GPU to itself."""
     config = SHAPES[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {})
     for kernels in hardware.usable_kernels(hardware.this_machine(device)):
-        settings = ["model.dtype=bfloat16", f"model.kernels={kernels}", "train.max_tokens_per_microbatch=16384"]
+        settings = ["model.dtype=bfloat16", f"model.kernels={kernels}", "train.max_tokens_per_microbatch=null"]
         with lone_policy(random_setup(folder, config, [*settings, *options.overrides])) as policy:
+            print(f"micro-batches of up to {policy.balancer.max_tokens:,} tokens")
             yield f"rlcore, {kernels}", partial(update_throughput, policy, repeats=REPEATS)
     if not options.no_transformers:
         yield "transformers", partial(TransformersUpdate(folder, torch.device(device)).throughput, repeats=REPEATS)

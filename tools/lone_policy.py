@@ -6,14 +6,24 @@ from dataclasses import replace
 
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
 from rlcore.cluster.worker import WorkerSetup
+from rlcore.planning.memory import Sizer
+from rlcore.planning.microbatch_size import Capacity
+from rlcore.planning.saturation import enough_tokens
+from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer
 from rlcore.run.models import RemoteModel
 
 
 @contextmanager
 def lone_policy(setup: WorkerSetup) -> Iterator[RemoteModel]:
-    setup = replace(setup, placement=replace(setup.placement, replicas=0))
-    assert setup.recipe.train.max_tokens_per_microbatch
-    balancer = Balancer(setup.source.architecture, setup.layout, setup.recipe.train.max_tokens_per_microbatch)
+    """Its micro-batches have the size that the recipe states, and else the one that a run would choose."""
+    setup, model = replace(setup, placement=replace(setup.placement, replicas=0)), setup.source.architecture
     with torchrun_launcher() as launcher:
+        if tokens := setup.recipe.train.max_tokens_per_microbatch:
+            balancer = Balancer(model, setup.layout, tokens)
+        else:
+            device, itemsize = launcher.devices.kind, setup.dtype.itemsize
+            sizer = Sizer({"policy": model}, None, Workload.of(setup.recipe, 1, model.context), itemsize, device)
+            tokens = Capacity(sizer, setup.recipe, setup.placement, launcher.machine.memory_bytes).tokens
+            balancer = Balancer(model, setup.layout, tokens, enough_tokens(device, itemsize))
         yield RemoteModel("policy", launcher.start(setup, setup.placement, None), balancer)

@@ -11,6 +11,7 @@ from rlcore.core.batch import Counts, MicroBatch, Share, TrainGroup, TrainSample
 from rlcore.core.forest import Indices, shared_length
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
+from rlcore.planning.saturation import pipeline_budget
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,14 @@ class Balancer:
     model: Architecture
     layout: Layout
     max_tokens: int  # per micro-batch
-    enough_tokens: float = math.inf  # beyond these, a micro-batch gains nothing from further groups
-
-    @property
-    def _fill(self) -> float:
-        return min(self.max_tokens, self.enough_tokens)
+    enough_tokens: float = math.inf  # beyond these and a shared prefix, a micro-batch gains nothing from more groups
 
     def shares(self, groups: Sequence[TrainGroup]) -> list[Share]:
         """One per DP rank. Every sample lands in exactly one."""
+        tokens, prompt = sum(each.tokens for each in groups), max((len(each.prompt_ids) for each in groups), default=0)
+        return replace(self, max_tokens=pipeline_budget(self.max_tokens, self.layout, tokens, prompt))._shares(groups)
+
+    def _shares(self, groups: Sequence[TrainGroup]) -> list[Share]:
         pieces = [piece for group in groups for piece in _within_budget(group, self.max_tokens)]
         by_rank, totals = self._spread(pieces), Counts.of(groups)
         shares = [self._microbatches(own, 1 if self.layout.pp == 1 else 2 * self.layout.pp) for own in by_rank]
@@ -72,7 +73,8 @@ class Balancer:
         overlaps = np.array([shared_length(a.prompt_ids, b.prompt_ids) for a, b in pairwise(pieces)], np.int64)
         common = min(overlaps.tolist(), default=0)  # every micro-batch repeats these tokens
         tokens = sum(piece.tokens for piece in pieces) - int(overlaps.sum()) - common
-        count = max(at_least, min(len(pieces), math.ceil(tokens / max(1, self._fill - common))))
+        room = max(1, min(self.max_tokens - common, self.enough_tokens))
+        count = max(at_least, min(len(pieces), math.ceil(tokens / room)))
         if self.layout.vpp > 1:
             count += -count % self.layout.pp
         return self._dealt(pieces, overlaps, count)
@@ -90,7 +92,7 @@ class Balancer:
             np.maximum.at(savings, homes[number + 1 :], np.minimum.accumulate(overlaps[number:]))
             grown = sizes[:count] + pieces[number].tokens - savings[:count]
             home = int(grown.argmin())
-            if sizes[home] and grown[home] > self._fill:
+            if sizes[home] and grown[home] > min(self.max_tokens, self.enough_tokens + savings[home]):
                 home, count = count, count + 1
             sizes[home] = grown[home] if sizes[home] else pieces[number].tokens
             homes[number] = home

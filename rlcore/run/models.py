@@ -1,7 +1,7 @@
 """The controller's handles on the Megatron models. Each splits a batch over its ranks, and combines their answers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress, groupby
 from operator import itemgetter, not_
 from os.path import commonprefix
@@ -19,7 +19,7 @@ from rlcore.core.roles import ObjectiveName, Role
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 from rlcore.core.workers import Future, Worker, WorkerGroup
 from rlcore.families.architecture import Architecture
-from rlcore.planning.saturation import enough_tokens, pipeline_budget
+from rlcore.planning.saturation import enough_tokens
 from rlcore.rewards.results import MAX_REWARD, Failure
 from rlcore.run.balance import Balancer
 from rlcore.run.resolve import PlacedModels
@@ -86,7 +86,7 @@ class RemoteModel:
 
     def _shares(self, groups: Sequence[TrainGroup], backward_cost: int = 0) -> list[Share]:
         """One for each DP rank."""
-        shares = for_pipeline(self.balancer, groups).shares(groups)
+        shares = self.balancer.shares(groups)
         batches = (batch for share in shares for batch in share.microbatches)
         self.flops += (1 + backward_cost) * sum(map(self.balancer.flops, batches))
         return shares
@@ -106,12 +106,6 @@ def balancer_for(recipe: Recipe, model: Architecture, layout: Layout, device_kin
     assert recipe.train.max_tokens_per_microbatch
     enough = enough_tokens(device_kind, 4 if recipe.model.dtype == "float32" else 2)
     return Balancer(model, layout, recipe.train.max_tokens_per_microbatch, enough)
-
-
-def for_pipeline(balancer: Balancer, groups: Sequence[TrainGroup]) -> Balancer:
-    """With a lower budget, if these groups are too few to keep a pipeline busy while they stay whole."""
-    tokens, prompt = sum(group.tokens for group in groups), max((len(group.prompt_ids) for group in groups), default=0)
-    return replace(balancer, max_tokens=pipeline_budget(balancer.max_tokens, balancer.layout, tokens, prompt))
 
 
 def remote_models(placed: PlacedModels, workers: WorkerGroup) -> dict[Role, RemoteModel]:

@@ -13,7 +13,7 @@ from rlcore.families.registry import read_architecture
 from rlcore.planning.microbatch_size import SIZES, usable_bytes
 from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer
-from rlcore.run.models import balancer_for, for_pipeline
+from rlcore.run.models import balancer_for
 from tools.shapes import SHAPES
 
 
@@ -114,7 +114,7 @@ def test_a_group_of_long_replies_stays_whole_and_takes_no_other(folder_of):
 def test_a_pipeline_gets_enough_microbatches(prompts, prompt, reply, count, samples):
     layout, groups = Layout(1, 1, (1, 1, 1, 1)), random_groups(prompts, prompt, 8, reply, 9)
     balancer = Balancer(read_architecture(SHAPES["tiny"], ""), layout, 200_000, 32_768)
-    (share,) = for_pipeline(balancer, groups).shares(groups)
+    (share,) = balancer.shares(groups)
     planned = Workload(prompt, reply, 8, prompts, 1).microbatches(layout, 200_000, 32_768)
     assert (len(share.microbatches), len(share.microbatches[0][0].samples)) == (count, samples)
     assert (planned.count, planned.samples) == (count, samples)

@@ -75,3 +75,10 @@ def test_a_shared_prefix_adds_its_flops_once(tiny_model):
     separately = sum(splitter.flops([group]) for group in after(prefix.prompt_ids, rest))
     once = splitter.model.forward_flops(300, 300 * 300 // 2, 0)
     assert splitter.flops(after(prefix.prompt_ids, rest)) == pytest.approx(separately - once, rel=1e-4)
+
+
+def test_a_prefix_longer_than_enough_is_still_shared(tiny_model):
+    (instructions,) = random_groups([(600, [])], seed=1)
+    groups = after(instructions.prompt_ids, random_groups([(20, [11] * 4)] * 8))
+    (share,) = replace(balancer(tiny_model, 1, 4096), enough_tokens=250).shares(groups)
+    assert list(map(len, share.microbatches)) == [4, 4]

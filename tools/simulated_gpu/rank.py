@@ -28,7 +28,7 @@ from rlcore.families.slice_map import Slice
 from rlcore.formats.hf_folder import fetch_config
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import StoredWeights
-from rlcore.run.models import balancer_for, for_pipeline
+from rlcore.run.models import balancer_for
 from tools.shapes import PUBLISHED, SHAPES
 from tools.simulated_gpu.gpu import Gpu
 from tools.simulated_gpu.job import Job
@@ -110,7 +110,7 @@ def _share(planner: Planner, setup: WorkerSetup, rank: int) -> Share:
     work, model, layout = planner.sizer.work, setup.source.architecture, setup.layout
     groups = random_groups(-(-work.prompts // work.minibatches), work.prompt, work.group_size, work.reply, model.vocab)
     groups = [replace(group, inseparable=work.in_pairs) for group in groups]
-    shares = for_pipeline(balancer_for(setup.recipe, model, layout, "cuda"), groups).shares(groups)
+    shares = balancer_for(setup.recipe, model, layout, "cuda").shares(groups)
     batches = max((share.microbatches for share in shares), key=len)
     largest = max(batches, key=lambda batch: sum(group.tokens for group in batch))
     count = len(batches) + -len(batches) % layout.pp if layout.vpp > 1 else len(batches)
