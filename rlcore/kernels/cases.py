@@ -65,4 +65,19 @@ class Product:
     rows: int = 96
 
 
-Case = Norm | Gate | Rotation | Attention | Logits | Product
+@dataclass(frozen=True)
+class CachedAttention:
+    """The same attention in a decode step."""
+
+    attention: Attention
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The built-in engine's product. Its kernel is the same at every size."""
+
+    inputs: int = 203
+    outputs: int = 101
+
+
+Case = Norm | Gate | Rotation | Attention | Logits | Product | CachedAttention | Linear

@@ -9,9 +9,22 @@ from torch import Tensor
 
 from rlcore.core.devices import on_device
 from rlcore.core.forest import Forest
-from rlcore.kernels.cases import Attention, Case, Gate, Logits, Norm, Norming, Product, Rotation, Scoring
+from rlcore.kernels.cases import (
+    Attention,
+    CachedAttention,
+    Case,
+    Gate,
+    Linear,
+    Logits,
+    Norm,
+    Norming,
+    Product,
+    Rotation,
+    Scoring,
+)
 from rlcore.kernels.passes import PLAIN, Passes
 from rlcore.kernels.plain import HeadNorms, LogitChunk
+from rlcore.kernels.plain_decoding import DecodePlan
 
 # Relative to a result's largest value. bf16 rounds to 1 part in 256, and a pass rounds several times.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -65,6 +78,10 @@ def results_of(passes: Passes, case: Case, new: Inputs) -> Results:
             return _logits(passes, case, new)
         case Product():
             return _product(passes, case, new)
+        case CachedAttention():
+            return _cached_attention(passes, case.attention, new)
+        case Linear():
+            return _linear(passes, case, new)
 
 
 def _norm(passes: Passes, case: Norm, new: Inputs) -> Results:
@@ -123,3 +140,19 @@ def _product(passes: Passes, case: Product, new: Inputs) -> Results:
     total = 10 * new.wide(case.rows, 64)
     passes.add_product(total, new(new.tokens, case.rows).T, new(new.tokens, 64))
     yield "sum", total
+
+
+def _cached_attention(passes: Passes, case: Attention, new: Inputs) -> Results:
+    """The window ends within a prompt for some replies, and within the reply for another."""
+    prompts, replies = (new(2, 5, case.kv_heads, capacity, case.head_dim) for capacity in (64, 32))
+    plan = DecodePlan([64, 1, 37], [2, 0, 2, 1], [0, 31, 6, 9], prompts)
+    heads = (new(4, count, case.head_dim) for count in (case.heads, case.kv_heads, case.kv_heads))
+    scoring = Scoring(case.head_dim**-0.5, 21 if case.has_window else None)
+    yield "output", passes.attend_cached(*heads, prompts, replies, plan, scoring)
+    yield "cache", replies
+
+
+def _linear(passes: Passes, case: Linear, new: Inputs) -> Results:
+    weight = new(case.outputs, case.inputs)
+    yield "output", passes.linear(new(new.tokens, case.inputs), weight, None)
+    yield "output with a bias", passes.linear(new(26, case.inputs), weight, 10 * new(case.outputs))

@@ -13,7 +13,7 @@ from rlcore.kernels.cases import Case
 from rlcore.kernels.checks import TOLERANCES, departures
 from rlcore.kernels.passes import IN_USE, PLAIN, Passes
 
-_PACKAGES = {"cuda": "rlcore.kernels.gpu"}
+_PACKAGES = {"cpu": "rlcore.kernels.cpu", "cuda": "rlcore.kernels.gpu"}
 
 
 class Fusion(NamedTuple):

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn import functional
 
-from rlcore.kernels import plain, plain_attention
+from rlcore.kernels import plain, plain_attention, plain_decoding
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Passes:
     logit_sums_backward: Callable[..., Tensor] = plain.logit_sums_backward
     add_product: Callable[..., Tensor] = plain.add_product
     attend: Callable[..., Tensor] = plain_attention.attend  # the only one that autograd differentiates
+    # Only the built-in engine uses these two.
+    attend_cached: Callable[..., Tensor] = plain_decoding.attend_cached
+    linear: Callable[..., Tensor] = functional.linear  # of hidden states [tokens, inputs]
 
 
 PLAIN = Passes()

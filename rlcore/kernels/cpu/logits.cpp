@@ -1,0 +1,46 @@
+// The statistics of a chunk of logits [tokens, columns], and its gradient. `sums` is [3, tokens].
+
+#include "vectors.h"
+
+extern "C" void logit_sums(long threads, float* sums, const Number* logits, const int64_t* targets, long tokens,
+                           long columns, long usable, long first_id, float temperature) {
+    float sharpness = 1 / temperature;
+#pragma omp parallel for schedule(static) num_threads(threads) if (tokens * usable >= LEAST_SHARED)
+    for (long token = 0; token < tokens; token++) {
+        const Number* row = logits + token * columns;
+        Vector peaks = filled(-INFINITE), masses = {}, moments = {};
+        along(usable, EACH_VECTOR { peaks = larger(peaks, first_lanes(load(row + at, count), count, -INFINITE)); });
+        float peak = largest(peaks);
+        along(usable, EACH_VECTOR {
+            Vector below = (load(row + at, count) - peak) * sharpness;
+            Vector weights = first_lanes(exponential(below), count, 0);
+            masses += weights;
+            moments += weights * below;
+        });
+        long target = targets[token] - first_id;
+        sums[token] = peak * sharpness + __builtin_logf(sum(masses));
+        sums[tokens + token] = peak * sharpness + sum(moments) / sum(masses);
+        sums[2 * tokens + token] = 0 <= target && target < usable ? widened(row[target]) * sharpness : 0;
+    }
+}
+
+// It overwrites the logits. `grad_entropy` may be null.
+extern "C" void logit_sums_backward(long threads, Number* logits, const float* grad_logprobs, const float* grad_entropy,
+                                    const int64_t* targets, const float* sums, long tokens, long columns, long usable,
+                                    long first_id, float temperature) {
+    float sharpness = 1 / temperature;
+#pragma omp parallel for schedule(static) num_threads(threads) if (tokens * usable >= LEAST_SHARED)
+    for (long token = 0; token < tokens; token++) {
+        Number* row = logits + token * columns;
+        float log_sum = sums[token], expected = sums[tokens + token];
+        float pull = grad_logprobs[token] * sharpness, spread = grad_entropy ? grad_entropy[token] * sharpness : 0;
+        long target = targets[token] - first_id;
+        along(usable, EACH_VECTOR {
+            Vector x = load(row + at, count) * sharpness;
+            Vector grad = exponential(x - log_sum) * ((expected - x) * spread - pull);
+            if (at <= target && target < at + count) grad[target - at] += pull;
+            store(row + at, grad, count);
+        });
+        __builtin_memset(row + usable, 0, sizeof(Number) * (columns - usable));
+    }
+}
