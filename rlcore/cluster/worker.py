@@ -183,6 +183,10 @@ class Rank:
         setup, device = self._setup, self._info.device
         models = [(setup.sources[role].architecture, setup.placement.sites[role].layout) for role in roles]
         cases = dict.fromkeys(case for model, layout in models for case in model.kernel_cases(layout))
+        if self._info.rank in setup.placement.engine_ranks and setup.recipe.rollout.engine != "vllm":
+            from rlcore.engines.builtin.decoder import decoder_cases
+
+            cases |= dict.fromkeys(decoder_cases(setup.source.architecture, device))
         fusion = fuse_passes(cases if setup.recipe.model.fuse else [], setup.dtype, device)
         if fusion.obstacle and not device.index:  # a node's other GPUs would say the same
             problem = f"the fused kernels cannot be built on {socket.gethostname()}, so slower ones run"

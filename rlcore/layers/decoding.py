@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from rlcore.core.forest import Forest, Indices
+from rlcore.kernels.cases import Norming
+from rlcore.kernels.passes import PLAIN, passes_for
 from rlcore.layers.kind import SharedByLayers
 from rlcore.layers.tensors import OUTPUT_NORM, Index
 
@@ -27,7 +28,7 @@ class LayerCache(NamedTuple):
 
 @dataclass(kw_only=True)
 class Step(SharedByLayers):
-    """One forward pass. Each prompt is cached once, and each running sequence caches its own reply beside it."""
+    """One forward pass. Each prompt is cached once, and each reply caches its own tokens beside it."""
 
     positions: Tensor  # [tokens]
     prompts: Sequence[LayerCache]  # by layer
@@ -36,37 +37,52 @@ class Step(SharedByLayers):
 
 @dataclass(kw_only=True)
 class Prefill(Step):
-    """The tokens are new prompts, one after the other. A mixer fills their `rows` of `prompts`."""
+    """New prompts, as the paths of a forest. A mixer fills their `rows` of `prompts`.
 
-    rows: Sequence[int]
-    lengths: list[int]
+    The step's tokens are those of the forest that are not cached yet. In a model with recurrent states, that is all.
+    """
+
+    forest: Forest
+    rows: range
+    cached_in: Indices  # for each of the forest's tokens, an earlier row that has it at its position; or else -1
 
 
 @dataclass(kw_only=True)
 class Decode(Step):
-    """Token i is the newest of running sequence i. A mixer adds it to row i of `replies`.
+    """Token i is the newest of reply i. A mixer adds it to row i of `replies`.
 
-    If `reply_lengths[i]` is 0, the sequence has just joined, and a recurrent state starts as a copy of its prompt's.
+    If `reply_lengths[i]` is 0, the reply has just begun, and a recurrent state starts as a copy of its prompt's.
     """
 
     prompt_lengths: list[int]  # by row of `prompts`
-    prompt_rows: list[int]  # by sequence
-    reply_lengths: list[int]  # by sequence: its tokens that are in the cache
+    prompt_rows: list[int]  # by reply
+    reply_lengths: list[int]  # by reply: its tokens that are in the cache
 
 
 Forward = Callable[[Tensor, Prefill | Decode], Tensor]  # from normed hidden states [tokens, hidden] to a new tensor
 
 
+class RMSNorm(NamedTuple):
+    weight: Tensor
+    norming: Norming
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.of_sum(hidden, None)[1]
+
+    def of_sum(self, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The new residual stream, and its norm."""
+        return passes_for(hidden).norm(hidden, update, self.weight, self.norming)
+
+
 @dataclass(frozen=True)
 class Weights:
-    """The engine's tensors, by Megatron's keys. A rule's sources are stacked whole: all of q, then k, then v.
+    """The engine's tensors, with the keys and the layout that Megatron has on a single rank.
 
     Each tensor is handed out once and then forgotten, so that a repacked copy does not double the memory.
     """
 
     tensors: dict[tuple[str, Index], Tensor]
-    norm_eps: float
-    zero_centered_norms: bool
+    norming: Norming
     index: Index = ()
 
     @property
@@ -88,17 +104,13 @@ class Weights:
         norm = self.norm(key + OUTPUT_NORM)
         return lambda hidden: norm(product(hidden))
 
-    def norm(self, key: str) -> Function:
-        weight, eps = self.take(key), self.norm_eps
-        if not self.zero_centered_norms:
-            return lambda hidden: functional.rms_norm(hidden, weight.shape, weight, eps)
-        weight = weight.float() + 1  # bf16 would round the sum
-        return lambda hidden: functional.rms_norm(hidden.float(), weight.shape, weight, eps).to(hidden.dtype)
+    def norm(self, key: str) -> RMSNorm:
+        return RMSNorm(self.take(key), self.norming)
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Function:
     if not _is_worth_packing(weight):
-        return partial(functional.linear, weight=weight, bias=bias)
+        return lambda hidden: passes_for(weight).linear(hidden, weight, bias)
     # With few rows, laying a weight out for oneDNN takes as long as the product, so it is done once.
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     return lambda hidden: torch.ops.mkldnn._linear_pointwise(hidden, packed, bias, "none", [], "")
@@ -109,4 +121,6 @@ def _is_worth_packing(weight: Tensor) -> bool:
         return False
     if weight.dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if passes_for(weight).linear is not PLAIN.linear:  # the fused form is faster still
+        return False
     return weight.numel() >= _LEAST_PACKED and torch.backends.mkl.is_available()

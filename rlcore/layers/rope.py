@@ -54,20 +54,9 @@ class Rope:
         angles = positions.float()[:, None] * _frequencies(self, head_dim, positions.device)
         return torch.stack([angles.cos(), angles.sin()], 1).mul_(self.amplitude)
 
-    def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The factors for `rotate`, each [tokens, 1, head_dim], for positions [tokens]."""
-        angles = positions.float()[:, None, None] * _frequencies(self, head_dim, positions.device)
-        cos, sin = (angles.cos() * self.amplitude).to(dtype), (angles.sin() * self.amplitude).to(dtype)
-        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
 
 @functools.cache
 def _frequencies(rope: Rope, head_dim: int, device: torch.device) -> Tensor:
     frequencies = 1.0 / rope.base ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     kept = rope.bands.kept(frequencies, rope.base) if rope.bands else torch.zeros_like(frequencies)
     return torch.lerp(frequencies / rope.slowdown, frequencies, kept).to(device)
-
-
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate heads [tokens, heads, head_dim], pairing each channel with the one half a head away."""
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)

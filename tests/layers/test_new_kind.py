@@ -54,12 +54,26 @@ def test_its_state_follows_sequences_that_join_and_leave(hybrid):
     waiting = [Generation(request) for request in requests(Sampling(40, 1.0), lengths=(5, 33, 1), siblings=2)]
     for step in range(14):
         joining = [waiting.pop(0)] if waiting and step % 2 == 0 else []
-        logits = decoder.logits(batch.advance(joining))
+        logits = batch.advance(joining)
         for sequence, own in zip(batch.running, logits, strict=True):
             ids = torch.tensor([[*sequence.request.prompt_ids, *sequence.ids]], dtype=torch.int64)
             oracle.assert_close(own.numpy(), model(ids).logits[0, -1], f"step {step}")
             sequence.append(10 + step + sequence.request.id, 0.0, 0, text_of)
         batch.remove(lambda sequence: len(sequence.ids) == 7, next_up=None)
+
+
+@torch.no_grad()
+def test_its_state_follows_prompts_and_replies_that_branch(hybrid):
+    decoder = Decoder(pretrained(hybrid).architecture, 101, torch.float32, torch.device("cpu"))
+    decoder.load(stream(hybrid))
+    batch, model, (first,) = Batch(decoder), oracle.load(hybrid), requests(Sampling(40, 1.0), [20], siblings=1)
+    prompts = [first.prompt_ids[own] for own in (slice(None), slice(None), slice(9), [0, 1, 2, 7], slice(12))]
+    waiting = [Generation(replace(first, id=number, prompt_ids=ids)) for number, ids in enumerate(prompts)]
+    for step, joining in enumerate([waiting[:4], [], waiting[4:], [], []]):
+        for own, sequence in zip(batch.advance(joining), batch.running, strict=True):
+            ids = torch.tensor([[*sequence.request.prompt_ids, *sequence.ids]], dtype=torch.int64)
+            oracle.assert_close(own.numpy(), model(ids).logits[0, -1], f"step {step}")
+            sequence.append(10 + step // 2 * sequence.request.id, 0.0, 0, text_of)  # the first two part at step 2
 
 
 def test_its_cost_and_its_demands(hybrid):

@@ -26,6 +26,14 @@ def scan(values, state):
     return torch.stack([state := DECAY * state + value for value in values])
 
 
+def along_forest(values, forest):
+    """The states of each segment, which go on from its parent's last."""
+    sums = []
+    for tokens, parent, *_ in forest.segments:
+        sums.append(scan(values[tokens.start : tokens.stop], 0 if parent is None else sums[parent][-1]))
+    return sums
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunningSum(Mixer):
     norm_key = IN + ".layer_norm_weight"
@@ -65,10 +73,7 @@ class RunningSum(Mixer):
                 self.out_proj = modules.row(kind.width, kind.hidden, input_is_parallel=True, **shared)
 
             def forward(self, hidden, *, packed_seq_params, **_):
-                values, sums = self.in_proj(hidden)[0], []
-                for tokens, parent, *_ in packed_seq_params.forest.segments:
-                    sums.append(scan(values[tokens.start : tokens.stop], 0 if parent is None else sums[parent][-1]))
-                return self.out_proj(torch.cat(sums))
+                return self.out_proj(torch.cat(along_forest(self.in_proj(hidden)[0], packed_seq_params.forest)))
 
         return SublayerSpec(modules.norm_before_column, ModuleSpec(Module))
 
@@ -78,8 +83,8 @@ class RunningSum(Mixer):
         def forward(hidden, step):
             values, prompts = project_in(hidden), step.prompts[layer].states
             if isinstance(step, Prefill):
-                sums = [scan(own, 0) for own in values.split(step.lengths)]
-                prompts[list(step.rows)] = torch.stack([own[-1] for own in sums])
+                sums = along_forest(values, step.forest)
+                prompts[list(step.rows)] = torch.stack([sums[segment][-1] for segment in step.forest.last_segments])
                 return project_out(torch.cat(sums))
             states = step.replies[layer].states[: len(hidden)]
             has_joined = torch.tensor(step.reply_lengths, device=hidden.device)[:, None] == 0

@@ -1,48 +1,44 @@
 """The running sequences and their prompts, kept in step with the rows of the KV cache."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlcore.core.bins import runs_within
-from rlcore.core.trajectory import TokenIds
+from rlcore.core.devices import on_device
 from rlcore.engines.builtin.decoder import Decoder
 from rlcore.engines.builtin.kv_cache import CacheRows, KVCache, Shape
+from rlcore.engines.builtin.prompts import Prompt, prefill
 from rlcore.engines.generation import Generation
-from rlcore.layers.decoding import Decode, Prefill
-
-PREFILL_TOKENS = 2048  # per forward pass, to bound its activations; a longer prompt goes alone
+from rlcore.layers.decoding import Decode
 
 Row = TypeVar("Row")
-
-
-@dataclass(frozen=True)
-class _Prompt:
-    key: bytes
-    length: int
-    last_hidden: Tensor  # [hidden]: every sibling draws its first token from it
+Reply = list[Generation]  # sequences with the same prompt and the same tokens so far; they are computed as one
 
 
 class Batch:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self.cache = KVCache(*(CacheRows(decoder.model, decoder.dtype, decoder.device) for _ in range(2)))
-        self.running: list[Generation] = []
-        self._prompts: list[_Prompt] = []
+        self._prompts: list[Prompt] = []
+        self._replies: list[Reply] = []
         # A row's recurrent state takes as much of the cache as this many tokens.
         self._state_tokens = math.ceil(decoder.model.recurrent_bytes() / decoder.model.kv_bytes(decoder.dtype.itemsize))
+
+    @property
+    def running(self) -> list[Generation]:
+        return [sequence for reply in self._replies for sequence in reply]
 
     def admissible(self, waiting: Iterator[Generation], max_sequences: int, max_tokens: int) -> int:
         """How many of the first waiting sequences can join. Room for their longest reply is set aside now."""
         keys = {prompt.key for prompt in self._prompts}
-        prompt_length = max((prompt.length for prompt in self._prompts), default=0)
-        own_length = max((sequence.most_cached for sequence in self.running), default=0)
-        sequences = len(self.running)
+        prompt_length = max((len(prompt.ids) for prompt in self._prompts), default=0)
+        running = self.running
+        own_length, sequences = max((sequence.most_cached for sequence in running), default=0), len(running)
         for candidate in waiting:
             keys.add(candidate.context_key)
             prompt_length = max(prompt_length, len(candidate.context))
@@ -52,58 +48,73 @@ class Batch:
             if sequences and (sequences == max_sequences or tokens > max_tokens):
                 break
             sequences += 1
-        return sequences - len(self.running)
+        return sequences - len(running)
 
     def advance(self, joining: list[Generation]) -> Tensor:
-        """Add sequences, and return the hidden states [running, hidden] that predict everyone's next token."""
+        """Add sequences, and return the logits [running, vocabulary] of everyone's next token."""
         known = {prompt.key for prompt in self._prompts}
         new = {sequence.context_key: sequence.context for sequence in joining if sequence.context_key not in known}
-        lengths = [prompt.length for prompt in self._prompts] + [len(ids) for ids in new.values()]
-        cached = [sequence.position - len(sequence.context) for sequence in self.running]
-        self.cache.fit(Shape(len(lengths), max(lengths)), Shape(len(cached) + len(joining), max([0, *cached]) + 1))
+        lengths = [len(prompt.ids) for prompt in self._prompts] + [len(ids) for ids in new.values()]
+        longest_reply = max((_cached_length(reply) for reply in self._replies), default=0) + 1
+        self.cache.fit(Shape(len(lengths), max(lengths)), Shape(len(self.running) + len(joining), longest_reply))
 
-        hidden = [self._decode(cached)] if self.running else []
-        for contexts in runs_within(PREFILL_TOKENS, list(new.values()), len):
-            self._prefill(contexts)
+        self._branch_out()
+        hidden = [self._decode()] if self._replies else []
+        self._prompts += prefill(self._decoder, self.cache, self._prompts, new.values())
         last_hidden = {prompt.key: prompt.last_hidden for prompt in self._prompts}
-        self.running += joining
-        return torch.cat(hidden + [last_hidden[sequence.context_key][None] for sequence in joining])
+        for reply in _grouped(joining, lambda sequence: sequence.context_key):
+            self._replies.append(reply)
+            hidden.append(last_hidden[reply[0].context_key][None])
+        logits = self._decoder.logits(torch.cat(hidden))
+        rows = np.repeat(np.arange(len(logits)), [len(reply) for reply in self._replies])
+        return logits if len(rows) == len(logits) else logits.index_select(0, on_device(rows, logits.device))
 
     def remove(self, leaves: Callable[[Generation], bool], next_up: Generation | None) -> None:
         """A prompt stays while a sequence needs it, even `next_up` in the queue, so it is prefilled only once."""
-        _compact(self.running, leaves, self.cache.responses)
+        self._replies = [[sequence for sequence in reply if not leaves(sequence)] for reply in self._replies]
+        _compact(self._replies, lambda reply: not reply, self.cache.responses)
         needed = {sequence.context_key for sequence in [*self.running, next_up] if sequence}
         _compact(self._prompts, lambda prompt: prompt.key not in needed, self.cache.prompts)
         if not self._prompts:
             self.cache.fit(Shape(0, 0), Shape(0, 0))  # an idle engine leaves the memory to the trainer
 
-    def _decode(self, cached: list[int]) -> Tensor:
+    def _branch_out(self) -> None:
+        """Sequences that have just drawn another token than the rest of their reply go on in a copy of its row."""
+        sources, destinations = [], []
+        for row in range(len(self._replies)):
+            self._replies[row], *branches = _grouped(self._replies[row], lambda sequence: sequence.ids[-1])
+            for branch in branches:
+                if _cached_length(branch):
+                    sources.append(row)
+                    destinations.append(len(self._replies))
+                self._replies.append(branch)
+        self.cache.responses.move(sources, destinations)
+
+    def _decode(self) -> Tensor:
         rows = {prompt.key: row for row, prompt in enumerate(self._prompts)}
-        newest = [(sequence.ids[-1], sequence.position) for sequence in self.running]
-        ids, positions = torch.tensor(newest, device=self._decoder.device).T
+        newest = [[reply[0].ids[-1] for reply in self._replies], [reply[0].position for reply in self._replies]]
+        ids, positions = on_device(np.array(newest), self._decoder.device)
         step = Decode(
             positions=positions,
             prompts=self.cache.prompts.layers,
             replies=self.cache.responses.layers,
-            prompt_lengths=[prompt.length for prompt in self._prompts],
-            prompt_rows=[rows[sequence.context_key] for sequence in self.running],
-            reply_lengths=cached,
+            prompt_lengths=[len(prompt.ids) for prompt in self._prompts],
+            prompt_rows=[rows[reply[0].context_key] for reply in self._replies],
+            reply_lengths=[_cached_length(reply) for reply in self._replies],
         )
         return self._decoder.hidden_states(ids, step)
 
-    def _prefill(self, contexts: list[TokenIds]) -> None:
-        lengths = [len(ids) for ids in contexts]
-        flat = np.stack([np.concatenate(contexts), np.concatenate([np.arange(length) for length in lengths])])
-        ids, positions = torch.from_numpy(flat).to(self._decoder.device)
-        step = Prefill(
-            positions=positions,
-            prompts=self.cache.prompts.layers,
-            replies=self.cache.responses.layers,
-            rows=range(len(self._prompts), len(self._prompts) + len(contexts)),
-            lengths=lengths,
-        )
-        last = self._decoder.hidden_states(ids, step)[(np.cumsum(lengths) - 1).tolist()]
-        self._prompts += [_Prompt(ids.tobytes(), len(ids), row) for ids, row in zip(contexts, last, strict=True)]
+
+def _cached_length(reply: Reply) -> int:
+    """Its newest token is not in the cache yet."""
+    return reply[0].position - len(reply[0].context)
+
+
+def _grouped(sequences: Iterable[Generation], key: Callable[[Generation], Hashable]) -> list[Reply]:
+    groups: dict[Hashable, Reply] = defaultdict(list)
+    for sequence in sequences:
+        groups[key(sequence)].append(sequence)
+    return list(groups.values())
 
 
 def _compact(rows: list[Row], leaves: Callable[[Row], bool], cache: CacheRows) -> None:

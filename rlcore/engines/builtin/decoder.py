@@ -7,16 +7,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import EMBEDDING, FINAL_NORM, OUTPUT, Slice, as_index, tensor_rules
-from rlcore.layers.decoding import Decode, Forward, Function, Prefill, Weights, linear
+from rlcore.kernels.cases import Attention, CachedAttention, Case, Linear, Norming
+from rlcore.layers.decoding import Decode, Forward, Function, Prefill, RMSNorm, Weights, linear
 from rlcore.layers.tensors import Index, hf_name
+
+
+def decoder_cases(model: Architecture, device: torch.device) -> list[Case]:
+    """The passes that a decoder runs. Only CPUs have fused forms of those that the trainer lacks."""
+    cases = model.kernel_cases(Layout(1, 1, (model.layers,)))
+    if device.type != "cpu":
+        return cases
+    return [*cases, *(CachedAttention(case) for case in cases if isinstance(case, Attention)), Linear()]
 
 
 class _Loaded(NamedTuple):
     embedding: Tensor
-    sublayers: list[tuple[Function, Forward]]  # each with the norm before it
-    final_norm: Function
+    sublayers: list[tuple[RMSNorm, Forward]]  # each with the norm before it
+    final_norm: RMSNorm
     head: Function
 
 
@@ -34,7 +44,7 @@ class Decoder:
     def load(self, stream: Iterable[tuple[Slice, Tensor]]) -> None:
         self.unload()
         model, sublayers = self.model, []
-        weights = Weights(self._receive(stream), model.norm_eps, model.zero_centered_norms)
+        weights = Weights(self._receive(stream), Norming(model.norm_eps, float(model.zero_centered_norms)))
         for number, layer in enumerate(model.decoder_layers):
             own = weights.at(number)
             sublayers += [(own.norm(sublayer.norm_key), sublayer.decoder(own)) for sublayer in layer]
@@ -43,29 +53,30 @@ class Decoder:
         self._loaded = _Loaded(embedding, sublayers, weights.norm(FINAL_NORM), linear(head[: self._usable_vocab]))
 
     def _receive(self, stream: Iterable[tuple[Slice, Tensor]]) -> dict[tuple[str, Index], Tensor]:
-        """A rule's sources are stacked whole (q, k, v; gate, up), so one product serves them all."""
+        """A rule's sources share a tensor (q, k, v; gate, up), so one product serves them all."""
         tensors, by_hf_name = {}, {}
         for rule in tensor_rules(self.model):
-            rows = [shape[0] for shape in rule.sources.values()]
             for index in rule.indices():
                 weight = tensors[rule.key, index] = torch.empty(rule.shape, dtype=self.dtype, device=self.device)
-                for name, part in zip(rule.sources, weight.split(rows), strict=True):
-                    by_hf_name[hf_name(name, index)] = part
+                by_hf_name |= {hf_name(name, index): weight for name in rule.sources}
         for piece, values in stream:
-            by_hf_name[piece.hf_name][as_index(piece.hf_region)].copy_(values)
+            by_hf_name[piece.hf_name][as_index(piece.region)].copy_(values)
         return tensors
 
-    def hidden_states(self, ids: Tensor, step: Prefill | Decode) -> Tensor:
-        """[tokens, hidden], before the final norm, for ids [tokens]."""
+    def hidden_states(self, ids: Tensor, step: Prefill | Decode, wanted: Tensor | None = None) -> Tensor:
+        """[tokens, hidden], after the final norm, for ids [tokens]. `wanted` selects some of the tokens."""
         assert self._loaded
-        hidden = functional.embedding(ids, self._loaded.embedding)
+        hidden, update = functional.embedding(ids, self._loaded.embedding), None
         if self.model.embedding_scale != 1:
             hidden *= torch.tensor(self.model.embedding_scale, dtype=self.dtype)  # rounded, as in transformers
-        for norm, sublayer in self._loaded.sublayers:
-            hidden += sublayer(norm(hidden), step)
-        return hidden
+        for number, (norm, sublayer) in enumerate(self._loaded.sublayers, 1):
+            hidden, normed = norm.of_sum(hidden, update)
+            if wanted is not None and number == len(self._loaded.sublayers):  # it treats each token alone
+                hidden, normed = hidden[wanted], normed[wanted]
+            update = sublayer(normed, step)
+        return self._loaded.final_norm.of_sum(hidden, update)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, usable vocabulary]"""
         assert self._loaded
-        return self._loaded.head(self._loaded.final_norm(hidden))
+        return self._loaded.head(hidden)

@@ -68,12 +68,10 @@ class BuiltinEngine:
         if self._version is None:
             raise RunError("the engine was asked to generate before a complete weight sync")
         joining = self._batch.admissible(iter(self._waiting), self._max_batch_size, self._max_cache_tokens)
-        hidden = self._batch.advance([self._waiting.popleft() for _ in range(joining)])
+        logits = self._batch.advance([self._waiting.popleft() for _ in range(joining)])
         running = self._batch.running
         tokens, logprobs = sample_tokens(
-            self._decoder.logits(hidden),
-            [sequence.request.sampling for sequence in running],
-            [sequence.generator for sequence in running],
+            logits, [sequence.request.sampling for sequence in running], [sequence.generator for sequence in running]
         )
         completions = []
         for sequence, token, logprob in zip(running, tokens, logprobs, strict=True):

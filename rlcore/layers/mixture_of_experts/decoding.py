@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlcore.kernels.passes import passes_for
 from rlcore.layers.decoding import Step, Weights
-from rlcore.layers.gated_mlp.decoding import gated
 from rlcore.layers.mixture_of_experts.kind import EXPERT_DOWN, EXPERT_GATE_UP, ROUTER, MixtureOfExperts
 
 
@@ -24,6 +24,6 @@ class ExpertsDecoder:
         for expert, choices in enumerate(chosen.flatten().argsort(stable=True).split(counts)):
             if len(choices):
                 tokens, (gate_and_up, down) = choices // kind.experts_per_token, self._experts[expert]
-                inner = gated(gate_and_up(hidden[tokens]), kind.activation).mul_(weights.flatten()[choices, None])
-                output.index_add_(0, tokens, down(inner))
+                inner = passes_for(hidden).gate(gate_and_up(hidden[tokens]), kind.activation)
+                output.index_add_(0, tokens, down(inner.mul_(weights.flatten()[choices, None])))
         return output
