@@ -4,7 +4,9 @@
 
 namespace {
 
-constexpr long AT_ONCE = 4;  // sums that grow side by side, so that no addition waits for the one before it
+// Several sums grow side by side, so that no addition waits for the one before it.
+constexpr long KEYS_AT_ONCE = 4, VECTORS_AT_ONCE = 8;
+constexpr long BLOCK_KEYS = 32;  // they stay in the first cache for all queries of a KV head
 
 // Some neighbouring tokens of one head of a cache.
 struct Run {
@@ -28,25 +30,36 @@ struct Cache {
     }
 };
 
-// It may write up to AT_ONCE - 1 scores too many.
-void score(float* scores, const float* query, Run run, long head_dim) {
-    for (long first = 0; first < run.length; first += AT_ONCE) {
-        const Number* keys[AT_ONCE];
-        Vector products[AT_ONCE] = {};
-#pragma GCC unroll 4
-        for (long each = 0; each < AT_ONCE; each++)
-            keys[each] = run.keys + smaller(first + each, run.length - 1) * head_dim;
-        along(head_dim, EACH_VECTOR {
-            Vector part = load(query + at, count);
-_Pragma("GCC unroll 4")
-            for (long each = 0; each < AT_ONCE; each++) products[each] += part * load(keys[each] + at, count);
-        });
-#pragma GCC unroll 4
-        for (long each = 0; each < AT_ONCE; each++) scores[first + each] = sum(products[each]);
+// Calls `visit(first, block)` for the blocks of both runs. `first` counts the keys before the block.
+template <class Visit>
+INLINE void in_blocks(const Run (&runs)[2], long head_dim, Visit visit) {
+    long before = 0;
+    for (Run run : runs) {
+        for (long key = 0; key < run.length; key += BLOCK_KEYS) {
+            long start = key * head_dim, length = smaller(BLOCK_KEYS, run.length - key);
+            visit(before + key, Run{run.keys + start, run.values + start, length});
+        }
+        before += run.length;
     }
 }
 
-// Turns scores into weights, and returns their sum. It may write up to the end of the last vector.
+// It may write up to KEYS_AT_ONCE - 1 scores too many.
+void score(float* scores, const float* query, Run run, long head_dim) {
+    for (long first = 0; first < run.length; first += KEYS_AT_ONCE) {
+        const Number* keys[KEYS_AT_ONCE];
+        Vector products[KEYS_AT_ONCE] = {};
+        UNROLLED for (long each = 0; each < KEYS_AT_ONCE; each++)
+            keys[each] = run.keys + smaller(first + each, run.length - 1) * head_dim;
+        along(head_dim, EACH_VECTOR {
+            Vector part = load(query + at, count);
+            UNROLLED for (long each = 0; each < KEYS_AT_ONCE; each++)
+                products[each] += part * load(keys[each] + at, count);
+        });
+        UNROLLED for (long each = 0; each < KEYS_AT_ONCE; each++) scores[first + each] = sum(products[each]);
+    }
+}
+
+// Turns scores into weights, and returns their sum. It writes a vector beyond their end.
 float weigh(float* scores, long keys) {
     Vector peaks = filled(-INFINITE), masses = {};
     store(scores + keys, peaks);
@@ -60,25 +73,27 @@ float weigh(float* scores, long keys) {
     return sum(masses);
 }
 
-// `total` has room for whole vectors.
+// Adds the weighted values to the channels of `total` from `start` on, for as long as VECTORS whole vectors are left.
+template <long VECTORS>
+INLINE void add_channels(float* total, long& start, const float* weights, Run run, long head_dim) {
+    for (; start + VECTORS * LANES <= head_dim; start += VECTORS * LANES) {
+        Vector sums[VECTORS];
+        UNROLLED for (long each = 0; each < VECTORS; each++) sums[each] = load(total + start + each * LANES);
+        for (long key = 0; key < run.length; key++)
+            UNROLLED for (long each = 0; each < VECTORS; each++)
+                sums[each] += weights[key] * load(run.values + key * head_dim + start + each * LANES);
+        UNROLLED for (long each = 0; each < VECTORS; each++) store(total + start + each * LANES, sums[each]);
+    }
+}
+
 void add_values(float* total, const float* weights, Run run, long head_dim) {
     long start = 0;
-    for (; start + AT_ONCE * LANES <= head_dim; start += AT_ONCE * LANES) {
-        Vector sums[AT_ONCE] = {};
+    add_channels<VECTORS_AT_ONCE>(total, start, weights, run, head_dim);
+    add_channels<VECTORS_AT_ONCE / 2>(total, start, weights, run, head_dim);
+    add_channels<1>(total, start, weights, run, head_dim);
+    for (; start < head_dim; start++)
         for (long key = 0; key < run.length; key++)
-#pragma GCC unroll 4
-            for (long each = 0; each < AT_ONCE; each++)
-                sums[each] += weights[key] * load(run.values + key * head_dim + start + each * LANES);
-#pragma GCC unroll 4
-        for (long each = 0; each < AT_ONCE; each++)
-            store(total + start + each * LANES, load(total + start + each * LANES) + sums[each]);
-    }
-    along(head_dim - start, EACH_VECTOR {
-        Vector rest = load(total + start + at);
-        for (long key = 0; key < run.length; key++)
-            rest += weights[key] * load(run.values + key * head_dim + start + at, count);
-        store(total + start + at, rest);
-    });
+            total[start] += weights[key] * widened(run.values[key * head_dim + start]);
 }
 
 }  // namespace
@@ -92,7 +107,8 @@ extern "C" void attend_cached(long threads, Number* output, const Number* query,
     const Cache replies = {reply_keys, reply_values, kv_heads, reply_capacity, head_dim};
 #pragma omp parallel num_threads(threads)
     {
-        Buffer scores(prompt_capacity + reply_capacity + LANES), scaled(head_dim), total(head_dim + LANES);
+        long room = prompt_capacity + reply_capacity + LANES;  // for the scores of one query
+        Buffer scores(group * room), queries(group * head_dim), totals(group * head_dim), masses(group);
 #pragma omp for schedule(dynamic, 4) nowait
         for (long task = 0; task < kv_heads * count; task++) {  // neighbours often read the same prompt's head
             long head = task / count, reply = task % count, length = places[2 * count + reply];
@@ -101,16 +117,20 @@ extern "C" void attend_cached(long threads, Number* output, const Number* query,
             copy(value + own, reply_values + newest, head_dim);
             Run in_reply = replies.last(window, reply, head, length + 1);
             Run in_prompt = prompts.last(window - in_reply.length, places[reply], head, places[count + reply]);
-            for (long start = own * group; start < (own + head_dim) * group; start += head_dim) {
-                copy(query + start, (float*)scaled, head_dim, scale);
-                score(scores, scaled, in_prompt, head_dim);
-                score(scores + in_prompt.length, scaled, in_reply, head_dim);
-                float mass = weigh(scores, in_prompt.length + in_reply.length);
-                __builtin_memset(total, 0, 4 * head_dim);
-                add_values(total, scores, in_prompt, head_dim);
-                add_values(total, scores + in_prompt.length, in_reply, head_dim);
-                copy((float*)total, output + start, head_dim, 1 / mass);
-            }
+            copy(query + own * group, (float*)queries, group * head_dim, scale);
+            in_blocks({in_prompt, in_reply}, head_dim, [&](long first, Run block) {
+                for (long each = 0; each < group; each++)
+                    score(scores + each * room + first, queries + each * head_dim, block, head_dim);
+            });
+            for (long each = 0; each < group; each++)
+                masses[each] = weigh(scores + each * room, in_prompt.length + in_reply.length);
+            __builtin_memset(totals, 0, 4 * group * head_dim);
+            in_blocks({in_prompt, in_reply}, head_dim, [&](long first, Run block) {
+                for (long each = 0; each < group; each++)
+                    add_values(totals + each * head_dim, scores + each * room + first, block, head_dim);
+            });
+            for (long each = 0; each < group; each++)
+                copy(totals + each * head_dim, output + own * group + each * head_dim, head_dim, 1 / masses[each]);
         }
     }
 }

@@ -30,10 +30,10 @@ __attribute__((noinline)) void times_panel(float* result, long stride, const flo
 // result [TILE_ROWS, padded tokens] becomes some rows of the weight times all panels. It fetches the rows after them.
 void times_panels(float* result, const Number* rows, float* wide_rows, const float* panels, long tokens, long inputs) {
     long padded = rounded_up(tokens, TILE_COLUMNS), panel_count = padded / TILE_COLUMNS;
-    long bytes = rounded_up(2 * TILE_ROWS * sizeof(Number), panel_count) / panel_count;
+    long bytes = rounded_up(TILE_ROWS * sizeof(Number), panel_count) / panel_count;
     Upcoming next = {(const char*)(rows + TILE_ROWS * inputs), bytes};
     if (BF16) copy(rows, wide_rows, TILE_ROWS * inputs);
-    for (long first = 0; first < tokens; first += TILE_COLUMNS, next.address += inputs / 2 * bytes) {
+    for (long first = 0; first < tokens; first += TILE_COLUMNS, next.address += inputs * bytes) {
         auto times = tokens - first > LANES ? times_panel<2> : times_panel<1>;
         times(result + first, padded, BF16 ? wide_rows : (const float*)rows, panels + first * inputs, inputs, next);
     }
@@ -43,8 +43,7 @@ void times_panels(float* result, const Number* rows, float* wide_rows, const flo
 void write_token(Number* output, const float* column, long stride, const float* bias, long width) {
     along(width, EACH_VECTOR {
         Vector values = {};
-_Pragma("GCC unroll 16")
-        for (long lane = 0; lane < count; lane++) values[lane] = column[(at + lane) * stride];
+        UNROLLED for (long lane = 0; lane < count; lane++) values[lane] = column[(at + lane) * stride];
         store(output + at, bias ? values + load(bias + at, count) : values, count);
     });
 }

@@ -12,7 +12,7 @@ struct Strided {
     long row_stride, column_stride;
 };
 
-// Memory to fetch into the cache while a tile is computed, some bytes for every second term.
+// Memory to fetch into the cache while a tile is computed, some bytes for each term.
 struct Upcoming {
     const char* address;
     long bytes;
@@ -24,31 +24,22 @@ struct Tile {
 
     // Adds left [TILE_ROWS, terms] times right [terms, VECTORS * LANES].
     INLINE void add_product(Strided left, const float* right, long right_stride, long terms, Upcoming next = {}) {
-        long term = 0;
-        for (; term + 2 <= terms; term += 2, next.address += next.bytes) {
-            if (next.address) __builtin_prefetch(next.address);
-            add_term(left, right + term * right_stride, term);
-            add_term(left, right + (term + 1) * right_stride, term + 1);
+#pragma GCC unroll 1  // unrolled, the loop gets too few registers
+        for (long term = 0; term < terms; term++, right += right_stride, next.address += next.bytes) {
+            if (next.bytes) __builtin_prefetch(next.address);
+            UNROLLED for (int index = 0; index < TILE_ROWS * VECTORS; index++) {
+                int row = index / VECTORS, part = index % VECTORS;
+                float factor = left.numbers[row * left.row_stride + term * left.column_stride];
+                sums[row][part] += factor * load(right + part * LANES);
+            }
         }
-        if (term < terms) add_term(left, right + term * right_stride, term);
     }
 
     INLINE void write(float* to, long stride, bool adds) const {
-#pragma GCC unroll 12
-        for (int index = 0; index < TILE_ROWS * VECTORS; index++) {
+        UNROLLED for (int index = 0; index < TILE_ROWS * VECTORS; index++) {
             int row = index / VECTORS, part = index % VECTORS;
             float* place = to + row * stride + part * LANES;
             store(place, adds ? sums[row][part] + load(place) : sums[row][part]);
-        }
-    }
-
-  private:
-    INLINE void add_term(Strided left, const float* right, long term) {
-#pragma GCC unroll 12
-        for (int index = 0; index < TILE_ROWS * VECTORS; index++) {
-            int row = index / VECTORS, part = index % VECTORS;
-            float factor = left.numbers[row * left.row_stride + term * left.column_stride];
-            sums[row][part] += factor * load(right + part * LANES);
         }
     }
 };

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")  // so that an array which the loop indexes can live in registers
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
