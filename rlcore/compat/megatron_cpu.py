@@ -89,6 +89,25 @@ def redirect_cuda_to_cpu() -> None:
     )
 
 
+def replace_linear_product(linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
+    """Megatron's linear layers have no setting for their forward product, which is `torch.matmul(input, weight.t())`.
+
+    `linear` takes its place. It gets the input [tokens, inputs] and the weight, and need not be differentiable.
+    Call this after `redirect_cuda_to_cpu`.
+    """
+
+    def matmul(left: torch.Tensor, right: torch.Tensor, **options: Any) -> torch.Tensor:
+        if options or torch.is_grad_enabled() or right.dim() != 2 or not right.T.is_contiguous():
+            return torch.matmul(left, right, **options)
+        output = linear(left.flatten(0, -2), right.T)
+        # Megatron's autograd functions must not return a view, which nobody could then change in place.
+        return torch.ops.aten._unsafe_view.default(output, (*left.shape[:-1], right.shape[1]))
+
+    layers = vars(sys.modules["megatron.core.tensor_parallel.layers"])
+    if "matmul" not in vars(layers["torch"]):
+        layers["torch"] = _Overlay(layers["torch"], matmul=matmul)
+
+
 @contextmanager
 def tensors_pass_for_cuda(device: torch.device) -> Iterator[None]:
     """For constructors only: a tied embedding calls `.cuda()`, and the optimizer insists on CUDA type names."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from rlcore.core.layout import Layout
-from rlcore.kernels.cases import Activation, Case, Logits, Norm, Product
+from rlcore.kernels.cases import Activation, Case, Linear, Logits, Norm, Product
 from rlcore.layers.gated_mlp.kind import GatedMlp, MlpNames
 from rlcore.layers.kind import CacheShape, FeedForward, Layer, Mixer, SplitSize, Sublayer
 from rlcore.layers.mixture_of_experts.kind import ExpertNames, MixtureOfExperts
@@ -155,7 +155,7 @@ class Architecture:
     def kernel_cases(self, layout: Layout) -> list[Case]:
         """The passes that a rank of that layout runs."""
         of_layers = (case for sublayer in self.sublayers for case in sublayer.kernel_cases(layout))
-        return [Norm(self.hidden), *dict.fromkeys(of_layers), Logits(), Product()]
+        return [Norm(self.hidden), *dict.fromkeys(of_layers), Logits(), Linear(), Product()]
 
     def kv_bytes(self, itemsize: int, tp: int = 1) -> int:
         """The cache of one token, on one of an engine's ranks. It is at least 1, so that a budget can be divided."""

@@ -74,7 +74,7 @@ class CachedAttention:
 
 @dataclass(frozen=True)
 class Linear:
-    """The built-in engine's product. Its kernel is the same at every size."""
+    """A linear layer's forward pass. Its kernel is the same at every size."""
 
     inputs: int = 203
     outputs: int = 101

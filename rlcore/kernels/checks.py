@@ -155,4 +155,4 @@ def _cached_attention(passes: Passes, case: Attention, new: Inputs) -> Results:
 def _linear(passes: Passes, case: Linear, new: Inputs) -> Results:
     weight = new(case.outputs, case.inputs)
     yield "output", passes.linear(new(new.tokens, case.inputs), weight, None)
-    yield "output with a bias", passes.linear(new(26, case.inputs), weight, 10 * new(case.outputs))
+    yield "output with a bias", passes.linear(new(90, case.inputs), weight, 10 * new(case.outputs))

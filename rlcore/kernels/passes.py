@@ -21,11 +21,10 @@ class Passes:
     rotate_backward: Callable[..., tuple[Tensor, Tensor | None, Tensor | None]] = plain.rotate_backward
     logit_sums: Callable[..., Tensor] = plain.logit_sums
     logit_sums_backward: Callable[..., Tensor] = plain.logit_sums_backward
+    linear: Callable[..., Tensor] = functional.linear  # of hidden states [tokens, inputs]
     add_product: Callable[..., Tensor] = plain.add_product
     attend: Callable[..., Tensor] = plain_attention.attend  # the only one that autograd differentiates
-    # Only the built-in engine uses these two.
-    attend_cached: Callable[..., Tensor] = plain_decoding.attend_cached
-    linear: Callable[..., Tensor] = functional.linear  # of hidden states [tokens, inputs]
+    attend_cached: Callable[..., Tensor] = plain_decoding.attend_cached  # for the built-in engine
 
 
 PLAIN = Passes()

@@ -48,7 +48,8 @@ def _chunks(hidden: Tensor, weight: Tensor, shard: VocabShard) -> list[slice]:
 
 def _logits(hidden: Tensor, weight: Tensor, rows: slice, shard: VocabShard) -> LogitChunk:
     usable = min(rows.stop, shard.usable - shard.start) - rows.start
-    return LogitChunk(hidden @ weight[rows].T, shard.start + rows.start, usable, shard.temperature)
+    logits = passes_for(hidden).linear(hidden, weight[rows])
+    return LogitChunk(logits, shard.start + rows.start, usable, shard.temperature)
 
 
 def _combine(pieces: list[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
 from rlcore.compat.megatron import destroy_megatron_groups, replace_gradient_kernel
-from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu
+from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu, replace_linear_product
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Coordinates, Layout
 from rlcore.core.workers import COLLECTIVE_TIMEOUT
@@ -115,6 +115,7 @@ def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
     """Makes Megatron's process groups, in place of those of any earlier layout. Every rank calls this."""
     if device.type == "cpu":
         redirect_cuda_to_cpu()
+        replace_linear_product(lambda hidden, weight: passes_for(hidden).linear(hidden, weight))
     destroy_megatron_groups()
     parallel_state.initialize_model_parallel(
         layout.tp,

@@ -6,7 +6,7 @@ import torch
 from rlcore.core.forest import Forest
 from rlcore.kernels import cases
 from rlcore.kernels.checks import TOLERANCES, Inputs, departures, results_of
-from rlcore.kernels.cpu import FUSED, library
+from rlcore.kernels.cpu import FUSED, library, products
 from rlcore.kernels.passes import PLAIN
 from rlcore.kernels.plain import LogitChunk
 from tests.support.attention import ours_and_expected
@@ -26,6 +26,7 @@ CASES = [
     cases.Logits(1210),
     cases.CachedAttention(cases.Attention(9, 3, 64, has_window=False)),
     cases.CachedAttention(cases.Attention(2, 2, 74, has_window=True)),
+    cases.Product(),
     cases.Linear(),
     cases.Linear(inputs=1, outputs=7),
     cases.Linear(inputs=70, outputs=1201),
@@ -81,16 +82,16 @@ def test_attention_over_random_forests(depth, longest, window):
 
 @each_dtype
 def test_a_tokens_product_does_not_depend_on_the_other_tokens(dtype):
-    if library.INSTRUCTIONS.lanes < 8:
+    if library.INSTRUCTIONS.lanes < 8 or products._goes_to_onednn(dtype):
         pytest.skip("PyTorch multiplies on this CPU")
-    hidden, weight = torch.randn(41, 99).to(dtype), torch.randn(50, 99).to(dtype)
+    hidden, weight = torch.randn(91, 99).to(dtype), torch.randn(50, 99).to(dtype)
     together = FUSED.linear(hidden, weight)
-    assert all(torch.equal(FUSED.linear(hidden[:tokens], weight), together[:tokens]) for tokens in (0, 1, 9, 17))
+    assert all(torch.equal(FUSED.linear(hidden[:tokens], weight), together[:tokens]) for tokens in (0, 1, 9, 17, 65))
 
 
 @each_dtype
 def test_a_product_of_many_tokens(dtype):
-    hidden, weight, bias = (torch.randn(shape).to(dtype) for shape in [(600, 30), (20, 30), 20])
+    hidden, weight, bias = (torch.randn(shape).to(dtype) for shape in [(1100, 30), (20, 30), 20])
     expected = PLAIN.linear(hidden.float(), weight.float(), bias.float()).to(dtype)
     torch.testing.assert_close(FUSED.linear(hidden, weight, bias), expected)
 

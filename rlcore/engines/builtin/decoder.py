@@ -10,17 +10,17 @@ from torch.nn import functional
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import EMBEDDING, FINAL_NORM, OUTPUT, Slice, as_index, tensor_rules
-from rlcore.kernels.cases import Attention, CachedAttention, Case, Linear, Norming
+from rlcore.kernels.cases import Attention, CachedAttention, Case, Norming
 from rlcore.layers.decoding import Decode, Forward, Function, Prefill, RMSNorm, Weights, linear
 from rlcore.layers.tensors import Index, hf_name
 
 
 def decoder_cases(model: Architecture, device: torch.device) -> list[Case]:
-    """The passes that a decoder runs. Only CPUs have fused forms of those that the trainer lacks."""
+    """The passes that a decoder runs. Only CPUs have a fused form of the attention in a decode step."""
     cases = model.kernel_cases(Layout(1, 1, (model.layers,)))
     if device.type != "cpu":
         return cases
-    return [*cases, *(CachedAttention(case) for case in cases if isinstance(case, Attention)), Linear()]
+    return [*cases, *(CachedAttention(case) for case in cases if isinstance(case, Attention))]
 
 
 class _Loaded(NamedTuple):

@@ -3,7 +3,7 @@
 No result depends on which thread does what, so each pass gives the same bits every time.
 """
 
-from rlcore.kernels.cpu import attention, linear, rows
+from rlcore.kernels.cpu import attention, products, rows
 from rlcore.kernels.passes import Passes
 
 FUSED = Passes(
@@ -15,7 +15,8 @@ FUSED = Passes(
     rotate_backward=rows.rotate_backward,
     logit_sums=rows.logit_sums,
     logit_sums_backward=rows.logit_sums_backward,
+    add_product=products.add_product,
     attend=attention.attend,
     attend_cached=attention.attend_cached,
-    linear=linear.linear,
+    linear=products.linear,
 )
