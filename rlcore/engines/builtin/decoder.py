@@ -54,7 +54,7 @@ class Decoder:
 
     def _receive(self, stream: Iterable[tuple[Slice, Tensor]]) -> dict[tuple[str, Index], Tensor]:
         """A rule's sources share a tensor (q, k, v; gate, up), so one product serves them all."""
-        tensors, by_hf_name = {}, {}
+        tensors, by_hf_name = {}, dict[str, Tensor]()
         for rule in tensor_rules(self.model):
             for index in rule.indices():
                 weight = tensors[rule.key, index] = torch.empty(rule.shape, dtype=self.dtype, device=self.device)
