@@ -3,7 +3,7 @@
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**28}  # a CPU's cache holds the first; a GPU needs the second to be busy
 KEPT_LOGITS = {"cpu": 2**26, "cuda": 2**32}  # the backward pass computes the others again
 LOGITS_ALIGNMENT = 256  # columns of a chunk; with an odd number, a GPU's products are several times slower
-# On CPUs, the attention's probabilities are kept for the backward pass up to this many keys. Beyond it they are
+# The plain form of attention keeps its probabilities for the backward pass up to this many keys. Beyond it they are
 # computed again in tiles, so memory stays linear in the tokens.
 KEPT_CONTEXT = 256
 TILE_SCORES = 2**22

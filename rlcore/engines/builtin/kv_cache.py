@@ -1,10 +1,12 @@
-"""The built-in engine's cache: one copy of each prompt's keys and values, and each sequence's own beside it."""
+"""The built-in engine's cache: one copy of each prompt's keys and values, and each reply's own beside it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from rlcore.core.devices import on_device
 from rlcore.families.architecture import Architecture
 from rlcore.layers.decoding import LayerCache
 
@@ -53,7 +55,7 @@ class CacheRows:
     def move(self, sources: list[int], destinations: list[int]) -> None:
         if not sources:
             return
-        source, destination = torch.tensor([sources, destinations], device=self.layers[0].tokens.device)
+        source, destination = on_device(np.array([sources, destinations]), self.layers[0].tokens.device)
         for tokens, states in self.layers:
             if tokens.numel():
                 tokens.index_copy_(1, destination, tokens.index_select(1, source))

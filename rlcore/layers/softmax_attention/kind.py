@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlcore.core.layout import Layout
-from rlcore.core.tiles import KEPT_CONTEXT, TILE_SCORES
 from rlcore.kernels.cases import Attention, Case, Rotation
 from rlcore.layers.kind import Activations, CacheShape, MicroBatchShape, Mixer, SplitSize
 from rlcore.layers.rope import Rope
@@ -86,18 +85,6 @@ class SoftmaxAttention(Mixer):
         if self.qk_norm:
             kept += projection
         return Activations(batch.tokens * kept, batch.tokens * (projection + query))
-
-    def cpu_activations(self, batch: MicroBatchShape) -> Activations:
-        query, key, tile = self.heads * self.head_dim, self.kv_heads * self.head_dim, 0.0
-        values = 2 * query + 2 * key
-        if self.qk_norm:
-            values += query + 2 * key
-        if batch.context <= KEPT_CONTEXT:  # the probabilities are kept
-            values += self.heads * (batch.context + batch.reply)
-        else:
-            scores = self.heads / batch.layout.tp * batch.samples * batch.reply * batch.context
-            tile = 5 * batch.itemsize * min(TILE_SCORES, scores)
-        return Activations(batch.tokens * batch.itemsize * values / batch.layout.tp, tile)
 
     def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
         return {(self.rope, self.head_dim): batch.tokens * 4 * self.head_dim}
