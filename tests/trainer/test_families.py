@@ -13,7 +13,7 @@ from tests.support.workers import random_groups, setup_for
 SPLIT, SP = "parallel.tp=2 parallel.pp=2", "parallel.sequence_parallel=true"
 SMALL_BATCHES = "train.max_tokens_per_microbatch=30"
 # Prompts and replies on both sides of the window.
-GROUPS = random_groups([(9, [1, 31, 4]), (3, [2, 12]), (23, [17]), (6, [1])])
+GROUPS = random_groups([(10, [1, 31, 4]), (3, [2, 12]), (23, [17]), (6, [1])])
 
 
 @pytest.mark.parametrize("layout", ["", SPLIT])
