@@ -116,7 +116,8 @@ class Sizer:
         engine = model_bytes(policy, self.itemsize) / placement.engine_tp
         kv_cache = self._kv_cache(recipe, placement, room - max(stays) - engine)
         # A sync needs the policy's weights beside the engine's, a bucket, and for vLLM the largest tensor.
-        in_transit = recipe.rollout.sync_bucket_mib * 2**20 + self.itemsize * policy.vocab * policy.hidden
+        bucket = min(recipe.rollout.sync_bucket_mib * 2**20, model_bytes(policy, self.itemsize))
+        in_transit = bucket + self.itemsize * policy.vocab * policy.hidden
         beside_engine = kv_cache + in_transit
         if placement.colocated:  # its cache is freed during a sync, and offloaded weights come back for it
             sent = max(each.weights for each in self.state_of("policy", placement.layout)) if offloads else 0
