@@ -26,7 +26,8 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     output = hidden.new_empty((tokens, outputs))
     panels = hidden.new_empty((tokens + -tokens % (2 * lanes), inputs), dtype=torch.float32)
     tensors = hidden.contiguous(), weight.contiguous(), bias, panels
-    library.call("linear", hidden.dtype, output, *tensors, tokens, inputs, outputs)
+    with torch._C._profiler._RecordFunctionFast("rlcore::linear", (hidden, weight)):  # so that a trace shows it
+        library.call("linear", hidden.dtype, output, *tensors, tokens, inputs, outputs)
     return output
 
 
