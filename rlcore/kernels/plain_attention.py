@@ -27,6 +27,7 @@ from rlcore.kernels.forest_plans import once_per_forest
 
 WINDOW_TILE = 512  # queries; a tile reads that many keys beyond a window's worth
 SHORTEST_PREFIX = 16  # tokens; repeating a shorter run in each of its branches costs less than more blocks
+_MOST_COPIES = 3  # of a pack's keys, that are kept
 _MAX_PADDING = 0.25  # of a block's length
 
 
@@ -96,8 +97,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: S
 
     `query` and the result are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim].
     """
+    plan = plan_blocks(forest, key.shape[1], key.device)
+    if len(plan.key_rows) <= _MOST_COPIES * len(plan.output_rows):
+        return _attend_in_blocks(query, key, value, plan, scoring)
+    # Each block copies its prefix. Kept for the backward pass, many copies of a long one would outgrow the pack.
+    return checkpoint(
+        _attend_in_blocks, query, key, value, plan, scoring, use_reentrant=False, preserve_rng_state=False
+    )
+
+
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan, scoring: Scoring) -> Tensor:
     tokens, kv_heads, head_dim = key.shape
-    plan = plan_blocks(forest, kv_heads, key.device)
     query_sizes = [kv_heads * block.branches * block.length for block in plan.blocks]
     prefix_sizes = [kv_heads * block.prefix_length for block in plan.blocks]
     key_sizes = [size for pair in zip(query_sizes, prefix_sizes, strict=True) for size in pair]

@@ -4,6 +4,7 @@ import torch
 
 from rlcore.core.forest import Forest
 from rlcore.kernels import plain_attention
+from rlcore.kernels.cases import Scoring
 from tests.support.attention import ours_and_expected
 from tests.support.forests import random_paths
 
@@ -42,3 +43,14 @@ def test_the_fused_form_on_a_gpu(sizes, dtype, windows):
             torch.testing.assert_close(ours, expected, **tolerance)
             again = ours_and_expected(attend, forest, window, "cuda", dtype, sizes)[0]
             assert all(map(torch.equal, ours, again))
+
+
+def test_the_plain_form_keeps_no_copy_of_a_long_prefix_for_each_group():
+    trunk, kept = np.arange(400), []
+    paths = [[trunk, np.full(20, group), np.full(3, reply)] for group in range(12) for reply in range(2)]
+    forest = Forest.of([np.concatenate(path).astype(np.int32) for path in paths])
+    torch.testing.assert_close(*ours_and_expected(plain_attention.attend, forest, None))
+    heads = torch.ones(len(forest), 1, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.numel()), lambda _: None):
+        plain_attention.attend(heads, heads, heads, forest, Scoring(1.0))
+    assert sum(kept) <= 3 * heads.numel()

@@ -76,7 +76,7 @@ def _run(row: Row, check: Callable[[], Outcome] | None, checks: Checks, report: 
     try:
         if check:
             has_passed, row.detail, row.figures = check()
-            row.status = "passed" if has_passed else "failed"
+            row.status = "skipped" if has_passed is None else "passed" if has_passed else "failed"
     except Exception as error:
         is_explained = isinstance(error, UserError | RunError)
         row.status, row.detail = "failed", str(error) if is_explained else traceback.format_exc().rstrip()

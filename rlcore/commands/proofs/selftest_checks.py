@@ -44,7 +44,7 @@ _LONGEST = 128  # tokens of a prompt and its reply
 
 
 class Outcome(NamedTuple):
-    has_passed: bool
+    has_passed: bool | None  # None if the check turns out not to apply
     detail: str
     figures: dict[str, Any]
 
@@ -77,7 +77,8 @@ class Checks:
         model = read_architecture(real_widths(case.family), "config.json")
         found = workers.apply(_fusion, model.kernel_cases(Layout(1, 1, (model.layers,))), dtype)
         if obstacle := next((each.obstacle for each in found if each.obstacle), None):
-            return Outcome(False, f"they cannot be built, so slower ones run: {obstacle}", {})
+            is_needed = self.ranks.devices.kind == "cuda"  # on CPUs, the plain forms are not much slower
+            return Outcome(False if is_needed else None, f"they cannot be built, so slower ones run: {obstacle}", {})
         error, tolerance = max(each.error for each in found), TOLERANCES[getattr(torch, dtype)]
         return Outcome(True, f"error {error:.1e}; at most {tolerance:g}", {"error": error, "tolerance": tolerance})
 
