@@ -76,7 +76,6 @@ def _launches_only_compile(capability: int) -> Iterator[dict[str, Any]]:
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(triton.runtime.driver, "_active", driver),
         patch.object(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=capability // 10)),
-        patch("rlcore.kernels.gpu.attention_tiles.SHORTEST_PART", 1),  # so that the small forest has split tiles too
     ):
         yield kernels
 

@@ -1,9 +1,13 @@
 """What a rank's machine offers: its cores, its GPUs, and the libraries whose kernels a run can train with."""
 
 import os
+import shlex
+import sysconfig
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
+from shutil import which
 
 import psutil
 import torch
@@ -13,6 +17,7 @@ from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
 
+FUSED = "fused"  # among a machine's obstacles, the name of rlcore's own kernels
 _DESCRIPTIONS = {
     "transformer_engine": "Transformer Engine's layers and optimizer",
     "apex": "Apex's optimizer",
@@ -93,7 +98,22 @@ def unusable_gpus() -> str | None:
 def this_machine(device_kind: str) -> Machine:
     memory = _smallest_gpu() if device_kind == "cuda" else host_memory()
     obstacles = kernel_obstacles(device_kind)
+    if missing := _missing_for_fusion(device_kind):
+        obstacles[FUSED] = f"{missing} is not installed"
     return Machine(device_kind, has_fast_bfloat16(device_kind), _installed("vllm"), obstacles, memory_bytes=memory)
+
+
+def _missing_for_fusion(device_kind: str) -> str | None:
+    """Triton builds its launchers as extensions of Python."""
+    if device_kind != "cuda":
+        compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+        return None if which(compiler) else f"the compiler {compiler}"
+    needs = {
+        "Triton": find_spec("triton"),
+        "a C compiler": os.environ.get("CC") or which("gcc") or which("clang"),
+        "the package of Python's headers": Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists(),
+    }
+    return next((name for name, found in needs.items() if not found), None)
 
 
 def _smallest_gpu() -> int:

@@ -188,8 +188,8 @@ class Rank:
 
             cases |= dict.fromkeys(decoder_cases(setup.source.architecture, device))
         fusion = fuse_passes(cases if setup.recipe.model.fuse else [], setup.dtype, device)
-        if fusion.obstacle and not device.index:  # a node's other GPUs would say the same
-            problem = f"the fused kernels cannot be built on {socket.gethostname()}, so slower ones run"
+        if fusion.obstacle:
+            problem = f"the fused kernels cannot be built on {socket.gethostname()}, so slower ones run in more memory"
             print(f"warning: {problem}: {fusion.obstacle}", file=sys.stderr, flush=True)
 
     def _build_trainer(self, roles: list[Role]) -> "Trainer":

@@ -37,6 +37,7 @@ Results = Iterator[tuple[str, Tensor | None]]
 class Departure(NamedTuple):
     result: str
     error: Tensor  # a scalar, relative to the plain result's largest value
+    tolerance: float
 
 
 def departures(fused: Passes, case: Case, dtype: torch.dtype, device: torch.device) -> list[Departure]:
@@ -44,10 +45,15 @@ def departures(fused: Passes, case: Case, dtype: torch.dtype, device: torch.devi
     ours = results_of(fused, case, Inputs(dtype, dtype, device))
     truths = results_of(PLAIN, case, Inputs(dtype, torch.float32, device))
     return [
-        Departure(name, (own.float() - truth).abs().max() / truth.abs().max())
+        Departure(name, (own.float() - truth).abs().max() / truth.abs().max(), _tolerance(case, own, dtype))
         for (name, own), (_, truth) in zip(ours, truths, strict=True)
         if own is not None and truth is not None
     ]
+
+
+def _tolerance(case: Case, result: Tensor, dtype: torch.dtype) -> float:
+    """An fp32 result of bf16 inputs has not been rounded, unless a library's product has made it."""
+    return TOLERANCES[dtype if isinstance(case, Product) else result.dtype]
 
 
 class Inputs:

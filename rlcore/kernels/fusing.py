@@ -10,7 +10,7 @@ import torch
 from rlcore.compat.torch_errors import is_out_of_memory
 from rlcore.core.errors import RunError, first_line
 from rlcore.kernels.cases import Case
-from rlcore.kernels.checks import TOLERANCES, departures
+from rlcore.kernels.checks import departures
 from rlcore.kernels.passes import IN_USE, PLAIN, Passes
 
 _PACKAGES = {"cpu": "rlcore.kernels.cpu", "cuda": "rlcore.kernels.gpu"}
@@ -47,11 +47,11 @@ def fuse_passes(cases: Iterable[Case], dtype: torch.dtype, device: torch.device)
 
 @functools.cache
 def _checked(fused: Passes, case: Case, dtype: torch.dtype, device: torch.device) -> float:
-    found, tolerance = departures(fused, case, dtype, device), TOLERANCES[dtype]
-    for result, error in found:
+    found = departures(fused, case, dtype, device)
+    for result, error, tolerance in found:
         if not error <= tolerance:
             raise WrongKernel(
                 f"the fused kernel for {case} is wrong on {device}: its {result} is off by {error.item():.2g} of the "
                 f"largest value, and at most {tolerance:g} is allowed. Set model.fuse=false, and please report this"
             )
-    return max(error.item() for _, error in found)
+    return max(each.error.item() for each in found)

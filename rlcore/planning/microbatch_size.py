@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from rlcore.config.schema import Recipe
 from rlcore.core.layout import Placement
-from rlcore.core.tiles import KEPT_CONTEXT
 from rlcore.engines.vllm.settings import gpu_share
 from rlcore.planning.memory import Sizer, model_bytes
 from rlcore.planning.workload import Microbatches, Pack
 
 _GIB = 2**30
 SIZES = range(1024, 2**18 + 1, 256)  # tokens; smaller micro-batches are slow, and save next to nothing
+_MOST_UNFUSED = 4096  # the planner counts the fused kernels' memory, and the plain forms take more
 
 # The planner's activations can be 10% too low, and packs of ever new lengths fragment the allocator's blocks.
 _MARGIN = 1.25
@@ -63,7 +63,8 @@ class Capacity:
         """The largest size that fits safely, or the least of `SIZES` if none does."""
         if not self.fits_safely(SIZES[0]):
             return SIZES[0]
-        return SIZES[bisect_left(SIZES, True, lo=1, key=lambda size: not self.fits_safely(size)) - 1]
+        largest = SIZES[bisect_left(SIZES, True, lo=1, key=lambda size: not self.fits_safely(size)) - 1]
+        return largest if self.recipe.model.fuse else min(largest, _MOST_UNFUSED)
 
     def fits_safely(self, tokens: int) -> bool:
         if not self._is_on_gpus:
@@ -133,8 +134,6 @@ class Capacity:
         if size > 1:
             shapes.append((1, size, 1, -(-tokens // size)))  # so too, and the samples share a prompt
             shapes.append((1, size, tokens, 1))  # every sample attends to the whole pack
-        if not self._is_on_gpus:  # short sequences keep their attention's probabilities
-            shapes.append((-(-tokens // KEPT_CONTEXT), 1, 1, KEPT_CONTEXT - 1))
         fills_any_pipeline = 2 * self.placement.size
         for groups, samples, prompt, reply in shapes:
             yield Pack(replace(work, prompt=prompt, reply=reply), Microbatches(fills_any_pipeline, groups, samples))

@@ -19,7 +19,7 @@ from rlcore.algorithms.registry import Algorithm
 from rlcore.buffer.replay import ReplayQueue
 from rlcore.buffer.store import Store
 from rlcore.checkpoints.verifying import hasher_on
-from rlcore.cluster.hardware import choose_kernels
+from rlcore.cluster.hardware import FUSED, choose_kernels
 from rlcore.cluster.launch import Launcher, launcher_for, unused_gpus
 from rlcore.cluster.placement import place
 from rlcore.cluster.worker import WorkerSetup
@@ -211,7 +211,9 @@ def place_models(
     if recipe.model.dtype == "auto":
         recipe = recipe.with_values({"model.dtype": "bfloat16" if machine.has_fast_bfloat16 else "float32"})
     kernels, kernels_text = choose_kernels(recipe.model, machine)
-    recipe = recipe.with_values({"model.kernels": kernels})
+    unfused = machine.kernel_obstacles.get(FUSED) if recipe.model.fuse else "model.fuse=false"
+    kernels_text += f"; not rlcore's fused ones, because {unfused}" if unfused else "; rlcore's fused ones"
+    recipe = recipe.with_values({"model.kernels": kernels, "model.fuse": not unfused})
     capacity = sizing.capacity_of(recipe, models, placement, launcher, trains=trains and recipe.trains)
     tokens, origin = sizing.choose_size(capacity, recorded_size)
     recipe = recipe.with_values({sizing.KEY: tokens})

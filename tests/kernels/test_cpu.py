@@ -43,7 +43,7 @@ def threads():
 
 def assert_all_cases_match(dtype):
     for case in CASES:
-        for result, error in departures(FUSED, case, dtype, CPU):
+        for result, error, _ in departures(FUSED, case, dtype, CPU):
             assert error <= TOLERANCES[dtype] / 2, f"{case}: {result}"
 
 

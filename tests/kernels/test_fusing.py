@@ -58,3 +58,8 @@ def test_without_a_compiler_the_plain_forms_run(fuse):
     assert fuse(replace(PLAIN, gate=uncompiled)).obstacle == "RuntimeError: Failed to find C compiler."
     assert in_use() is PLAIN
     assert "ModuleNotFoundError" in fuse(None).obstacle
+
+
+def test_fp32_sums_of_bf16_logits_must_be_right_in_fp32(fuse):
+    with pytest.raises(fusing.WrongKernel, match="log-sum-exp"):
+        fuse(replace(PLAIN, logit_sums=lambda *args: plain.logit_sums(*args) + 0.01), torch.bfloat16)

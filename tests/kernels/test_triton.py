@@ -6,6 +6,7 @@ The interpreter is silently wrong in bf16, so it runs only fp32.
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from rlcore.core.forest import Forest
 from rlcore.kernels.cases import Attention, Gate, Logits, Norm, Rotation
 from rlcore.kernels.checks import departures
+from rlcore.kernels.passes import PLAIN
 from tests.support.attention import ours_and_expected
 from tests.support.forests import random_paths
 
@@ -32,11 +34,9 @@ def interpreting():
 
 
 def _errors(case):
-    from rlcore.kernels.gpu import FUSED, norm, rotation
+    from rlcore.kernels.gpu import FUSED
 
-    # Few programs, so that each sums over several blocks of rows.
-    with patch.object(norm, "SUMMING_PROGRAMS", 2), patch.object(rotation, "SUMMING_PROGRAMS", 2):
-        return [(name, error.item()) for name, error in departures(FUSED, case, torch.float32, torch.device("cpu"))]
+    return [(each.result, each.error.item()) for each in departures(FUSED, case, torch.float32, torch.device("cpu"))]
 
 
 @pytest.mark.parametrize(
@@ -54,14 +54,12 @@ def test_a_pass_equals_its_plain_form(interpreting, case):
     assert len(errors) >= 2 and [each for each in errors if not each[1] < 1e-5] == []
 
 
-def _attention(table, width, depth, longest, window):
+def _compare_attention(table, width, depth, longest, window):
     from rlcore.kernels.gpu import attention, attention_tiles
 
     forest, tilings = Forest.of(random_paths(depth, depth, longest=longest)), getattr(attention, table)[width]
     with patch.object(attention, "tilings_for", lambda _: tilings), patch.object(attention_tiles, "SHORTEST_PART", 2):
         torch.testing.assert_close(*ours_and_expected(attention.attend, forest, window, sizes=(4, 2, 24)))
-        work = attention_tiles.work_by_keys(forest, tilings.keys, window, 2, torch.device("cpu"))
-    return {"split"} if work.parts else set()
 
 
 @pytest.mark.parametrize(
@@ -77,8 +75,7 @@ def _attention(table, width, depth, longest, window):
     ],
 )
 def test_attention_over_a_random_forest(interpreting, table, width, depth, longest, window):
-    found = interpreting(_attention, table, width, depth, longest, window)
-    assert "split" in found or longest == 1
+    interpreting(_compare_attention, table, width, depth, longest, window)
 
 
 @pytest.mark.parametrize("window", [None, 1, 90, 400])
@@ -125,3 +122,21 @@ def test_no_length_of_a_pack_causes_another_compilation(case):
     from tools.compile_kernels import compiled
 
     assert compiled(case, torch.bfloat16, 90, tokens=(37, 1, 16, 42, 256)) == compiled(case, torch.bfloat16, 90)
+
+
+@pytest.mark.parametrize("has_window", [False, True])
+@pytest.mark.parametrize("kv_heads", [1, 8, 32])
+def test_a_runs_check_has_tiles_that_are_split_and_tiles_that_are_not(kv_heads, has_window):
+    from rlcore.kernels.gpu import attention
+    from rlcore.kernels.gpu.attention_tiles import work_by_keys
+
+    parts = []
+
+    def attend(query, key, value, forest, scoring):
+        for table in (attention.HOPPER, attention.OTHER_GPUS, attention.FP32):
+            works = (work_by_keys(forest, each.keys, scoring.window, kv_heads, key.device) for each in table.values())
+            parts.extend(work.jobs[:, 4] for work in works)
+        return query + key + value
+
+    departures(replace(PLAIN, attend=attend), Attention(1, 1, 8, has_window), torch.float32, torch.device("cpu"))
+    assert len(parts) == 9 and all(each.min() < 0 <= each.max() for each in parts)

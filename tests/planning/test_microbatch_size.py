@@ -38,6 +38,10 @@ def capacity(folder_of):
     return of
 
 
+def test_the_plain_forms_get_small_microbatches(capacity):
+    assert capacity("model.fuse=false").tokens == 4096 < capacity().tokens
+
+
 @pytest.fixture
 def reward_model(folder_of):
     path = folder_of("qwen3_8b", architectures=["Qwen3ForSequenceClassification"], num_labels=1, id2label={"0": "r"})

@@ -1,8 +1,10 @@
 """Where a run's size of a micro-batch comes from, and what the user is told."""
 
 import json
+import os
 import shutil
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -16,7 +18,7 @@ from rlcore.core.stop import StopRequest
 from rlcore.run.resolve import place_models, resolve_run
 from rlcore.run.sizing import KEY, recorded_size, warn_of_long_samples
 from tests.commands.test_stored_formats import moved_to, unpacked
-from tests.support.runs import results_of, train_in_pool
+from tests.support.runs import results_of, rlcore, train_in_pool
 from tools.shapes import SHAPES
 
 
@@ -147,3 +149,11 @@ def test_a_run_of_the_last_release_keeps_its_size(cpu_ranks, tmp_path):
     run = (stored := unpacked("format-1", tmp_path)) / "ppo"
     train_in_pool(cpu_ranks(1), run / "recipe.yaml", run, f"{moved_to(stored)} train.steps=4 {KEY}=null")
     assert size_in(run / "checkpoints/step_5") == 4096
+
+
+def test_without_a_compiler_the_run_says_so_and_sizes_for_the_plain_forms(tiny_recipe, tmp_path):
+    settings = [str(tiny_recipe), "train.steps=1", f"{KEY}=null", f"run.dir={tmp_path}/run"]
+    with patch.dict(os.environ, CXX="no-such-compiler"):
+        printed = rlcore("train", *settings, ranks=1).stdout
+    assert "not rlcore's fused ones, because the compiler no-such-compiler is not installed" in printed
+    assert size_in(tmp_path / "run") == 4096

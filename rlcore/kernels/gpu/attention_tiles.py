@@ -47,7 +47,7 @@ def token_table(forest: Forest, device: torch.device) -> Tensor:
 @once_per_forest
 def work_by_queries(forest: Forest, tiling: Tiling, window: int | None, device: torch.device) -> Work:
     meets, is_full = _pairs(forest, tiling.own, tiling.step, window)
-    return _work(meets, is_full, tiling, meets.shape[1], device)
+    return _work(meets, is_full, tiling, np.ones(len(meets), np.int64), device)
 
 
 @once_per_forest
@@ -55,8 +55,10 @@ def work_by_keys(forest: Forest, tiling: Tiling, window: int | None, kv_heads: i
     """The keys of a shared prompt meet every query of its tree. One program would still be at them long after all
     others have ended, so such a tile is split into parts, which are summed afterwards."""
     meets, is_full = _pairs(forest, tiling.step, tiling.own, window)
-    longest = max(SHORTEST_PART, int(meets.sum()) * kv_heads // MULTIPROCESSORS)
-    return _work(meets.T, is_full.T, tiling, longest, device)
+    counts = meets.sum(0)
+    pieces = -(-counts // max(SHORTEST_PART, counts.sum() * kv_heads // MULTIPROCESSORS))
+    pieces[0] = max(2, pieces[0])  # so that a run's check, whose forest is small, runs this code too
+    return _work(meets.T, is_full.T, tiling, pieces, device)
 
 
 def _padded(forest: Forest) -> tuple[Indices, Indices]:
@@ -83,13 +85,12 @@ def _pairs(forest: Forest, queries: int, keys: int, window: int | None) -> tuple
 
 
 def _work(
-    meets: NDArray[np.bool_], is_full: NDArray[np.bool_], tiling: Tiling, longest: int, device: torch.device
+    meets: NDArray[np.bool_], is_full: NDArray[np.bool_], tiling: Tiling, pieces: Indices, device: torch.device
 ) -> Work:
-    """From [own tiles, partners]. A tile with more than `longest` partners is split."""
+    """From [own tiles, partners]. Each tile's partners are divided among its number of `pieces`."""
     is_masked, counts = meets & ~is_full, meets.sum(1)
     partners = np.nonzero(np.hstack([is_masked, is_full]))[1] % meets.shape[1] * tiling.step
-    ends, pieces = counts.cumsum(), -(-counts // longest)
-    tile = np.repeat(np.arange(len(meets)), pieces)
+    ends, tile = counts.cumsum(), np.repeat(np.arange(len(meets)), pieces)
     number = np.arange(len(tile)) - (pieces.cumsum() - pieces)[tile]  # of each job among its tile's
     first, stop = ((ends - counts)[tile] + counts[tile] * each // pieces[tile] for each in (number, number + 1))
     first_full = np.clip((ends - is_full.sum(1))[tile], first, stop)

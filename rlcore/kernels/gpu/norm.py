@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlcore.kernels.cases import Norming
-from rlcore.kernels.gpu.sizes import SUMMING_PROGRAMS, parts, power_of_two
+from rlcore.kernels.gpu.sizes import parts, power_of_two, summing_programs
 
 
 def norm(hidden: Tensor, update: Tensor | None, weight: Tensor, norming: Norming) -> tuple[Tensor, Tensor]:
@@ -21,7 +21,7 @@ def norm_backward(
     grad_summed: Tensor | None, grad_normed: Tensor, summed: Tensor, weight: Tensor, norming: Norming
 ) -> tuple[Tensor, Tensor]:
     summed, rows, block = summed.contiguous(), summed.numel() // len(weight), _block(len(weight))
-    programs = min(SUMMING_PROGRAMS, parts(rows, block["ROWS"]))
+    programs = summing_programs(parts(rows, block["ROWS"]))
     grad, grad_weights = torch.empty_like(summed), summed.new_empty((programs, len(weight)), dtype=torch.float32)
     grads = None if grad_summed is None else grad_summed.contiguous(), grad_normed.contiguous()
     _norm_backward[(programs,)](*grads, summed, weight, grad, grad_weights, rows, *norming, **block)

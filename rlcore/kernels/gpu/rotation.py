@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlcore.kernels.gpu.sizes import SUMMING_PROGRAMS, parts, power_of_two
+from rlcore.kernels.gpu.sizes import parts, power_of_two, summing_programs
 from rlcore.kernels.plain import HeadNorms
 
 
@@ -31,7 +31,7 @@ def rotate_backward(
     slots = grad_query.shape[1] // kv_heads + 2
     result = grad_key.new_empty((tokens, kv_heads, slots, head_dim))
     rows, block = tokens * kv_heads, _block(result.shape)
-    programs = min(SUMMING_PROGRAMS, parts(rows, block["ROWS"]))
+    programs = summing_programs(parts(rows, block["ROWS"]))
     grad_weights = result.new_empty((slots - 1, programs, head_dim), dtype=torch.float32) if norms else None
     grads = (each.contiguous() for each in (grad_query, grad_key, grad_value))
     inputs = None if qkv is None else qkv.contiguous(), turns.contiguous()

@@ -60,7 +60,7 @@ class MixtureOfExperts(FeedForward):
         inputs, inner = rows * itemsize * self.hidden, rows * width
         router = batch.tokens / layout.tp * ((4 - itemsize) * self.hidden + 6 * self.experts)
         stacked = self.experts / layout.ep * width * self.hidden  # a copy of one matrix of each of the rank's experts
-        returning = (6 if layout.expert_tp > 1 else 3) * inputs  # with TP, the experts' outputs are summed in fp32
+        returning = (6 if layout.expert_tp > 1 else 4) * inputs  # with TP, the experts' outputs are summed in fp32
         return Activations(inputs + 4 * inner + router, max(returning + stacked, inputs + 2 * stacked))
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
