@@ -212,7 +212,7 @@ def place_models(
         recipe = recipe.with_values({"model.dtype": "bfloat16" if machine.has_fast_bfloat16 else "float32"})
     kernels, kernels_text = choose_kernels(recipe.model, machine)
     unfused = machine.kernel_obstacles.get(FUSED) if recipe.model.fuse else "model.fuse=false"
-    kernels_text += f"; not rlcore's fused ones, because {unfused}" if unfused else "; rlcore's fused ones"
+    kernels_text += f"; not rlcore's fused ones, because {unfused}" if unfused else "; also rlcore's fused ones"
     recipe = recipe.with_values({"model.kernels": kernels, "model.fuse": not unfused})
     capacity = sizing.capacity_of(recipe, models, placement, launcher, trains=trains and recipe.trains)
     tokens, origin = sizing.choose_size(capacity, recorded_size)
