@@ -12,13 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from rlcore.cluster.torchrun_launcher import torchrun_launcher
-from rlcore.core.batch import Counts, Share, TrainGroup, TrainSample
+from rlcore.commands.proofs.random_work import random_groups
+from rlcore.core.batch import Counts, Share
 from rlcore.core.tiles import KEPT_LOGITS
-from rlcore.core.trajectory import Trajectory
 from rlcore.core.workers import RankInfo, Worker
 from tools.allocations import peak_allocated
 from tools.random_model import VOCAB, random_setup, small_llama
@@ -28,9 +27,7 @@ PROMPT = 100
 
 
 def peak_bytes(worker: Worker, responses: int, length: int) -> int:
-    ids, ones = np.arange(length, dtype=np.int32) % VOCAB, np.ones(length, np.float32)
-    trajectory = Trajectory(ids, ones > 0, -ones, np.zeros(length, np.int32), "length")
-    group = TrainGroup(ids[:PROMPT], tuple(TrainSample(key, trajectory, ones) for key in range(responses)))
+    (group,) = random_groups(1, PROMPT, responses, length, VOCAB)
     return peak_allocated(lambda: worker.compute_gradients(Share([[group]], Counts.of([group]))))
 
 
