@@ -1,7 +1,6 @@
 """What a rank's machine offers: its cores, its GPUs, and the libraries whose kernels a run can train with."""
 
 import os
-import shlex
 import sysconfig
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -16,6 +15,7 @@ from rlcore.compat.megatron_import import BROKEN, LIBRARIES, import_failure
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
+from rlcore.kernels.cpu.library import compiler_command
 
 FUSED = "fused"  # among a machine's obstacles, the name of rlcore's own kernels
 _DESCRIPTIONS = {
@@ -106,7 +106,7 @@ def this_machine(device_kind: str) -> Machine:
 def _missing_for_fusion(device_kind: str) -> str | None:
     """Triton builds its launchers as extensions of Python."""
     if device_kind != "cuda":
-        compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+        compiler = compiler_command()[0]
         return None if which(compiler) else f"the compiler {compiler}"
     needs = {
         "Triton": find_spec("triton"),

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress, groupby
 from operator import itemgetter, not_
-from os.path import commonprefix
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from rlcore.chat.format import ChatFormat, Message
 from rlcore.config.schema import Recipe
 from rlcore.core.batch import Counts, LossReport, Share, TrainGroup, TrainSample
 from rlcore.core.errors import first_line
+from rlcore.core.forest import shared_length
 from rlcore.core.layout import Layout
 from rlcore.core.roles import ObjectiveName, Role
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
@@ -151,14 +151,15 @@ class RewardModel:
 
 
 def _sharing(sequences: dict[int, TokenIds]) -> list[TrainGroup]:
-    shared = len(commonprefix([ids.tolist() for ids in sequences.values()]))  # noqa: RUF071 (these are no paths)
+    first = next(iter(sequences.values()))
+    shared = min(shared_length(first, ids) for ids in sequences.values())
     if not shared:
         return [group for key, ids in sequences.items() for group in _sharing({key: ids})]
     samples = []
     for key, ids in sequences.items():
         rest = np.append(ids[shared:], np.int32(0))  # a token's value comes from the position before it
         samples.append(TrainSample(key, Trajectory.given(rest, np.arange(len(rest)) == len(rest) - 1)))
-    return [TrainGroup(next(iter(sequences.values()))[:shared], tuple(samples))]
+    return [TrainGroup(first[:shared], tuple(samples))]
 
 
 def _finite(score: float) -> float | Failure:

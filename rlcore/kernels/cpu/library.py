@@ -101,8 +101,12 @@ def _private_folder() -> Path:
     return folder
 
 
+def compiler_command() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def _compile(flags: list[str], file: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = compiler_command()
     source = "".join(f'#include "{each.name}"\n' for each in sorted(_SOURCES.glob("*.cpp")))
     command = [*compiler, *flags, f"-I{_SOURCES}", "-shared", "-fPIC", "-o", str(file), "-x", "c++", "-"]
     try:
