@@ -1,18 +1,25 @@
 """What a family declares: the decoder's sizes and parts, and what its checkpoints call them."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from rlcore.core.layout import Layout
 from rlcore.kernels.cases import Activation, Case, Linear, Logits, Norm, Product
 from rlcore.layers.gated_mlp.kind import GatedMlp, MlpNames
 from rlcore.layers.kind import CacheShape, FeedForward, Layer, Mixer, SplitSize, Sublayer
-from rlcore.layers.mixture_of_experts.kind import ExpertNames, MixtureOfExperts
+from rlcore.layers.mixture_of_experts.kind import ExpertNames, MixtureOfExperts, SigmoidRouting
 from rlcore.layers.rope import Rope
 from rlcore.layers.softmax_attention.kind import AttentionNames, SoftmaxAttention
+from rlcore.layers.tensors import EMBEDDING, FINAL_NORM, OUTPUT, VALUE_HEAD, TensorRule, norm_rule
+
+# vLLM's CPU kernels take these, and every degree of parallelism can be 2.
+_TINY_SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 @dataclass(frozen=True)
@@ -25,13 +32,16 @@ class Attention:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """A softmax router sends each token to `per_token` of `count` gated MLPs."""
+    """A router sends each token to `per_token` of `count` gated MLPs."""
 
     count: int
     per_token: int
     ffn: int
     renormalize: bool  # the chosen experts' probabilities are scaled to a sum of 1
     layers: tuple[int, ...]  # the others have a dense MLP
+    sigmoid: SigmoidRouting | None = None  # in place of a softmax
+    shared_ffn: int = 0  # the channels of one more MLP, which every token passes
+    shared_gate: bool = False  # a sigmoid of the token scales that MLP's output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +69,8 @@ class TensorNames:
     expert_gate: str = "mlp.experts.{expert}.gate_proj"
     expert_up: str = "mlp.experts.{expert}.up_proj"
     expert_down: str = "mlp.experts.{expert}.down_proj"
+    shared_expert: str = "mlp.shared_experts"  # it holds gate_proj, up_proj and down_proj
+    shared_expert_gate: str = "mlp.shared_expert_gate"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +80,8 @@ class Architecture:
     The fields describe the usual layer: softmax attention, and a gated MLP or a mixture of experts. A layer of any
     other kind goes into `mixers` or `feed_forwards`, and needs no new field.
     """
+
+    implementation: ClassVar[str] = "family"  # as `model.implementation` names it
 
     hidden: int
     heads: int
@@ -84,7 +98,8 @@ class Architecture:
     attention_output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False  # each head's query and key are normed before RoPE
-    output_norms: bool = False  # so are the outputs of the attention and the MLP, before they join the residual
+    attention_gate: bool = False  # the query's projection also gives a sigmoid gate for each head's output
+    output_norms: bool = False  # the outputs of the attention and the MLP are normed before they join the residual
     zero_centered_norms: bool = False  # a norm multiplies by 1 + its weight
     activation: Activation = "silu"
     embedding_scale: float = 1.0
@@ -149,6 +164,44 @@ class Architecture:
     def dense_layers(self) -> tuple[int, ...]:
         return tuple(layer for layer in range(self.layers) if layer not in self.expert_layers)
 
+    def tensor_rules(self) -> list[TensorRule]:
+        """One rule for each distinct tensor, with all the layers that have it."""
+        names, table = self.names, (self.vocab, self.hidden)
+        rules = [
+            TensorRule(EMBEDDING, {f"{names.embedding}.weight": table}, "vocabulary"),
+            *self._layer_rules(),
+            norm_rule(FINAL_NORM, names.final_norm, self.hidden),
+        ]
+        if self.head == "score":
+            rules.append(TensorRule(VALUE_HEAD, {"score.weight": (1, self.hidden)}))
+        elif self.head == "logits" and not self.tied:
+            rules.append(TensorRule(OUTPUT, {f"{names.head}.weight": table}, "vocabulary"))
+        return rules
+
+    def own_name(self, stored: str) -> str:
+        """The slice map's name for a stored tensor. In a multimodal checkpoint, it is that of the text model alone."""
+        return text_model_name(stored) if self.text_config else stored
+
+    def is_unused(self, name: str) -> bool:
+        """Whether training leaves a tensor of that own name alone."""
+        return any(fnmatch(name, pattern) for pattern in self.unused_tensors)
+
+    def shrunk_config(self, config: dict[str, Any], layers: int) -> dict[str, Any]:
+        """With the same vocabulary, context, RoPE and kinds of layer. Of a multimodal model, only the text model."""
+        small = (self.text_config or config) | _TINY_SIZES | {"head_dim": 32, "num_hidden_layers": layers}
+        small |= {name: config[name] for name in ("eos_token_id",) if name in config}
+        types = sorted({layer.mixer.layer_type for layer in self.decoder_layers})
+        if len(types) > 1 or small.get("layer_types"):
+            small["layer_types"] = [types[layer % len(types)] for layer in range(layers)]
+        elif "max_window_layers" in small and types == ["full_attention"]:
+            small["max_window_layers"] = layers
+        dense = [0] if self.dense_layers else []
+        sizes = {"decoder_sparse_step": 1, "mlp_only_layers": dense, "first_k_dense_replace": len(dense)}
+        sizes = sizes if self.expert_layers else {}
+        for sublayer in self.sublayers:
+            sizes |= sublayer.tiny_config()
+        return small | {name: size for name, size in sizes.items() if small.get(name) is not None}
+
     def split_sizes(self) -> list[SplitSize]:
         return list(dict.fromkeys(size for sublayer in self.sublayers for size in sublayer.split_sizes()))
 
@@ -176,6 +229,20 @@ class Architecture:
         head = 2 * scored * self.hidden * (1 if self.scalar else self.vocab)
         return head + sum(len(layers) * kind.flops(tokens, attended) for kind, layers in self.sublayers.items())
 
+    def _layer_rules(self) -> list[TensorRule]:
+        names = self.names
+        rules: list[TensorRule] = []
+        layers: dict[int, list[int]] = defaultdict(list)  # by the rule's place in `rules`
+        for sublayer, numbers in self.sublayers.items():
+            norm = names.attention_norm if isinstance(sublayer, Mixer) else names.mlp_norm
+            for rule in [norm_rule(sublayer.norm_key, norm, self.hidden), *sublayer.tensors()]:
+                sources = {f"{names.layer}.{name}": shape for name, shape in rule.sources.items()}
+                rule = replace(rule, sources=sources, stacked=rule.stacked and f"{names.layer}.{rule.stacked}")
+                if rule not in rules:
+                    rules.append(rule)
+                layers[rules.index(rule)] += numbers
+        return [replace(rule, layers=tuple(sorted(layers[place]))) for place, rule in enumerate(rules)]
+
     def _softmax_attention(self, layer: int) -> SoftmaxAttention:
         names = self.names
         return SoftmaxAttention(
@@ -189,6 +256,7 @@ class Architecture:
             qkv_bias=self.qkv_bias,
             output_bias=self.attention_output_bias,
             qk_norm=self.qk_norm,
+            gated=self.attention_gate,
             output_norm=self.output_norms,
             names=AttentionNames(
                 query=names.query,
@@ -211,7 +279,17 @@ class Architecture:
                 ffn=experts.ffn,
                 activation=self.activation,
                 renormalize=experts.renormalize,
-                names=ExpertNames(names.router, names.expert_gate, names.expert_up, names.expert_down),
+                sigmoid=experts.sigmoid,
+                shared_ffn=experts.shared_ffn,
+                shared_gate=experts.shared_gate,
+                names=ExpertNames(
+                    router=names.router,
+                    gate=names.expert_gate,
+                    up=names.expert_up,
+                    down=names.expert_down,
+                    shared=names.shared_expert,
+                    shared_gate=names.shared_expert_gate,
+                ),
             )
         return GatedMlp(
             hidden=self.hidden,
@@ -221,3 +299,13 @@ class Architecture:
             output_norm=self.output_norms,
             names=MlpNames(names.gate, names.up, names.down, names.mlp_output_norm),
         )
+
+
+def text_model_name(stored: str) -> str:
+    """A multimodal checkpoint's tensor by its name in the text model alone. transformers nests that in several ways."""
+    return re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", stored).replace("model.lm_head.", "lm_head.")
+
+
+def multimodal_name(name: str) -> str:
+    """The opposite: its path once transformers has loaded the whole multimodal model."""
+    return name.replace("model.", "model.language_model.", 1)

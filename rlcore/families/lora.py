@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from rlcore.config.schema.models import LoraConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import SliceMap, tensor_rules
+from rlcore.families.slice_map import SliceMap
 from rlcore.layers.tensors import TensorRule
 
 ALL_LINEAR = "all-linear"
@@ -24,10 +24,14 @@ class Target:
 
     def factors(self, rank: int) -> tuple[TensorRule, TensorRule]:
         """A [rank, inputs] and B [outputs, rank]. TP splits the one that has the weight's split axis."""
-        (outputs, inputs), by_rows = self.fused.sources[f"{self.module}.weight"], self.fused.split == "rows"
-        key = f"{self.fused.key.removesuffix('.weight')}.adapters.{self.part}"
-        a = replace(self.fused, key=f"{key}.a", sources={f"{self.module}.lora_A.weight": (rank, inputs)}, interleave=1)
-        b = replace(self.fused, key=f"{key}.b", sources={f"{self.module}.lora_B.weight": (outputs, rank)}, interleave=1)
+        fused, key = self.fused, f"{self.fused.key.removesuffix('.weight')}.adapters.{self.part}"
+        outputs, inputs = fused.sources[f"{self.module}.weight"][:: -1 if fused.linear == "transposed" else 1]
+        like = replace(fused, interleave=1, sections=(), stacked=None, linear="plain")
+        a = replace(like, key=f"{key}.a", sources={f"{self.module}.lora_A.weight": (rank, inputs)})
+        b = replace(like, key=f"{key}.b", sources={f"{self.module}.lora_B.weight": (outputs, rank)})
+        if fused.sections and self.part == 0:  # B's rows are in the order of the weight's
+            b = replace(b, interleave=fused.interleave, sections=fused.sections)
+        by_rows = fused.split == "rows"
         return (replace(a, split="replicated"), b) if by_rows else (a, replace(b, split="replicated"))
 
 
@@ -52,9 +56,7 @@ def lora_for(config: LoraConfig, model: Architecture) -> Lora | None:
     """As in PEFT, a target is the end of a module's name, such as q_proj or self_attn.q_proj."""
     if not config.rank:
         return None
-    linears = [
-        Target(rule, part) for rule in tensor_rules(model) if rule.is_linear for part in range(len(rule.sources))
-    ]
+    linears = [Target(rule, part) for rule in model.tensor_rules() if rule.linear for part in range(len(rule.sources))]
 
     def matches(linear: Target, name: str) -> bool:
         return name == ALL_LINEAR or linear.module.endswith(f".{name}")

@@ -10,6 +10,7 @@ from rlcore.core.user_code import load_function, users_traceback
 from rlcore.families import gemma3, llama, qwen
 from rlcore.families.architecture import Architecture
 from rlcore.families.hf_config import ConfigFields
+from rlcore.families.quantization import check_quantization
 from rlcore.layers.kind import FeedForward, Mixer
 
 _FAMILIES: dict[str, Callable[[ConfigFields], Architecture]] = {
@@ -46,8 +47,6 @@ def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig 
     """`where` names the file in messages. `settings` has the user's families, and the fields they vouch for."""
     settings, fields = settings or ModelConfig(), ConfigFields(config, where)
     family, ignored = fields.take("model_type", str), settings.ignore_config_fields
-    if config.get("quantization_config"):
-        raise UserError(f"{where}: quantization_config is not supported; use the model's unquantized weights")
     if family in settings.families:
         architecture = _declared_by_user(f"model.families.{family}", settings.families[family], fields)
     elif family in _FAMILIES:
@@ -57,8 +56,9 @@ def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig 
         raise UserError(
             f"{where}: model_type={family!r} is not supported; supported: {supported}; model.families adds your own"
         )
+    check_quantization(config, where)
     plain = [name for name, value in {**_OF_A_PLAIN_DECODER, "pruned_heads": {}}.items() if config.get(name) == value]
-    fields.ignore([*_IRRELEVANT, *plain, *ignored])
+    fields.ignore([*_IRRELEVANT, "quantization_config", *plain, *ignored])
     if misspelt := [name for name in fields.unread() if name in settings.config_overrides]:
         name = misspelt[0]
         advice = (

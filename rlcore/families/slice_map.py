@@ -5,23 +5,16 @@ global offsets of its sharded state dict, so it does not depend on how a layer n
 """
 
 import math
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
+import torch
+
 from rlcore.core.layout import Coordinates, Layout
 from rlcore.families.architecture import Architecture
-from rlcore.layers.kind import Mixer
-from rlcore.layers.tensors import LAYERS, Index, Shape, TensorRule, hf_name, norm_rule
-
-# Megatron's keys for the tensors outside the layers.
-EMBEDDING = "embedding.word_embeddings.weight"
-FINAL_NORM = "decoder.final_layernorm.weight"
-OUTPUT = "output_layer.weight"
-VALUE_HEAD = "value_head.weight"
+from rlcore.layers.tensors import EMBEDDING, LAYERS, Index, Shape, TensorRule
 
 Region = tuple[range, ...]  # one range per axis
 
@@ -33,6 +26,7 @@ class Slice:
     key: str
     index: Index  # on the first axes of the global Megatron tensor, which count the layers and the experts
     region: Region  # on its remaining axes
+    is_fixed: bool = False  # see `TensorRule.fixed`
 
     @property
     def shape(self) -> Shape:
@@ -41,6 +35,9 @@ class Slice:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def dtype_in(self, model_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.is_fixed else model_dtype
 
     def split(self, max_numel: int) -> Iterator["Slice"]:
         """Cut into runs of whole rows with at most `max_numel` elements, or one row where that is more."""
@@ -64,16 +61,24 @@ class SliceMap:
 
     @classmethod
     def of(cls, model: Architecture) -> "SliceMap":
-        return cls(model, tensor_rules(model))
+        return cls(model, model.tensor_rules())
 
     @cached_property
     def hf_shapes(self) -> dict[str, Shape]:
         return {
-            hf_name(name, index): shape
+            rule.hf_name(name, index): shape
             for rule in self.rules
             for index in rule.indices()
             for name, shape in rule.sources.items()
         }
+
+    @cached_property
+    def fixed_names(self) -> frozenset[str]:
+        """The Hugging Face tensors that are never trained, and always in fp32."""
+        rules = [rule for rule in self.rules if rule.fixed]
+        return frozenset(
+            rule.hf_name(name, index) for rule in rules for index in rule.indices() for name in rule.sources
+        )
 
     def held_at(self, layout: Layout, at: Coordinates) -> list[Slice]:
         """The slices that one rank holds. Padded vocabulary rows are in none."""
@@ -83,7 +88,10 @@ class SliceMap:
             regions = list(_regions(rule, *tp))
             for index in self._held_indices(rule, layout, at):
                 key, stored_index = self.stored_as(rule, index)
-                slices += [Slice(hf_name(name, index), hf, key, stored_index, own) for name, hf, own in regions]
+                slices += [
+                    Slice(rule.hf_name(name, index), hf, key, stored_index, own, rule.fixed)
+                    for name, hf, own in regions
+                ]
         return slices
 
     def whole(self) -> list[Slice]:
@@ -119,79 +127,32 @@ class SliceMap:
         first, last = at.pp == 0, at.pp == layout.pp - 1
         if not rule.layers:
             is_held = first or (last and self.model.tied) if rule.key == EMBEDDING else last
-            return [()] if is_held else []
+            return list(rule.indices()) if is_held else []
         layers = [layer for chunk in layout.chunks(at.pp) for layer in chunk if layer in rule.layers]
         experts = [_share(range(rule.experts), layout.expert_coordinates(at).ep, layout.ep)] if rule.experts else []
         return list(product(layers, *experts))
 
 
-def tensor_rules(model: Architecture) -> list[TensorRule]:
-    names, table = model.names, (model.vocab, model.hidden)
-    rules = [
-        TensorRule(EMBEDDING, {f"{names.embedding}.weight": table}, "vocabulary"),
-        *_layer_rules(model),
-        norm_rule(FINAL_NORM, names.final_norm, model.hidden),
-    ]
-    if model.head == "score":
-        rules.append(TensorRule(VALUE_HEAD, {"score.weight": (1, model.hidden)}))
-    elif model.head == "logits" and not model.tied:
-        rules.append(TensorRule(OUTPUT, {f"{names.head}.weight": table}, "vocabulary"))
-    return rules
-
-
 def layers_differ(model: Architecture) -> bool:
     """Whether some layers have tensors that others lack. A window or another RoPE makes no difference."""
-    return any(len(rule.layers) < model.layers for rule in _layer_rules(model))
-
-
-def _layer_rules(model: Architecture) -> list[TensorRule]:
-    """One rule for each distinct tensor, with all the layers that have it."""
-    names = model.names
-    rules: list[TensorRule] = []
-    layers: dict[int, list[int]] = defaultdict(list)  # by the rule's place in `rules`
-    for sublayer, numbers in model.sublayers.items():
-        norm = names.attention_norm if isinstance(sublayer, Mixer) else names.mlp_norm
-        for rule in [norm_rule(sublayer.norm_key, norm, model.hidden), *sublayer.tensors()]:
-            rule = replace(rule, sources={f"{names.layer}.{name}": shape for name, shape in rule.sources.items()})
-            if rule not in rules:
-                rules.append(rule)
-            layers[rules.index(rule)] += numbers
-    return [replace(rule, layers=tuple(sorted(layers[place]))) for place, rule in enumerate(rules)]
+    return any(0 < len(rule.layers) < model.layers for rule in model.tensor_rules())
 
 
 def _regions(rule: TensorRule, tp_rank: int, tp: int) -> Iterator[tuple[str, Region, Region]]:
     """(source, its region, the Megatron region) for each contiguous part of one TP rank's share."""
-    offset = 0
-    for turn in range(rule.interleave):
-        for name, shape in rule.sources.items():
-            run = shape[0] // rule.interleave
-            rows, columns = range(turn * run, (turn + 1) * run), tuple(range(size) for size in shape[1:])
-            target = range(offset, offset + run)
-            offset += run
-            if rule.split == "columns":
-                columns = (_share(columns[0], tp_rank, tp),)
-            elif rule.split != "replicated" and rule.interleave == 1:
-                rows, target = _share(rows, tp_rank, tp), _share(target, tp_rank, tp)
-            elif rule.split != "replicated" and turn not in _share(range(rule.interleave), tp_rank, tp):
-                continue
-            if rows:
-                yield name, (rows, *columns), (target, *columns)
+    for turn, name, rows, target in rule.runs():
+        columns = tuple(range(size) for size in rule.sources[name][1:])
+        if rule.split == "columns":
+            columns = (_share(columns[0], tp_rank, tp),)
+        elif rule.split != "replicated" and rule.interleave == 1:
+            rows, target = _share(rows, tp_rank, tp), _share(target, tp_rank, tp)
+        elif rule.split != "replicated" and turn not in _share(range(rule.interleave), tp_rank, tp):
+            continue
+        if rows:
+            yield name, (rows, *columns), (target, *columns)
 
 
 def _share(whole: range, rank: int, ranks: int) -> range:
     """Rounding up leaves the last shares of a vocabulary short, where Megatron pads them."""
     size = -(-len(whole) // ranks)
     return whole[rank * size : (rank + 1) * size]
-
-
-def text_model_name(stored: str) -> str:
-    """A multimodal checkpoint's tensor by the name that it has in the text model alone, which the slice map uses.
-
-    transformers has nested the text model in several ways.
-    """
-    return re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", stored).replace("model.lm_head.", "lm_head.")
-
-
-def multimodal_name(name: str) -> str:
-    """The opposite: its path once transformers has loaded the whole multimodal model."""
-    return name.replace("model.", "model.language_model.", 1)

@@ -12,13 +12,13 @@ from rlcore.config.schema.models import LoraConfig
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
-from rlcore.families.lora import Lora, lora_for
+from rlcore.families.lora import Lora, Target, lora_for
 from rlcore.families.slice_map import Region, Slice, SliceMap
 from rlcore.formats import hf_folder
 from rlcore.formats.hub import Repository, recorded_in
 from rlcore.formats.megatron_weights import ORIGIN_FILE, open_megatron_weights
 from rlcore.formats.stored_weights import FLOAT_TYPES, OpenWeights, Read, StoredTensor, StoredWeights
-from rlcore.layers.tensors import Index, TensorRule, hf_name
+from rlcore.layers.tensors import Index, TensorRule
 
 _DROPPED_BITS = 0xFFFF  # bf16 is the upper half of fp32
 _STRIDES = (49_471, 37_345)  # 2**16 over the plastic number and its square, which spread a grid's points evenly
@@ -32,23 +32,31 @@ class MergedWeights:
 
     def __init__(self, read: Read, lora: Lora) -> None:
         self._read, self._lora, self._slice_map = read, lora, lora.slice_map
-        self._factors: dict[str, tuple[TensorRule, TensorRule, Index]] = {}
-        for target in lora.targets:
-            a, b = target.factors(lora.rank)
-            self._factors |= {hf_name(f"{target.module}.weight", index): (a, b, index) for index in a.indices()}
+        self._targets: dict[str, tuple[Target, Index]] = {
+            target.fused.hf_name(f"{target.module}.weight", index): (target, index)
+            for target in lora.targets
+            for index in target.fused.indices()
+        }
+        self._factors = {id(target): target.factors(lora.rank) for target in lora.targets}
 
     def __call__(self, piece: Slice) -> Tensor:
         base = self._read(piece)
-        if piece.hf_name not in self._factors:
+        if piece.hf_name not in self._targets:
             return base
-        (a, b, index), (rows, columns), rank = self._factors[piece.hf_name], piece.hf_region, range(self._lora.rank)
-        factors = self._factor(b, index, (rows, rank)), self._factor(a, index, (rank, columns))
-        merged = torch.addmm(base.float(), *factors, alpha=self._lora.scale)
+        (target, index), rank = self._targets[piece.hf_name], range(self._lora.rank)
+        is_transposed, (a_rule, b_rule) = target.fused.linear == "transposed", self._factors[id(target)]
+        outputs, inputs = piece.hf_region[:: -1 if is_transposed else 1]
+        a, b = self._factor(a_rule, index, rank, inputs), self._factor(b_rule, index, outputs, rank)
+        merged = torch.addmm(base.float(), *((a.T, b.T) if is_transposed else (b, a)), alpha=self._lora.scale)
         return dithered_to_bfloat16(merged, piece.hf_region) if base.dtype == torch.bfloat16 else merged
 
-    def _factor(self, rule: TensorRule, index: Index, region: Region) -> Tensor:
-        (name,) = rule.sources
-        return self._read(Slice(hf_name(name, index), region, *self._slice_map.stored_as(rule, index), region)).float()
+    def _factor(self, rule: TensorRule, index: Index, rows: range, columns: range) -> Tensor:
+        name, run, place = next(each[1:] for each in rule.runs() if rows.start in each[2])
+        own = place[rows.start - run.start : rows.stop - run.start]
+        piece = Slice(
+            rule.hf_name(name, index), (rows, columns), *self._slice_map.stored_as(rule, index), (own, columns)
+        )
+        return self._read(piece).float()
 
 
 def dithered_to_bfloat16(values: Tensor, region: Region) -> Tensor:

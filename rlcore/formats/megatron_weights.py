@@ -10,10 +10,10 @@ from torch import Tensor
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import EMBEDDING, OUTPUT, Slice, SliceMap
+from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, read_headers, some_tensors
 from rlcore.formats.torch_dist import METADATA_FILE, GlobalTensor, StoredTensors
-from rlcore.layers.tensors import Shape
+from rlcore.layers.tensors import EMBEDDING, OUTPUT, Shape
 
 FORMAT_VERSION = 1
 ORIGIN_FILE = "rlcore.json"  # how the tensors were named and typed in the Hugging Face folder

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded, read_json
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice, SliceMap, as_index, text_model_name
+from rlcore.families.slice_map import Slice, SliceMap, as_index
 from rlcore.formats import hf_folder
 from rlcore.formats.hf_folder import ADAPTER_CONFIG_FILE
 from rlcore.formats.hub import Repository
@@ -105,7 +105,7 @@ def with_peft_adapter(base: StoredWeights, base_model: Repository, folder: Path,
     headers: dict[str, Header] = {}
     for header in read_headers(file):
         name = header.name.removeprefix(PREFIX)
-        headers[text_model_name(name) if model.text_config else name] = header
+        headers[model.own_name(name)] = header
     factors = {}
     for weight, shape in SliceMap.of(model).hf_shapes.items():
         names = [f"{weight.removesuffix('.weight')}.lora_{factor}.weight" for factor in "AB"]

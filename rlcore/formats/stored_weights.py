@@ -4,7 +4,6 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from torch import Tensor
 from rlcore.core.errors import UserError, first_line
 from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice, SliceMap, as_index, text_model_name
+from rlcore.families.slice_map import Slice, SliceMap, as_index
 from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE
 from rlcore.layers.tensors import Shape
 
@@ -104,7 +103,7 @@ def open_hf_weights(folder: Path, model: Architecture) -> HfWeights:
     expected = SliceMap.of(model).hf_shapes
     headers: dict[str, Header] = {}
     for header in (header for file in _weight_files(folder) for header in read_headers(file)):
-        name = text_model_name(header.name) if model.text_config else header.name
+        name = model.own_name(header.name)
         if name in headers:
             raise UserError(f"{folder} holds {header.name} twice, in {headers[name].file.name} and {header.file.name}")
         if name in expected:
@@ -116,9 +115,7 @@ def open_hf_weights(folder: Path, model: Architecture) -> HfWeights:
     if tied_copy:
         _check_tied_copy(headers[f"{model.names.embedding}.weight"], tied_copy)
     unused = {name: header for name, header in headers.items() if name not in expected}
-    if extra := [
-        each.name for name, each in unused.items() if not any(fnmatch(name, glob) for glob in model.unused_tensors)
-    ]:
+    if extra := [each.name for name, each in unused.items() if not model.is_unused(name)]:
         raise UserError(f"{folder} holds {some_tensors(extra)}, for which its config.json has no place")
     return HfWeights(
         tensors={name: StoredTensor(headers[name].name, FLOAT_TYPES[headers[name].dtype]) for name in expected},

@@ -233,7 +233,7 @@ def write_index(folder: Path, files: Sequence[DataFile], slice_map: SliceMap) ->
 def _extra_states(slice_map: SliceMap) -> Iterable[str]:
     """Megatron looks for an object beside each linear layer, where Transformer Engine keeps its FP8 state."""
     shapes = slice_map.stored_shapes()
-    for rule in (rule for rule in slice_map.rules if rule.is_linear):
+    for rule in (rule for rule in slice_map.rules if rule.linear and rule.split != "replicated"):
         for key, index in (slice_map.stored_as(rule, index) for index in rule.indices()):
             place, counts = (".".join(map(str, each)) for each in (index or [0], shapes[key][: len(index)] or [1]))
             yield f"{key.removesuffix('.weight')}._extra_state/shard_{place}_{counts}"

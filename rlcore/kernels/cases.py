@@ -18,6 +18,7 @@ class Scoring(NamedTuple):
 
     scale: float
     window: int | None = None
+    cap: float | None = None  # a score s becomes cap * tanh(s / cap); only the plain forms can do that
 
     def context(self, keys: int) -> int:
         """How many of the keys before it a query can see."""
@@ -41,6 +42,7 @@ class Rotation:
     kv_heads: int
     head_dim: int
     has_norms: bool
+    unturned: int = 0  # a head's last channels, which RoPE leaves alone
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ def _dense_tile(
 ) -> Tensor:
     """The queries are the last positions of `key`."""
     kv_heads, branches, length, group, head_dim = query.shape
-    keys, prefix_length, (scale, window) = key.shape[2], prefix_key.shape[1], scoring
+    keys, prefix_length, (scale, window, _) = key.shape[2], prefix_key.shape[1], scoring
     rows = query.reshape(kv_heads * branches, length * group, head_dim).contiguous()
     bias = _bias(query, length, keys, window).repeat_interleave(group, dim=0)
     scores = torch.baddbmm(bias, rows, key.flatten(0, 1).mT, alpha=scale)

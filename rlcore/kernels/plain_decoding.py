@@ -68,12 +68,15 @@ def attend_cached(
     """Adds each reply's newest key and value to its row of `replies`, and attends to that row and to its prompt's.
 
     `query` and the result are [replies, heads, head_dim], and `key` and `value` [replies, kv_heads, head_dim]. The
-    caches are [2, rows, kv_heads, capacity, head_dim], and hold finite numbers also where they are not in use.
+    caches are [2, rows, kv_heads, capacity, head_dim], and hold finite numbers also where they are not in use. Where
+    the keys are also the values, the caches have one part in place of two.
     """
     count, kv_heads, head_dim = key.shape
     prompts, replies = prompts[:, : plan.prompt_count], replies[:, :count]
-    replies[:, plan.newest[0], :, plan.newest[1]] = torch.stack([key, value], dim=1)
-    (prompt_keys, prompt_values), (reply_keys, reply_values) = prompts.flatten(1, 2), replies.flatten(1, 2)
+    replies[:, plan.newest[0], :, plan.newest[1]] = torch.stack([key, value][: len(replies)], dim=1)
+    prompt_keys, prompt_values, reply_keys, reply_values = (
+        cache[part].flatten(0, 1) for cache in (prompts, replies) for part in (0, -1)
+    )
     rows, capacities = query.reshape(count * kv_heads, -1, head_dim), [prompts.shape[3], replies.shape[3]]
     scores = torch.cat([plan.times_prompt(rows, prompt_keys.mT), rows @ reply_keys.mT], dim=-1)
     mask = plan.mask(capacities[0], capacities[1], scoring.window)

@@ -123,6 +123,10 @@ class Sublayer(ABC):
         """The passes of `rlcore.kernels` that it runs on a rank, apart from its norms. A run checks them first."""
         return []
 
+    def decoding_cases(self) -> list[Case]:
+        """Further passes, which only its decode step runs."""
+        return []
+
     def megatron_settings(self) -> dict[str, Any]:
         """Fields of Megatron's `TransformerConfig`, which all layers share."""
         return {}
@@ -132,7 +136,7 @@ class Sublayer(ABC):
         return None
 
     def tiny_config(self) -> dict[str, Any]:
-        """Fields of config.json that shrink it for `rlcore rehearse`, beyond the sizes that every decoder has."""
+        """Fields that shrink it for `rlcore rehearse`, beyond every decoder's sizes. Only a config's own are set."""
         return {}
 
 

@@ -48,15 +48,19 @@ class Rope:
     slowdown: float = 1.0
     bands: Llama3Bands | YarnBands | None = None
     amplitude: float = 1.0  # YaRN lengthens queries and keys
+    fraction: float = 1.0  # of a head's channels that are turned, from its start
+
+    def channels(self, head_dim: int) -> int:
+        return int(head_dim * self.fraction)
 
     def turns(self, positions: Tensor, head_dim: int) -> Tensor:
-        """The cosines and sines [tokens, 2, head_dim / 2] in fp32, for positions [tokens]."""
-        angles = positions.float()[:, None] * _frequencies(self, head_dim, positions.device)
+        """The cosines and sines [tokens, 2, turned channels / 2] in fp32, for positions [tokens]."""
+        angles = positions.float()[:, None] * _frequencies(self, self.channels(head_dim), positions.device)
         return torch.stack([angles.cos(), angles.sin()], 1).mul_(self.amplitude)
 
 
 @functools.cache
-def _frequencies(rope: Rope, head_dim: int, device: torch.device) -> Tensor:
-    frequencies = 1.0 / rope.base ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+def _frequencies(rope: Rope, channels: int, device: torch.device) -> Tensor:
+    frequencies = 1.0 / rope.base ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
     kept = rope.bands.kept(frequencies, rope.base) if rope.bands else torch.zeros_like(frequencies)
     return torch.lerp(frequencies / rope.slowdown, frequencies, kept).to(device)

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, pairwise, product
 from typing import Literal
 
 LAYERS = "decoder.layers."  # Megatron's key for any tensor of a layer begins with this
 OUTPUT_NORM = ".post_layernorm.weight"  # follows the key of a linear layer whose output is normed
 
+# Megatron's keys for the tensors outside the layers.
+EMBEDDING = "embedding.word_embeddings.weight"
+FINAL_NORM = "decoder.final_layernorm.weight"
+OUTPUT = "output_layer.weight"
+VALUE_HEAD = "value_head.weight"
+
 Shape = tuple[int, ...]
-Index = tuple[int, ...]  # picks one of a rule's tensors: (), (layer,) or (layer, expert)
+Index = tuple[int, ...]  # picks one of a rule's tensors: (), (layer,), (expert,) or (layer, expert)
 
 
 @dataclass(frozen=True)
@@ -23,23 +29,35 @@ class TensorRule:
     interleave: int = 1  # the sources alternate this many times: q, k and v do so once per KV head
     layers: Sequence[int] = ()  # those that have the tensor
     experts: int = 0
+    # The first source may itself be joined from sections with these numbers of rows. Each takes its own turns.
+    sections: tuple[int, ...] = ()
+    linear: Literal["plain", "transposed"] | None = None  # a weight that LoRA can adapt; transposed is [in, out]
+    stacked: str | None = None  # the name under which some checkpoints store all sources of all experts as one tensor
+    fixed: bool = False  # it is never trained, and stays in fp32 whatever the model's dtype
 
     @property
     def shape(self) -> Shape:
         shapes = list(self.sources.values())
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
-    @property
-    def is_linear(self) -> bool:
-        """Whether it is the weight of a linear layer inside a decoder layer. LoRA can adapt those."""
-        return self.split in ("rows", "columns") and self.key.endswith(".weight")
-
     def indices(self) -> Iterator[Index]:
         return product(*filter(None, [self.layers, range(self.experts)]))
 
+    def hf_name(self, template: str, index: Index) -> str:
+        """Fills in a source's name, or `stacked`."""
+        axes = [name for name, size in [("layer", self.layers), ("expert", self.experts)] if size]
+        return template.format(**dict(zip(axes, index, strict=True)))
 
-def hf_name(template: str, index: Index) -> str:
-    return template.format(**dict(zip(("layer", "expert"), index, strict=False)))
+    def runs(self) -> Iterator[tuple[int, str, range, range]]:
+        """(turn, source, its rows, the Megatron tensor's rows), in the order of the latter."""
+        parts = [(name, range(shape[0])) for name, shape in self.sources.items()]
+        if self.sections:
+            parts[:1] = [(parts[0][0], range(*ends)) for ends in pairwise(accumulate(self.sections, initial=0))]
+        offset = 0
+        for turn, (name, rows) in product(range(self.interleave), parts):
+            length = len(rows) // self.interleave
+            yield turn, name, rows[turn * length : (turn + 1) * length], range(offset, offset + length)
+            offset += length
 
 
 def norm_rule(key: str, module: str, size: int) -> TensorRule:
@@ -51,12 +69,12 @@ def column_parallel_rules(
 ) -> Iterator[TensorRule]:
     """One linear layer that fuses several Hugging Face modules. `outputs` gives each module's width."""
     weights = {f"{name}.weight": (rows, inputs) for name, rows in outputs.items()}
-    yield TensorRule(f"{key}.weight", dict(weights), "rows", interleave)
+    yield TensorRule(f"{key}.weight", dict(weights), "rows", interleave, linear="plain")
     if bias:
         yield TensorRule(f"{key}.bias", {f"{name}.bias": (rows,) for name, rows in outputs.items()}, "rows", interleave)
 
 
 def row_parallel_rules(key: str, module: str, outputs: int, inputs: int, bias: bool = False) -> Iterator[TensorRule]:
-    yield TensorRule(f"{key}.weight", {f"{module}.weight": (outputs, inputs)}, "columns")
+    yield TensorRule(f"{key}.weight", {f"{module}.weight": (outputs, inputs)}, "columns", linear="plain")
     if bias:
         yield TensorRule(f"{key}.bias", {f"{module}.bias": (outputs,)})

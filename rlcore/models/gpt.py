@@ -22,9 +22,8 @@ from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu, tensors_pass_for_cu
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
-from rlcore.families.slice_map import VALUE_HEAD
 from rlcore.layers.kind import Layer, Sublayer
-from rlcore.layers.tensors import LAYERS
+from rlcore.layers.tensors import LAYERS, VALUE_HEAD
 from rlcore.layers.training import PackStructure, RMSNorm, SublayerSpec, linear_modules
 from rlcore.models.adapters import add_adapters
 from rlcore.models.embedding import embed

@@ -11,8 +11,7 @@ from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import Role
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
-from rlcore.families.slice_map import EMBEDDING, tensor_rules
-from rlcore.layers.tensors import TensorRule
+from rlcore.layers.tensors import EMBEDDING, TensorRule
 from rlcore.planning.activations import CpuPassMemory, GpuPassMemory, PassMemory
 from rlcore.planning.saturation import enough_tokens
 from rlcore.planning.workload import Pack, Workload
@@ -31,7 +30,8 @@ class State(NamedTuple):
 
 def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize: int) -> list[State]:
     """For each pipeline rank. Gradients are fp32."""
-    own = tensor_rules(model)
+    rules = model.tensor_rules()
+    own, fixed = [rule for rule in rules if not rule.fixed], [rule for rule in rules if rule.fixed]
     if model.head == "new score":  # it has no source, and so no rule
         own.append(TensorRule("head", {"score": (1, model.hidden)}))
     adapter = list(lora.slice_map.rules) if lora else []
@@ -45,7 +45,8 @@ def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize
             for rule, count in zip(trained, counts, strict=True)
         )
         frozen = sum(_elements_held(own, model, layout, stage)) if adapter else 0
-        states.append(State((frozen + sum(counts)) * itemsize, 4 * sum(counts), per_element * sum(shares)))
+        weights = (frozen + sum(counts)) * itemsize + 4 * sum(_elements_held(fixed, model, layout, stage))
+        states.append(State(weights, 4 * sum(counts), per_element * sum(shares)))
     return states
 
 
@@ -68,7 +69,7 @@ def _elements_held(rules: list[TensorRule], model: Architecture, layout: Layout,
         elif rule.key == EMBEDDING:
             copies = first + (last and model.tied and layout.pp > 1)
         else:
-            copies = last
+            copies = last * (rule.experts or 1)
         shape = (model.padded_vocab(layout.tp), model.hidden) if rule.split == "vocabulary" else rule.shape
         parts = 1 if rule.split == "replicated" else layout.expert_tp if rule.experts else layout.tp
         yield copies * math.prod(shape) // parts

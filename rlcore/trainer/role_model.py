@@ -1,5 +1,6 @@
 """This rank's shard of one role's model, with its optimizer if it is trained."""
 
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -91,7 +92,8 @@ class RoleModel:
         slice_map = source.lora.slice_map if source.lora else SliceMap.of(source.architecture)
         self.optimizer.gather_gradients()
         shards = LocalShards(self.chunks, lambda weight: vars(weight).get("main_grad", weight.detach()))
-        return [(piece, shards.view(piece)) for piece in slice_map.held_at(self._pipeline.layout, self._pipeline.at)]
+        pieces = slice_map.held_at(self._pipeline.layout, self._pipeline.at)
+        return [(piece, shards.view(piece)) for piece in pieces if not piece.is_fixed]
 
     @torch.no_grad()
     def copy_weights_of(self, other: "RoleModel") -> None:
@@ -105,7 +107,11 @@ class RoleModel:
         """What this rank saves of the model, or of other `weights` in place of its own. Nothing is moved."""
         self.wait_for_weights()
         if weights is None and self._is_trained:
-            return trained_state(self._shards, self.optimizer, self._offload.readable)
+            fixed = {each: each for each in self._own_weights() if not each.requires_grad}
+            readable = self._offload.readable
+            return chain(
+                trained_state(self._shards, self.optimizer, readable), frozen_state(self._shards, fixed, readable)
+            )
         return frozen_state(self._shards, self._own_weights() if weights is None else weights, self._offload.readable)
 
     def load(self, folder: Path, weights: Weights | None = None) -> None:
@@ -117,7 +123,8 @@ class RoleModel:
 
     def _own_weights(self) -> Weights:
         """Without an adapter's base."""
-        return {each: each for each in self.chunks.parameters() if each.requires_grad or not self._is_trained}
+        has_base = self._is_trained and self._pipeline.source.lora
+        return {each: each for each in self.chunks.parameters() if each.requires_grad or not has_base}
 
     def wait_for_weights(self) -> None:
         """Wait for the last step's weights. Only a forward pass may begin without them."""

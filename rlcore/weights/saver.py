@@ -19,8 +19,9 @@ from torch.nn import functional
 from rlcore.core.bins import runs_within
 from rlcore.core.errors import first_line
 from rlcore.core.files import read_json, write_json
+from rlcore.families.architecture import multimodal_name
 from rlcore.families.lora import Lora
-from rlcore.families.slice_map import Slice, SliceMap, multimodal_name
+from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats import peft_adapter
 from rlcore.formats.hf_folder import (
     ADAPTER_CONFIG_FILE,

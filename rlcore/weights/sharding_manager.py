@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ def plan_sync(slice_map: SliceMap, layout: Layout, bucket_numel: int) -> list[Bu
             sender = min(holders[whole], key=sent.__getitem__)  # spreads the work over the replicas
             transfers.append(Transfer(piece, sender))
             sent[sender] += piece.numel
-    return runs_within(bucket_numel, transfers, lambda transfer: transfer.piece.numel)
+    same_dtype = groupby(transfers, key=lambda transfer: transfer.piece.is_fixed)
+    return [bucket for _, own in same_dtype for bucket in runs_within(bucket_numel, own, lambda sent: sent.piece.numel)]
 
 
 class ShardingManager:
@@ -90,9 +92,12 @@ class ShardingManager:
 
     def _laid_out(self) -> Iterator[tuple[Bucket, dict[int, Tensor], dict[Slice, Tensor]]]:
         """Each bucket with its senders' spans and its slices' places, in one buffer that all buckets share."""
-        largest = max(sum(sent.piece.numel for sent in bucket) for bucket in self._buckets)
-        buffer = torch.empty(largest, dtype=self._dtype, device=self._device)
-        for bucket in self._buckets:
+        dtypes = [bucket[0].piece.dtype_in(self._dtype) for bucket in self._buckets]
+        counts = [sum(sent.piece.numel for sent in bucket) for bucket in self._buckets]
+        sizes = [count * dtype.itemsize for count, dtype in zip(counts, dtypes, strict=True)]
+        memory = torch.empty(max(sizes), dtype=torch.uint8, device=self._device)
+        for bucket, dtype, size in zip(self._buckets, dtypes, sizes, strict=True):
+            buffer = memory[:size].view(dtype)
             by_sender: dict[int, list[Slice]] = defaultdict(list)
             for sent in bucket:
                 by_sender[sent.sender].append(sent.piece)

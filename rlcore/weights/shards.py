@@ -16,9 +16,9 @@ from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
-from rlcore.families.slice_map import EMBEDDING, OUTPUT, Region, Slice
+from rlcore.families.slice_map import Region, Slice
 from rlcore.formats.torch_dist import CHUNK_NUMEL, Place
-from rlcore.layers.tensors import Index, Shape
+from rlcore.layers.tensors import EMBEDDING, OUTPUT, Index, Shape
 
 Select = Callable[[torch.nn.Parameter], Tensor]
 

@@ -35,7 +35,12 @@ def whole_tensors_in_turn(
 ) -> NamedTensors:
     """Likewise, but in one buffer on the device: each is valid until the next is taken."""
     buffer = torch.empty(max(map(math.prod, slice_map.hf_shapes.values())), dtype=dtype, device=device)
-    return _assembled(stream, slice_map, lambda shape, _: buffer[: math.prod(shape)].view(shape))
+
+    def room(shape: Shape, own: torch.dtype) -> Tensor:
+        """Only the small fixed tensors have another dtype."""
+        return buffer[: math.prod(shape)].view(shape) if own == dtype else buffer.new_empty(shape, dtype=own)
+
+    return _assembled(stream, slice_map, room)
 
 
 def _assembled(stream: WeightStream, slice_map: SliceMap, room: Callable[[Shape, torch.dtype], Tensor]) -> NamedTensors:

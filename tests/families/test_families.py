@@ -11,11 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcore.config.schema.models import LoraConfig, ModelConfig, ParallelConfig
 from rlcore.core.errors import UserError
+from rlcore.families.architecture import text_model_name
 from rlcore.families.hf_config import overridden
 from rlcore.families.layouts import check_has_experts, check_split, layout_for
 from rlcore.families.lora import lora_for
 from rlcore.families.registry import read_architecture
-from rlcore.families.slice_map import SliceMap, text_model_name
+from rlcore.families.slice_map import SliceMap
 from tests.support import families
 
 

@@ -16,7 +16,6 @@ from rlcore.engines.builtin.decoder import Decoder
 from rlcore.engines.generation import Generation
 from rlcore.families import registry
 from rlcore.families.layouts import check_split
-from rlcore.formats.random_model import shrunk_config
 from tests.support import oracle, running_sum, tiny
 from tests.support.engines import requests, stream, text_of
 from tests.support.parity import assert_matches_transformers
@@ -82,7 +81,7 @@ def test_its_cost_and_its_demands(hybrid):
     assert model.kv_bytes(4) * 5 == usual.kv_bytes(4) * 3
     assert (model.recurrent_bytes(), usual.recurrent_bytes()) == (2 * 4 * running_sum.WIDTH, 0)
     assert model.forward_flops(0, 100, 0) * 5 == usual.forward_flops(0, 100, 0) * 3
-    assert shrunk_config(source.config, model, 2)["layer_types"] == ["full_attention", "linear_attention"]
+    assert model.shrunk_config(source.config, 2)["layer_types"] == ["full_attention", "linear_attention"]
     with pytest.raises(UserError, match=r"parallel\.tp=4 does not divide this model's 26 summed channels; use 1 or 2"):
         check_split(ParallelConfig(tp=4), replace(model, kv_heads=4))
 

@@ -74,7 +74,7 @@ def trained_pieces(setup, role="policy"):
     """This rank's, of the adapter if there is one."""
     source, layout = setup.sources[role], setup.placement.sites[role].layout
     slice_map = source.lora.slice_map if source.lora else SliceMap.of(source.architecture)
-    return slice_map.held_at(layout, layout.coordinates(dist.get_rank()))
+    return [piece for piece in slice_map.held_at(layout, layout.coordinates(dist.get_rank())) if not piece.is_fixed]
 
 
 def own_slices(setup, worker, select=torch.Tensor.detach, role="policy"):

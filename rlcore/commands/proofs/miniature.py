@@ -22,7 +22,7 @@ from rlcore.engines.choice import choose_engine
 from rlcore.families.architecture import Architecture
 from rlcore.families.registry import read_architecture, read_scalar_architecture
 from rlcore.formats import hf_folder
-from rlcore.formats.random_model import copy_tokenizer, shrunk_config, write_random_model
+from rlcore.formats.random_model import copy_tokenizer, write_random_model
 from rlcore.run.model_files import ModelFiles
 
 ROWS, HELD_OUT_ROWS, PROMPTS, SAMPLES, NEW_TOKENS, LAYERS = 256, 4, 4, 4, 16, 4
@@ -66,7 +66,7 @@ class Miniature:
         return policy
 
     def _tiny_copy(self, files: ModelFiles, *, is_scalar: bool) -> tuple[str, Architecture]:
-        config, folder = shrunk_config(files.config, files.architecture, LAYERS), self.folder / files.key
+        config, folder = files.architecture.shrunk_config(files.config, LAYERS), self.folder / files.key
         read = read_scalar_architecture if is_scalar else read_architecture
         small = read(config, f"a tiny copy of {files.path}", self.recipe.model)
         if (small.hidden, small.layers) != (config["hidden_size"], LAYERS):

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from rlcore.core.layout import Layout
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import EMBEDDING, FINAL_NORM, OUTPUT, Slice, as_index, tensor_rules
+from rlcore.families.slice_map import Slice, as_index
 from rlcore.kernels.cases import Attention, CachedAttention, Case, Norming
 from rlcore.layers.decoding import Decode, Forward, Function, Prefill, RMSNorm, Weights, linear
-from rlcore.layers.tensors import Index, hf_name
+from rlcore.layers.tensors import EMBEDDING, FINAL_NORM, OUTPUT, Index
 
 
 def decoder_cases(model: Architecture, device: torch.device) -> list[Case]:
@@ -20,7 +20,8 @@ def decoder_cases(model: Architecture, device: torch.device) -> list[Case]:
     cases = model.kernel_cases(Layout(1, 1, (model.layers,)))
     if device.type != "cpu":
         return cases
-    return [*cases, *(CachedAttention(case) for case in cases if isinstance(case, Attention))]
+    cached = [CachedAttention(case) for case in cases if isinstance(case, Attention)]
+    return [*cases, *cached, *(case for sublayer in model.sublayers for case in sublayer.decoding_cases())]
 
 
 class _Loaded(NamedTuple):
@@ -55,10 +56,11 @@ class Decoder:
     def _receive(self, stream: Iterable[tuple[Slice, Tensor]]) -> dict[tuple[str, Index], Tensor]:
         """A rule's sources share a tensor (q, k, v; gate, up), so one product serves them all."""
         tensors, by_hf_name = {}, dict[str, Tensor]()
-        for rule in tensor_rules(self.model):
+        for rule in self.model.tensor_rules():
+            dtype = torch.float32 if rule.fixed else self.dtype
             for index in rule.indices():
-                weight = tensors[rule.key, index] = torch.empty(rule.shape, dtype=self.dtype, device=self.device)
-                by_hf_name |= {hf_name(name, index): weight for name in rule.sources}
+                weight = tensors[rule.key, index] = torch.empty(rule.shape, dtype=dtype, device=self.device)
+                by_hf_name |= {rule.hf_name(name, index): weight for name in rule.sources}
         for piece, values in stream:
             by_hf_name[piece.hf_name][as_index(piece.region)].copy_(values)
         return tensors

@@ -47,7 +47,7 @@ def attend_cached(
     query: Tensor, key: Tensor, value: Tensor, prompts: Tensor, replies: Tensor, plan: DecodePlan, scoring: Scoring
 ) -> Tensor:
     query, output = query.contiguous(), query.new_empty(query.shape)
-    caches = prompts[0], prompts[1], prompts.shape[3], replies[0], replies[1], replies.shape[3]
+    caches = prompts[0], prompts[-1], prompts.shape[3], replies[0], replies[-1], replies.shape[3]
     inputs = query, key.contiguous(), value.contiguous(), *caches, plan.places
     call("attend_cached", query.dtype, output, *inputs, *_sizes(query, key, scoring))
     return output

@@ -17,40 +17,66 @@ if TYPE_CHECKING:
 ROUTER = LAYERS + "mlp.router.weight"
 EXPERT_GATE_UP = LAYERS + "mlp.experts.experts.linear_fc1"
 EXPERT_DOWN = LAYERS + "mlp.experts.experts.linear_fc2"
+ROUTER_BIAS = LAYERS + "mlp.router.expert_bias"
+SHARED_GATE_UP = LAYERS + "mlp.shared_experts.linear_fc1"
+SHARED_DOWN = LAYERS + "mlp.shared_experts.linear_fc2"
+SHARED_GATE = LAYERS + "mlp.shared_experts.gate_weight"
 
 
 class ExpertNames(NamedTuple):
-    """The Hugging Face modules. All but the router's hold {expert}."""
+    """The Hugging Face modules. `gate`, `up` and `down` hold {expert}."""
 
     router: str
     gate: str
     up: str
     down: str
+    shared: str
+    shared_gate: str
+
+
+class SigmoidRouting(NamedTuple):
+    """DeepSeek-V3's router. A fixed bias on the scores changes which experts are chosen, but not their weights."""
+
+    groups: int  # of neighbouring experts; a group is ranked by the sum of its two best scores
+    groups_per_token: int  # a token's experts all lie in that many of the best groups
+    scale: float  # of the chosen experts' weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixtureOfExperts(FeedForward):
-    """A softmax router sends each token to `experts_per_token` of `experts` gated MLPs without biases."""
+    """A router sends each token to `experts_per_token` of `experts` gated MLPs without biases."""
 
     ffn: int  # of one expert
     activation: Activation
     renormalize: bool  # the chosen experts' probabilities are scaled to a sum of 1
+    sigmoid: SigmoidRouting | None  # in place of a softmax
+    shared_ffn: int  # the channels of one more MLP, which every token passes; 0 for none
+    shared_gate: bool  # a sigmoid of the token scales that MLP's output
     names: ExpertNames
 
     def tensors(self) -> Iterator[TensorRule]:
         names = self.names
         yield TensorRule(ROUTER, {f"{names.router}.weight": (self.experts, self.hidden)})
-        for rule in [
-            *column_parallel_rules(EXPERT_GATE_UP, {names.gate: self.ffn, names.up: self.ffn}, self.hidden),
-            *row_parallel_rules(EXPERT_DOWN, names.down, self.hidden, self.ffn),
-        ]:
-            yield replace(rule, experts=self.experts)
+        if self.sigmoid:
+            yield TensorRule(ROUTER_BIAS, {f"{names.router}.e_score_correction_bias": (self.experts,)}, fixed=True)
+        if self.shared_ffn:
+            widths = {f"{names.shared}.{name}_proj": self.shared_ffn for name in ("gate", "up")}
+            yield from column_parallel_rules(SHARED_GATE_UP, widths, self.hidden)
+            yield from row_parallel_rules(SHARED_DOWN, f"{names.shared}.down_proj", self.hidden, self.shared_ffn)
+        if self.shared_gate:
+            yield TensorRule(SHARED_GATE, {f"{names.shared_gate}.weight": (1, self.hidden)})
+        (gate_up,) = column_parallel_rules(EXPERT_GATE_UP, {names.gate: self.ffn, names.up: self.ffn}, self.hidden)
+        (down,) = row_parallel_rules(EXPERT_DOWN, names.down, self.hidden, self.ffn)
+        container = names.gate.partition("{expert}")[0]
+        yield replace(gate_up, experts=self.experts, stacked=f"{container}gate_up_proj")
+        yield replace(down, experts=self.experts, stacked=f"{container}down_proj")
 
     def split_sizes(self) -> list[SplitSize]:
-        return [SplitSize("ep", self.experts, "experts"), SplitSize("expert_tp", self.ffn, "channels of an expert")]
+        sizes = [SplitSize("ep", self.experts, "experts"), SplitSize("expert_tp", self.ffn, "channels of an expert")]
+        return [*sizes, SplitSize("tp", self.shared_ffn, "channels of the shared expert")] if self.shared_ffn else sizes
 
     def flops(self, tokens: int, attended: int) -> int:
-        return 2 * tokens * self.hidden * (self.experts + 3 * self.experts_per_token * self.ffn)
+        return 2 * tokens * self.hidden * (self.experts + 3 * (self.experts_per_token * self.ffn + self.shared_ffn))
 
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
         layout, itemsize = batch.layout, batch.itemsize
@@ -61,15 +87,22 @@ class MixtureOfExperts(FeedForward):
         router = batch.tokens / layout.tp * ((4 - itemsize) * self.hidden + 6 * self.experts)
         stacked = self.experts / layout.ep * width * self.hidden  # a copy of one matrix of each of the rank's experts
         returning = (6 if layout.expert_tp > 1 else 4) * inputs  # with TP, the experts' outputs are summed in fp32
-        return Activations(inputs + 4 * inner + router, max(returning + stacked, inputs + 2 * stacked))
+        kept = inputs + 4 * inner + router + self._shared_activations(batch)
+        return Activations(kept, max(returning + stacked, inputs + 2 * stacked))
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
         routed = batch.itemsize * (2 * self.hidden * batch.layout.expert_tp + 5 * self.ffn)
         router = 4 * (self.hidden + 3 * self.experts)
-        return Activations(batch.tokens * (self.experts_per_token * routed + router) / batch.layout.tp)
+        kept = batch.tokens * (self.experts_per_token * routed + router) / batch.layout.tp
+        return Activations(kept + self._shared_activations(batch))
+
+    def _shared_activations(self, batch: MicroBatchShape) -> float:
+        inner = batch.itemsize * self.shared_ffn / batch.layout.tp
+        return batch.tokens * (3 * inner + self.shared_gate * batch.hidden_bytes)
 
     def kernel_cases(self, layout: Layout) -> list[Case]:
-        return [Gate(self.ffn // layout.expert_tp, self.activation)]
+        widths = [self.ffn // layout.expert_tp, self.shared_ffn // layout.tp]
+        return [Gate(width, self.activation) for width in widths if width]
 
     def megatron_settings(self) -> dict[str, Any]:
         return {
@@ -78,6 +111,8 @@ class MixtureOfExperts(FeedForward):
             "moe_router_topk": self.experts_per_token,
             "moe_router_pre_softmax": not self.renormalize,
             "moe_router_dtype": "fp32",
+            "moe_shared_expert_intermediate_size": self.shared_ffn or None,
+            "moe_shared_expert_gate": self.shared_gate,
         }
 
     def megatron_spec(self, modules: "Modules") -> "SublayerSpec":
@@ -96,4 +131,10 @@ class MixtureOfExperts(FeedForward):
         return f"vLLM has no CPU kernel for experts with this model's hidden size of {self.hidden}"
 
     def tiny_config(self) -> dict[str, Any]:
-        return {"num_experts": 4, "num_experts_per_tok": min(2, self.experts_per_token), "moe_intermediate_size": 64}
+        return {
+            **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+            **({"shared_expert_intermediate_size": 64} if self.shared_ffn else {}),
+            **({"n_group": min(2, self.sigmoid.groups), "topk_group": 1} if self.sigmoid else {}),
+            "moe_intermediate_size": 64,
+            "num_experts_per_tok": min(2, self.experts_per_token),
+        }

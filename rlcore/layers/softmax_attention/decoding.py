@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlcore.core.devices import on_device
 from rlcore.kernels.cases import Scoring
-from rlcore.kernels.passes import passes_for
+from rlcore.kernels.passes import Passes, passes_for
 from rlcore.kernels.plain import HeadNorms
 from rlcore.kernels.plain_decoding import DecodePlan
 from rlcore.layers.decoding import Decode, Prefill, Weights
@@ -29,31 +29,30 @@ class AttentionDecoder:
         qkv = self._qkv(hidden).view(hidden.shape[0], kind.kv_heads, -1, kind.head_dim)
         turns = step.cached((kind.rope, kind.head_dim), lambda: kind.rope.turns(step.positions, kind.head_dim))
         heads = passes_for(qkv).rotate(qkv, turns, self._norms)
-        context = self._prefill(*heads, step) if isinstance(step, Prefill) else self._decode(*heads, step)
-        return self._output(context.flatten(1))
-
-    def _prefill(self, query: Tensor, key: Tensor, value: Tensor, step: Prefill) -> Tensor:
-        cache = step.prompts[self._layer].tokens
-        plan = step.cached(("prefill plan", self._kind.kv_heads), lambda: _PrefillPlan(step, cache))
-        if plan.reuses:  # the tokens from the cache get queries of 0, whose outputs are dropped
-            query = query.new_zeros((len(step.forest), *query.shape[1:])).index_copy_(0, plan.computed, query)
-            key, value = plan.with_cached(key, cache[0]), plan.with_cached(value, cache[1])
-        for part, heads in zip(cache[:, step.rows.start : step.rows.stop], (key, value), strict=True):
-            torch.index_select(heads.flatten(0, 1), 0, plan.to_cache, out=part.view(-1, part.shape[-1]))
-        context = passes_for(query).attend(query, key, value, step.forest, self._scoring)
-        return context.index_select(0, plan.computed) if plan.reuses else context
-
-    def _decode(self, query: Tensor, key: Tensor, value: Tensor, step: Decode) -> Tensor:
-        prompts, replies = step.prompts[self._layer].tokens, step.replies[self._layer].tokens
-        plan = step.cached(
-            ("decode plan", self._kind.kv_heads),
-            lambda: DecodePlan(step.prompt_lengths, step.prompt_rows, step.reply_lengths, prompts),
-        )
-        return passes_for(query).attend_cached(query, key, value, prompts, replies, plan, self._scoring)
+        return self._output(attend_in_step(*heads, step, self._layer, self._scoring, passes_for(qkv)).flatten(1))
 
 
-class _PrefillPlan:
+def attend_in_step(
+    query: Tensor, key: Tensor, value: Tensor, step: Prefill | Decode, layer: int, scoring: Scoring, passes: Passes
+) -> Tensor:
+    """Adds the step's keys and values to that layer's cache, and attends to all that each token can see."""
+    prompts, kv_heads = step.prompts[layer].tokens, key.shape[1]
+    if isinstance(step, Prefill):
+        prefill = PrefillPlan.of(step, prompts)
+        return prefill.attend(query, *prefill.through_cache([key, value], prompts), scoring, passes)
+    plan = step.cached(
+        ("decode plan", kv_heads),
+        lambda: DecodePlan(step.prompt_lengths, step.prompt_rows, step.reply_lengths, prompts),
+    )
+    return passes.attend_cached(query, key, value, prompts, step.replies[layer].tokens, plan, scoring)
+
+
+class PrefillPlan:
     """The indices that move heads between a forest and the prompts' cache, which all layers share."""
+
+    @classmethod
+    def of(cls, step: Prefill, cache: Tensor) -> "PrefillPlan":
+        return step.cached(("prefill plan", cache.shape[2]), lambda: cls(step, cache))
 
     def __init__(self, step: Prefill, cache: Tensor) -> None:
         forest, (_, _, kv_heads, capacity, _), device = step.forest, cache.shape, cache.device
@@ -62,13 +61,26 @@ class _PrefillPlan:
         for row, segment in zip(places, forest.last_segments, strict=True):
             path = forest.path_to(segment)
             row[: len(path)] = path
-        self.to_cache = on_device((places[:, None] * kv_heads + heads[:, None]).ravel(), device)
-        self.reuses = not is_computed.all()
-        self.computed = on_device(np.flatnonzero(is_computed), device)
+        self._forest, self._rows, self._reuses = forest, slice(step.rows.start, step.rows.stop), not is_computed.all()
+        self._to_cache = on_device((places[:, None] * kv_heads + heads[:, None]).ravel(), device)
+        self._computed = on_device(np.flatnonzero(is_computed), device)
         rows = step.cached_in.clip(0)[:, None] * kv_heads + heads
         self._from_cache = on_device((rows * capacity + forest.positions[:, None]).ravel(), device)
 
-    def with_cached(self, computed: Tensor, part: Tensor) -> Tensor:
-        """The keys or values of the whole forest, from the step's own and that part of the cache."""
-        heads = part.view(-1, part.shape[-1]).index_select(0, self._from_cache)
-        return heads.view(-1, *computed.shape[1:]).index_copy_(0, self.computed, computed)
+    def through_cache(self, computed: list[Tensor], cache: Tensor) -> list[Tensor]:
+        """Fills the new rows of each part of the cache. Returns each part's heads for all tokens of the forest."""
+        whole = []
+        for heads, part in zip(computed, cache, strict=True):
+            if self._reuses:
+                cached = part.view(-1, part.shape[-1]).index_select(0, self._from_cache)
+                heads = cached.view(-1, *heads.shape[1:]).index_copy_(0, self._computed, heads)
+            torch.index_select(heads.flatten(0, 1), 0, self._to_cache, out=part[self._rows].view(-1, part.shape[-1]))
+            whole.append(heads)
+        return whole
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, passes: Passes) -> Tensor:
+        """The queries are the step's own, and the keys and values those of the whole forest."""
+        if self._reuses:  # the tokens from the cache get queries of 0, whose outputs are dropped
+            query = query.new_zeros((len(self._forest), *query.shape[1:])).index_copy_(0, self._computed, query)
+        context = passes.attend(query, key, value, self._forest, scoring)
+        return context.index_select(0, self._computed) if self._reuses else context

@@ -46,6 +46,7 @@ class SoftmaxAttention(Mixer):
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool  # each head's query and key are normed before RoPE
+    gated: bool  # each head's query is followed by a gate, whose sigmoid scales the head's output
     names: AttentionNames
 
     @property
@@ -54,7 +55,7 @@ class SoftmaxAttention(Mixer):
 
     def tensors(self) -> Iterator[TensorRule]:
         names, query, key = self.names, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        widths = {names.query: query, names.key: key, names.value: key}
+        widths = {names.query: query * (1 + self.gated), names.key: key, names.value: key}
         yield from column_parallel_rules(QKV, widths, self.hidden, self.qkv_bias, interleave=self.kv_heads)
         if self.qk_norm:
             yield norm_rule(QUERY_NORM, names.query_norm, self.head_dim)
@@ -70,7 +71,7 @@ class SoftmaxAttention(Mixer):
         ]
 
     def flops(self, tokens: int, attended: int) -> int:
-        projections = tokens * self.hidden * 2 * (self.heads + self.kv_heads) * self.head_dim
+        projections = tokens * self.hidden * ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
         pairs = min(attended, tokens * self.window) if self.window else attended
         return 2 * (projections + pairs * 2 * self.heads * self.head_dim)
 
@@ -84,14 +85,19 @@ class SoftmaxAttention(Mixer):
         kept = projection + query  # the kernel's inputs and its output
         if self.qk_norm:
             kept += projection
+        if self.gated:
+            kept += 2 * query  # the gate's sigmoid, and the gated output
         return Activations(batch.tokens * kept, batch.tokens * (projection + query))
 
     def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
-        return {(self.rope, self.head_dim): batch.tokens * 4 * self.head_dim}
+        return {(self.rope, self.head_dim): batch.tokens * 4 * self.rope.channels(self.head_dim)}
 
     def kernel_cases(self, layout: Layout) -> list[Case]:
         sizes = self.heads // layout.tp, self.kv_heads // layout.tp, self.head_dim
-        return [Rotation(*sizes, self.qk_norm), Attention(*sizes, bool(self.window))]
+        return [
+            Rotation(*sizes, self.qk_norm, self.head_dim - self.rope.channels(self.head_dim)),
+            Attention(*sizes, bool(self.window)),
+        ]
 
     def megatron_settings(self) -> dict[str, Any]:
         return {"qk_layernorm": True} if self.qk_norm else {}  # with it, Megatron sums those norms' gradients over TP
