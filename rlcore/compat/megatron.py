@@ -21,6 +21,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.tensor_parallel import layers as linear_layers
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -42,12 +43,15 @@ def mlp_spec(submodules: MLPSubmodules) -> Any:
     return ModuleSpec(module=MLP, submodules=submodules)
 
 
-def moe_spec(kind: type, expert: MLPSubmodules, router: type) -> Any:
-    if hasattr(MLP, "as_mlp_submodule"):
-        experts = functools.partial(kind, submodules=expert)
-        return functools.partial(MoELayer, submodules=MoESubmodules(experts=experts, router=router))
-    experts_spec = ModuleSpec(module=kind, submodules=expert)
-    return ModuleSpec(module=MoELayer, submodules=MoESubmodules(experts=experts_spec, router=router))
+def moe_spec(kind: type, expert: MLPSubmodules, router: Callable[..., Any]) -> Any:
+    """A shared expert, if the config has one, is built from the same modules as the others."""
+
+    def spec(module: type, submodules: Any) -> Any:
+        is_new = hasattr(MLP, "as_mlp_submodule")
+        return functools.partial(module, submodules=submodules) if is_new else ModuleSpec(module, submodules=submodules)
+
+    parts = MoESubmodules(experts=spec(kind, expert), shared_experts=spec(SharedExpertMLP, expert), router=router)
+    return spec(MoELayer, parts)
 
 
 def mark_expert_weights(model: torch.nn.Module) -> None:

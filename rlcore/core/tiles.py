@@ -7,6 +7,8 @@ LOGITS_ALIGNMENT = 256  # columns of a chunk; with an odd number, a GPU's produc
 # computed again in tiles, so memory stays linear in the tokens.
 KEPT_CONTEXT = 256
 TILE_SCORES = 2**22
+DELTA_CHUNK = 64  # tokens between two of the delta rule's states that are computed in turn
+DELTA_SLAB = 4096  # tokens whose chunks the plain form of the delta rule works on at once
 
 
 def chunk_width(device_type: str, tokens: int) -> int:

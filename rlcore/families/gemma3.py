@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture, Attention, TensorNames
-from rlcore.families.hf_config import ConfigFields, read_decoder, rope_from, sliding_layers
+from rlcore.families.hf_config import ConfigFields, layers_of_type, read_decoder, rope_from, text_model_of
 from rlcore.layers.rope import Rope
 
 # The multimodal checkpoints leave out whatever equals these.
@@ -26,7 +26,8 @@ def declare(config: ConfigFields) -> Architecture:
     config.ignore(["cache_implementation", "_sliding_window_pattern"])  # the second only comes with layer_types
     local_rope, global_rope = _read_ropes(config)
     model, period = read_decoder(config, global_rope), config.take("sliding_window_pattern", int, 6)
-    sliding = sliding_layers(config, model.layers, [layer for layer in range(model.layers) if (layer + 1) % period])
+    usual = [layer for layer in range(model.layers) if (layer + 1) % period]
+    sliding = layers_of_type(config, "sliding_attention", model.layers, usual)
     local, bias = Attention(local_rope, config.take("sliding_window", int)), config.take("attention_bias", bool, False)
     return replace(
         model,
@@ -46,12 +47,8 @@ def declare(config: ConfigFields) -> Architecture:
 def declare_multimodal(config: ConfigFields) -> Architecture:
     config.require("architectures", ["Gemma3ForConditionalGeneration"])
     config.ignore([*_IMAGE_FIELDS, "pad_token_id"])
-    text = config.block("text_config")
-    text.require("model_type", "gemma3_text")
-    model, tied = declare(text), config.take("tie_word_embeddings", bool, True)
-    alone = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "tie_word_embeddings": tied}
-    unused = (*model.unused_tensors, "*vision_tower.*", "*multi_modal_projector.*")
-    return replace(model, tied=tied, text_config=config.take("text_config", dict) | alone, unused_tensors=unused)
+    alone = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    return text_model_of(config, declare, alone, is_tied=True, unused=["*vision_tower.*", "*multi_modal_projector.*"])
 
 
 def _read_ropes(config: ConfigFields) -> tuple[Rope, Rope]:

@@ -4,7 +4,7 @@ The readers of the fields that most decoders share are here too, and the recipe'
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from rlcore.layers.rope import Llama3Bands, Rope, YarnBands
 
 Value = TypeVar("Value", int, float, bool, str, list[Any], dict[str, Any])
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_FULL = "full_attention"
 _OLDER_ROPE = ("rope_theta", "rope_scaling", "rope_local_base_freq")
 
 
@@ -52,7 +52,10 @@ class ConfigFields:
 
     def count(self, name: str) -> int:
         """A required number that may be 0."""
-        return 0 if self._get(name) == 0 else self.take(name, int)
+        return 0 if self.is_zero(name) else self.take(name, int)
+
+    def is_zero(self, name: str) -> bool:
+        return bool(self._get(name) == 0)
 
     def token_id(self, name: str, vocab: int) -> int | None:
         """Older configs count from the end, with -1."""
@@ -95,16 +98,19 @@ def read_decoder(config: ConfigFields, rope: Rope | None = None) -> Architecture
     hidden, vocab = config.take("hidden_size", int), config.take("vocab_size", int)
     heads = config.take("num_attention_heads", int)
     config.require("hidden_act", "silu")
+    rope, head_dim = rope or read_rope(config), config.take("head_dim", int, hidden // heads)
+    if rope.fraction != 1 and rope.channels(head_dim) not in range(2, head_dim + 1, 2):
+        raise UserError(f"{config.where}: partial_rotary_factor must give an even part of a head's {head_dim} channels")
     return Architecture(
         hidden=hidden,
         heads=heads,
         kv_heads=config.take("num_key_value_heads", int, heads),
-        head_dim=config.take("head_dim", int, hidden // heads),
+        head_dim=head_dim,
         ffn=config.take("intermediate_size", int),
         vocab=vocab,
         context=config.take("max_position_embeddings", int),
         norm_eps=config.take("rms_norm_eps", float, 1e-6),
-        attention=(Attention(rope or read_rope(config)),) * config.take("num_hidden_layers", int),
+        attention=(Attention(rope),) * config.take("num_hidden_layers", int),
         tied=config.take("tie_word_embeddings", bool, False),
         padding_id=config.token_id("pad_token_id", vocab),
     )
@@ -119,30 +125,55 @@ def with_windows(model: Architecture, window: int | None, layers: Sequence[int] 
     return replace(model, attention=tuple(attention))
 
 
-def sliding_layers(config: ConfigFields, count: int, default: Sequence[int]) -> Sequence[int]:
-    """The layers with a window, by the config's `layer_types`; `default` if it lacks that field."""
+def layers_of_type(config: ConfigFields, wanted: str, count: int, default: Sequence[int]) -> Sequence[int]:
+    """By the config's `layer_types`, in which the others have full attention; `default` if it lacks that field."""
     types = config.optional("layer_types", list)
     if types is None:
         return default
-    if len(types) != count or any(kind not in (_SLIDING, _FULL) for kind in types):
-        raise UserError(f"{config.where}: layer_types must hold {_SLIDING} or {_FULL} for each of the {count} layers")
-    return [layer for layer, kind in enumerate(types) if kind == _SLIDING]
+    if len(types) != count or any(kind not in (wanted, _FULL) for kind in types):
+        raise UserError(f"{config.where}: layer_types must hold {wanted} or {_FULL} for each of the {count} layers")
+    return [layer for layer, kind in enumerate(types) if kind == wanted]
 
 
-def read_rope(config: ConfigFields) -> Rope:
-    """Read `rope_theta` and `rope_scaling`, or their newer spelling `rope_parameters`."""
+def text_model_of(
+    config: ConfigFields,
+    declare: Callable[[ConfigFields], Architecture],
+    alone: dict[str, Any],
+    *,
+    is_tied: bool,
+    unused: Sequence[str],
+) -> Architecture:
+    """Of a multimodal model. `alone` has the text model's type and class, and `is_tied` is the format's default."""
+    text = config.block("text_config")
+    text.require("model_type", alone["model_type"])
+    model, tied = declare(text), config.take("tie_word_embeddings", bool, is_tied)
+    text_config = config.take("text_config", dict) | alone | {"tie_word_embeddings": tied}
+    return replace(model, tied=tied, text_config=text_config, unused_tensors=(*model.unused_tensors, *unused))
+
+
+def read_rope(config: ConfigFields, fraction: float | None = None, ignored: Sequence[str] = ()) -> Rope:
+    """Read `rope_theta` and `rope_scaling`, or their newer spelling `rope_parameters`, without the `ignored` fields.
+
+    A family that can turn only a part of each head gives the `fraction` that it turns by default.
+    """
     newer, older = config.take("rope_parameters", dict, {}), config.take("rope_scaling", dict, {})
-    base = config.take("rope_theta", float, 10_000.0)
-    return rope_from(config, older or newer, "rope_scaling" if older else "rope_parameters", base)
+    block = {name: value for name, value in (older or newer).items() if name not in ignored}
+    base, name = config.take("rope_theta", float, 10_000.0), "rope_scaling" if older else "rope_parameters"
+    return rope_from(config, block, name, base, fraction)
 
 
-def rope_from(config: ConfigFields, block: dict[str, Any], name: str, default_base: float) -> Rope:
+def rope_from(
+    config: ConfigFields, block: dict[str, Any], name: str, default_base: float, fraction: float | None = None
+) -> Rope:
     """Read one block of RoPE settings. `name` is what messages call it."""
     fields = ConfigFields(block, f"{config.where}, {name}")
     fields.assume(rope_theta=default_base)
     base, kind = fields.take("rope_theta", float), fields.take("rope_type", str, fields.take("type", str, "default"))
     for each in (config, fields):
-        each.require("partial_rotary_factor", 1.0)
+        if fraction:
+            fraction = each.take("partial_rotary_factor", float, fraction)
+        else:
+            each.require("partial_rotary_factor", 1.0)
     context = config.take("max_position_embeddings", int)
     if kind == "default":
         rope = Rope(base)
@@ -158,15 +189,24 @@ def rope_from(config: ConfigFields, block: dict[str, Any], name: str, default_ba
         raise UserError(f"{fields.where}: rope_type={kind!r} is not supported; default, linear, llama3 and yarn are")
     if fields.unread():
         raise UserError(f"{fields.where}: {', '.join(fields.unread())} is not supported with rope_type={kind!r}")
-    return rope
+    return replace(rope, fraction=fraction or 1.0)
 
 
 def _yarn(fields: ConfigFields, base: float, context: int) -> Rope:
     factor, original = fields.take("factor", float), fields.take("original_max_position_embeddings", int, context)
     low, high = fields.take("beta_slow", float, 1.0), fields.take("beta_fast", float, 32.0)
     fields.ignore(["attn_factor"])  # DeepSeek-R1-0528-Qwen3 has it, but neither transformers nor vLLM reads it
-    amplitude = fields.take("attention_factor", float, 1 + 0.1 * math.log(max(factor, 1)))
+    turned, whole = (
+        0 if fields.is_zero(name) else fields.optional(name, float) for name in ("mscale", "mscale_all_dim")
+    )
+    usual = yarn_gain(factor, turned) / yarn_gain(factor, whole) if turned and whole else yarn_gain(factor, 1)
+    amplitude = fields.take("attention_factor", float, usual)
     return Rope(base, factor, YarnBands(low, high, original, fields.take("truncate", bool, True)), amplitude)
+
+
+def yarn_gain(factor: float, strength: float) -> float:
+    """By how much YaRN lengthens queries and keys."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture, Experts
-from rlcore.families.hf_config import ConfigFields, read_decoder, sliding_layers, with_windows
+from rlcore.families.hf_config import ConfigFields, layers_of_type, read_decoder, with_windows
 
 
 def declare_qwen2(config: ConfigFields) -> Architecture:
@@ -26,12 +26,17 @@ def declare_qwen3_moe(config: ConfigFields) -> Architecture:
     """Qwen3's attention, and experts in place of the MLP in all or some layers."""
     config.require("architectures", ["Qwen3MoeForCausalLM"])
     config.assume(num_key_value_heads=4, max_position_embeddings=32_768)
-    # transformers gives every layer the window. The recipe sets the load-balancing loss.
-    config.ignore(["max_window_layers", "output_router_logits", "router_aux_loss_coef"])
+    config.ignore(["max_window_layers"])  # transformers gives every layer the window
     # Qwen3-Coder's config spells out what every model of the family has.
     for name, value in {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}.items():
         config.require(name, value)
     model = with_windows(read_decoder(config), _read_qwen_window(config))
+    bias, experts = config.take("attention_bias", bool, False), read_qwen_experts(config, model)
+    return replace(model, qk_norm=True, qkv_bias=bias, attention_output_bias=bias, experts=experts)
+
+
+def read_qwen_experts(config: ConfigFields, model: Architecture) -> Experts | None:
+    config.ignore(["output_router_logits", "router_aux_loss_coef"])  # the recipe sets the load-balancing loss
     step, dense = config.take("decoder_sparse_step", int, 1), config.take("mlp_only_layers", list, [])
     experts = Experts(
         count=config.take("num_experts", int, config.take("num_local_experts", int, 128)),
@@ -40,17 +45,14 @@ def declare_qwen3_moe(config: ConfigFields) -> Architecture:
         renormalize=config.take("norm_topk_prob", bool, False),
         layers=tuple(layer for layer in range(step - 1, model.layers, step) if layer not in dense),
     )
-    bias = config.take("attention_bias", bool, False)
-    return replace(
-        model, qk_norm=True, qkv_bias=bias, attention_output_bias=bias, experts=experts if experts.layers else None
-    )
+    return experts if experts.layers else None
 
 
 def _read_qwen_decoder(config: ConfigFields) -> Architecture:
     config.assume(num_key_value_heads=32, max_position_embeddings=32_768, max_window_layers=28)
     model, window = read_decoder(config), _read_qwen_window(config)
     first = config.count("max_window_layers")
-    layers = sliding_layers(config, model.layers, default=range(first, model.layers) if window else [])
+    layers = layers_of_type(config, "sliding_attention", model.layers, range(first, model.layers) if window else [])
     if layers and not window:
         raise UserError(f"{config.where}: the sliding layers of layer_types need use_sliding_window and sliding_window")
     return with_windows(model, window, layers)

@@ -7,7 +7,7 @@ from typing import Any
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.core.user_code import load_function, users_traceback
-from rlcore.families import gemma3, llama, qwen
+from rlcore.families import deepseek, gemma3, llama, qwen, qwen3_next
 from rlcore.families.architecture import Architecture
 from rlcore.families.hf_config import ConfigFields
 from rlcore.families.quantization import check_quantization
@@ -19,6 +19,14 @@ _FAMILIES: dict[str, Callable[[ConfigFields], Architecture]] = {
     "qwen2": qwen.declare_qwen2,
     "qwen3": qwen.declare_qwen3,
     "qwen3_moe": qwen.declare_qwen3_moe,
+    "qwen3_next": qwen3_next.declare_qwen3_next,
+    "qwen3_5_text": qwen3_next.declare_qwen3_5,
+    "qwen3_5_moe_text": qwen3_next.declare_qwen3_5_moe,
+    "qwen3_5": qwen3_next.declare_multimodal,
+    "qwen3_5_moe": qwen3_next.declare_multimodal,
+    "deepseek_v3": deepseek.declare_deepseek_v3,
+    "kimi_k2": deepseek.declare_deepseek_v3,
+    "glm4_moe": deepseek.declare_glm4_moe,
     "gemma3_text": gemma3.declare,
     "gemma3": gemma3.declare_multimodal,
 }

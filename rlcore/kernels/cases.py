@@ -54,6 +54,14 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class DeltaRule:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
 class Logits:
     """Its kernels are the same at every size."""
 
@@ -82,4 +90,4 @@ class Linear:
     outputs: int = 101
 
 
-Case = Norm | Gate | Rotation | Attention | Logits | Product | CachedAttention | Linear
+Case = Norm | Gate | Rotation | Attention | DeltaRule | Logits | Product | CachedAttention | Linear

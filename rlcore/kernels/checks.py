@@ -1,5 +1,6 @@
 """Comparing the fused form of a pass with the plain one, on a small random input of a model's own widths."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from rlcore.kernels.cases import (
     Attention,
     CachedAttention,
     Case,
+    DeltaRule,
     Gate,
     Linear,
     Logits,
@@ -25,6 +27,7 @@ from rlcore.kernels.cases import (
 from rlcore.kernels.passes import PLAIN, Passes
 from rlcore.kernels.plain import HeadNorms, LogitChunk
 from rlcore.kernels.plain_decoding import DecodePlan
+from rlcore.kernels.plain_delta_rule import DeltaInputs
 
 # Relative to a result's largest value. bf16 rounds to 1 part in 256, and a pass rounds several times.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -52,8 +55,8 @@ def departures(fused: Passes, case: Case, dtype: torch.dtype, device: torch.devi
 
 
 def _tolerance(case: Case, result: Tensor, dtype: torch.dtype) -> float:
-    """An fp32 result of bf16 inputs has not been rounded, unless a library's product has made it."""
-    return TOLERANCES[dtype if isinstance(case, Product) else result.dtype]
+    """An fp32 result of bf16 inputs has not been rounded, unless a library's kernel has made it."""
+    return TOLERANCES[dtype if isinstance(case, Product | DeltaRule) else result.dtype]
 
 
 class Inputs:
@@ -80,6 +83,8 @@ def results_of(passes: Passes, case: Case, new: Inputs) -> Results:
             return _rotation(passes, case, new)
         case Attention():
             return _attention(passes, case, new)
+        case DeltaRule():
+            return _delta_rule(passes, case, new)
         case Logits():
             return _logits(passes, case, new)
         case Product():
@@ -107,7 +112,7 @@ def _gate(passes: Passes, case: Gate, new: Inputs) -> Results:
 
 def _rotation(passes: Passes, case: Rotation, new: Inputs) -> Results:
     qkv = new(new.tokens, case.kv_heads, case.heads // case.kv_heads + 2, case.head_dim)
-    turns = new.wide(new.tokens, 2, case.head_dim // 2)
+    turns = new.wide(new.tokens, 2, (case.head_dim - case.unturned) // 2)
     norms = HeadNorms(new(case.head_dim), new(case.head_dim), _NORMING) if case.has_norms else None
     yield from zip(("queries", "keys", "values"), passes.rotate(qkv, turns, norms), strict=True)
     pulls = (new(new.tokens, heads, case.head_dim) for heads in (case.heads, case.kv_heads, case.kv_heads))
@@ -129,6 +134,23 @@ def _attention(passes: Passes, case: Attention, new: Inputs) -> Results:
     grads = torch.autograd.grad(output, inputs, new(*output.shape))
     yield "output", output.detach()
     yield from zip(("queries' gradient", "keys' gradient", "values' gradient"), grads, strict=True)
+
+
+def _delta_rule(passes: Passes, case: DeltaRule, new: Inputs) -> Results:
+    """Each sequence starts from a state of its own, and its last state gets a gradient too."""
+    lengths, heads = (new.tokens, 150, 1), case.value_heads
+    tokens, shrink = sum(lengths), 2 ** -math.ceil(math.log2(case.key_dim) / 2)  # to keys of a length near 1, exactly
+    query, key = (shrink * new(tokens, case.key_heads, case.key_dim) for _ in range(2))
+    decay, strength = -0.1 * new.wide(tokens, heads).sigmoid(), new.wide(tokens, heads).sigmoid()
+    states = new.wide(len(lengths), heads, case.key_dim, case.value_dim)
+    inputs = [
+        each.requires_grad_() for each in (query, key, new(tokens, heads, case.value_dim), decay, strength, states)
+    ]
+    with torch.enable_grad():
+        output, last_states = passes.delta_rule(DeltaInputs(*inputs[:-1]), states, lengths)
+    grads = torch.autograd.grad([output, last_states], inputs, [new(*output.shape), new.wide(*states.shape)])
+    yield from zip(("output", "last states"), (output.detach(), last_states.detach()), strict=True)
+    yield from zip((f"gradient of {name}" for name in (*DeltaInputs._fields, "the states")), grads, strict=True)
 
 
 def _logits(passes: Passes, case: Logits, new: Inputs) -> Results:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
-from rlcore.kernels import plain, plain_attention, plain_decoding
+from rlcore.kernels import plain, plain_attention, plain_decoding, plain_delta_rule
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Passes:
     logit_sums_backward: Callable[..., Tensor] = plain.logit_sums_backward
     linear: Callable[..., Tensor] = functional.linear  # of hidden states [tokens, inputs]
     add_product: Callable[..., Tensor] = plain.add_product
-    attend: Callable[..., Tensor] = plain_attention.attend  # the only one that autograd differentiates
+    attend: Callable[..., Tensor] = plain_attention.attend  # autograd differentiates this and the next
+    delta_rule: Callable[..., tuple[Tensor, Tensor]] = plain_delta_rule.delta_rule
     attend_cached: Callable[..., Tensor] = plain_decoding.attend_cached  # for the built-in engine
 
 

@@ -79,7 +79,8 @@ def rotate(qkv: Tensor, turns: Tensor, norms: HeadNorms | None) -> tuple[Tensor,
     """Splits a projection into new queries, keys and values [tokens, heads, head_dim]. RoPE turns the first two.
 
     `qkv` is [tokens, kv_heads, group + 2, head_dim]: each KV head's queries, then its key and its value. `turns` is
-    [tokens, 2, head_dim / 2] in fp32: the cosines and the sines. A channel pairs with the one half a head away.
+    [tokens, 2, pairs] in fp32: the cosines and the sines. Channel i pairs with channel i + pairs, and the channels
+    after the last pair are not turned.
     """
     rotated = []
     for number, heads in enumerate([qkv[:, :, :-2], qkv[:, :, -2:-1]]):
@@ -107,7 +108,9 @@ def rotate_backward(
 def _turned(heads: Tensor, turns: Tensor, direction: int) -> Tensor:
     cos, sin = turns[:, None, None].unbind(-2)
     result = heads.new_empty(heads.shape)
-    (first, second), (new_first, new_second) = heads.chunk(2, -1), result.chunk(2, -1)
+    widths = [cos.shape[-1], cos.shape[-1], heads.shape[-1] - 2 * cos.shape[-1]]
+    (first, second, rest), (new_first, new_second, new_rest) = heads.split(widths, -1), result.split(widths, -1)
+    new_rest.copy_(rest)
     torch.mul(first, cos, out=new_first).addcmul_(second, sin, value=-direction)
     torch.mul(second, cos, out=new_second).addcmul_(first, sin, value=direction)
     return result

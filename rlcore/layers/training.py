@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from megatron.core import tensor_parallel as tp
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
@@ -19,6 +19,8 @@ from rlcore.core.forest import Forest
 from rlcore.kernels.cases import Norming
 from rlcore.kernels.passes import passes_for
 from rlcore.layers.kind import SharedByLayers
+
+_PLAIN_LINEAR = {"init_method": lambda weight: None, "bias": False, "skip_bias_add": True, "is_expert": False}
 
 
 @dataclass
@@ -222,8 +224,43 @@ class RowLinear(AdaptableLinear, tp.RowParallelLinear):
         return output, bias
 
 
-def _with_output_norm(row_linear: Any) -> Any:
-    class Normed(row_linear):
+class ReplicatedLinear(MegatronModule):
+    """A small linear layer without a bias, of which every TP rank has all. It can have a LoRA adapter."""
+
+    def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
+        super().__init__(config)
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+        self.adapters: Any = torch.nn.ModuleDict()
+        self._mark_weights()
+
+    def adapt(self, part: int, rank: int, scale: float, widths: list[int]) -> None:
+        self.adapters[str(part)] = Adapter(rank, self.weight.shape[1], len(self.weight), scale, self.weight)
+        self._mark_weights()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output = linear(hidden, self.weight)
+        for adapter in (each for each in self.adapters.values() if each.factors):
+            a, b = adapter.factors
+            output = output + linear(linear(hidden, adapter.scale * a), b)
+        return output
+
+    def _mark_weights(self) -> None:
+        """Under sequence parallelism TP ranks see other tokens, and the mark makes Megatron sum their gradients."""
+        for weight in self.parameters():
+            vars(weight).update(sequence_parallel=self.config.sequence_parallel)
+
+
+def column_linear(kind: Any, config: TransformerConfig, inputs: int, outputs: int) -> Any:
+    """Without a bias. `kind` is a class such as `Modules.column`, and the sizes are those of the whole layer."""
+    return kind(inputs, outputs, config=config, gather_output=False, **_PLAIN_LINEAR)
+
+
+def row_linear(kind: Any, config: TransformerConfig, inputs: int, outputs: int) -> Any:
+    return kind(inputs, outputs, config=config, input_is_parallel=True, **_PLAIN_LINEAR)
+
+
+def _with_output_norm(row: Any) -> Any:
+    class Normed(row):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self.post_layernorm = RMSNorm(self.config, len(self.weight), self.config.layernorm_epsilon)

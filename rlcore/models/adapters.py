@@ -32,9 +32,10 @@ def _adapt(layer: Any, target: Target, lora: Lora) -> None:
         linears = [expert.get_submodule(path.rpartition(".")[2]) for expert in layer.mlp.experts.local_experts]
     else:
         linears = [layer.get_submodule(path)]
+    # TP gives a rank whole turns of interleaved parts, and else a share of each part.
+    tp = layer.config.expert_tensor_parallel_size if rule.experts else layer.config.tensor_model_parallel_size
+    divisor = rule.interleave if rule.interleave > 1 else tp
     for linear in linears:
-        # TP gives a rank whole turns of interleaved parts, and else a share of each part.
-        divisor = rule.interleave if rule.interleave > 1 else linear.tp_group.size()
         linear.adapt(target.part, lora.rank, lora.scale, [shape[0] // divisor for shape in rule.sources.values()])
 
 

@@ -47,8 +47,10 @@ def checkpoint(tiny_model, tmp_path_factory):
     return convert("hf-to-megatron", tiny_model, tmp_path_factory.mktemp("converted"), "--shard-gib=1e-4")
 
 
-@pytest.mark.parametrize("classifier", [False, True], ids=["policy", "critic"])
-@pytest.mark.parametrize("family", families.NAMES)
+@pytest.mark.parametrize(
+    ("family", "classifier"),
+    [(name, False) for name in families.NAMES] + [(name, True) for name in families.CLASSIFIERS],
+)
 def test_there_and_back_changes_no_bit(family_model, tmp_path, family, classifier):
     source = family_model(family, classifier=True) if classifier else family_model(family)
     back = there_and_back(source, tmp_path)

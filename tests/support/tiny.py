@@ -43,7 +43,8 @@ def save_model(folder, seed=0, template=TEMPLATE, kind=LlamaForCausalLM, **chang
 def save_randomized(model, folder, template=TEMPLATE, norms=1.0, embeddings=0.15):
     with torch.no_grad():
         for name, weight in model.named_parameters():  # norms of 1 and biases of 0 would hide faults
-            weight.normal_(norms if "norm" in name else 0.0, embeddings if "embed_tokens" in name else 0.15)
+            mean = 1.0 if "linear_attn.norm" in name else norms if "norm" in name else 0.0
+            weight.normal_(mean, embeddings if "embed_tokens" in name else 0.15)
     model.save_pretrained(folder)
     save_tokenizer(folder, template)
     return folder

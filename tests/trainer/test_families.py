@@ -22,13 +22,12 @@ def test_policy(ranks, family_model, family, layout):
     assert_matches_transformers(ranks, setup_for(family_model(family), layout), GROUPS)
 
 
-@pytest.mark.parametrize("family", families.NAMES[1:])
+@pytest.mark.parametrize("family", families.CLASSIFIERS[1:])
 def test_critic(ranks, family_model, family):
     critic = f"algorithm.name=ppo critic.path={family_model(family, classifier=True)}"
-    targets = {
-        sample.key: np.linspace(-1, 1, len(sample.advantages), dtype=np.float32) for sample in samples_of(GROUPS)
-    }
-    groups = annotated(annotated(GROUPS, "returns", targets), "values", targets)
+    groups = random_groups([(10, [2, 31, 4]), (3, [2, 12]), (23, [17])])
+    targets = {each.key: np.linspace(-1, 1, len(each.advantages), dtype=np.float32) for each in samples_of(groups)}
+    groups = annotated(annotated(groups, "returns", targets), "values", targets)
     setup = setup_for(family_model("llama"), f"{critic} critic.value_clip=null parallel.tp=2 {SP}")
     assert_matches_transformers(ranks, setup, groups, "value")
 

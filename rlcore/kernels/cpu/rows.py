@@ -69,7 +69,7 @@ def _rotation_arguments(qkv: Tensor, turns: Tensor, norms: HeadNorms | None) -> 
     tokens, kv_heads, slots, head_dim = qkv.shape
     weights = _wide(torch.stack([norms.query, norms.key]), norms.norming) if norms else None
     eps = float(norms.norming.eps if norms else 0)
-    return _in_fp32(turns), weights, tokens, kv_heads, slots - 2, head_dim, eps
+    return _in_fp32(turns), weights, tokens, kv_heads, slots - 2, head_dim, turns.shape[-1], eps
 
 
 def logit_sums(chunk: LogitChunk, targets: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ No kernel uses atomics, so each gives the same bits every time.
 import torch
 from torch import Tensor
 
-from rlcore.kernels.gpu import attention, gate, logits, norm, rotation
+from rlcore.kernels.gpu import attention, delta_rule, gate, logits, norm, rotation
 from rlcore.kernels.passes import Passes
 
 
@@ -29,4 +29,5 @@ FUSED = Passes(
     logit_sums_backward=logits.logit_sums_backward,
     add_product=add_product,
     attend=attention.attend,
+    delta_rule=delta_rule.delta_rule,
 )

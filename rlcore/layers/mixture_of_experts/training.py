@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from rlcore.compat.megatron import moe_spec
 from rlcore.core.devices import on_device
 from rlcore.layers.gated_mlp.training import mlp_submodules
 from rlcore.layers.mixture_of_experts.kind import MixtureOfExperts
+from rlcore.layers.mixture_of_experts.routing import route
 from rlcore.layers.training import ColumnLinear, PackStructure, RMSNorm, RowLinear, SublayerSpec
 
 _ALIGNMENT = 16  # bytes, of every row of a grouped product
@@ -27,7 +29,8 @@ _ALIGNMENT = 16  # bytes, of every row of a grouped product
 
 def experts_spec(kind: MixtureOfExperts) -> SublayerSpec:
     """Transformer Engine's linear layers are never used here: the router needs the norm's output too."""
-    layer_spec = moe_spec(GroupedExperts, mlp_submodules(ColumnLinear, RowLinear, kind.activation), Router)
+    expert = mlp_submodules(ColumnLinear, RowLinear, kind.activation)
+    layer_spec = moe_spec(GroupedExperts, expert, partial(Router, kind))
     return SublayerSpec(RMSNorm, layer_spec, after_build=lambda layer: layer.mlp.router.watch(layer))
 
 
@@ -39,6 +42,12 @@ class Router(TopKRouter):
 
     _pack: PackStructure
 
+    def __init__(self, kind: MixtureOfExperts, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._kind = kind
+        # As a parameter without a gradient, it is loaded, saved and synced like the weights. Megatron never updates it.
+        self.expert_bias = torch.nn.Parameter(torch.empty(kind.experts), requires_grad=False) if kind.sigmoid else None
+
     def watch(self, layer: torch.nn.Module) -> None:
         """Megatron gives the pack's description to the layer, and not on to its MLP."""
         layer.register_forward_pre_hook(self._remember_pack, with_kwargs=True)
@@ -48,17 +57,15 @@ class Router(TopKRouter):
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """From [this rank's tokens, 1, hidden] to [tokens, experts] twice: the weights, and the chosen experts."""
-        probabilities = (hidden.squeeze(1).float() @ self.weight.float().T).softmax(-1)
-        top, experts = probabilities.topk(self.topk)
-        if not self.config.moe_router_pre_softmax:
-            top = top / top.sum(-1, keepdim=True)
-        weights = torch.zeros_like(probabilities).scatter(1, experts, top)
-        chosen = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, experts, True)
+        experts, top, scores = route(self._kind, hidden.squeeze(1), self.weight, self.expert_bias)
+        weights = torch.zeros_like(scores).scatter(1, experts, top)
+        chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, experts, True)
 
         pack, layer = self._pack, self.layer_number - 1
         sample_counts = pack.sample_counts.chunk(self.tp_group.size())[self.tp_group.rank()]
         pack.routing.assignments[layer] = assignments = (chosen * sample_counts[:, None]).sum(0)
         if self.config.moe_aux_loss_coeff and pack.loss_share:
+            probabilities = scores / scores.sum(-1, keepdim=True) if self._kind.sigmoid else scores
             loss = pack.loss_share * self._imbalance(assignments.clone(), sample_counts.float() @ probabilities)
             pack.routing.losses[layer] = loss.detach()
             weights = MoEAuxLossAutoScaler.apply(weights, self.config.moe_aux_loss_coeff * loss)

@@ -13,6 +13,7 @@ from rlcore.kernels.passes import Passes, passes_for
 from rlcore.kernels.plain import HeadNorms
 from rlcore.kernels.plain_decoding import DecodePlan
 from rlcore.layers.decoding import Decode, Prefill, Weights
+from rlcore.layers.softmax_attention.gates import gated, split_gates
 from rlcore.layers.softmax_attention.kind import ATTENTION_OUT, KEY_NORM, QKV, QUERY_NORM, SoftmaxAttention
 
 
@@ -26,10 +27,10 @@ class AttentionDecoder:
 
     def __call__(self, hidden: Tensor, step: Prefill | Decode) -> Tensor:
         kind = self._kind
-        qkv = self._qkv(hidden).view(hidden.shape[0], kind.kv_heads, -1, kind.head_dim)
+        qkv, gates = split_gates(kind, self._qkv(hidden))
         turns = step.cached((kind.rope, kind.head_dim), lambda: kind.rope.turns(step.positions, kind.head_dim))
         heads = passes_for(qkv).rotate(qkv, turns, self._norms)
-        return self._output(attend_in_step(*heads, step, self._layer, self._scoring, passes_for(qkv)).flatten(1))
+        return self._output(gated(attend_in_step(*heads, step, self._layer, self._scoring, passes_for(qkv)), gates))
 
 
 def attend_in_step(

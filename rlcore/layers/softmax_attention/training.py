@@ -14,6 +14,7 @@ from torch import Tensor
 from rlcore.kernels.cases import Norming, Scoring
 from rlcore.kernels.passes import passes_for
 from rlcore.kernels.plain import HeadNorms
+from rlcore.layers.softmax_attention.gates import gated, split_gates
 from rlcore.layers.softmax_attention.kind import SoftmaxAttention
 from rlcore.layers.training import Modules, PackStructure, RMSNorm, SublayerSpec, accumulated
 
@@ -36,18 +37,18 @@ class ForestAttention(SelfAttention):
         config = copy.copy(config)  # the other sublayers have sizes and biases of their own
         config.num_attention_heads, config.num_query_groups = kind.heads, kind.kv_heads
         config.kv_channels, config.add_qkv_bias, config.add_bias_linear = kind.head_dim, kind.qkv_bias, kind.output_bias
+        config.attention_output_gate = kind.gated
         super().__init__(config, *args, **kwargs)
         self._kind, self._scoring = kind, Scoring(kind.scale, kind.window)
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, Any]:
         """`hidden_states` is [tokens, 1, hidden], or one TP rank's share of the tokens under sequence parallelism."""
         pack, kind = packed_seq_params, self._kind
-        projection = self.linear_qkv(hidden_states)[0]
-        qkv = projection.view(len(projection), -1, kind.heads // kind.kv_heads + 2, kind.head_dim)
+        qkv, gates = split_gates(kind, self.linear_qkv(hidden_states)[0])
         turns = pack.cached((kind.rope, kind.head_dim), lambda: kind.rope.turns(pack.positions, kind.head_dim))
         norms = (self.q_layernorm.weight, self.k_layernorm.weight, self.q_layernorm.norming) if kind.qk_norm else ()
         context = passes_for(qkv).attend(*_Rotation.apply(qkv, turns, *norms), pack.forest, self._scoring)
-        output, bias = self.linear_proj(context.flatten(1).unsqueeze(1))
+        output, bias = self.linear_proj(gated(context, gates).unsqueeze(1))
         return output, bias
 
 

@@ -16,6 +16,8 @@ SIZES = {
     "num_attention_heads": 4,
     "intermediate_size": 96,
 }  # that vLLM's CPU kernels take
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32, "head_dim": 64}
+FURTHER_SIZES = {"deepseek_v3": LATENT | {"num_key_value_heads": 4}}
 YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 256}"
 
 
@@ -28,10 +30,15 @@ YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, or
         ("qwen3_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
         ("gemma3_text", [], 1),
         ("gemma3", [], 1),
+        ("qwen3_next", [], 1),
+        ("qwen3_5", ["model.lora.rank=4"], 1),
+        ("qwen3_5_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
+        ("deepseek_v3", [], 1),
+        ("glm4_moe", [], 1),
     ],
 )
 def test_family(vllm_ranks, recipe, family_model, tmp_path, family, overrides, ranks):
-    model = family_model(family, **SIZES)
+    model = family_model(family, **SIZES | FURTHER_SIZES.get(family, {}))
     loaded = load_recipe(str(recipe), [f"model.path={model}", *overrides, f"run.dir={tmp_path / 'run'}"])
     vllm_ranks(ranks, as_under_torchrun, train, loaded, "tiny")
     assert_in_sync(tmp_path / "run", model)

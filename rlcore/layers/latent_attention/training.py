@@ -1,0 +1,68 @@
+"""Megatron's split projections around latent attention over a forest.
+
+Every TP rank has all of the projections down to the latents, and its own heads of those up from them. Megatron's own
+`MLASelfAttention` can replicate a projection only with Transformer Engine, and its RoPE knows no forest's positions.
+"""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor
+
+from rlcore.kernels.cases import Scoring
+from rlcore.kernels.passes import passes_for
+from rlcore.layers.latent_attention.heads import keys_and_values, query_parts, turned
+from rlcore.layers.latent_attention.kind import LatentAttention
+from rlcore.layers.training import (
+    ColumnLinear,
+    PackStructure,
+    ReplicatedLinear,
+    RMSNorm,
+    RowLinear,
+    SublayerSpec,
+    column_linear,
+    row_linear,
+)
+
+
+def latent_attention_spec(kind: LatentAttention) -> SublayerSpec:
+    """Transformer Engine's linear layers are never used here: two projections need the norm's output."""
+    return SublayerSpec(RMSNorm, ModuleSpec(ForestLatentAttention, {"kind": kind}))
+
+
+class ForestLatentAttention(MegatronModule):
+    def __init__(self, config: TransformerConfig, *, kind: LatentAttention, **_: Any) -> None:
+        super().__init__(config)
+        self._kind, hidden, heads = kind, kind.hidden, kind.heads
+        if kind.query_rank:
+            self.linear_q_down_proj = ReplicatedLinear(config, hidden, kind.query_rank)
+            self.q_latent_norm = RMSNorm(config, kind.query_rank, kind.latent_eps)
+        self.linear_q_up_proj = column_linear(ColumnLinear, config, kind.query_rank or hidden, heads * kind.key_dim)
+        self.linear_kv_down_proj = ReplicatedLinear(config, hidden, kind.kv_rank + kind.rope_dim)
+        self.kv_latent_norm = RMSNorm(config, kind.kv_rank, kind.latent_eps)
+        expanded = heads * (kind.content_dim + kind.value_dim)
+        self.linear_kv_up_proj = column_linear(ColumnLinear, config, kind.kv_rank, expanded)
+        self.linear_proj = row_linear(RowLinear, config, heads * kind.value_dim, hidden)
+
+    def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, Any]:
+        pack, kind = packed_seq_params, self._kind
+        source = self.q_latent_norm(self.linear_q_down_proj(hidden_states)) if kind.query_rank else hidden_states
+        content, rest = query_parts(kind, self.linear_q_up_proj(source)[0])
+        query = torch.cat([content, turned(kind, rest, pack.positions, pack)], -1)
+        del content, rest  # the projection behind them is as large as the queries
+
+        latent, shared_key = self.linear_kv_down_proj(hidden_states).split([kind.kv_rank, kind.rope_dim], -1)
+        # Each TP rank uses the shared key for other heads. Both branches sum their gradients.
+        if self.config.sequence_parallel:
+            shared_key = tensor_parallel.gather_from_sequence_parallel_region(shared_key.contiguous())
+        else:
+            shared_key = tensor_parallel.copy_to_tensor_model_parallel_region(shared_key)
+        shared_key, latent = turned(kind, shared_key, pack.positions, pack), self.kv_latent_norm(latent.contiguous())
+        key, value = keys_and_values(kind, self.linear_kv_up_proj(latent)[0], shared_key)
+
+        context = passes_for(query).attend(query, key, value, pack.forest, Scoring(kind.scale))
+        output, bias = self.linear_proj(context[..., : kind.value_dim].flatten(1).unsqueeze(1))
+        return output, bias
