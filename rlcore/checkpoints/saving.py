@@ -6,7 +6,7 @@ rest, and then renames the folder. That rename is the commit, so a rank that out
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -22,10 +22,11 @@ from rlcore.formats import checkpoint
 from rlcore.formats.checkpoint import RECIPE_FILE, Checkpoint, folder_of, write_manifest
 from rlcore.formats.lora_weights import describe_adapter
 from rlcore.formats.torch_dist import DataFile, write_index
+from rlcore.formats.unused_files import LinkedUnusedFiles
 from rlcore.monitor.console import say, warn
 from rlcore.monitor.metrics import comparable, evaluation_of
 from rlcore.rollout.source import State
-from rlcore.weights.saver import write_origin, write_small_files
+from rlcore.weights.saver import SHARD_BYTES, write_origin, write_small_files
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class CheckpointContents:
     recipe_yaml: str
     fingerprints: dict[str, str]  # of what the recipe only names, by its key
     users_functions: dict[str, str]  # for messages: the references to those that shape training, by their key
+    _unused: LinkedUnusedFiles = field(default_factory=LinkedUnusedFiles)
 
     def roles_at(self, step: int) -> list[Role]:
         """Those whose state the starting models cannot give. After a warm-up, that is the reference too."""
@@ -53,20 +55,21 @@ class CheckpointContents:
             write_index(folder_of(role, folder), own, slice_map)
             checksums |= {folder_of(role, folder) / file.name: file.sha256 for file in own}
         if "policy" in files:
-            self._describe_policy(folder)
+            checksums |= self._describe_policy(folder, progress["step"])
         (folder / RECIPE_FILE).write_text(self.recipe_yaml, encoding="utf-8")
         write_manifest(Checkpoint(folder, write_groups(progress, folder), self.fingerprints, sorted(files)), checksums)
 
-    def _describe_policy(self, folder: Path) -> None:
+    def _describe_policy(self, folder: Path, step: int) -> dict[Path, str]:
+        """Returns the checksums that are known already."""
         source, dtype, path = self.setup.source, self.setup.dtype, self.setup.recipe.model.path
-        if source.lora:
-            without_unused = replace(source, weights=replace(source.weights, unused={}))  # the base has them
-            write_origin(
-                without_unused, dtype, folder, **describe_adapter(source.lora, path, self.fingerprints["model.path"])
-            )
+        if source.lora:  # the base has the unused tensors
+            unused, further = {}, describe_adapter(source.lora, path, self.fingerprints["model.path"])
         else:
-            write_origin(source, dtype, folder)
+            unused = self._unused.add_to(folder, folder.with_name(f"step_{step}"), source.weights, SHARD_BYTES)
+            further = {}
+        write_origin(source, dtype, folder, unused, **further)
         write_small_files(source, dtype, folder)
+        return {folder / name: checksum for name, checksum in unused.items()}
 
 
 class Log(Protocol):

@@ -42,9 +42,8 @@ def convert(
         source = _open_source(direction, model, base)
         shapes, new_dtype = SliceMap.of(source.architecture).hf_shapes, getattr(torch, dtype) if dtype else None
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-        _check_room(
-            folder, sum(sizes[name] * (new_dtype or own.dtype).itemsize for name, own in source.weights.tensors.items())
-        )
+        trained = sum(sizes[name] * own.dtype_in(new_dtype).itemsize for name, own in source.weights.tensors.items())
+        _check_room(folder, trained + sum(tensor.nbytes for tensor in source.weights.unused.values()))
         with progress("converting", sum(sizes.values())) as advance:
             conversion = Conversion(source, new_dtype, math.ceil(shard_gib * 2**30), advance)
             (conversion.to_megatron if direction == "hf-to-megatron" else conversion.to_hf)(folder)

@@ -17,9 +17,10 @@ ADAPTER_CONFIG_FILE = "adapter_config.json"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "*.tiktoken", *TEMPLATE_FILES),
+    *("vocab.json", "merges.txt", "*.tiktoken", "tiktoken.model", *TEMPLATE_FILES),
 )
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
+# Those of a multimodal model.
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 LICENCE_FILES = ("LICENSE*", "NOTICE*")
 _CODE_FILES = "*.py"
 
@@ -48,7 +49,23 @@ def fetch(path: str, revision: str | None = None, *, weights: bool, code: bool =
         patterns.append(_CODE_FILES)
     with fetching(Repository(path, revision), shows_progress=weights and sys.stderr.isatty()):
         # Take the commit from a file, as transformers does: a mirror's metadata can lag behind its files.
-        return Path(snapshot_download(path, revision=folder.name, allow_patterns=patterns))
+        folder = Path(snapshot_download(path, revision=folder.name, allow_patterns=patterns))
+        # The index may name shards that the patterns miss, such as mtp.safetensors.
+        if weights and (others := [file for file in weight_files(folder) if not file.exists()]):
+            snapshot_download(path, revision=folder.name, allow_patterns=[file.name for file in others])
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that a folder's weights are in, or should be. Empty if it names none."""
+    if (folder / WEIGHTS_FILE).exists():
+        return [folder / WEIGHTS_FILE]
+    if not (folder / INDEX_FILE).exists():
+        return []
+    files = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise UserError(f"{folder / INDEX_FILE} lacks its weight_map")
+    return [folder / name for name in sorted(set(map(str, files.values())))]
 
 
 def fetch_config(path: str, revision: str | None = None) -> Path:

@@ -17,7 +17,8 @@ from rlcore.families.slice_map import Region, Slice, SliceMap
 from rlcore.formats import hf_folder
 from rlcore.formats.hub import Repository, recorded_in
 from rlcore.formats.megatron_weights import ORIGIN_FILE, open_megatron_weights
-from rlcore.formats.stored_weights import FLOAT_TYPES, OpenWeights, Read, StoredTensor, StoredWeights
+from rlcore.formats.stored_weights import OpenWeights, Read, StoredWeights
+from rlcore.formats.tensor_files import FLOAT_TYPES
 from rlcore.layers.tensors import Index, TensorRule
 
 _DROPPED_BITS = 0xFFFF  # bf16 is the upper half of fp32
@@ -123,7 +124,5 @@ def open_adapted_weights(
         base = open_base(hf_folder.fetch(base_path, revision, weights=True), model)
         if base.fingerprint(SliceMap.of(model)) != origin["adapter"]["fingerprint"]:
             raise UserError(f"{base_path} has other weights than those that it was trained on")
-    tensors = {
-        own: StoredTensor(each.name, FLOAT_TYPES[origin["tensors"][own][1]]) for own, each in base.tensors.items()
-    }
+    tensors = {own: each._replace(dtype=FLOAT_TYPES[origin["tensors"][own][1]]) for own, each in base.tensors.items()}
     return AdaptedWeights(tensors, base.tied_copy, base.unused, base, base_path, revision, adapter, lora)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +12,15 @@ from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import Slice, SliceMap
-from rlcore.formats.stored_weights import FLOAT_TYPES, StoredTensor, StoredWeights, read_headers, some_tensors
+from rlcore.formats.stacks import stacked_parts
+from rlcore.formats.stored_weights import StoredTensor, StoredWeights, some_tensors
+from rlcore.formats.tensor_files import FLOAT_TYPES, FileTensor, read_headers
 from rlcore.formats.torch_dist import METADATA_FILE, GlobalTensor, StoredTensors
 from rlcore.layers.tensors import EMBEDDING, OUTPUT, Shape
 
-FORMAT_VERSION = 1
+# Format 1 names no implementation and no stacks, and has its unused tensors in one file.
+FORMAT_VERSION = 2
 ORIGIN_FILE = "rlcore.json"  # how the tensors were named and typed in the Hugging Face folder
-UNUSED_FILE = "unused.safetensors"
 MASTERS = "optimizer.state.param."  # before a weight's key
 
 
@@ -42,7 +45,7 @@ class MegatronWeights(StoredWeights):
         return any(key.startswith(MASTERS) for key in self.stored.tensors) or super().is_finer_than_bfloat16
 
 
-def recorded_sizes(model: Architecture) -> dict[str, int]:
+def _recorded_sizes(model: Architecture) -> dict[str, int]:
     """The sizes that a checkpoint records, because the shapes of fused and padded tensors do not show them."""
     return {"num_attention_heads": model.heads, "num_key_value_heads": model.kv_heads, "vocab_size": model.vocab}
 
@@ -54,33 +57,83 @@ def is_megatron_checkpoint(folder: Path) -> bool:
 def open_megatron_weights(folder: Path, slice_map: SliceMap) -> MegatronWeights:
     """It may have been saved at any layout, and by Megatron itself."""
     model = slice_map.model
-    names, tied_copy, has_unused = _read_origin(folder, model)
+    origin = _read_origin(folder, model)
     stored, pieces = StoredTensors(folder), slice_map.whole()
     _check_keys(folder, stored.tensors, slice_map.stored_shapes(), model)
     for piece in pieces:
         if not stored.holds(piece):
             raise UserError(f"{folder} lacks the part of {piece.key} that is {piece.hf_name}")
     dtypes = {piece.hf_name: stored.tensors[piece.key].dtype for piece in pieces}
-    tensors = {name: names.get(name) or StoredTensor(name, dtype) for name, dtype in dtypes.items()}
-    unused = {header.name: header.file for header in read_headers(folder / UNUSED_FILE)} if has_unused else {}
-    return MegatronWeights(tensors, tied_copy, unused, stored)
+    fixed = slice_map.fixed_names
+    tensors = {
+        name: origin.tensors.get(name, StoredTensor(name, dtype))._replace(is_fixed=name in fixed)
+        for name, dtype in dtypes.items()
+    }
+    unused: dict[str, FileTensor] = {each.name: each for file in origin.unused_files for each in read_headers(file)}
+    return MegatronWeights(tensors, origin.tied_copy, unused, stored)
 
 
-def _read_origin(folder: Path, model: Architecture) -> tuple[dict[str, StoredTensor], str | None, bool]:
+def describe_origin(
+    weights: StoredWeights, model: Architecture, dtype: torch.dtype | None, unused_files: Iterable[str]
+) -> dict[str, Any]:
+    """The content of `ORIGIN_FILE`, for those weights in that dtype."""
+    codes = {dtype: code for code, dtype in FLOAT_TYPES.items()}
+    return {
+        "format": FORMAT_VERSION,
+        "implementation": model.implementation,
+        "sizes": _recorded_sizes(model),
+        "tied_copy": weights.tied_copy,
+        "unused_files": list(unused_files),
+        "stacks": list(dict.fromkeys(each.part.stack for each in weights.tensors.values() if each.part)),
+        "tensors": {own: [each.name, codes[each.dtype_in(dtype)]] for own, each in weights.tensors.items()},
+    }
+
+
+class _Origin(NamedTuple):
+    tensors: dict[str, StoredTensor]
+    tied_copy: str | None
+    unused_files: list[Path]
+
+
+def _read_origin(folder: Path, model: Architecture) -> _Origin:
     file = folder / ORIGIN_FILE
     if not file.exists() and not model.text_config:  # Megatron itself writes none
-        return {}, None, False
+        _check_implementation(folder, "family", model)
+        return _Origin({}, None, [])
     origin = read_json(file)
-    if origin.get("format") != FORMAT_VERSION:
-        raise UserError(f"{file} has format {origin.get('format')}, and this rlcore reads {FORMAT_VERSION}; upgrade it")
+    if origin.get("format") not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{file} has format {origin.get('format')}, and this rlcore reads up to {FORMAT_VERSION}; upgrade it"
+        )
     try:
-        names = {own: StoredTensor(name, FLOAT_TYPES[dtype]) for own, (name, dtype) in origin["tensors"].items()}
-        for name, size in recorded_sizes(model).items():
+        if origin["format"] == 1:
+            unused_files = ["unused.safetensors"] if origin["has_unused"] else []
+            origin |= {"implementation": "family", "stacks": [], "unused_files": unused_files}
+        _check_implementation(folder, origin["implementation"], model)
+        for name, size in _recorded_sizes(model).items():
             if origin["sizes"][name] != size:
                 raise UserError(f"{folder} was written with {name}={origin['sizes'][name]}, but its config has {size}")
-        return names, origin["tied_copy"], origin["has_unused"]
+        stacks = set(origin["stacks"])
+        parts = {own: part for own, part in stacked_parts(SliceMap.of(model)).items() if part.stack in stacks}
+        if lost := stacks - {part.stack for part in parts.values()}:
+            raise UserError(f"{folder} holds {some_tensors(sorted(lost))}, for which its config.json has no place")
+        tensors = {
+            own: StoredTensor(name, FLOAT_TYPES[dtype], parts.get(own))
+            for own, (name, dtype) in origin["tensors"].items()
+        }
+        return _Origin(tensors, origin["tied_copy"], [folder / Path(name).name for name in origin["unused_files"]])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{file} is damaged: {error!r}") from None
+
+
+def _check_implementation(folder: Path, written_by: str, model: Architecture) -> None:
+    """The two have other keys, and fuse other tensors."""
+    if written_by != model.implementation:
+        raise UserError(
+            f"{folder} holds the tensors of model.implementation={written_by}, not of {model.implementation}; "
+            f"add model.implementation={written_by}. To change over, give that to `rlcore convert megatron-to-hf`, "
+            "and use its result"
+        )
 
 
 def _check_keys(folder: Path, stored: dict[str, GlobalTensor], expected: dict[str, Shape], model: Architecture) -> None:

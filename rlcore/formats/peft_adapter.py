@@ -17,19 +17,13 @@ from rlcore.formats import hf_folder
 from rlcore.formats.hf_folder import ADAPTER_CONFIG_FILE
 from rlcore.formats.hub import Repository
 from rlcore.formats.lora_weights import dithered_to_bfloat16
-from rlcore.formats.stored_weights import Header, StoredWeights, read_headers, some_tensors
+from rlcore.formats.stored_weights import StoredWeights, some_tensors
+from rlcore.formats.tensor_files import Header, read_headers
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 # With any of these, the model is more than its base plus a multiple of B A.
-_VARIANTS = (
-    "use_dora",
-    "alpha_pattern",
-    "fan_in_fan_out",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "use_qalora",
-)
+_VARIANTS = ("use_dora", "alpha_pattern", "layer_replication", "alora_invocation_tokens", "use_qalora")
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # other ways to initialise rewrite the base
 _REMEDY = "merge it with PEFT's merge_and_unload, and name the result"
 
@@ -65,6 +59,7 @@ class PeftWeights(StoredWeights):
     base_model: Repository
     file: Path
     factors: dict[str, tuple[str, str, float]]  # by the weight that they change: A's and B's names, and their scale
+    transposed: frozenset[str]  # the weights that are stored as [inputs, outputs], such as GPT-2's
 
     def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
         for piece, base in self.base.read(pieces):
@@ -80,14 +75,15 @@ class PeftWeights(StoredWeights):
             yield piece, self._merged(piece, base) if piece.hf_name in self.factors else base
 
     def scaled_factors(self, weight: str) -> tuple[Tensor, Tensor]:
-        """A and B, whose product is the weight's change."""
+        """A and B, whose product B A is the change of a weight [outputs, inputs]."""
         a, b, scale = self.factors[weight]
         with safe_open(self.file, framework="pt") as stored:
             return stored.get_tensor(a).float(), stored.get_tensor(b).float() * scale
 
     def _merged(self, piece: Slice, base: Tensor) -> Tensor:
         (a, b), (rows, columns) = self.scaled_factors(piece.hf_name), as_index(piece.hf_region)
-        return torch.addmm(base.float(), b[rows], a[:, columns])
+        left, right = (a.T, b.T) if piece.hf_name in self.transposed else (b, a)
+        return torch.addmm(base.float(), left[rows], right[:, columns])
 
 
 def with_peft_adapter(base: StoredWeights, base_model: Repository, folder: Path, model: Architecture) -> PeftWeights:
@@ -104,18 +100,25 @@ def with_peft_adapter(base: StoredWeights, base_model: Repository, folder: Path,
         raise UserError(f"{folder / ADAPTER_CONFIG_FILE} lacks its lora_alpha")
     headers: dict[str, Header] = {}
     for header in read_headers(file):
-        name = header.name.removeprefix(PREFIX)
-        headers[model.own_name(name)] = header
-    factors = {}
-    for weight, shape in SliceMap.of(model).hf_shapes.items():
+        headers[model.own_name(header.name.removeprefix(PREFIX))] = header
+    # As in PEFT, each layer's own class overrules the adapter's fan_in_fan_out.
+    factors, slice_map = {}, SliceMap.of(model)
+    transposed = frozenset(
+        rule.hf_name(name, index)
+        for rule in slice_map.rules
+        if rule.linear == "transposed"
+        for index in rule.indices()
+        for name in rule.sources
+    )
+    for weight, shape in slice_map.hf_shapes.items():
         names = [f"{weight.removesuffix('.weight')}.lora_{factor}.weight" for factor in "AB"]
         if all(name in headers for name in names):
             a, b = map(headers.pop, names)
-            rank = a.shape[0]
-            if (a.shape, b.shape) != ((rank, shape[-1]), (shape[0], rank)):
+            rank, sizes = a.shape[0], shape[::-1] if weight in transposed else shape
+            if (a.shape, b.shape) != ((rank, sizes[-1]), (sizes[0], rank)):
                 raise UserError(f"{file}: {a.name} does not fit the base model's {weight}, of shape {list(shape)}")
             factors[weight] = a.name, b.name, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     if headers:
         left = some_tensors([header.name for header in headers.values()])
         raise UserError(f"{file} holds {left}, which is no LoRA factor of a weight that rlcore trains; {_REMEDY}")
-    return PeftWeights(base.tensors, base.tied_copy, base.unused, base, base_model, file, factors)
+    return PeftWeights(base.tensors, base.tied_copy, base.unused, base, base_model, file, factors, transposed)

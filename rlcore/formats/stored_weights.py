@@ -1,27 +1,27 @@
-"""Reading a model's weights from disk a slice at a time: the interface of all formats, and safetensors files."""
+"""Reading a model's weights from disk a slice at a time: the interface of all formats, and Hugging Face folders."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rlcore.core.errors import UserError, first_line
-from rlcore.core.files import read_json
+from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice, SliceMap, as_index
-from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE
+from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.formats.hf_folder import INDEX_FILE, WEIGHTS_FILE, weight_files
+from rlcore.formats.quantized import dequantized
+from rlcore.formats.stacks import Part, stacked_parts
+from rlcore.formats.tensor_files import FLOAT_TYPES, FileCache, FileTensor, Header, read_headers
 from rlcore.layers.tensors import Shape
 
-FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SAMPLED_SLICES = 32
 
+Found = TypeVar("Found", bound=FileTensor)
 Read = Callable[[Slice], Tensor]  # a part of a model's weights
 
 
@@ -30,6 +30,14 @@ class StoredTensor(NamedTuple):
 
     name: str
     dtype: torch.dtype
+    part: Part | None = None  # if `name` is a stack of several tensors
+    is_fixed: bool = False  # it is not trained, and a model holds it in fp32
+
+    def dtype_in(self, dtype: torch.dtype | None) -> torch.dtype:
+        """Its dtype in a model of that dtype. None is the stored one."""
+        if dtype is None:
+            return self.dtype
+        return torch.float32 if self.is_fixed else dtype
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class StoredWeights(ABC):
     tensors: dict[str, StoredTensor]  # by the slice map's name
     # A folder that is written from this one gets these back:
     tied_copy: str | None  # the name of a head that only repeats the embedding
-    unused: dict[str, Path]  # the safetensors file of each tensor that training leaves alone, such as a vision tower's
+    unused: dict[str, FileTensor]  # the tensors that training leaves alone, such as a vision tower's
 
     @abstractmethod
     def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
@@ -53,7 +61,7 @@ class StoredWeights(ABC):
 
     @property
     def is_finer_than_bfloat16(self) -> bool:
-        return any(tensor.dtype != torch.bfloat16 for tensor in self.tensors.values())
+        return any(tensor.dtype != torch.bfloat16 for tensor in self.tensors.values() if not tensor.is_fixed)
 
     def fingerprint(self, slice_map: SliceMap) -> str:
         """A hash of the first rows of some tensors, enough to tell two trainings apart. Checkpoints store it."""
@@ -64,9 +72,9 @@ class StoredWeights(ABC):
         return hashlib.sha256(b"".join(values.float().numpy().tobytes() for _, values in self.read(rows))).hexdigest()
 
     def read_unused(self) -> Iterator[tuple[str, Tensor]]:
-        for name, file in self.unused.items():
-            with safe_open(file, framework="pt") as stored:
-                yield name, stored.get_tensor(name)
+        files = FileCache()
+        for name, tensor in self.unused.items():
+            yield name, tensor.read_whole(files)
 
 
 OpenWeights = Callable[[Path, Architecture], StoredWeights]
@@ -76,90 +84,90 @@ def some_tensors(names: list[str]) -> str:
     return f"the tensor {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-class Header(NamedTuple):
-    """What a safetensors file says about one of its tensors."""
-
-    name: str
-    file: Path
-    shape: Shape
-    dtype: str
-
-
 @dataclass(frozen=True)
 class HfWeights(StoredWeights):
     """Weights in the safetensors files of a Hugging Face folder."""
 
-    files: dict[str, Path]
+    sources: dict[str, FileTensor]  # by their stored names
 
     def read(self, pieces: Iterable[Slice]) -> Iterator[tuple[Slice, Tensor]]:
-        for file, neighbours in groupby(pieces, key=lambda piece: self.files[piece.hf_name]):
-            with safe_open(file, framework="pt") as stored:  # memory-mapped
-                for piece in neighbours:
-                    yield piece, stored.get_slice(self.tensors[piece.hf_name].name)[as_index(piece.hf_region)]
+        files = FileCache()
+        for piece in pieces:
+            stored = self.tensors[piece.hf_name]
+            if stored.part:
+                values = self.sources[stored.name].read(files, stored.part.region_of(piece.hf_region))
+                yield piece, values[0] if stored.part.expert else values
+            else:
+                yield piece, self.sources[stored.name].read(files, piece.hf_region)
 
 
 def open_hf_weights(folder: Path, model: Architecture) -> HfWeights:
     """Refuses a folder with a missing or misshapen tensor, or with one that the architecture does not know."""
-    expected = SliceMap.of(model).hf_shapes
-    headers: dict[str, Header] = {}
-    for header in (header for file in _weight_files(folder) for header in read_headers(file)):
-        name = model.own_name(header.name)
-        if name in headers:
-            raise UserError(f"{folder} holds {header.name} twice, in {headers[name].file.name} and {header.file.name}")
-        if name in expected:
-            _check(header, expected[name])
-        headers[name] = header
-    if missing := [name for name in expected if name not in headers]:
+    slice_map, found = SliceMap.of(model), _by_own_name(folder, model)
+    parts = {name: part for name, part in stacked_parts(slice_map).items() if part.stack in found}
+    if twice := next((name for name in parts if name in found), None):
+        raise UserError(f"{folder} holds {found[twice].name} twice: alone, and in {found[parts[twice].stack].name}")
+    expected = {name: shape for name, shape in slice_map.hf_shapes.items() if name not in parts}
+    expected |= {part.stack: part.stack_shape for part in parts.values()}
+    for name in (name for name in expected if name in found):
+        _check(found[name], expected[name])
+    if missing := [name for name in expected if name not in found]:
         raise UserError(f"{folder} lacks {some_tensors(missing)}")
-    tied_copy = headers.pop(f"{model.names.head}.weight", None) if model.tied else None
+    tied_copy = found.pop(f"{model.names.head}.weight", None) if model.tied else None
     if tied_copy:
-        _check_tied_copy(headers[f"{model.names.embedding}.weight"], tied_copy)
-    unused = {name: header for name, header in headers.items() if name not in expected}
-    if extra := [each.name for name, each in unused.items() if not model.is_unused(name)]:
+        _check_tied_copy(found[f"{model.names.embedding}.weight"], tied_copy)
+    unused = {name: tensor for name, tensor in found.items() if name not in expected}
+    if extra := [tensor.name for name, tensor in unused.items() if not model.is_unused(name)]:
         raise UserError(f"{folder} holds {some_tensors(extra)}, for which its config.json has no place")
+    tensors, fixed = {}, slice_map.fixed_names
+    for name in slice_map.hf_shapes:
+        source = found[parts[name].stack if name in parts else name]
+        tensors[name] = StoredTensor(source.name, FLOAT_TYPES[source.dtype], parts.get(name), name in fixed)
     return HfWeights(
-        tensors={name: StoredTensor(headers[name].name, FLOAT_TYPES[headers[name].dtype]) for name in expected},
+        tensors=tensors,
         tied_copy=tied_copy.name if tied_copy else None,
-        unused={header.name: header.file for header in unused.values()},
-        files={name: headers[name].file for name in expected},
+        unused={tensor.name: tensor for tensor in unused.values()},
+        sources={found[name].name: found[name] for name in expected},
     )
 
 
-def read_headers(file: Path) -> list[Header]:
-    try:
-        with safe_open(file, framework="pt") as stored:
-            slices = {name: stored.get_slice(name) for name in stored.keys()}  # noqa: SIM118 (it is not iterable)
-            return [Header(name, file, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{file} is missing or damaged: {first_line(error)}") from None
+def read_folder(folder: Path) -> list[FileTensor]:
+    """The tensors of a Hugging Face folder, dequantized. Only the files' headers are read."""
+    if not (files := weight_files(folder)):
+        raise UserError(
+            f"{folder} has no {WEIGHTS_FILE} or {INDEX_FILE}. Pickled weights such as pytorch_model.bin are not read, "
+            "because they can run code; if you trust them, load them in transformers and call save_pretrained"
+        )
+    headers: dict[str, Header] = {}
+    for header in (header for file in files for header in read_headers(file)):
+        _add_once(headers, header.name, header, folder)
+    return dequantized(headers.values(), folder)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    if (folder / INDEX_FILE).exists():
-        files = read_json(folder / INDEX_FILE).get("weight_map")
-        if not isinstance(files, dict):
-            raise UserError(f"{folder / INDEX_FILE} lacks its weight_map")
-        return [folder / name for name in sorted(set(map(str, files.values())))]
-    raise UserError(
-        f"{folder} has no {WEIGHTS_FILE} or {INDEX_FILE}. Pickled weights such as pytorch_model.bin are not read, "
-        "because they can run code; if you trust them, load them in transformers and call save_pretrained"
-    )
+def _by_own_name(folder: Path, model: Architecture) -> dict[str, FileTensor]:
+    found: dict[str, FileTensor] = {}
+    for tensor in read_folder(folder):
+        _add_once(found, model.own_name(tensor.name), tensor, folder)
+    return found
 
 
-def _check(header: Header, expected: Shape) -> None:
-    where = f"{header.file}: {header.name}"
-    if header.dtype not in FLOAT_TYPES:
-        raise UserError(f"{where} is stored as {header.dtype}; quantized weights are not supported")
-    if header.shape != expected:
-        raise UserError(f"{where} has shape {list(header.shape)}, but config.json implies {list(expected)}")
+def _add_once(found: dict[str, Found], name: str, tensor: Found, folder: Path) -> None:
+    if name in found:
+        raise UserError(f"{folder} holds {tensor.name} twice, in {found[name].file.name} and {tensor.file.name}")
+    found[name] = tensor
 
 
-def _check_tied_copy(embedding: Header, head: Header) -> None:
-    with safe_open(embedding.file, framework="pt") as first, safe_open(head.file, framework="pt") as second:
-        if not first.get_tensor(embedding.name).equal(second.get_tensor(head.name)):
-            raise UserError(
-                f"config.json says tie_word_embeddings, but {head.name} in {head.file} differs from "
-                f"{embedding.name}; add model.config_overrides.tie_word_embeddings=false"
-            )
+def _check(tensor: FileTensor, expected: Shape) -> None:
+    where = f"{tensor.file}: {tensor.name}"
+    if tensor.dtype not in FLOAT_TYPES:
+        raise UserError(f"{where} is stored as {tensor.dtype}; of quantized weights, only FP8 and MXFP4 are read")
+    if tensor.shape != expected:
+        raise UserError(f"{where} has shape {list(tensor.shape)}, but config.json implies {list(expected)}")
+
+
+def _check_tied_copy(embedding: FileTensor, head: FileTensor) -> None:
+    if not embedding.read_whole(FileCache()).equal(head.read_whole(FileCache())):
+        raise UserError(
+            f"config.json says tie_word_embeddings, but {head.name} in {head.file} differs from "
+            f"{embedding.name}; add model.config_overrides.tie_word_embeddings=false"
+        )

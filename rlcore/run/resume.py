@@ -20,7 +20,8 @@ from rlcore.formats.checkpoint import (
     newest_intact,
     open_checkpoint,
 )
-from rlcore.formats.stored_weights import open_hf_weights, read_headers
+from rlcore.formats.stored_weights import open_hf_weights
+from rlcore.formats.tensor_files import read_headers
 from rlcore.monitor.console import warn
 from rlcore.run.folder import MARKER_FILE, RunFolder
 

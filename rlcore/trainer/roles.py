@@ -133,7 +133,7 @@ class Trainer:
             deque(chain(weights, adapter), maxlen=0)
             return
         with writing(folder), new_folder(folder) as partial:
-            write_hf_weights(whole_tensors(weights, slice_map), source, dtype, partial, SHARD_BYTES)
+            write_hf_weights(whole_tensors(weights, slice_map), source, partial, SHARD_BYTES)
             if lora:
                 name = self._setup.policy_name
                 base = Repository(name, source.folder.name if is_hub_name(name) else None)

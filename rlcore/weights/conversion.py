@@ -34,7 +34,7 @@ class Conversion:
         slice_map = SliceMap.of(self.source.architecture)
         with new_folder(folder) as partial:
             tensors = whole_tensors(self._read(self._pieces()), slice_map)
-            write_hf_weights(tensors, self.source, self.dtype, partial, self.shard_bytes)
+            write_hf_weights(tensors, self.source, partial, self.shard_bytes)
             if isinstance(weights := self.source.weights, AdaptedWeights):
                 factors = weights.lora.slice_map
                 adapter = whole_tensors(weights.adapter.read_for(self.dtype, factors.whole()), factors)
@@ -52,9 +52,10 @@ class Conversion:
         return [part for piece in SliceMap.of(self.source.architecture).whole() for part in piece.split(CHUNK_NUMEL)]
 
     def _read(self, pieces: list[Slice]) -> WeightStream:
-        for piece, stored in self.source.weights.read_for(self.dtype, pieces):
+        weights = self.source.weights
+        for piece, stored in weights.read_for(self.dtype, pieces):
             # A copy: saving a view would write all of the tensor behind it.
-            values = stored.to(self.dtype or stored.dtype, copy=True)
+            values = stored.to(weights.tensors[piece.hf_name].dtype_in(self.dtype), copy=True)
             if values.dtype != stored.dtype and (values.isinf() & stored.isfinite()).any():
                 raise UserError(f"{piece.hf_name} has values too large for {self.dtype}; choose another dtype")
             self.advance(piece.numel)

@@ -4,24 +4,24 @@ With the weights go the small files: the configs, the tokenizer and the chat tem
 """
 
 import functools
+import math
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
 from rlcore.core.bins import runs_within
-from rlcore.core.errors import first_line
+from rlcore.core.errors import OutOfSync
 from rlcore.core.files import read_json, write_json
 from rlcore.families.architecture import multimodal_name
 from rlcore.families.lora import Lora
-from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.families.quantization import without_quantization
+from rlcore.families.slice_map import Slice, SliceMap, as_index
 from rlcore.formats import peft_adapter
 from rlcore.formats.hf_folder import (
     ADAPTER_CONFIG_FILE,
@@ -34,25 +34,25 @@ from rlcore.formats.hf_folder import (
     copy_small_files,
 )
 from rlcore.formats.hub import Repository
-from rlcore.formats.megatron_weights import FORMAT_VERSION, ORIGIN_FILE, UNUSED_FILE, recorded_sizes
+from rlcore.formats.megatron_weights import ORIGIN_FILE, describe_origin
 from rlcore.formats.peft_adapter import PREFIX, PeftWeights
 from rlcore.formats.pretrained import Pretrained
-from rlcore.formats.stored_weights import FLOAT_TYPES, StoredWeights
+from rlcore.formats.stored_weights import StoredWeights
+from rlcore.formats.tensor_files import in_shards, write_safetensors
 from rlcore.formats.tokenizer import correct_tokenizer_class
 from rlcore.formats.torch_dist import Place, write_data_file, write_index
+from rlcore.formats.unused_files import write_unused
 from rlcore.weights.streams import NamedTensors, WeightStream
 
 SHARD_BYTES = 2**30  # the writer holds one shard in memory
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
-def write_hf_weights(
-    tensors: NamedTensors, source: Pretrained, dtype: torch.dtype | None, folder: Path, shard_bytes: int
-) -> None:
-    """`tensors` go by the slice map's names. The folder gets the source's, and its unused tensors in `dtype`."""
+def write_hf_weights(tensors: NamedTensors, source: Pretrained, folder: Path, shard_bytes: int) -> None:
+    """`tensors` go by the slice map's names. The folder gets the source's names, stacks and unused tensors."""
     contents: list[list[str]] = []
     total = 0
-    for shard in _shards(_as_in_source(tensors, source, dtype), shard_bytes):
+    for shard in in_shards(_as_in_source(tensors, source), shard_bytes):
         write_safetensors(shard, folder / str(len(contents)))
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
@@ -87,6 +87,7 @@ def write_peft_adapter(tensors: NamedTensors, lora: Lora, start: StoredWeights, 
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": targets,
+        "fan_in_fan_out": any(target.fused.linear == "transposed" for target in lora.targets),
         "inference_mode": True,
     }
     write_json(config, folder / ADAPTER_CONFIG_FILE)
@@ -106,38 +107,27 @@ def _stacked(factors: dict[str, Tensor], lora: Lora, start: PeftWeights) -> tupl
     return stacked, rank
 
 
-def write_safetensors(tensors: dict[str, Tensor], file: Path) -> None:
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:  # its word for a full disk
-        raise OSError(first_line(error)) from None
-    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner reads
-
-
-def unused_tensors(source: Pretrained, dtype: torch.dtype | None) -> NamedTensors:
-    for name, tensor in source.weights.read_unused():
-        yield name, tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
-
-
-def _as_in_source(tensors: NamedTensors, source: Pretrained, dtype: torch.dtype | None) -> NamedTensors:
+def _as_in_source(tensors: NamedTensors, source: Pretrained) -> NamedTensors:
+    weights, embedding = source.weights, f"{source.architecture.names.embedding}.weight"
+    stacks: dict[str, Tensor] = {}  # those that still lack a part
+    lacking: dict[str, int] = {}
     for name, tensor in tensors:
-        yield source.weights.tensors[name].name, tensor
-        if source.weights.tied_copy and name == f"{source.architecture.names.embedding}.weight":
-            yield source.weights.tied_copy, tensor.clone()
-    yield from unused_tensors(source, dtype)
-
-
-def _shards(tensors: NamedTensors, shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > shard_bytes:
-            yield shard
-            shard.clear()
-            size = 0
-        shard[name] = tensor
-        size += tensor.nbytes
-    yield shard
+        stored = weights.tensors[name]
+        if not stored.part:
+            yield stored.name, tensor
+        else:
+            if stored.name not in stacks:
+                stacks[stored.name] = tensor.new_empty(stored.part.stack_shape)
+                lacking[stored.name] = math.prod(stored.part.stack_shape)
+            stacks[stored.name][as_index(stored.part.region_of(tuple(map(range, tensor.shape))))] = tensor
+            lacking[stored.name] -= tensor.numel()
+            if not lacking[stored.name]:
+                yield stored.name, stacks.pop(stored.name)
+        if weights.tied_copy and name == embedding:
+            yield weights.tied_copy, tensor.clone()
+    if stacks:
+        raise OutOfSync(f"the weights did not hold every part of {next(iter(stacks))}")
+    yield from weights.read_unused()
 
 
 def write_megatron_weights(
@@ -151,7 +141,7 @@ def write_megatron_weights(
     """`stream` brings `pieces` in their order, each in a tensor of its own."""
     slice_map, by_key = SliceMap.of(source.architecture), defaultdict(set)
     for piece in pieces:
-        by_key[piece.key].add(dtype or source.weights.tensors[piece.hf_name].dtype)
+        by_key[piece.key].add(source.weights.tensors[piece.hf_name].dtype_in(dtype))
     # One tensor has one dtype, which must hold each of its sources exactly.
     dtypes = {key: functools.reduce(torch.promote_types, own) for key, own in by_key.items()}
     shapes = slice_map.stored_shapes()
@@ -163,21 +153,14 @@ def write_megatron_weights(
     by_file = runs_within(shard_bytes, pieces, lambda piece: piece.numel * dtypes[piece.key].itemsize)
     files = [write_data_file(folder, number, chunks(len(own))) for number, own in enumerate(by_file)]
     write_index(folder, files, slice_map)
-    write_origin(source, dtype, folder)
+    write_origin(source, dtype, folder, write_unused(source.weights, folder, shard_bytes))
 
 
-def write_origin(source: Pretrained, dtype: torch.dtype | None, folder: Path, **further: Any) -> None:
-    """Writes what a Megatron checkpoint needs to be converted back: the tensors' names, dtypes, and unused ones."""
-    if unused := dict(unused_tensors(source, dtype)):
-        write_safetensors(unused, folder / UNUSED_FILE)
-    codes = {dtype: code for code, dtype in FLOAT_TYPES.items()}
-    origin = {
-        "format": FORMAT_VERSION,
-        "sizes": recorded_sizes(source.architecture),
-        "tied_copy": source.weights.tied_copy,
-        "has_unused": bool(unused),
-        "tensors": {own: [each.name, codes[dtype or each.dtype]] for own, each in source.weights.tensors.items()},
-    }
+def write_origin(
+    source: Pretrained, dtype: torch.dtype | None, folder: Path, unused_files: Iterable[str], **further: Any
+) -> None:
+    """Writes what a Megatron checkpoint needs to be converted back."""
+    origin = describe_origin(source.weights, source.architecture, dtype, unused_files)
     write_json(origin | further, folder / ORIGIN_FILE)
 
 
@@ -189,8 +172,9 @@ def write_small_files(source: Pretrained, dtype: torch.dtype | None, folder: Pat
     correct_tokenizer_class(folder)
     if source.chat_template:
         _write_chat_template(source.chat_template, folder)
-    # The source's own spelling stays, so that whichever transformers read it also reads this.
-    config = _with_dtype(source.config, str(dtype).removeprefix("torch."), add=True) if dtype else source.config
+    config = without_quantization(source.config)
+    if dtype:  # the source's own spelling stays, so that whichever transformers read it also reads this
+        config = _with_dtype(config, str(dtype).removeprefix("torch."), add=True)
     for name, values in {"generation_config.json": _generation_config(source), "config.json": config}.items():
         if (source.folder / name).exists() and read_json(source.folder / name) == values:
             shutil.copyfile(source.folder / name, folder / name)
