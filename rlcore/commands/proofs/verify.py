@@ -16,6 +16,7 @@ from rlcore.core.batch import Counts, Share, TrainGroup
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.trajectory import TokenValues
 from rlcore.core.workers import Worker
+from rlcore.families.quantization import without_quantization
 from rlcore.formats.megatron_weights import is_megatron_checkpoint
 from rlcore.formats.transformers_model import TransformersModel, check_that_transformers_knows
 from rlcore.monitor.console import say
@@ -57,9 +58,10 @@ def verify(recipe: Recipe) -> None:
 
 @contextmanager
 def _as_hf_folder(setup: WorkerSetup) -> Iterator[Path]:
-    """transformers reads neither a Megatron checkpoint nor the recipe's overrides."""
+    """transformers reads neither a Megatron checkpoint nor the recipe's overrides, and dequantizes only some models."""
     source = setup.source
-    if not is_megatron_checkpoint(source.folder) and not setup.recipe.model.config_overrides:
+    is_quantized = without_quantization(source.config) != source.config
+    if not (is_megatron_checkpoint(source.folder) or setup.recipe.model.config_overrides or is_quantized):
         yield source.folder
         return
     with TemporaryDirectory(prefix="rlcore-verify-") as name:
