@@ -15,31 +15,12 @@ from rlcore.families.registry import read_scalar_architecture
 from tests.support import families, oracle, stock_megatron, tiny
 from tests.support.parity import assert_slices_equal
 from tests.support.runs import assert_same_run, rlcore, train_in_pool
+from tests.support.stored import assert_same_bits, convert, tensors_of, there_and_back
 from tests.support.workers import build, own_slices, pretrained, setup_for
-
-
-def convert(direction, source, destination, *options):
-    assert main(["convert", direction, str(source), str(destination), *options]) == 0
-    return destination
-
-
-def there_and_back(source, folder, *options):
-    return convert("megatron-to-hf", convert("hf-to-megatron", source, folder / "megatron", *options), folder / "hf")
-
-
-def tensors_of(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def names_in(folder):
     return {file.name for file in folder.iterdir()}
-
-
-def assert_same_bits(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert actual[name].dtype == tensor.dtype and actual[name].shape == tensor.shape, name
-        assert actual[name].flatten().view(torch.uint8).equal(tensor.flatten().view(torch.uint8)), name
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +158,12 @@ def _edit(file, change):
         (lambda folder: (folder / ".metadata").unlink(), ".metadata: [Errno 2]"),
         (lambda folder: _edit(folder / ".metadata", lambda old: old[:99]), "cannot read"),
         (lambda folder: _edit(folder / ".metadata", lambda _: pickle.dumps(Payload())), "posix.mkdir, which is code"),
-        (lambda folder: (folder / "rlcore.json").write_text('{"format": 2}'), "has format 2"),
+        (lambda folder: (folder / "rlcore.json").write_text('{"format": 3}'), "has format 3"),
+        (lambda folder: (folder / "rlcore.json").write_text('{"format": 2}'), "rlcore.json is damaged"),
+        (
+            lambda folder: _edit(folder / "rlcore.json", lambda old: old.replace(b'"family"', b'"transformers"')),
+            "add model.implementation=transformers",
+        ),
         (lambda folder: tiny.edit_config(folder, tie_word_embeddings=False), "lacks the tensor output_layer.weight"),
         (
             lambda folder: tiny.edit_config(folder, mlp_bias=False),

@@ -16,10 +16,12 @@ from rlcore.config.load import load_recipe
 from rlcore.config.schema.tasks import DataConfig
 from rlcore.core.errors import UserError
 from rlcore.data.sources import read_rows
+from rlcore.formats.hf_folder import fetch
 from rlcore.run.model_files import read_models
 from rlcore.run.resolve import with_commits
 from tests.support.hub import push, running_hub
 from tests.support.runs import environment, write_jsonl
+from tests.support.stored import tensors_of, with_tensors
 
 CARD = "---\nconfigs:\n- config_name: default\n  data_files: [{split: train, path: train.jsonl}]\n---\n"
 
@@ -81,6 +83,11 @@ def test_an_error_names_its_cause(hub, monkeypatch, read, path, revision, cause)
         go_offline(monkeypatch)
     with pytest.raises(UserError, match=rf"^(model|data)\.path: {path} .*{cause}"):
         read(path, revision)
+
+
+def test_the_shards_that_the_index_names_are_fetched(hub, tiny_model, tmp_path):
+    push(hub, "me/sharded", with_tensors(tiny_model, tmp_path / "sharded", tensors_of(tiny_model)))
+    assert tensors_of(fetch("me/sharded", weights=True)).keys() == tensors_of(tiny_model).keys()
 
 
 def test_a_revision_of_what_is_not_on_the_hub_is_refused(tiny_model):

@@ -11,6 +11,9 @@ reward raises on some replies, which were then left out, and gives NaN for a par
 
 format-3 has the same asynchronous run as format-2, with a checkpoint of format 3 and a store of format 2.
 
+origin-1 and origin-2 each have a Hugging Face folder and its conversion, whose rlcore.json has that format. The first
+is a Gemma 3 with a vision tower. The second has stacked experts, and unused tensors in two files.
+
 tests/buffer/test_stores.py opens store-format-2.
 """
 
@@ -28,6 +31,7 @@ from rlcore.formats.torch_dist import StoredTensors
 from rlcore.monitor.console import print_table
 from tests.support.oracle import TOLERANCE
 from tests.support.runs import read_jsonl, results_of, train_in_pool
+from tests.support.stored import assert_same_bits, tensors_of
 
 
 def unpacked(name, folder):
@@ -85,6 +89,14 @@ def test_a_run_exports(stored, tmp_path, name):
     assert main(["convert", "megatron-to-hf", str(stored / name), str(tmp_path / "hf"), *base]) == 0
     ours, theirs = (load_file(each / "model.safetensors") for each in (tmp_path / "hf", stored / name / "final"))
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_converted_model_converts_back(tmp_path, version):
+    stored = unpacked(f"origin-{version}", tmp_path)
+    assert json.loads((stored / "megatron/rlcore.json").read_text())["format"] == version
+    assert main(["convert", "megatron-to-hf", str(stored / "megatron"), str(tmp_path / "hf")]) == 0
+    assert_same_bits(tensors_of(tmp_path / "hf"), tensors_of(stored / "hf"))
 
 
 @pytest.mark.parametrize("name", ["format-2", "format-3"])
