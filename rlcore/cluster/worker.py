@@ -26,6 +26,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import ROLES, Role
+from rlcore.core.user_code import reduced_with_classes
 from rlcore.core.workers import RankInfo, Worker
 from rlcore.engines.generation import Engine
 from rlcore.engines.replica import Replica
@@ -80,6 +81,10 @@ class WorkerSetup:
         if info.device.type == "cpu":
             keep_freed_memory()
         return cast(Worker, worker)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An architecture may hold kinds of layer from the user's files, which a rank must import first."""
+        return reduced_with_classes(self, self.code)
 
     def _check_shared_files(self) -> None:
         deadline = time.monotonic() + _LAG_SECONDS

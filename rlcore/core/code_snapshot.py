@@ -44,6 +44,12 @@ def loader_for(name: str, file: Path) -> SourceFileLoader | None:
     return next((_Loader(name, path) for path in known), None)
 
 
+def source_of(file: Path) -> bytes:
+    """As the snapshot in use has it, or else as it is now."""
+    loader = loader_for(file.stem, file)
+    return _FINDER.sources[loader.path] if loader else file.read_bytes()
+
+
 def _with_imports(module: str) -> Sources:
     """The module's file, and what it imports of the user's own files, also inside functions."""
     if module.endswith(".py"):

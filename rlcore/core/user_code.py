@@ -3,8 +3,10 @@
 import importlib
 import importlib.util
 import inspect
+import io
 import pickle
 import re
+import socket
 import sys
 import sysconfig
 import traceback
@@ -16,13 +18,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, cast
 
-from rlcore.core.code_snapshot import loader_for
+from rlcore.core.code_snapshot import CodeSnapshot, loader_for, source_of
 from rlcore.core.errors import UserError, first_line, suggest
 from rlcore.core.files import expanded
 
 OBJECT = "object"  # stands in place of the file, for a function that a program has passed to rlcore
 _LIBRARY = sysconfig.get_path("stdlib")
 _refusal: str | None = None
+# Where another process finds the user's classes: the file of each module that has a made-up name, and the folders.
+_class_files: dict[str, Path] = {}
+_class_folders: list[Path] = []
 
 
 class Pickled(str):
@@ -93,6 +98,17 @@ def load_function(
     reference: str, key: str, folder: Path | None = None, loaded: dict[str, ModuleType] | None = None
 ) -> Callable[..., Any]:
     """A package is also looked for in `folder`, or else in the working folder. A file in `loaded` is not rerun."""
+    modules = {} if loaded is None else loaded
+
+    def import_source(source: str) -> ModuleType:
+        if source not in modules:
+            modules[source] = _import_file(Path(source)) if source.endswith(".py") else _import_module(source, folder)
+        return modules[source]
+
+    return _load(reference, key, import_source)
+
+
+def _load(reference: str, key: str, import_source: Callable[[str], ModuleType]) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
     if _refusal:
         raise UserError(f"{key}={reference}: {_refusal}")
@@ -105,13 +121,10 @@ def load_function(
         )
     if not source:
         raise UserError(f"{key}={reference} must be file.py:function or package.module:function")
-    loaded = {} if loaded is None else loaded
     if source.endswith(".py") and not (Path(source).is_file() or loader_for(name, Path(source))):
         raise UserError(f"{key}: there is no file {source}")
     try:
-        if source not in loaded:
-            loaded[source] = _import_file(Path(source)) if source.endswith(".py") else _import_module(source, folder)
-        module = loaded[source]
+        module = import_source(source)
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {source} failed:\n{users_traceback(error)}") from None
     function: Callable[..., Any] | None = getattr(module, name, None)
@@ -119,6 +132,52 @@ def load_function(
         known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
         raise UserError(f"{key}: {source} has no function {name!r}; {suggest(name, known)}")
     return function
+
+
+def load_function_with_classes(reference: str, key: str) -> Callable[..., Any]:
+    """For a function whose results may hold classes of the user's own, which `reduced_with_classes` can then send.
+
+    pickle finds a class by its module's name, so each version of a file runs once, under a name that nothing replaces.
+    """
+    source = reference.rpartition(":")[0]
+    is_file = source.endswith(".py")
+    if (folder := Path(source).absolute().parent if is_file else Path.cwd()) not in _class_folders:
+        _class_folders.append(folder)
+    return _load(reference, key, _import_once if is_file else partial(_import_module, folder=folder))
+
+
+def reduced_with_classes(value: object, code: CodeSnapshot) -> tuple[Any, ...]:
+    """`__reduce__` for a dataclass that goes to a process which has not imported the user's files."""
+    fields = pickle.dumps(vars(value), pickle.HIGHEST_PROTOCOL)
+    return _unpickled, (type(value), fields, code, dict(_class_files), list(_class_folders))
+
+
+def _unpickled(kind: type, fields: bytes, code: CodeSnapshot, files: dict[str, Path], folders: list[Path]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        """It imports only the files that the value has a class from."""
+
+        def find_class(self, module: str, name: str) -> Any:
+            if module not in sys.modules and not module.startswith("rlcore."):
+                try:
+                    _import_for_class(module, files, folders)
+                except Exception as error:
+                    raise UserError(
+                        f"the node {socket.gethostname()} cannot import {files.get(module, module)} for its {name}; "
+                        f"put what that imports where every node finds it:\n{users_traceback(error)}"
+                    ) from None
+            return super().find_class(module, name)
+
+    code.use()
+    return kind(**Unpickler(io.BytesIO(fields)).load())
+
+
+def _import_for_class(module: str, files: dict[str, Path], folders: list[Path]) -> None:
+    for folder in folders:
+        _search_also(folder)
+    if module in files:
+        _import_file(files[module], module)
+    else:
+        importlib.import_module(module)
 
 
 def users_traceback(error: BaseException) -> str:
@@ -129,14 +188,26 @@ def users_traceback(error: BaseException) -> str:
     return "".join(summary.format()).rstrip()
 
 
-def _import_file(file: Path) -> ModuleType:
+def _import_once(source: str) -> ModuleType:
+    file = Path(source).absolute()
+    version = zlib.crc32(bytes(file) + source_of(file))
+    name = re.sub(r"\W", "_", f"rlcore_user_{file.stem}_{version:08x}")
+    _class_files[name] = file
+    return sys.modules.get(name) or _import_file(file, name)
+
+
+def _import_file(file: Path, name: str | None = None) -> ModuleType:
     _search_also(file.parent)
     # Under a name of its own, a file called math.py does not replace that module.
-    name = f"rlcore_user_{file.stem}"
+    name = name or f"rlcore_user_{file.stem}"
     spec = importlib.util.spec_from_file_location(name, file, loader=loader_for(name, file))
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
 
 

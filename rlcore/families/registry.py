@@ -6,7 +6,7 @@ from typing import Any
 
 from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError, suggest
-from rlcore.core.user_code import load_function, users_traceback
+from rlcore.core.user_code import load_function_with_classes, users_traceback
 from rlcore.families import deepseek, gemma3, llama, qwen, qwen3_next
 from rlcore.families.architecture import Architecture
 from rlcore.families.hf_config import ConfigFields
@@ -85,7 +85,7 @@ def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig 
 
 
 def _declared_by_user(key: str, reference: str, fields: ConfigFields) -> Architecture:
-    declare = load_function(reference, key)
+    declare = load_function_with_classes(reference, key)
     try:
         architecture = declare(fields)
     except UserError:
