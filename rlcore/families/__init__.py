@@ -1,6 +1,17 @@
 """Model families and the slice map. The names here are public: a user's own family is written with them."""
 
 from rlcore.families.architecture import Architecture, Attention, Experts, TensorNames
-from rlcore.families.hf_config import ConfigFields, read_decoder, with_windows
+from rlcore.families.hf_config import ConfigFields, read_decoder, read_rope, with_windows
+from rlcore.layers.mixture_of_experts.kind import SigmoidRouting
 
-__all__ = ["Architecture", "Attention", "ConfigFields", "Experts", "TensorNames", "read_decoder", "with_windows"]
+__all__ = [
+    "Architecture",
+    "Attention",
+    "ConfigFields",
+    "Experts",
+    "SigmoidRouting",
+    "TensorNames",
+    "read_decoder",
+    "read_rope",
+    "with_windows",
+]
