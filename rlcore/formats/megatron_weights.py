@@ -18,7 +18,7 @@ from rlcore.formats.tensor_files import FLOAT_TYPES, FileTensor, read_headers
 from rlcore.formats.torch_dist import METADATA_FILE, GlobalTensor, StoredTensors
 from rlcore.layers.tensors import EMBEDDING, OUTPUT, Shape
 
-# Format 1 names no implementation and no stacks, and has its unused tensors in one file.
+# Format 1 names no implementation, stacks or scalars, and has its unused tensors in one file.
 FORMAT_VERSION = 2
 ORIGIN_FILE = "rlcore.json"  # how the tensors were named and typed in the Hugging Face folder
 MASTERS = "optimizer.state.param."  # before a weight's key
@@ -85,6 +85,7 @@ def describe_origin(
         "tied_copy": weights.tied_copy,
         "unused_files": list(unused_files),
         "stacks": list(dict.fromkeys(each.part.stack for each in weights.tensors.values() if each.part)),
+        "scalars": [own for own, each in weights.tensors.items() if each.is_scalar],
         "tensors": {own: [each.name, codes[each.dtype_in(dtype)]] for own, each in weights.tensors.items()},
     }
 
@@ -108,17 +109,17 @@ def _read_origin(folder: Path, model: Architecture) -> _Origin:
     try:
         if origin["format"] == 1:
             unused_files = ["unused.safetensors"] if origin["has_unused"] else []
-            origin |= {"implementation": "family", "stacks": [], "unused_files": unused_files}
+            origin |= {"implementation": "family", "stacks": [], "scalars": [], "unused_files": unused_files}
         _check_implementation(folder, origin["implementation"], model)
         for name, size in _recorded_sizes(model).items():
             if origin["sizes"][name] != size:
                 raise UserError(f"{folder} was written with {name}={origin['sizes'][name]}, but its config has {size}")
-        stacks = set(origin["stacks"])
+        stacks, scalars = set(origin["stacks"]), set(origin["scalars"])
         parts = {own: part for own, part in stacked_parts(SliceMap.of(model)).items() if part.stack in stacks}
         if lost := stacks - {part.stack for part in parts.values()}:
             raise UserError(f"{folder} holds {some_tensors(sorted(lost))}, for which its config.json has no place")
         tensors = {
-            own: StoredTensor(name, FLOAT_TYPES[dtype], parts.get(own))
+            own: StoredTensor(name, FLOAT_TYPES[dtype], parts.get(own), is_scalar=own in scalars)
             for own, (name, dtype) in origin["tensors"].items()
         }
         return _Origin(tensors, origin["tied_copy"], [folder / Path(name).name for name in origin["unused_files"]])

@@ -32,6 +32,7 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype
     part: Part | None = None  # if `name` is a stack of several tensors
     is_fixed: bool = False  # it is not trained, and a model holds it in fp32
+    is_scalar: bool = False  # it is stored without an axis; the slice map gives it one
 
     def dtype_in(self, dtype: torch.dtype | None) -> torch.dtype:
         """Its dtype in a model of that dtype. None is the stored one."""
@@ -97,6 +98,8 @@ class HfWeights(StoredWeights):
             if stored.part:
                 values = self.sources[stored.name].read(files, stored.part.region_of(piece.hf_region))
                 yield piece, values[0] if stored.part.expert else values
+            elif stored.is_scalar:
+                yield piece, self.sources[stored.name].read_whole(files)[None]
             else:
                 yield piece, self.sources[stored.name].read(files, piece.hf_region)
 
@@ -122,7 +125,8 @@ def open_hf_weights(folder: Path, model: Architecture) -> HfWeights:
     tensors, fixed = {}, slice_map.fixed_names
     for name in slice_map.hf_shapes:
         source = found[parts[name].stack if name in parts else name]
-        tensors[name] = StoredTensor(source.name, FLOAT_TYPES[source.dtype], parts.get(name), name in fixed)
+        dtype = FLOAT_TYPES[source.dtype]
+        tensors[name] = StoredTensor(source.name, dtype, parts.get(name), name in fixed, is_scalar=not source.shape)
     return HfWeights(
         tensors=tensors,
         tied_copy=tied_copy.name if tied_copy else None,
@@ -161,7 +165,7 @@ def _check(tensor: FileTensor, expected: Shape) -> None:
     where = f"{tensor.file}: {tensor.name}"
     if tensor.dtype not in FLOAT_TYPES:
         raise UserError(f"{where} is stored as {tensor.dtype}; of quantized weights, only FP8 and MXFP4 are read")
-    if tensor.shape != expected:
+    if (tensor.shape or (1,)) != expected:
         raise UserError(f"{where} has shape {list(tensor.shape)}, but config.json implies {list(expected)}")
 
 

@@ -114,7 +114,7 @@ def _as_in_source(tensors: NamedTensors, source: Pretrained) -> NamedTensors:
     for name, tensor in tensors:
         stored = weights.tensors[name]
         if not stored.part:
-            yield stored.name, tensor
+            yield stored.name, tensor[0] if stored.is_scalar else tensor
         else:
             if stored.name not in stacks:
                 stacks[stored.name] = tensor.new_empty(stored.part.stack_shape)

@@ -80,6 +80,15 @@ def test_a_stack_without_experts(tiny_model, tmp_path):
     assert_same_bits(tensors_of(tmp_path / "hf"), joined)
 
 
+def test_a_tensor_without_an_axis_goes_there_and_back(tiny_model, tmp_path):
+    read = read_with(lambda rule: replace(rule, sources={"model.norm.weight": (1,)}) if "final" in rule.key else rule)
+    tensors = tensors_of(tiny_model) | {"model.norm.weight": torch.tensor(0.3)}
+    source = pretrained(with_tensors(tiny_model, tmp_path / "source", tensors), read=read)
+    Conversion(source).to_megatron(tmp_path / "megatron")
+    Conversion(pretrained(tmp_path / "megatron", read=read)).to_hf(tmp_path / "hf")
+    assert_same_bits(tensors_of(tmp_path / "hf"), tensors)
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
     [
@@ -109,6 +118,23 @@ def test_a_run_from_fp8_stacks_with_untrained_tensors(cpu_ranks, tiny_recipe, st
     checkpoints = [open_checkpoint(run / f"checkpoints/step_{step}").folder for step in (1, 2, 3)]
     links = [file.stat().st_nlink for folder in checkpoints for file in folder.glob("unused*")]
     assert links == ([] if lora else [2, 1, 2])
+
+
+def test_a_run_from_deepseek_as_it_is_released(cpu_ranks, tiny_recipe, family_model, tmp_path):
+    """In FP8, with the routers' biases in fp32, and with a prediction layer after the last one."""
+    tensors = tensors_of(family_model("deepseek_v3"))
+    tensors |= {name.replace(".4.", ".5.", 1): own.clone() for name, own in tensors.items() if ".layers.4." in name}
+    biases = {name: own for name, own in tensors.items() if name.endswith("e_score_correction_bias")}
+    stored, config = as_fp8(tensors, [16, 16]) | biases, fp8_config([16, 16])
+    source = with_tensors(family_model("deepseek_v3"), tmp_path / "fp8", stored, quantization_config=config)
+    assert not pretrained(source).weights.is_finer_than_bfloat16
+    settings = f"model.path={source} model.dtype=bfloat16 eval.sets={{}} train.steps=1 train.prompts_per_step=1"
+    run = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "run", settings)
+    final, start = tensors_of(run / "final"), dequantized_by_transformers(stored, [16, 16])
+    kept = [name for name in start if ".layers.5." in name or name in biases]
+    assert_same_bits({name: final[name] for name in kept}, {name: start[name] for name in kept})
+    assert final.keys() == start.keys() and not final["lm_head.weight"].equal(start["lm_head.weight"])
+    assert_same_bits(tensors_of(convert("megatron-to-hf", run, tmp_path / "hf")), final)
 
 
 def test_untrained_tensors_are_sharded_and_never_cast(tiny_model, tmp_path):
