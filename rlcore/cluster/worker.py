@@ -221,8 +221,7 @@ class Rank:
 
 
 def _build_engine(setup: WorkerSetup, device: torch.device) -> Engine:
-    from rlcore.engines.builtin.decoder import Decoder
-    from rlcore.engines.builtin.engine import BuiltinEngine
+    from rlcore.engines.builtin.engine import BuiltinEngine, decoder_for
     from rlcore.engines.vllm.engine import VllmEngine
 
     rollout, source = setup.recipe.rollout, setup.source
@@ -230,7 +229,7 @@ def _build_engine(setup: WorkerSetup, device: torch.device) -> Engine:
     if rollout.engine == "vllm":
         return VllmEngine(setup.recipe, source, setup.longest_sequence, device, detokenize)
     assert rollout.kv_cache_gib
-    decoder = Decoder(source.architecture, source.usable_vocab, setup.dtype, device)
+    decoder = decoder_for(source.architecture, source.usable_vocab, setup.dtype, device)
     return BuiltinEngine(decoder, detokenize, rollout.max_batch_size, int(rollout.kv_cache_gib * 2**30))
 
 

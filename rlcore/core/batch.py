@@ -60,10 +60,10 @@ def samples_of(groups: Iterable[TrainGroup]) -> list[TrainSample]:
     return [sample for group in groups for sample in group.samples]
 
 
-def forest_of(groups: Iterable[TrainGroup]) -> Forest:
+def forest_of(groups: Iterable[TrainGroup], shares_prefixes: bool = True) -> Forest:
     """What the model reads. It has one path for each sample: the prompt, and the reply without its last token."""
     parts = ((group.prompt_ids, sample.trajectory.ids[:-1]) for group in groups for sample in group.samples)
-    return Forest.of([np.concatenate(each) for each in parts])
+    return (Forest.of if shares_prefixes else Forest.apart)([np.concatenate(each) for each in parts])
 
 
 def annotated(groups: Sequence[TrainGroup], field: str, by_key: Mapping[int, Any]) -> list[TrainGroup]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,13 @@ class Forest:
             position += len(run)
             waiting += [(number, position, each) for each in _branches(paths, members, position)]
         return cls(np.concatenate(runs), segments, last_segments)
+
+    @classmethod
+    def apart(cls, paths: Sequence[TokenIds]) -> "Forest":
+        """Each path is a tree of its own, whatever it has in common with the others."""
+        ends = pairwise(accumulate(map(len, paths), initial=0))
+        segments = [Segment(range(start, stop), None, 0, 1) for start, stop in ends]
+        return cls(np.concatenate([np.empty(0, np.int32), *paths]), segments, list(range(len(paths))))
 
     def __len__(self) -> int:
         return len(self.ids)

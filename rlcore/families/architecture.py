@@ -124,6 +124,16 @@ class Architecture:
         return self.head != "logits"
 
     @property
+    def shares_prefixes(self) -> bool:
+        """Whether sequences can run as one forest. Otherwise each runs alone."""
+        return True
+
+    @property
+    def description(self) -> str:
+        """Of its implementation, for the first lines of a run."""
+        return "a family of rlcore, on Megatron's layers"
+
+    @property
     def softmax_scale(self) -> float:
         return self.attention_scale or float(self.head_dim**-0.5)
 

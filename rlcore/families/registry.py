@@ -8,6 +8,8 @@ from rlcore.config.schema.models import ModelConfig
 from rlcore.core.errors import UserError, suggest
 from rlcore.core.user_code import load_function_with_classes, users_traceback
 from rlcore.families import deepseek, gemma3, llama, qwen, qwen3_next
+from rlcore.families.any_decoder.architecture import AnyDecoder
+from rlcore.families.any_decoder.reading import read_any_decoder
 from rlcore.families.architecture import Architecture
 from rlcore.families.hf_config import ConfigFields
 from rlcore.families.quantization import check_quantization
@@ -48,23 +50,39 @@ _IRRELEVANT = (
 )
 # A config that was saved in full has these too. With any other value, it would describe another kind of model.
 _OF_A_PLAIN_DECODER = dict.fromkeys(["is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"], False)
+_WITHOUT_A_FAMILY = "; model.implementation=transformers trains transformers' own module instead, without TP or PP"
 _CLASSIFIER_FIELDS = ("id2label", "label2id", "num_labels", "problem_type")
 
 
 def read_architecture(config: dict[str, Any], where: str, settings: ModelConfig | None = None) -> Architecture:
     """`where` names the file in messages. `settings` has the user's families, and the fields they vouch for."""
-    settings, fields = settings or ModelConfig(), ConfigFields(config, where)
+    settings = settings or ModelConfig()
+    family, families = ConfigFields(config, where).take("model_type", str), _FAMILIES | settings.families
+    architecture: Architecture
+    if family in families and settings.implementation != "transformers":
+        architecture = _read_with_family(config, where, settings)
+    elif settings.implementation == "family":
+        raise UserError(
+            f"{where}: model.implementation=family, but no family describes model_type={family!r}; the families are "
+            f"{', '.join(families)}; model.families adds your own"
+        )
+    else:
+        architecture = read_any_decoder(config, where, settings.config_overrides)
+    check_quantization(config, where)
+    return architecture
+
+
+def _read_with_family(config: dict[str, Any], where: str, settings: ModelConfig) -> Architecture:
+    fields = ConfigFields(config, where)
     family, ignored = fields.take("model_type", str), settings.ignore_config_fields
     if family in settings.families:
         architecture = _declared_by_user(f"model.families.{family}", settings.families[family], fields)
-    elif family in _FAMILIES:
-        architecture = _FAMILIES[family](fields)
     else:
-        supported = ", ".join(_FAMILIES | settings.families)
-        raise UserError(
-            f"{where}: model_type={family!r} is not supported; supported: {supported}; model.families adds your own"
-        )
-    check_quantization(config, where)
+        try:
+            architecture = _FAMILIES[family](fields)
+        except UserError as error:
+            is_a_feature = "not supported" in str(error) and settings.implementation == "auto"
+            raise UserError(f"{error}{_WITHOUT_A_FAMILY if is_a_feature else ''}") from None
     plain = [name for name, value in {**_OF_A_PLAIN_DECODER, "pruned_heads": {}}.items() if config.get(name) == value]
     fields.ignore([*_IRRELEVANT, "quantization_config", *plain, *ignored])
     if misspelt := [name for name in fields.unread() if name in settings.config_overrides]:
@@ -127,5 +145,7 @@ def read_scalar_architecture(config: dict[str, Any], where: str, settings: Model
             raise UserError(f"{where} describes a classifier with {labels} labels; a score needs num_labels=1")
         del decoder["architectures"]
     model = read_architecture(decoder, where, settings)
+    if isinstance(model, AnyDecoder) and not model.findings.takes_value_head:
+        raise UserError(f"{where}: {model.class_name} cannot take a value head: its own head has several layers")
     unused = (*model.unused_tensors, f"{model.names.head}.weight")
     return replace(model, head="score" if has_head else "new score", tied=False, unused_tensors=unused)

@@ -11,6 +11,7 @@ from torch import Tensor
 from rlcore.core.batch import Counts, TrainGroup
 from rlcore.core.errors import UserError
 from rlcore.core.trajectory import TokenIds, TokenValues
+from rlcore.families.any_decoder.building import layers_of
 
 
 def check_that_transformers_knows(config: dict[str, Any], trust_remote_code: bool) -> None:
@@ -44,11 +45,22 @@ class TransformersModel:
     def __init__(
         self, folder: Path, usable_vocab: int, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32
     ) -> None:
-        from transformers import AutoModelForCausalLM
+        from transformers import (
+            MODEL_FOR_CAUSAL_LM_MAPPING,
+            AutoConfig,
+            AutoModelForCausalLM,
+            AutoModelForImageTextToText,
+        )
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        needs_images = hasattr(config, "text_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = AutoModelForImageTextToText if needs_images else AutoModelForCausalLM
+        attention = "eager" if dtype == torch.float32 else None  # transformers' default leaves out a soft cap
+        self._model = kind.from_pretrained(
+            folder, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
+        )
         self._usable_vocab = usable_vocab
 
     @torch.no_grad()
@@ -78,8 +90,12 @@ class TransformersModel:
     def layer_outputs(self, ids: TokenIds) -> list[TokenValues]:
         """[tokens, hidden] after the embedding and after each layer. transformers' own list has the last one normed."""
         outputs: list[TokenValues] = []
-        modules = [self._model.get_input_embeddings(), *self._model.get_decoder().layers]
-        hooks = [each.register_forward_hook(lambda *call: outputs.append(call[2][0].numpy())) for each in modules]
+
+        def record(_module: Any, _inputs: Any, output: Any) -> None:
+            outputs.append((output[0] if isinstance(output, tuple) else output).flatten(0, -2).numpy())
+
+        modules = [self._model.get_input_embeddings(), *layers_of(self._model.get_decoder())]
+        hooks = [each.register_forward_hook(record) for each in modules]
         self._model(torch.from_numpy(ids).long()[None])
         for hook in hooks:
             hook.remove()

@@ -92,21 +92,26 @@ def _branches(forest: Forest) -> Iterator[tuple[int | None, Indices]]:
             yield prefix, tokens
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring, sinks: Tensor | None = None
+) -> Tensor:
     """Each token attends to its ancestors and to itself.
 
     `query` and the result are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim].
+    `sinks` [heads] are scores that join each softmax without a value. The fused forms do not take them.
     """
     plan = plan_blocks(forest, key.shape[1], key.device)
     if len(plan.key_rows) <= _MOST_COPIES * len(plan.output_rows):
-        return _attend_in_blocks(query, key, value, plan, scoring)
+        return _attend_in_blocks(query, key, value, plan, scoring, sinks)
     # Each block copies its prefix. Kept for the backward pass, many copies of a long one would outgrow the pack.
     return checkpoint(
-        _attend_in_blocks, query, key, value, plan, scoring, use_reentrant=False, preserve_rng_state=False
+        _attend_in_blocks, query, key, value, plan, scoring, sinks, use_reentrant=False, preserve_rng_state=False
     )
 
 
-def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan, scoring: Scoring) -> Tensor:
+def _attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan, scoring: Scoring, sinks: Tensor | None
+) -> Tensor:
     tokens, kv_heads, head_dim = key.shape
     query_sizes = [kv_heads * block.branches * block.length for block in plan.blocks]
     prefix_sizes = [kv_heads * block.prefix_length for block in plan.blocks]
@@ -119,6 +124,7 @@ def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan
         own, prefix = (kv_heads, block.branches, block.length), (kv_heads, block.prefix_length)
         output = _attend_in_block(
             scoring,
+            sinks,
             queries[index].view(*own, -1, head_dim),
             keys[2 * index].view(*own, head_dim),
             values[2 * index].view(*own, head_dim),
@@ -130,13 +136,19 @@ def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan
 
 
 def _attend_in_block(
-    scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, prefix_key: Tensor, prefix_value: Tensor
+    scoring: Scoring,
+    sinks: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    prefix_key: Tensor,
+    prefix_value: Tensor,
 ) -> Tensor:
     """In a long block, each run of queries meets only the keys that it can see, and the backward pass repeats it."""
     (kv_heads, branches, length, group, _), prefix_length = query.shape, prefix_key.shape[1]
     keys = prefix_length + length
     if keys <= KEPT_CONTEXT:
-        return _dense_tile(scoring, query, key, value, prefix_key, prefix_value)
+        return _dense_tile(scoring, sinks, query, key, value, prefix_key, prefix_value)
     tile_length = max(16, TILE_SCORES // (kv_heads * branches * group * scoring.context(keys)))
     if scoring.context(keys) < keys:
         tile_length = min(tile_length, WINDOW_TILE)
@@ -146,9 +158,22 @@ def _attend_in_block(
         first = reached - scoring.context(reached)
         own, shared = slice(max(0, first - prefix_length), start + tile.shape[2]), slice(first, None)
         seen = key[:, :, own], value[:, :, own], prefix_key[:, shared], prefix_value[:, shared]
-        outputs.append(checkpoint(_dense_tile, scoring, tile, *seen, use_reentrant=False, preserve_rng_state=False))
+        outputs.append(
+            checkpoint(_dense_tile, scoring, sinks, tile, *seen, use_reentrant=False, preserve_rng_state=False)
+        )
         start += tile.shape[2]
     return torch.cat(outputs, dim=2)
+
+
+def capped(scores: Tensor, cap: float | None) -> Tensor:
+    return (scores / cap).tanh() * cap if cap else scores
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """`sinks` has one more score for each row. It takes its share of the probability, and is then left out."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.to(scores.dtype)], dim=-1).softmax(-1)[..., :-1]
 
 
 def _bias(like: Tensor, queries: int, keys: int, window: int | None) -> Tensor:
@@ -158,22 +183,35 @@ def _bias(like: Tensor, queries: int, keys: int, window: int | None) -> Tensor:
 
 
 def _dense_tile(
-    scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, prefix_key: Tensor, prefix_value: Tensor
+    scoring: Scoring,
+    sinks: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    prefix_key: Tensor,
+    prefix_value: Tensor,
 ) -> Tensor:
     """The queries are the last positions of `key`."""
     kv_heads, branches, length, group, head_dim = query.shape
-    keys, prefix_length, (scale, window, _) = key.shape[2], prefix_key.shape[1], scoring
+    keys, prefix_length, (scale, window, cap) = key.shape[2], prefix_key.shape[1], scoring
     rows = query.reshape(kv_heads * branches, length * group, head_dim).contiguous()
     bias = _bias(query, length, keys, window).repeat_interleave(group, dim=0)
-    scores = torch.baddbmm(bias, rows, key.flatten(0, 1).mT, alpha=scale)
+    if cap:
+        scores = capped(rows @ key.flatten(0, 1).mT * scale, cap) + bias
+    else:
+        scores = torch.baddbmm(bias, rows, key.flatten(0, 1).mT, alpha=scale)
+    if sinks is not None:  # for each row of [kv_heads, branches * length * group, keys]
+        sinks = sinks.view(kv_heads, group).repeat(1, branches * length).unsqueeze(-1)
     if not prefix_length:
-        return (scores.softmax(-1) @ value.flatten(0, 1)).view(query.shape)
+        probabilities = softmax_with_sinks(scores.view(kv_heads, -1, keys), sinks)
+        return (probabilities.reshape(scores.shape) @ value.flatten(0, 1)).view(query.shape)
     # All branches' queries meet the prefix in one product per head, so it is never copied.
     shared = torch.baddbmm(rows.new_zeros(()), rows.view(kv_heads, -1, head_dim), prefix_key.mT, beta=0, alpha=scale)
+    shared = capped(shared, cap)
     if window and window < prefix_length + keys:
         bias = _bias(query, length, prefix_length + keys, window)[:, None, :prefix_length]
         shared = (shared.view(kv_heads, branches, length, group, -1) + bias).view(shared.shape)
-    probabilities = torch.cat([shared, scores.view(kv_heads, -1, keys)], dim=-1).softmax(-1)
+    probabilities = softmax_with_sinks(torch.cat([shared, scores.view(kv_heads, -1, keys)], dim=-1), sinks)
     on_prefix, on_own = probabilities.split([prefix_length, keys], dim=-1)
     output = on_own.reshape(scores.shape) @ value.flatten(0, 1)
     return torch.baddbmm(output.view(kv_heads, -1, head_dim), on_prefix, prefix_value).view(query.shape)

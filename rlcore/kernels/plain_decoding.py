@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlcore.core.devices import on_device
 from rlcore.kernels.cases import Scoring
+from rlcore.kernels.plain_attention import capped, softmax_with_sinks
 
 
 class DecodePlan:
@@ -63,7 +64,14 @@ class DecodePlan:
 
 
 def attend_cached(
-    query: Tensor, key: Tensor, value: Tensor, prompts: Tensor, replies: Tensor, plan: DecodePlan, scoring: Scoring
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    prompts: Tensor,
+    replies: Tensor,
+    plan: DecodePlan,
+    scoring: Scoring,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Adds each reply's newest key and value to its row of `replies`, and attends to that row and to its prompt's.
 
@@ -80,5 +88,10 @@ def attend_cached(
     rows, capacities = query.reshape(count * kv_heads, -1, head_dim), [prompts.shape[3], replies.shape[3]]
     scores = torch.cat([plan.times_prompt(rows, prompt_keys.mT), rows @ reply_keys.mT], dim=-1)
     mask = plan.mask(capacities[0], capacities[1], scoring.window)
-    on_prompt, on_reply = torch.add(mask, scores, alpha=scoring.scale).softmax(-1).split(capacities, dim=-1)
+    if scoring.cap:
+        scores = capped(scores * scoring.scale, scoring.cap) + mask
+    else:
+        scores = torch.add(mask, scores, alpha=scoring.scale)
+    by_row = None if sinks is None else sinks.repeat(count).view(len(rows), -1, 1)
+    on_prompt, on_reply = softmax_with_sinks(scores, by_row).split(capacities, dim=-1)
     return (plan.times_prompt(on_prompt, prompt_values) + on_reply @ reply_values).view(query.shape)

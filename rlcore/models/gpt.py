@@ -101,10 +101,16 @@ class PackedGPT(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        is_embedding = tied and self.pre_process
-        shard = VocabShard(self.tp_group.rank() * len(weight), usable_vocab, temperature, self.tp_group, is_embedding)
+        is_embedding = tied and self.pre_process  # then the weight gets another gradient later in the backward pass
+        start = self.tp_group.rank() * len(weight)
+        shard = VocabShard(start, usable_vocab, temperature, self.tp_group, gives_placeholder=not is_embedding)
         scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
         return logprobs_and_entropy(scored, weight, targets, shard, recomputes=recomputes)
+
+    def observed_modules(self) -> dict[int, torch.nn.Module]:
+        """The embedding and the layers, by the number of layers that their output has passed."""
+        layers = {layer.layer_number: layer for layer in self.decoder.layers}
+        return layers | ({0: self.embedding} if self.pre_process else {})
 
 
 def build_chunks(
@@ -181,15 +187,13 @@ def layer_outputs(chunks: Any) -> Iterator[dict[int, NDArray[np.float32]]]:
     """
     outputs: dict[int, NDArray[np.float32]] = {}
 
-    def record(depth: int, module: Any, _inputs: Any, output: Any) -> None:
+    def record(depth: int, _module: Any, _inputs: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
-        if module.config.sequence_parallel:
+        if chunks[0].config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
-        outputs.setdefault(depth, hidden.squeeze(1).float().cpu().numpy().copy())
+        outputs.setdefault(depth, hidden.flatten(0, -2).float().cpu().numpy().copy())
 
-    modules = {layer.layer_number: layer for chunk in chunks for layer in chunk.decoder.layers}
-    if chunks[0].pre_process:
-        modules[0] = chunks[0].embedding
+    modules = {depth: module for chunk in chunks for depth, module in chunk.observed_modules().items()}
     with ExitStack() as hooks:
         for depth, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(record, depth)))

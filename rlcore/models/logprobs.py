@@ -4,7 +4,7 @@ The vocabulary is cut over TP ranks, and each rank's part again into chunks. A p
 up by three numbers per token, and pieces combine in the same way whether they are chunks or ranks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlcore.compat.megatron import gradient_placeholder
 from rlcore.core.tiles import KEPT_LOGITS, LOGITS_ALIGNMENT, chunk_width
+from rlcore.kernels.logit_scaling import LogitScaling
 from rlcore.kernels.passes import passes_for
 from rlcore.kernels.plain import LogitChunk
 
@@ -23,11 +24,18 @@ class VocabShard:
     usable: int  # ids from here on, padding included, are outside the distribution
     temperature: float
     group: dist.ProcessGroup
-    is_embedding: bool = False  # the weight gets another gradient later in the backward pass
+    gives_placeholder: bool = True  # the backward pass tells DDP that the weight's gradient is complete
+    scaling: LogitScaling = field(default_factory=LogitScaling)
 
 
 def logprobs_and_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, *, recomputes: bool = False
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    shard: VocabShard,
+    *,
+    bias: Tensor | None = None,
+    recomputes: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """From hidden [tokens, hidden], this rank's weight [rows, hidden] and targets [tokens], two fp32 [tokens].
 
@@ -35,7 +43,7 @@ def logprobs_and_entropy(
     `main_grad`, chunk by chunk. Unless it `recomputes`, some logits are kept for the backward pass.
     """
     kept = KEPT_LOGITS[hidden.device.type] if torch.is_grad_enabled() and not recomputes else 0
-    return _LogProbs.apply(hidden, weight, targets, shard, kept)
+    return _LogProbs.apply(hidden, weight, bias, targets, shard, kept)
 
 
 def _chunks(hidden: Tensor, weight: Tensor, shard: VocabShard) -> list[slice]:
@@ -46,10 +54,16 @@ def _chunks(hidden: Tensor, weight: Tensor, shard: VocabShard) -> list[slice]:
     return [slice(start, min(start + width, end)) for start in range(0, usable, width)]
 
 
-def _logits(hidden: Tensor, weight: Tensor, rows: slice, shard: VocabShard) -> LogitChunk:
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice, shard: VocabShard) -> LogitChunk:
+    """The last factor of the head's scaling joins the temperature, which the passes apply in fp32."""
     usable = min(rows.stop, shard.usable - shard.start) - rows.start
     logits = passes_for(hidden).linear(hidden, weight[rows])
-    return LogitChunk(logits, shard.start + rows.start, usable, shard.temperature)
+    if bias is not None:
+        logits += bias[rows]
+    scale, cap = shard.scaling
+    if cap:
+        logits.mul_(scale / cap).tanh_()
+    return LogitChunk(logits, shard.start + rows.start, usable, shard.temperature / (cap or scale))
 
 
 def _combine(pieces: list[Tensor]) -> Tensor:
@@ -61,14 +75,20 @@ def _combine(pieces: list[Tensor]) -> Tensor:
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, shard: VocabShard, most_kept: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        shard: VocabShard,
+        most_kept: int,
     ) -> tuple[Tensor, Tensor]:
         # Start from an empty piece, which is all that a rank with only padded rows has.
         pieces = [hidden.new_zeros((3, len(hidden)), dtype=torch.float32)]
         pieces[0][0] = torch.finfo(torch.float32).min
         ctx.kept = {}
         for rows in _chunks(hidden, weight, shard):
-            chunk = _logits(hidden, weight, rows, shard)
+            chunk = _logits(hidden, weight, bias, rows, shard)
             pieces.append(passes_for(hidden).logit_sums(chunk, targets))
             if len(hidden) * rows.stop <= most_kept:
                 ctx.kept[rows.start] = chunk
@@ -80,22 +100,28 @@ class _LogProbs(torch.autograd.Function):
             sums = _combine(pieces)
         log_sum, expected, target = sums
         ctx.shard, ctx.weight = shard, weight
-        ctx.save_for_backward(hidden, targets, sums)
+        ctx.save_for_backward(hidden, bias, targets, sums)
         ctx.set_materialize_grads(False)
         return target - log_sum, log_sum - expected
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        (hidden, targets, sums), weight, shard = ctx.saved_tensors, ctx.weight, ctx.shard
+        (hidden, bias, targets, sums), weight, shard = ctx.saved_tensors, ctx.weight, ctx.shard
         passes, is_trained = passes_for(hidden), ctx.needs_input_grad[1]  # LoRA freezes the weight
         pull = torch.zeros_like(sums[0]) if grad_logprobs is None else grad_logprobs
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_bias, (scale, cap) = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None, shard.scaling
         for rows in _chunks(hidden, weight, shard):
-            chunk = ctx.kept.pop(rows.start, None) or _logits(hidden, weight, rows, shard)
+            chunk = ctx.kept.pop(rows.start, None) or _logits(hidden, weight, bias, rows, shard)
+            slope = chunk.logits.square().neg_().add_(1).mul_(scale / cap) if cap else None  # of the tanh
             grad_logits = passes.logit_sums_backward(pull, grad_entropy, chunk, targets, sums)
+            if slope is not None:
+                grad_logits *= slope
+            if grad_bias is not None:
+                grad_bias[rows] = grad_logits.sum(0)
             passes.add_product(grad_hidden, grad_logits, weight[rows])
             if is_trained:
                 passes.add_product(weight.main_grad[rows], grad_logits.T, hidden)
-            del chunk, grad_logits
-        grad_weight = gradient_placeholder(weight) if is_trained and not shard.is_embedding else None
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+            del chunk, slope, grad_logits
+        grad_weight = gradient_placeholder(weight) if is_trained and shard.gives_placeholder else None
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None

@@ -30,22 +30,6 @@ class PassMemory(ABC):
     def on_stage(self, stage: int) -> float:
         """The most bytes at any moment, on that pipeline rank."""
 
-    @abstractmethod
-    def _layer(self, layer: Layer) -> Activations:
-        """With its norms. Each keeps its input, and the linear layer after it keeps its output."""
-
-    def _layers_on(self, stage: int) -> list[tuple[int, Activations]]:
-        """Each distinct layer of the stage, with its count."""
-        held = self.layout.layers_by_rank[stage]
-        counts = [(len(held & numbers), layer) for layer, numbers in self.model.distinct_layers.items()]
-        return [(count, self._layer(layer)) for count, layer in counts if count]
-
-    def _in_flight(self, stage: int) -> float:
-        """The micro-batches that a stage begins before it ends its first. Interleaving counts them by chunk."""
-        pp, vpp = self.layout.pp, self.layout.vpp
-        ahead = pp - stage if vpp == 1 else (2 * (pp - stage) - 1 + (vpp - 1) * pp) / vpp
-        return min(ahead, self.batches.count)
-
     @cached_property
     def _batch(self) -> MicroBatchShape:
         return MicroBatchShape(
@@ -83,7 +67,27 @@ class PassMemory(ABC):
         return chunk, min(self._scored * self._vocab_rows, kept + chunk)
 
 
-class GpuPassMemory(PassMemory):
+class _LayerByLayer(PassMemory):
+    """For a model whose kinds of layer estimate their own activations."""
+
+    @abstractmethod
+    def _layer(self, layer: Layer) -> Activations:
+        """With its norms. Each keeps its input, and the linear layer after it keeps its output."""
+
+    def _layers_on(self, stage: int) -> list[tuple[int, Activations]]:
+        """Each distinct layer of the stage, with its count."""
+        held = self.layout.layers_by_rank[stage]
+        counts = [(len(held & numbers), layer) for layer, numbers in self.model.distinct_layers.items()]
+        return [(count, self._layer(layer)) for count, layer in counts if count]
+
+    def _in_flight(self, stage: int) -> float:
+        """The micro-batches that a stage begins before it ends its first. Interleaving counts them by chunk."""
+        pp, vpp = self.layout.pp, self.layout.vpp
+        ahead = pp - stage if vpp == 1 else (2 * (pp - stage) - 1 + (vpp - 1) * pp) / vpp
+        return min(ahead, self.batches.count)
+
+
+class GpuPassMemory(_LayerByLayer):
     """With the fused passes. tests/simulated_gpu holds this to the real trainer's allocations.
 
     Memory peaks at one of three moments: in the head, in the backward pass of the last layer, or when the embedding's
@@ -129,7 +133,7 @@ class GpuPassMemory(PassMemory):
         return at_once + hidden_states + (self.itemsize + 4) * self._scored * model.hidden
 
 
-class CpuPassMemory(PassMemory):
+class CpuPassMemory(_LayerByLayer):
     """For a rehearsal's or a test's small models."""
 
     def on_stage(self, stage: int) -> float:

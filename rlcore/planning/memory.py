@@ -1,8 +1,9 @@
 """The memory that a placement needs: weights, gradients, optimizer state, activations, the engine, and the host's."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
 from rlcore.layers.tensors import EMBEDDING, TensorRule
 from rlcore.planning.activations import CpuPassMemory, GpuPassMemory, PassMemory
+from rlcore.planning.any_decoder import AnyDecoderPassMemory
 from rlcore.planning.saturation import enough_tokens
 from rlcore.planning.workload import Pack, Workload
 
@@ -166,10 +168,18 @@ class Sizer:
     def pack(self, recipe: Recipe, layout: Layout) -> Pack:
         """As the balancer cuts the workload. While the recipe has no size yet, each sample runs alone."""
         budget, enough = recipe.train.max_tokens_per_microbatch or 1, enough_tokens(self.device, self.itemsize)
-        return Pack(self.work, self.work.microbatches(layout, budget, enough))
+        work = self._work_of_policy
+        return Pack(work, work.microbatches(layout, budget, enough))
+
+    @property
+    def _work_of_policy(self) -> Workload:
+        return self.work if self.models["policy"].shares_prefixes else self.work.unshared()
 
     def pass_memory(self, recipe: Recipe, role: Role, layout: Layout, pack: Pack) -> PassMemory:
-        kind, model = GpuPassMemory if self.device == "cuda" else CpuPassMemory, self.models[role]
+        model = self.models[role]
+        kind: Callable[..., PassMemory] = GpuPassMemory if self.device == "cuda" else CpuPassMemory
+        if model.implementation == "transformers":
+            kind = partial(AnyDecoderPassMemory, device_type=self.device)
         if self._is_trained(role):
             has_lora = role == "policy" and bool(self.lora)
             return kind(model, layout, *pack, self.itemsize, recipe.train.recompute, has_lora)
@@ -209,7 +219,7 @@ class Sizer:
         return Memory(*policy, activations, *others, peak=peak)
 
     def _kv_cache(self, recipe: Recipe, placement: Placement, left: float) -> float:
-        model, rollout, work = self.models["policy"], recipe.rollout, self.work
+        model, rollout, work = self.models["policy"], recipe.rollout, self._work_of_policy
         per_token = model.kv_bytes(self.itemsize, placement.engine_tp)
         per_sequence = model.recurrent_bytes(placement.engine_tp)
         running = work.prompts * work.group_size * (1 + rollout.max_staleness)

@@ -1,7 +1,7 @@
 """How a step's samples fall into micro-batches, if every one has the greatest length."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rlcore.config.schema import Recipe
@@ -35,6 +35,12 @@ class Workload:
         return cls(
             prompt, reply, size, recipe.train.prompts_per_step, recipe.train.minibatches, recipe.algorithm.name == "dpo"
         )
+
+    def unshared(self) -> "Workload":
+        """For a model that runs each sequence alone: every sample has its own copy of the prompt."""
+        if self.in_pairs:
+            return replace(self, prompt=2 * self.prompt)
+        return replace(self, prompts=self.prompts * self.group_size, group_size=1)
 
     def microbatches(self, layout: Layout, budget: int, enough: float = math.inf) -> Microbatches:
         """As the balancer cuts them."""

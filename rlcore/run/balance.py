@@ -23,11 +23,12 @@ class Balancer:
 
     def shares(self, groups: Sequence[TrainGroup]) -> list[Share]:
         """One per DP rank. Every sample lands in exactly one."""
-        tokens, prompt = sum(each.tokens for each in groups), max((len(each.prompt_ids) for each in groups), default=0)
+        tokens, prompt = sum(map(self._tokens, groups)), max((len(each.prompt_ids) for each in groups), default=0)
         return replace(self, max_tokens=pipeline_budget(self.max_tokens, self.layout, tokens, prompt))._shares(groups)
 
     def _shares(self, groups: Sequence[TrainGroup]) -> list[Share]:
-        pieces = [piece for group in groups for piece in _within_budget(group, self.max_tokens)]
+        budget = self.max_tokens if self.model.shares_prefixes else -1  # without sharing, each sample is a piece
+        pieces = [piece for group in groups for piece in _within_budget(group, budget)]
         by_rank, totals = self._spread(pieces), Counts.of(groups)
         shares = [self._microbatches(own, 1 if self.layout.pp == 1 else 2 * self.layout.pp) for own in by_rank]
         if self.layout.experts_span_dp:  # the ranks meet at every expert layer, so they need as many micro-batches
@@ -37,14 +38,18 @@ class Balancer:
 
     def flops(self, batch: MicroBatch) -> int:
         """Of its forward pass, in which all that its samples share is computed once."""
-        forest, scored = forest_of(batch), sum(group.scored_tokens for group in batch)
+        forest, scored = forest_of(batch, self.model.shares_prefixes), sum(group.scored_tokens for group in batch)
         return self.model.forward_flops(len(forest), forest.attended, scored)
 
     def cost(self, group: TrainGroup) -> int:
         """The FLOPs of the group by itself, if its samples share only their prompt."""
         prompt = len(group.prompt_ids)
         attended = prompt * prompt // 2 + sum(length * (prompt + length // 2) for length in group.input_lengths)
-        return self.model.forward_flops(group.tokens, attended, group.scored_tokens)
+        return self.model.forward_flops(self._tokens(group), attended, group.scored_tokens)
+
+    def _tokens(self, group: TrainGroup) -> int:
+        repeats = 0 if self.model.shares_prefixes else len(group.samples) - 1
+        return group.tokens + repeats * len(group.prompt_ids)
 
     def _spread(self, pieces: list[TrainGroup]) -> list[list[TrainGroup]]:
         """Costliest first, each to the least loaded rank. One that would overload it is halved, if that pays."""
@@ -71,8 +76,9 @@ class Balancer:
         """
         pieces = sorted(pieces, key=lambda piece: piece.prompt_ids.tobytes())  # like prompts become neighbours
         overlaps = np.array([shared_length(a.prompt_ids, b.prompt_ids) for a, b in pairwise(pieces)], np.int64)
+        overlaps *= self.model.shares_prefixes
         common = min(overlaps.tolist(), default=0)  # every micro-batch repeats these tokens
-        tokens = sum(piece.tokens for piece in pieces) - int(overlaps.sum()) - common
+        tokens = sum(map(self._tokens, pieces)) - int(overlaps.sum()) - common
         room = max(1, min(self.max_tokens - common, self.enough_tokens))
         count = max(at_least, min(len(pieces), math.ceil(tokens / room)))
         if self.layout.vpp > 1:
@@ -86,15 +92,16 @@ class Balancer:
         """
         batches: list[MicroBatch] = [[] for _ in range(count + len(pieces))]
         sizes, homes = np.zeros(len(batches), np.int64), np.full(len(pieces), -1)
-        for number in sorted(range(len(pieces)), key=lambda number: -pieces[number].tokens):
+        tokens = [self._tokens(piece) for piece in pieces]
+        for number in sorted(range(len(pieces)), key=lambda number: -tokens[number]):
             savings = np.zeros(count + 1, np.int64)  # the last is for the pieces without a home
             np.maximum.at(savings, homes[:number][::-1], np.minimum.accumulate(overlaps[:number][::-1]))
             np.maximum.at(savings, homes[number + 1 :], np.minimum.accumulate(overlaps[number:]))
-            grown = sizes[:count] + pieces[number].tokens - savings[:count]
+            grown = sizes[:count] + tokens[number] - savings[:count]
             home = int(grown.argmin())
             if sizes[home] and grown[home] > min(self.max_tokens, self.enough_tokens + savings[home]):
                 home, count = count, count + 1
-            sizes[home] = grown[home] if sizes[home] else pieces[number].tokens
+            sizes[home] = grown[home] if sizes[home] else tokens[number]
             homes[number] = home
             batches[home].append(pieces[number])
         return [batch for batch in batches if batch]

@@ -223,6 +223,7 @@ def place_models(
 
     summary = [
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
+        f"runs as {models['policy'].architecture.description}",
         f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher.name}",
         f"kernels {kernels_text}",
         f"tokens  up to {tokens:,} in a micro-batch, {origin}",
@@ -233,6 +234,7 @@ def place_models(
     for role, side in recipe.side_models.items():
         if site := placement.others.get(role):
             summary.append(f"{role:8}{models[role].path}; {_described(site.layout)}, {side.config.placement}")
+            summary.append(f"runs as {models[role].architecture.description}")
     if recipe.generates:
         rollout = recipe.rollout
         summary.append(
@@ -292,7 +294,11 @@ def _described(layout: Layout) -> str:
 def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
     check_split(recipe.parallel, policy)
     check_has_experts(recipe.parallel, policy)
-    if (coefficient := recipe.train.load_balancing_coef) and not policy.expert_layers:
+    if (coefficient := recipe.train.load_balancing_coef) and policy.implementation == "transformers":
+        raise UserError(
+            f"train.load_balancing_coef={coefficient} needs a family; this model runs as transformers' module"
+        )
+    if coefficient and not policy.expert_layers:
         raise UserError(f"train.load_balancing_coef={coefficient} has no effect: this model has no experts")
 
 

@@ -45,8 +45,8 @@ def by_sample(samples: list[TrainSample], scored: Tensor) -> dict[int, TokenValu
     return result
 
 
-def pack(groups: MicroBatch, layout: Layout, device: torch.device) -> Pack:
-    forest, samples = forest_of(groups), samples_of(groups)
+def pack(groups: MicroBatch, layout: Layout, device: torch.device, shares_prefixes: bool) -> Pack:
+    forest, samples = forest_of(groups, shares_prefixes), samples_of(groups)
     targets, predictors = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for sample, segment in zip(samples, forest.last_segments, strict=True):
         mask = sample.trajectory.mask

@@ -47,7 +47,7 @@ class Pipeline:
         model, routings = self.source.architecture, []
 
         def forward_step(microbatches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-            packed = pack(next(microbatches), self.layout, self.device)
+            packed = pack(next(microbatches), self.layout, self.device, model.shares_prefixes)
             if model.expert_layers:
                 weight = 1 / max(1, share.totals.tokens) / len(model.expert_layers) if backward else 0.0
                 packed.structure.loss_share = len(packed.targets) * weight

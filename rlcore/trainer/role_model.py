@@ -10,9 +10,11 @@ from rlcore.algorithms.objectives import LossInputs, Objective
 from rlcore.config.schema.learning import OptimConfig
 from rlcore.core.batch import LossReport, Share, TrainSample
 from rlcore.core.trajectory import TokenValues
+from rlcore.families.any_decoder.architecture import AnyDecoder
 from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats.pretrained import Pretrained
 from rlcore.layers.training import Routing
+from rlcore.models.any_decoder import TransformersChunk
 from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, transformer_config, use_kernels
 from rlcore.trainer.offload import Offload
@@ -36,7 +38,10 @@ class RoleModel:
         fuses_gradients = optim is not None and not source.lora
         config = transformer_config(source.architecture, layout, pipeline.dtype, device, training)
         use_kernels(config, pipeline.kernels, fuses_gradients=fuses_gradients)
-        self.chunks = build_chunks(source.architecture, source.lora, config, layout, at.pp, device)
+        if isinstance(source.architecture, AnyDecoder):
+            self.chunks = torch.nn.ModuleList([TransformersChunk(source.architecture, source.lora, config, device)])
+        else:
+            self.chunks = build_chunks(source.architecture, source.lora, config, layout, at.pp, device)
         self.load_pretrained(source)
         self._shards = find_shards(self.chunks, source.architecture.vocab)
         if optim:

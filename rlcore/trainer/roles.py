@@ -188,6 +188,8 @@ class Trainer:
         training = Training()
         if own.optim:
             overlap = own.layout.dp > 1 and (device.type == "cuda" if train.overlap is None else train.overlap)
+            # Overlap needs exactly one gradient for every parameter, and transformers' modules may leave some unused.
+            overlap &= own.source.architecture.implementation == "family"
             training = Training(train.recompute, train.load_balancing_coef if role == "policy" else 0.0, overlap)
         pipeline = Pipeline(own.source, own.layout, self._at, setup.dtype, device, setup.kernels)
         return RoleModel(pipeline, own.optim, training, train.seed)

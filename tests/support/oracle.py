@@ -31,7 +31,7 @@ def token_logprobs(model, prompt_ids, response_ids, temperature=1.0, vocab=None)
 
 
 def token_values(model, prompt_ids, response_ids):
-    hidden = model.model(torch.tensor([[*prompt_ids, *response_ids]], dtype=torch.int64)).last_hidden_state
+    hidden = model.base_model(torch.tensor([[*prompt_ids, *response_ids]], dtype=torch.int64)).last_hidden_state
     return model.score(hidden[0, len(prompt_ids) - 1 : -1])[:, 0]
 
 

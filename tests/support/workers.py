@@ -1,6 +1,7 @@
 """Building a worker on a pool's rank, and looking inside it."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,12 +35,13 @@ def setup_for(folder, overrides="", vocab=None):
     """`overrides` are separated by spaces."""
     base = [f"model.path={folder}", "model.dtype=float32", "rollout.engine=builtin", "rollout.kv_cache_gib=1"]
     recipe = load_recipe("quickstart", [*base, "train.max_tokens_per_microbatch=4096", *overrides.split()])
-    policy = pretrained(folder, vocab)
+    policy = pretrained(folder, vocab, partial(read_architecture, settings=recipe.model))
     policy = replace(policy, lora=lora_for(recipe.model.lora, policy.architecture))
     sources = dict.fromkeys(algorithm_for(recipe).roles, policy)
     for role, side in recipe.side_models.items():
         if role in sources:
-            sources[role] = pretrained(Path(side.config.path or folder), read=read_scalar_architecture)
+            read = partial(read_scalar_architecture, settings=recipe.model)
+            sources[role] = pretrained(Path(side.config.path or folder), read=read)
     placement = place(recipe, {role: source.architecture for role, source in sources.items()}, Devices("cpu"))
     return WorkerSetup(recipe, sources, placement, longest_sequence=256)
 

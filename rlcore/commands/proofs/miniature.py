@@ -69,7 +69,7 @@ class Miniature:
         config, folder = files.architecture.shrunk_config(files.config, LAYERS), self.folder / files.key
         read = read_scalar_architecture if is_scalar else read_architecture
         small = read(config, f"a tiny copy of {files.path}", self.recipe.model)
-        if (small.hidden, small.layers) != (config["hidden_size"], LAYERS):
+        if small.implementation == "family" and (small.hidden, small.layers) != (config["hidden_size"], LAYERS):
             raise UserError(f"{files.path} cannot be shrunk: its family does not name its sizes as Llama does")
         # A critic that starts from a language model finds that model's tensors.
         stored = read_architecture(config, "config.json", self.recipe.model) if small.head == "new score" else small

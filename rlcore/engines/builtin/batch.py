@@ -23,7 +23,7 @@ Reply = list[Generation]  # sequences with the same prompt and the same tokens s
 class Batch:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self.cache = KVCache(*(CacheRows(decoder.model, decoder.dtype, decoder.device) for _ in range(2)))
+        self.cache = KVCache(*(CacheRows(decoder.cache_shapes, decoder.dtype, decoder.device) for _ in range(2)))
         self._prompts: list[Prompt] = []
         self._replies: list[Reply] = []
         # A row's recurrent state takes as much of the cache as this many tokens.

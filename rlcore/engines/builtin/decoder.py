@@ -36,6 +36,7 @@ class Decoder:
 
     def __init__(self, model: Architecture, usable_vocab: int, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.dtype, self.device = model, dtype, device
+        self.cache_shapes = [layer.mixer.cache_shape() for layer in model.decoder_layers]
         self._usable_vocab = usable_vocab
         self._loaded: _Loaded | None = None
 

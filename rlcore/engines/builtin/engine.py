@@ -8,11 +8,27 @@ from torch import Tensor
 
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import RunError
+from rlcore.engines.builtin.any_decoder import TransformersDecoder
 from rlcore.engines.builtin.batch import Batch
 from rlcore.engines.builtin.decoder import Decoder
+from rlcore.engines.builtin.lone_batch import LoneBatch
 from rlcore.engines.builtin.sampling import sample_tokens
 from rlcore.engines.generation import Detokenize, Generation
+from rlcore.families.any_decoder.architecture import AnyDecoder
+from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import Slice
+
+
+def decoder_for(model: Architecture, usable_vocab: int, dtype: torch.dtype, device: torch.device) -> Decoder:
+    if isinstance(model, AnyDecoder):
+        return TransformersDecoder(model, usable_vocab, dtype, device)
+    return Decoder(model, usable_vocab, dtype, device)
+
+
+def _empty_batch(decoder: Decoder) -> Batch | LoneBatch:
+    if isinstance(decoder, TransformersDecoder) and not decoder.model.shares_prefixes:
+        return LoneBatch(decoder)
+    return Batch(decoder)
 
 
 class BuiltinEngine:
@@ -22,7 +38,7 @@ class BuiltinEngine:
         self._decoder, self._detokenize = decoder, detokenize
         self._max_batch_size = max_batch_size
         self._max_cache_tokens = cache_bytes // decoder.model.kv_bytes(decoder.dtype.itemsize)
-        self._batch = Batch(decoder)
+        self._batch = _empty_batch(decoder)
         self._waiting: deque[Generation] = deque()
         self._version: int | None = None
 
@@ -38,7 +54,7 @@ class BuiltinEngine:
         for sequence in reversed(self._batch.running):
             sequence.restart()
             self._waiting.appendleft(sequence)
-        self._batch, self._version = Batch(self._decoder), None
+        self._batch, self._version = _empty_batch(self._decoder), None
         self._decoder.unload()
 
     def peak_gpu_memory(self) -> int:
@@ -51,7 +67,7 @@ class BuiltinEngine:
     def load_weights(self, stream: Iterable[tuple[Slice, Tensor]], version: int) -> None:
         self.sleep()  # nothing computed with the old weights survives
         self._decoder.load(stream)
-        self._version = version
+        self._batch, self._version = _empty_batch(self._decoder), version  # the load may have found the cache's shapes
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._waiting.extend(map(Generation, requests))

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from rlcore.core.devices import on_device
-from rlcore.families.architecture import Architecture
 from rlcore.layers.decoding import LayerCache
+from rlcore.layers.kind import CacheShape
 
 _GRAIN = 32  # lengths grow in these steps, so that the cache is seldom moved and kernels see few shapes
 
@@ -29,11 +29,10 @@ class Shape(NamedTuple):
 class CacheRows:
     """For each layer, dense tensors with a row for each prompt or each reply. The rows in use come first."""
 
-    def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, shapes: list[CacheShape], dtype: torch.dtype, device: torch.device) -> None:
         self.shape = Shape(0, 0)
         self.layers = []
-        for layer in model.decoder_layers:
-            (parts, heads, width), state = layer.mixer.cache_shape()
+        for (parts, heads, width), state in shapes:
             tokens = torch.zeros((parts, 0, heads, 0, width), dtype=dtype, device=device)
             self.layers.append(LayerCache(tokens, torch.zeros((0, *state), dtype=torch.float32, device=device)))
 

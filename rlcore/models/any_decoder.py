@@ -1,0 +1,118 @@
+"""transformers' own module as the one pipeline stage of a Megatron model."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.enums import ModelType
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from rlcore.core.forest import Forest
+from rlcore.families.any_decoder import attention
+from rlcore.families.any_decoder.architecture import AnyDecoder
+from rlcore.families.any_decoder.building import layers_of
+from rlcore.families.any_decoder.forward import hidden_states, logit_scaling, packed_hidden_states
+from rlcore.families.lora import Lora
+from rlcore.kernels.logit_scaling import LogitScaling
+from rlcore.layers.tensors import VALUE_HEAD
+from rlcore.layers.training import Adapter, PackStructure
+from rlcore.models.gpt import ValueHead
+from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
+
+
+class TransformersChunk(MegatronModule):
+    """It takes the calls that a `PackedGPT` takes. Its weights are not initialised."""
+
+    model_type = ModelType.encoder_or_decoder
+    pre_process = post_process = True
+
+    def __init__(self, model: AnyDecoder, lora: Lora | None, config: TransformerConfig, device: torch.device) -> None:
+        super().__init__(config)
+        self._model = model
+        whole = model.build_module(config.params_dtype, device)
+        self.network = whole.get_submodule(model.body) if model.scalar else whole
+        self._rules = {whole.get_parameter(rule.key): (rule.key, rule.experts) for rule in model.rules}
+        self._rules = {each: self._rules[each] for each in self.network.parameters()}
+        self.value_head = ValueHead(config).to(device) if model.scalar else None
+        if self.value_head:
+            self._rules[self.value_head.weight] = VALUE_HEAD, 0
+        if lora:
+            self._add_adapters(lora)
+        if config.recompute_granularity:
+            for layer in layers_of(self.network):
+                layer.forward = partial(_recomputed, layer.forward)
+
+    def set_input_tensor(self, _: Any) -> None:
+        """Megatron's schedule calls this. The only stage gets nothing from another."""
+
+    def forward(self, ids: Tensor, *_: None, packed_seq_params: PackStructure) -> Tensor:
+        """From ids [1, tokens] to [tokens, 1, hidden]."""
+        pack = packed_seq_params
+        if self._model.shares_prefixes:
+            hidden = packed_hidden_states(self.network, ids[0], pack.positions, attention.over(pack.forest))
+        else:  # each segment is a whole sequence
+            sequences = ids[0].split([len(segment.tokens) for segment in pack.forest.segments])
+            hidden = torch.cat([hidden_states(self.network, sequence) for sequence in sequences])
+        return hidden.unsqueeze(1)
+
+    def score(
+        self, hidden: Tensor, positions: Tensor, targets: Tensor, usable_vocab: int, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        if self.value_head:
+            values = self.value_head(hidden).index_select(0, positions)
+            return values, torch.zeros_like(values)
+        head, group = self.network.get_output_embeddings(), parallel_state.get_tensor_model_parallel_group()
+        # DDP reduces this model's gradients only at the end, so it waits for no placeholder from the head.
+        shard = VocabShard(0, usable_vocab, temperature, group, gives_placeholder=False, scaling=self._scaling)
+        scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
+        return logprobs_and_entropy(scored, head.weight, targets, shard, bias=head.bias, recomputes=recomputes)
+
+    def observed_modules(self) -> dict[int, torch.nn.Module]:
+        """The embedding and the layers, by the number of layers that their output has passed."""
+        return dict(enumerate([self.network.get_input_embeddings(), *layers_of(self.network)]))
+
+    def sharded_state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:
+        """Every rank holds each tensor whole. One that holds all experts of a layer is a shard for each."""
+        replica, entries = (0, 0, parallel_state.get_data_parallel_rank()), {}
+        for name, parameter in self.named_parameters():
+            key, experts = self._rules[parameter]
+            entries[name] = ShardedTensorFactory(key, parameter, partial(_shards, experts), torch.cat, replica)
+        return entries
+
+    @cached_property
+    def _scaling(self) -> LogitScaling:
+        return logit_scaling(self.network, attention.over(Forest.of([]).padded(1)))
+
+    def _add_adapters(self, lora: Lora) -> None:
+        self.requires_grad_(False)
+        for target in lora.targets:
+            linear, (a, b) = self.network.get_submodule(target.module), target.factors(lora.rank)
+            linear.adapter = Adapter(lora.rank, a.shape[1], b.shape[0], lora.scale, linear.weight)
+            linear.register_forward_hook(_adapted)
+            self._rules |= {linear.adapter.a: (a.key, 0), linear.adapter.b: (b.key, 0)}
+
+
+def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+def _adapted(linear: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if not (factors := linear.adapter.factors):
+        return output
+    return output + functional.linear(functional.linear(arguments[0], factors[0]) * linear.adapter.scale, factors[1])
+
+
+def _shards(experts: int, key: str, data: Tensor, replica: tuple[int, ...], _: None) -> Iterator[ShardedTensor]:
+    if not experts:
+        yield ShardedTensor.from_rank_offsets(key, torch.atleast_1d(data), replica_id=replica)
+    for expert in range(experts):
+        place = (0, expert, experts)
+        yield ShardedTensor.from_rank_offsets(key, data[expert], place, replica_id=replica, prepend_axis_num=1)

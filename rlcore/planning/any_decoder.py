@@ -1,0 +1,48 @@
+"""The memory of a pass through transformers' own module, estimated from the shapes of its tensors."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rlcore.core.tiles import KEPT_CONTEXT
+from rlcore.families.any_decoder.architecture import AnyDecoder
+from rlcore.layers.kind import Activations
+from rlcore.planning.activations import PassMemory
+
+
+@dataclass(frozen=True)
+class AnyDecoderPassMemory(PassMemory):
+    """What such a module keeps depends on how it is written, so this errs on the high side. Its layers count as alike."""
+
+    model: AnyDecoder
+    device_type: str
+
+    def on_stage(self, stage: int) -> float:
+        layer, layers = self._layer, self.model.layers
+        kept = layers * (self._hidden_states if self.recompute else layer.kept)
+        in_a_layer = layer.working + (layer.kept if self.recompute else 0)
+        return kept + max(in_a_layer, self._head, self._vocab_gradient + 2 * self._hidden_states)
+
+    @cached_property
+    def _layer(self) -> Activations:
+        model, batch = self.model, self._batch
+        # A product keeps its input. Its output is kept by an activation, a rotation or a norm, often in fp32.
+        products = sum(
+            count * (self.itemsize * (inputs + outputs) + outputs) for count, inputs, outputs in model.products
+        )
+        norms = (8 + self.itemsize) * model.normed_columns
+        # Where no fused kernel runs, the probabilities are kept: all of them, or those of a short context.
+        keys = batch.context if model.findings.attention == "eager" else 0
+        if not all(call.is_fused for call in model.findings.calls):
+            keys = min(batch.context, KEPT_CONTEXT)
+        scores = batch.tokens * model.heads * keys * (4 + 2 * self.itemsize)
+        kept = batch.tokens * (products + norms) / model.layers + scores
+        return Activations(kept, kept / 2 + (0 if self.has_lora else self.itemsize * model.largest_in_a_layer))
+
+    @cached_property
+    def _head(self) -> float:
+        """The logits that are kept, and one chunk with its gradient and the slope of a soft cap."""
+        if self.model.scalar:
+            return 2 * self._hidden_states * 4 / self.itemsize
+        chunk, at_once = self._logits(self.device_type)
+        in_a_chunk = (3 * 4 if self.device_type == "cpu" else self.itemsize) * chunk
+        return self.itemsize * at_once + in_a_chunk + (self.itemsize + 4) * self._scored * self.model.hidden
