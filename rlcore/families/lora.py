@@ -70,7 +70,7 @@ def lora_for(config: LoraConfig, model: Architecture) -> Lora | None:
             )
     targets = tuple(linear for linear in linears if any(matches(linear, name) for name in config.targets))
     # A pipeline stage without anything to train could not join the optimizer's collectives.
-    if bare := set(range(model.layers)).difference(*(target.fused.layers for target in targets)):
+    if bare := set(range(len(model.decoder_layers))).difference(*(target.fused.layers for target in targets)):
         raise UserError(
             f"model.lora.targets={config.targets} leaves layer {min(bare)} without an adapter; add a target"
         )
