@@ -83,7 +83,7 @@ class TransformersModel:
 
     def _logprobs(self, prompt: TokenIds, reply: TokenIds, temperature: float) -> Tensor:
         ids = torch.from_numpy(np.concatenate([prompt, reply])).long()
-        logits: Tensor = self._model(ids[None]).logits[0, len(prompt) - 1 : -1, : self._usable_vocab]
+        logits: Tensor = self._model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1, : self._usable_vocab]
         return (logits.float() / temperature).log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0]
 
     @torch.no_grad()
@@ -96,7 +96,7 @@ class TransformersModel:
 
         modules = [self._model.get_input_embeddings(), *layers_of(self._model.get_decoder())]
         hooks = [each.register_forward_hook(record) for each in modules]
-        self._model(torch.from_numpy(ids).long()[None])
+        self._model(torch.from_numpy(ids).long()[None], use_cache=False)
         for hook in hooks:
             hook.remove()
         return outputs

@@ -14,30 +14,47 @@ from rlcore.engines.builtin.engine import BuiltinEngine, decoder_for
 from rlcore.engines.generation import generate
 from rlcore.families.any_decoder.shrinking import randomize, shrunk
 from rlcore.families.registry import read_architecture
-from rlcore.families.slice_map import SliceMap
+from rlcore.families.slice_map import SliceMap, as_index
 from tests.support import oracle, tiny
 from tests.support.engines import text_of
-from tests.support.parity import assert_slices_equal, gradients_on_ranks
+from tests.support.parity import gradients_on_ranks
 from tests.support.workers import pretrained, random_groups
 
 FORCED = "model.implementation=transformers"
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2}
+_INDEXER = {"n_heads": 16, "kv_heads": 1, "head_dim": 256, "budget": 6, "compress_ratio": 2}
 # What a type's default config lacks, or where it would not have every kind of layer among its first four.
 _FIELDS = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blenderbot": {"encoder_layers": 4},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 321.0}}},
+    "dbrx": {"attn_config": {"rope_theta": 321.0, "clip_qkv": 8.0}, "ffn_config": {"moe_top_k": 2}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": _EXPERTS | {"n_shared_experts": 1},
     "gemma3n_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 2},
-    "gemma4_text": {"num_hidden_layers": 8, "num_kv_shared_layers": 1, "final_logit_softcapping": 3.0},
+    "gemma4_text": {
+        "num_hidden_layers": 8,
+        "num_kv_shared_layers": 1,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "final_logit_softcapping": 3.0,
+    },
     "gemma2": {"final_logit_softcapping": 3.0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.5},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "hunyuan_v1_dense": {"head_dim": 32},
+    "hunyuan_v1_moe": {"head_dim": 32, "num_experts": 4, "moe_topk": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "lfm2": {"full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "ministral": {"head_dim": 32},
     "nemotron": {"num_key_value_heads": 24},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "zamba": {"num_hidden_layers": 8, "attn_layer_period": 3, "attn_layer_offset": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
 }
 
 
@@ -45,9 +62,7 @@ def tiny_config(kind, **changes):
     """Its sizes, windows and weights all differ from those of the miniature that a run checks."""
     default = AutoConfig.for_model(kind)
     if getattr(default, "text_config", None):
-        text = (
-            tiny_config(default.text_config.model_type, **changes) if default.text_config.model_type != kind else None
-        )
+        text = tiny_config(default.text_config.model_type, **changes)
         others = {name: _cut(getattr(default, name)) for name in default.sub_configs if getattr(default, name)}
         return AutoConfig.for_model(kind, **others | {"text_config": text.to_dict()})
     fields = {name: 4 for name in _LAYER_COUNTS if name in default.__dataclass_fields__}
@@ -70,6 +85,9 @@ def save_tiny(folder, kind, classifier=False, **changes):
         assert auto.from_config(config).num_parameters() < 2 * 10**8, "its tiny config is not tiny"
     model = auto.from_config(config)
     randomize(model, seed=1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("balancing_biases"):  # loading ZAYA sets this entry, whatever the checkpoint holds
+            buffer[-1] = -1.0
     model.save_pretrained(folder)
     return tiny.save_tokenizer(folder)
 
@@ -84,8 +102,11 @@ def shared_groups():
     return [first, replace(second, prompt_ids=np.concatenate([first.prompt_ids, second.prompt_ids])), third]
 
 
-def assert_trainer_matches(ranks, setup, groups, objective="reinforcement"):
-    """In each log-prob or value, and in every gradient. Returns the largest gap of the former."""
+def assert_trainer_matches(ranks, setup, groups, objective="reinforcement", least_scale=0.0):
+    """In each log-prob or value, and in every gradient. Returns the largest gap of the former.
+
+    A gradient is compared relative to its largest value, or to `least_scale` of the largest in the whole model.
+    """
     role = "critic" if objective == "value" else "policy"
     source = setup.sources[role]
     model = oracle.load(source.folder)
@@ -94,7 +115,7 @@ def assert_trainer_matches(ranks, setup, groups, objective="reinforcement"):
     outputs = {key: values for answer in outputs for key, values in answer.items()}
     gap = max(np.abs(outputs[key] - values).max() for key, values in expected.items())
     assert gap <= oracle.TOLERANCE, f"a log-prob or a value is off by {gap:.3g}"
-    _assert_gradients_match(slices, _saved_gradients(model, source))
+    _assert_gradients_match(slices, _saved_gradients(model, source), least_scale)
     return gap
 
 
@@ -109,13 +130,16 @@ def _saved_gradients(model, source):
     return {name: saved[name] for name in slice_map.hf_shapes if name not in slice_map.fixed_names}
 
 
-def _assert_gradients_match(slices_by_rank, gradients):
-    """The gradient of a key's bias is 0 in theory. Both sides then have only rounding errors, which need not agree."""
-    noise = 1e-6 * max(each.abs().max().item() for each in gradients.values())
-    real = {name: each for name, each in gradients.items() if each.abs().max() > noise}
-    assert_slices_equal([[each for each in slices if each[0].hf_name in real] for slices in slices_by_rank], real)
-    for piece, values in (each for slices in slices_by_rank for each in slices if each[0].hf_name not in real):
-        assert np.abs(values).max() <= 2 * noise, f"{piece.hf_name} has a gradient, and in transformers it has none"
+def _assert_gradients_match(slices_by_rank, gradients, least_scale):
+    largest = {name: each.abs().max().item() for name, each in gradients.items()}
+    overall = max(largest.values())
+    for slices in slices_by_rank:
+        assert sum(piece.numel for piece, _ in slices) == sum(each.numel() for each in gradients.values())
+        for piece, values in slices:
+            # That of a key's bias is 0 in theory. Both sides then have only rounding errors, which need not agree.
+            is_zero = largest[piece.hf_name] < 1e-6 * overall
+            scale = 1e-2 * overall if is_zero else max(largest[piece.hf_name], least_scale * overall)
+            oracle.assert_close(values, gradients[piece.hf_name][as_index(piece.hf_region)], piece.hf_name, scale)
 
 
 def engine_of(source, dtype=torch.float32):

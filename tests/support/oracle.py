@@ -23,7 +23,7 @@ def gradients(model):
 def token_logprobs(model, prompt_ids, response_ids, temperature=1.0, vocab=None):
     """The log-prob of each response token, and the entropy where it was drawn."""
     ids = torch.tensor([*prompt_ids, *response_ids], dtype=torch.int64)
-    logits = model(ids[None]).logits[0, len(prompt_ids) - 1 : -1, :vocab]
+    logits = model(ids[None], use_cache=False).logits[0, len(prompt_ids) - 1 : -1, :vocab]
     # Over a real vocabulary, PyTorch's fp32 log_softmax alone puts the gradients off by more than the tolerance.
     everything = (logits.double() / temperature).log_softmax(-1)
     logprobs = everything.gather(1, ids[len(prompt_ids) :, None])[:, 0]

@@ -62,12 +62,13 @@ class AnyDecoder(Architecture):
             path, _, name = rule.key.rpartition(".")
             owner = module.get_submodule(path)
             tensor = getattr(owner, name)
-            room = torch.empty(tensor.shape, dtype=torch.float32 if rule.fixed else dtype, device=device)
-            if rule.fixed:  # as a parameter, a buffer is saved, synced and offloaded with the weights
-                delattr(owner, name)
-                owner.register_parameter(name, torch.nn.Parameter(room, requires_grad=False))
-            else:
-                tensor.data = room
+            if not rule.fixed:
+                tensor.data = torch.empty(tensor.shape, dtype=dtype, device=device)
+                continue
+            # A router's bias needs fp32. Any other, such as a table of positions, must keep the dtype of the module.
+            room = torch.empty(tensor.shape, dtype=torch.float32 if "bias" in name else tensor.dtype, device=device)
+            delattr(owner, name)  # as a parameter, a buffer is saved, synced and offloaded with the weights
+            owner.register_parameter(name, torch.nn.Parameter(room, requires_grad=False))
         return module.to(device)
 
     def tensor_rules(self) -> list[TensorRule]:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -72,6 +72,9 @@ class Mask:
     attend: Attend
     sees: Callable[..., Tensor]  # transformers' rule, from a batch, a head, a query's place and a key's
     window: int | None
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise NotPackable("its layers edit the attention mask, as sparse attention does")
 
     @cached_property
     def is_causal_window(self) -> bool:

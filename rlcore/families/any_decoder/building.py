@@ -63,10 +63,11 @@ def language_model_of(config: Any) -> tuple[Any, Any]:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as classes
 
     text = getattr(config, "text_config", None) or config
-    if type(text) in classes:
-        return classes[type(text)], text
-    if type(config) in classes and classes[type(config)].config_class is type(text):
+    if type(config) in classes and (text is config or classes[type(config)].config_class is type(text)):
         return classes[type(config)], text
+    if type(text) in classes:
+        text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)  # the head is the outer model's
+        return classes[type(text)], text
     of_what = "it" if text is config else f"its text model, {text.model_type}"
     raise Unsupported(f"transformers has no causal language model for {of_what}")
 

@@ -6,7 +6,7 @@ It runs in fp32 on a miniature with random weights, so it takes seconds for any 
 import copy
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,13 +68,17 @@ def check_model(kind: Any, config: Any, outer_config: Any) -> Findings:
     with refused_if_failing("its forward pass fails in the check at the start"), torch.no_grad():
         expected = [hidden_states(plain, ids) for ids in paths]
         logits = [plain(input_ids=ids[None], use_cache=False).logits[0] for ids in paths]
-        if not _agree(hidden_states(plain, paths[0][:_PROMPT]), expected[0][:_PROMPT]):
+        if not all(_agree(hidden_states(plain, paths[0][:end]), expected[0][:end]) for end in (_PROMPT, -1)):
             raise Unsupported("it is not causal: a token's logits depend on the tokens after it")
         _check_head(plain, expected[0], logits[0])
         if outer_config is not config:
             _check_text_model(outer_config, plain, paths[0], logits[0])
         linears = _called_linears(plain, paths[0])
         takes_value_head = hidden_states(body_of(plain)[1], paths[0]).shape == expected[0].shape
+    with refused_if_failing("its backward pass fails in the check at the start"), torch.enable_grad():
+        nudge = torch.zeros(len(paths[0]), 1, requires_grad=True)
+        with _nudged(plain, nudge):
+            torch.autograd.grad(hidden_states(plain, paths[0]).sum(), nudge)
     calls: list[AttentionCall] = []
     why_alone = _obstacle_to_packing(plain, paths, expected, calls)
     if not why_alone:
@@ -89,6 +93,7 @@ def _paths(vocab: int) -> list[Tensor]:
     """Two replies to one prompt, and a sequence that shares nothing with them."""
     ids = torch.from_numpy(np.random.default_rng(0).permutation(_VOCAB) % (vocab - 3) + 3)
     prompt, first, second, other = ids[: 2 * _PROMPT + 2 * _REPLY].split([_PROMPT, _REPLY, _REPLY, _PROMPT])
+    first[::2] = prompt[1]  # a model that selects among equal keys breaks their ties by the sequence's length
     return [torch.cat([prompt, first]), torch.cat([prompt, second]), other]
 
 
@@ -129,6 +134,13 @@ def _holds(claim: Callable[[], bool]) -> bool:
             return claim()
     except Exception:  # then the slower way is taken, which the plain forward pass has shown to work
         return False
+
+
+def _nudged(module: Any, nudge: Tensor) -> AbstractContextManager[object]:
+    """The gradient of `nudge` [tokens, 1] then shows which tokens a result depends on."""
+    hook: AbstractContextManager[object]
+    hook = module.get_input_embeddings().register_forward_hook(lambda *call: call[2] * (1 + nudge))
+    return hook
 
 
 def _check_head(module: Any, hidden: Tensor, logits: Tensor) -> None:
@@ -179,20 +191,19 @@ def _obstacle_to_packing(
     forest = Forest.of([ids.numpy().astype(np.int32) for ids in paths])
     ids, positions = torch.from_numpy(forest.ids).long(), torch.from_numpy(forest.positions)
     places = [torch.from_numpy(forest.path_to(segment)) for segment in forest.last_segments]
-    nudge = torch.zeros(len(ids), 1, requires_grad=True)  # of each token's embedding
+    nudge = torch.zeros(len(ids), 1, requires_grad=True)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, passes: Passes) -> Tensor:
         is_fused = attention.has_fused_form(query.shape[2], scoring)
         calls.append(AttentionCall(query.shape[2], key.shape[1] < query.shape[1], bool(scoring.window), is_fused))
         return passes.attend(query, key, value, forest, scoring)
 
-    if not getattr(plain, "_supports_attention_backend", False) and not plain._can_set_attn_implementation():
+    if not plain._can_set_attn_implementation():
         return "its layers do not use transformers' attention interface"
     try:
         attention.register()
         module = _rebuilt(plain, attention.FOREST).requires_grad_(False)
-        module.get_input_embeddings().register_forward_hook(lambda *call: call[2] * (1 + nudge))
-        with torch.enable_grad():
+        with torch.enable_grad(), _nudged(module, nudge):
             hidden = packed_hidden_states(module, ids, positions, attend)
             (influence,) = torch.autograd.grad(hidden[places[1]].sin().sum(), nudge)
     except attention.NotPackable as reason:

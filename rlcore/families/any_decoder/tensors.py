@@ -34,16 +34,17 @@ def rules_of(module: Any, linears: frozenset[str]) -> tuple[list[TensorRule], di
     buffers = stored_buffers(module)
     if whole_numbers := [name for name, buffer in buffers.items() if not buffer.is_floating_point()]:
         raise Unsupported(f"its checkpoints hold a table of integers, {whole_numbers[0]}")
-    tensors = {name: torch.empty(each.shape, device="meta") for name, each in (_parameters(module) | buffers).items()}
+    own = _parameters(module) | buffers
+    tensors = {name: torch.empty(each.shape, device="meta") for name, each in own.items()}
     rules, saved_names = [], {}
     for name, parts in _saved_parts(module, tensors).items():
-        whole, (first_name, first), fixed = tensors[name], parts[0], name in buffers
+        whole, (first_name, first), fixed = tensors[name], parts[0], not own[name].requires_grad
         if len(parts) > 1 or first.shape != whole.shape or first.stride() != whole.stride():
             rules.append(_rule_of_parts(name, whole, parts, fixed=fixed))
             continue
         owner, _, leaf = name.rpartition(".")
         linear: Literal["plain", "transposed"] | None = None
-        if leaf == "weight" and pattern_of(owner) in linears:
+        if leaf == "weight" and pattern_of(owner) in linears and not fixed:
             linear = "transposed" if isinstance(module.get_submodule(owner), Conv1D) else "plain"
         rules.append(TensorRule(name, {name: tuple(whole.shape) or (1,)}, linear=linear, fixed=fixed))
         if first_name != name:
