@@ -34,9 +34,11 @@ class AnyDecoderPassMemory(PassMemory):
         keys = batch.context if model.findings.attention == "eager" else 0
         if not all(call.is_fused for call in model.findings.calls):
             keys = min(batch.context, KEPT_CONTEXT)
-        scores = batch.tokens * model.heads * keys * (4 + 2 * self.itemsize)
+        scores = batch.tokens * model.heads * keys * (4 + self.itemsize)
         kept = batch.tokens * (products + norms) / model.layers + scores
-        return Activations(kept, kept / 2 + (0 if self.has_lora else self.itemsize * model.largest_in_a_layer))
+        return Activations(
+            kept, max(kept / 2, 2 * scores) + (0 if self.has_lora else self.itemsize * model.largest_in_a_layer)
+        )
 
     @cached_property
     def _head(self) -> float:

@@ -20,6 +20,25 @@ def test_the_plain_form(device_type, depth, longest, window, monkeypatch):
     torch.testing.assert_close(*ours_and_expected(plain_attention.attend, forest, window, device_type))
 
 
+@pytest.mark.parametrize(("depth", "longest", "window"), [(3, 20, None), (2, 300, 25)])
+def test_a_soft_cap_and_sinks(depth, longest, window, monkeypatch):
+    monkeypatch.setattr(plain_attention, "WINDOW_TILE", 17)
+    forest, generator = Forest.of(random_paths(depth, depth, longest=longest)), torch.Generator().manual_seed(0)
+    shapes = [(len(forest), heads, 8) for heads in (6, 2, 2)]
+    inputs = [
+        torch.randn(shape, generator=generator, dtype=torch.float64, requires_grad=True) for shape in [*shapes, 6]
+    ]
+    (query, key, value, sinks), places = inputs, np.arange(len(forest))
+    visible = (places <= places[:, None]) & (places[:, None] < forest.subtree_ends)
+    visible &= forest.positions[:, None] - forest.positions < (window or len(forest))
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(3, 1))
+    weights = (2 * (scores * 0.7 / 2).tanh()).exp() * torch.from_numpy(visible)
+    weights = weights / (weights.sum(-1, keepdim=True) + sinks.exp()[:, None, None])
+    expected = torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(3, 1))
+    ours = plain_attention.attend(query, key, value, forest, Scoring(0.7, window, 2.0), sinks)
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each.sin().sum(), inputs)] for each in (ours, expected)))
+
+
 def test_a_long_reply_does_not_pad_its_short_siblings():
     replies = [np.full(length, number) for number, length in enumerate([10] * 10 + [1000])]
     forest = Forest.of([np.concatenate([np.arange(50), reply]).astype(np.int32) for reply in replies])

@@ -53,6 +53,7 @@ _FIELDS = {
     "ministral": {"head_dim": 32},
     "nemotron": {"num_key_value_heads": 24},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_heads": 4, "num_blocks": 4},
     "zamba": {"num_hidden_layers": 8, "attn_layer_period": 3, "attn_layer_offset": 1},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
 }
@@ -89,6 +90,8 @@ def save_tiny(folder, kind, classifier=False, **changes):
         if name.endswith("balancing_biases"):  # loading ZAYA sets this entry, whatever the checkpoint holds
             buffer[-1] = -1.0
     model.save_pretrained(folder)
+    if kind in ("emu3", "mllama"):  # transformers cannot load the config of their text model alone
+        config.save_pretrained(folder)
     return tiny.save_tokenizer(folder)
 
 

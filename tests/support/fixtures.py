@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tests.support import families, runs, tiny
+from tests.support import any_decoder, families, runs, tiny
 from tests.support.pool import RankPool
 from tests.support.postgres import running_postgres
 
@@ -28,6 +28,14 @@ def tiny_model(tmp_path_factory):
 def family_model(tmp_path_factory):
     """`family_model("qwen3")` is a folder that tests share, and so must not change."""
     return functools.cache(lambda name, **changes: families.save_family(tmp_path_factory.mktemp(name), name, **changes))
+
+
+@pytest.fixture(scope="session")
+def any_model(tmp_path_factory):
+    """Likewise for any type that transformers knows."""
+    return functools.cache(
+        lambda kind, **changes: any_decoder.save_tiny(tmp_path_factory.mktemp(kind), kind, **changes)
+    )
 
 
 @pytest.fixture(scope="session")

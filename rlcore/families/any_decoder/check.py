@@ -28,7 +28,7 @@ from rlcore.families.any_decoder.building import (
 from rlcore.families.any_decoder.forward import LoneSequence, hidden_states, logit_scaling, packed_hidden_states
 from rlcore.families.any_decoder.shrinking import randomize, shrunk
 from rlcore.kernels.cases import Scoring
-from rlcore.kernels.passes import Passes
+from rlcore.kernels.passes import Passes, passes_for
 
 _VOCAB, _REACH = 96, 6
 _PROMPT, _REPLY = 9, 8  # tokens
@@ -52,7 +52,7 @@ class Findings:
     why_alone: str | None  # why each sequence must run by itself; None if they can share a pack
     calls: tuple[AttentionCall, ...]  # of a pass over a pack
     uses_cache: bool  # a sequence that runs alone can be decoded with transformers' cache
-    linears: frozenset[str]  # the `pattern_of` each module that is called as a plain linear layer
+    linears: frozenset[str]  # the `pattern_of` each module in the layers that is called as a plain linear layer
     takes_value_head: bool  # the decoder's output is as wide as the head's input
 
 
@@ -181,7 +181,7 @@ def _called_linears(module: Any, ids: Tensor) -> frozenset[str]:
         for linear in names:
             hooks.enter_context(linear.register_forward_hook(record))
         hidden_states(module, ids)
-    return frozenset(called)
+    return frozenset(name for name in called if "#" in name)  # as in a family, only those inside the layers
 
 
 def _obstacle_to_packing(
@@ -194,7 +194,7 @@ def _obstacle_to_packing(
     nudge = torch.zeros(len(ids), 1, requires_grad=True)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, passes: Passes) -> Tensor:
-        is_fused = attention.has_fused_form(query.shape[2], scoring)
+        is_fused = attention.has_fused_form(query.shape[2], scoring) and passes is passes_for(query)  # no sinks
         calls.append(AttentionCall(query.shape[2], key.shape[1] < query.shape[1], bool(scoring.window), is_fused))
         return passes.attend(query, key, value, forest, scoring)
 

@@ -1,0 +1,44 @@
+"""Whole runs and conversions of models that run as transformers' own module."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlcore.weights.conversion import Conversion
+from tests.support import oracle
+from tests.support.any_decoder import FORCED, source_of
+from tests.support.runs import read_jsonl, results_of, rlcore, stop_in_pool, train_in_pool
+
+SHORT = f"{FORCED} train.steps=2 rollout.max_new_tokens=4 eval.sets={{}} algorithm.kl_coef=0.1"
+
+
+@pytest.mark.parametrize(
+    ("size", "kind", "settings"),
+    [
+        (2, "deepseek_v3", "model.dtype=bfloat16 train.offload=true"),
+        (1, "gpt2", "algorithm.name=ppo reward.model.path={classifier}"),
+        (1, "lfm2", "model.lora.rank=4"),
+    ],
+)
+def test_a_resumed_run_is_the_same_run(cpu_ranks, tiny_recipe, any_model, tmp_path, size, kind, settings):
+    settings = f"model.path={any_model(kind)} {SHORT} {settings.format(classifier=any_model('gpt2', classifier=True))}"
+    whole = train_in_pool(cpu_ranks(size), tiny_recipe, tmp_path / "whole", settings)
+    stop_in_pool(cpu_ranks(size), tiny_recipe, tmp_path / "resumed", settings, 1)
+    assert results_of(train_in_pool(cpu_ranks(size), tiny_recipe, tmp_path / "resumed", settings)) == results_of(whole)
+    assert read_jsonl(whole / "metrics.jsonl")[-1]["actor/kl"] != 0
+    before, after = (load_file(folder / "model.safetensors") for folder in (any_model(kind), whole / "final"))
+    assert {name: each.shape for name, each in after.items()} == {name: each.shape for name, each in before.items()}
+    assert type(oracle.load(whole / "final")) is type(oracle.load(any_model(kind)))
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gemma4", "apertus"])
+def test_converting_both_ways_changes_no_bit(any_model, tmp_path, kind):
+    Conversion(source_of(any_model(kind))).to_megatron(tmp_path / "megatron")
+    Conversion(source_of(tmp_path / "megatron")).to_hf(tmp_path / "back")
+    before, after = (load_file(folder / "model.safetensors") for folder in (any_model(kind), tmp_path / "back"))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_verify_says_how_the_model_runs(any_model):
+    result = rlcore("verify", any_model("gemma2"), "model.dtype=float32", "rollout.engine=builtin", ranks=1)
+    assert "runs as transformers' Gemma2ForCausalLM; packed, with shared prefixes" in result.stdout + result.stderr
