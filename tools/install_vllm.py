@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
-VERSION, TORCH_VERSION = "0.36.0", "2.14.0"
+VERSION, TORCH_VERSION, TORCHVISION_VERSION = "0.36.0", "2.14.0", "0.29.0"
 OPTIMIZATION = os.environ.get("VLLM_OPTIMIZATION", "-O2")  # for tests on tiny models, a lower level compiles sooner
 BUILD_TOOLS = ["setuptools>=77,<81", "setuptools-scm", "setuptools-rust", "wheel", "jinja2", "regex"]
 FLAGS = [
@@ -104,7 +104,7 @@ def main() -> None:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             build_wheel(Path(scratch), cache)
-    pip("install", *cache.glob(WHEEL))
+    pip("install", *cache.glob(WHEEL), f"torchvision=={TORCHVISION_VERSION}")  # its Qwen3.5 imports that
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Measure what computing a prompt once saves: forward and backward for 1,024 tokens with 8 replies of 64.
 
-    python -m tools.prompt_sharing [--repeats 3]
+    python -m tools.prompt_sharing [--repeats 3] [--shape small_qwen3_5]
 
-The model has SmolLM2-135M's sizes. Without sharing, the same samples are groups of one. Exits with 1 below 4 times.
+By default, the model has SmolLM2-135M's sizes. Without sharing, the same samples are groups of one.
+Exits with 1 below 4 times.
 """
 
 import argparse
@@ -24,7 +25,9 @@ MIN_GAIN = 4.0
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats, config = parser.parse_args().repeats, SHAPES["smollm2_135m"]
+    parser.add_argument("--shape", choices=SHAPES, default="smollm2_135m")
+    options = parser.parse_args()
+    repeats, config = options.repeats, SHAPES[options.shape]
     dtype = "bfloat16" if hardware.has_fast_bfloat16(hardware.device_type()) else "float32"
     (group,) = random_groups(1, 1024, 8, 64, config["vocab_size"])
     apart = [replace(group, samples=(sample,)) for sample in group.samples]

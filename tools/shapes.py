@@ -1,4 +1,4 @@
-"""The configs of some published models and of two small ones, to build random models and to plan without a network."""
+"""The configs of some published models and of some small ones, to build random models and to plan without a network."""
 
 from typing import Any
 
@@ -29,6 +29,23 @@ def with_experts(config: dict[str, Any], count: int, per_token: int, ffn: int) -
     return config | experts | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 
 
+def qwen3_5(*sizes: int, value_heads: int, tied: bool = False) -> dict[str, Any]:
+    """The text model."""
+    own = {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_value_heads": value_heads}
+    return llama(*sizes, vocab=248_320, tied=tied) | own | {"max_position_embeddings": 262_144}
+
+
+def deepseek(*sizes: int, vocab: int, experts: tuple[int, int, int], dense_layers: int) -> dict[str, Any]:
+    """`experts` has their count, those of a token, and the channels of one."""
+    own = dict(zip(("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"), experts, strict=True))
+    return llama(*sizes, vocab=vocab) | own | {"model_type": "deepseek_v3", "first_k_dense_replace": dense_layers}
+
+
+_ONE_GROUP = {"n_group": 1, "topk_group": 1}
+_MOONLIGHT = _ONE_GROUP | {"q_lora_rank": None, "n_shared_experts": 2, "max_position_embeddings": 8192}
+_GLM = {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True}
+_NEXT = {"model_type": "qwen3_next", "vocab_size": 151_936}
+
 SHAPES = {
     "tiny": llama(128, 352, 4, 4, 2, vocab=2048),
     "small": llama(384, 1024, 8, 6, 2, vocab=8192, tied=True),
@@ -45,6 +62,16 @@ SHAPES = {
     "qwen2_5_1500m": qwen2(1536, 8960, 28, 12, 2, tied=True),
     "qwen2_5_32b": qwen2(5120, 27_648, 64, 40, 8, vocab=152_064),
     "gemma3_1b": gemma3(1152, 6912, 26, 4, 1),
+    "small_qwen3_5": qwen3_5(512, 1792, 12, 4, 1, value_heads=8, tied=True)
+    | {"vocab_size": 49_152, "linear_num_key_heads": 8},
+    "qwen3_5_27b": qwen3_5(5120, 17_408, 64, 24, 4, value_heads=48),
+    "qwen3_5_35b_a3b": with_experts(qwen3_5(2048, 512, 40, 16, 2, value_heads=32), 256, 8, 512)
+    | {"model_type": "qwen3_5_moe_text"},
+    "qwen3_next_80b_a3b": with_experts(qwen3_5(2048, 5120, 48, 16, 2, value_heads=32), 512, 10, 512) | _NEXT,
+    "deepseek_v3": deepseek(7168, 18_432, 61, 128, 128, vocab=129_280, experts=(256, 8, 2048), dense_layers=3),
+    "moonlight_16b_a3b": deepseek(2048, 11_264, 27, 16, 16, vocab=163_840, experts=(64, 6, 1408), dense_layers=1)
+    | _MOONLIGHT,
+    "glm4_5_air": deepseek(4096, 10_944, 46, 96, 8, vocab=151_552, experts=(128, 8, 1408), dense_layers=1) | _GLM,
 }
 
 PUBLISHED = {  # the shape of each `model.path`
@@ -59,4 +86,10 @@ PUBLISHED = {  # the shape of each `model.path`
     "Qwen/Qwen2.5-1.5B-Instruct": "qwen2_5_1500m",
     "Qwen/Qwen2.5-32B": "qwen2_5_32b",
     "google/gemma-3-1b-it": "gemma3_1b",
+    "Qwen/Qwen3.5-27B": "qwen3_5_27b",
+    "Qwen/Qwen3.5-35B-A3B": "qwen3_5_35b_a3b",
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3_next_80b_a3b",
+    "deepseek-ai/DeepSeek-V3": "deepseek_v3",
+    "moonshotai/Moonlight-16B-A3B-Instruct": "moonlight_16b_a3b",
+    "zai-org/GLM-4.5-Air": "glm4_5_air",
 }

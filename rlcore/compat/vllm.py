@@ -1,4 +1,4 @@
-"""Workarounds for vLLM: running it inside a rank beside Megatron, offline, on any CPU, and equal to transformers.
+"""Workarounds for vLLM: running it inside a rank beside Megatron, offline, and on any CPU.
 
 vLLM is imported only inside the functions, after its environment variables have been set.
 """
@@ -7,7 +7,7 @@ import functools
 import gc
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -26,7 +26,6 @@ _CUDA_DEFAULTS = {
 # rlcore sets the first two for vLLM, and vLLM's CPU platform overwrites the others. They are put back, because the
 # process's next run reads its place in the job from them, and its child processes inherit them.
 _RESTORED_VARIABLES = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LD_PRELOAD")
-_RUN_AS_LLAMA = ("LlamaForCausalLM", "Qwen2ForCausalLM")
 
 
 def cuda_arguments(device: torch.device) -> dict[str, Any]:
@@ -111,53 +110,6 @@ def _keeping_the_default_group() -> Iterator[None]:
             destroy(group)
 
     with patch.object(dist, "destroy_process_group", destroy_if_named):
-        yield
-
-
-def use_native_model_classes() -> None:
-    """vLLM would run Llama and Qwen2 on its transformers back end, which changes transformers' classes in the process.
-
-    `rlcore verify` and `rlcore selftest` need those classes unchanged. vLLM still ships its own Llama, as the base of
-    other models, and Qwen2 is a Llama with biases on q, k and v.
-    """
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-
-    for name in _RUN_AS_LLAMA:
-        ModelRegistry.register_model(name, LlamaForCausalLM)
-
-
-def config_for_vllm(config: dict[str, Any], qkv_bias: bool) -> dict[str, Any]:
-    """With the fields that vLLM needs and transformers does not."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    kind = config.get("model_type")
-    if not config.get("architectures") and kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        config = config | {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]]}  # else it builds no output layer
-    return config | {"qkv_bias": qkv_bias} if kind == "qwen2" else config  # it runs as a Llama
-
-
-@contextmanager
-def overriding_attention(windows: Sequence[int | None], biased_module: str | None) -> Iterator[None]:
-    """Gives each layer its window, and the linear layer named `biased_module` a bias. Build the engine inside this.
-
-    vLLM's Qwen3 would silently drop both.
-    """
-    from vllm.model_executor.layers.attention import Attention
-    from vllm.model_executor.layers.linear import RowParallelLinear
-    from vllm.model_executor.models.utils import extract_layer_index
-
-    build_attention, build_linear = Attention.__init__, RowParallelLinear.__init__
-
-    def with_window(*args: Any, **kwargs: Any) -> None:
-        window = windows[extract_layer_index(kwargs["prefix"])]
-        build_attention(*args, **kwargs | {"per_layer_sliding_window": window})
-
-    def with_bias(*args: Any, **kwargs: Any) -> None:
-        needs_bias = biased_module and kwargs.get("prefix", "").endswith(biased_module)
-        build_linear(*args, **kwargs | ({"bias": True} if needs_bias else {}))
-
-    with patch.object(Attention, "__init__", with_window), patch.object(RowParallelLinear, "__init__", with_bias):
         yield
 
 

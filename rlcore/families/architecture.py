@@ -192,6 +192,10 @@ class Architecture:
         """The slice map's name for a stored tensor. In a multimodal checkpoint, it is that of the text model alone."""
         return text_model_name(stored) if self.text_config else stored
 
+    def saved_name(self, own: str) -> str:
+        """The name that transformers saves a text model's tensor under. vLLM's loaders expect that one."""
+        return own
+
     def is_unused(self, name: str) -> bool:
         """Whether training leaves a tensor of that own name alone."""
         return any(fnmatch(name, pattern) for pattern in self.unused_tensors)

@@ -1,6 +1,7 @@
 """DeepSeek-V3 and the models built like it, such as Kimi-K2 and Moonlight; and GLM-4.5, which has the same experts."""
 
 from dataclasses import replace
+from typing import Any
 
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import Architecture, Experts
@@ -37,6 +38,13 @@ def declare_deepseek_v3(config: ConfigFields) -> Architecture:
         )
     mixers = dict.fromkeys(range(model.layers), attention)
     return _with_experts(replace(model, head_dim=rope_dim, mixers=mixers), config)
+
+
+def as_transformers_knows(config: dict[str, Any]) -> dict[str, Any]:
+    """DeepSeek-V3's and Kimi-K2's configs name code of their own, which transformers' own class has replaced."""
+    if config.get("model_type") not in ("deepseek_v3", "kimi_k2"):
+        return config
+    return {name: value for name, value in config.items() if name != "auto_map"} | {"model_type": "deepseek_v3"}
 
 
 def declare_glm4_moe(config: ConfigFields) -> Architecture:

@@ -8,14 +8,23 @@ from typing import Any
 
 import torch
 
-from rlcore.compat.vllm import config_for_vllm, cuda_arguments, overriding_attention
+from rlcore.compat.vllm import cuda_arguments
+from rlcore.compat.vllm_models import (
+    config_for_vllm,
+    keeping_transformers_classes,
+    overriding_attention,
+    overriding_latent_attention,
+)
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.files import new_folder
 from rlcore.engines.vllm.settings import gpu_share
 from rlcore.families.architecture import Architecture
+from rlcore.families.deepseek import as_transformers_knows
+from rlcore.families.quantization import without_quantization
 from rlcore.formats.hf_folder import code_files
 from rlcore.formats.pretrained import Pretrained
+from rlcore.layers.latent_attention.kind import LatentAttention
 
 
 def config_folder(source: Pretrained) -> Path:
@@ -26,7 +35,8 @@ def config_folder(source: Pretrained) -> Path:
     from vllm import envs
 
     model = source.architecture
-    config = json.dumps(config_for_vllm(model.text_config or source.config, model.qkv_bias)).encode()
+    fields = as_transformers_knows(without_quantization(model.text_config or source.config))
+    config = json.dumps(config_for_vllm(fields, model.qkv_bias)).encode()
     files = {"config.json": config} | {file.name: file.read_bytes() for file in code_files(source.folder)}
     folder = Path(envs.VLLM_CACHE_ROOT, "rlcore", hashlib.sha256(repr((files, model)).encode()).hexdigest()[:32])
     try:
@@ -40,7 +50,11 @@ def config_folder(source: Pretrained) -> Path:
 
 
 def attention_as_declared(model: Architecture) -> AbstractContextManager[None]:
-    """Build the engine inside this, so that its attention has the windows and the bias that the trainer's has."""
+    """Build the engine inside this, so that its attention is the same as the trainer's."""
+    if model.implementation == "transformers":
+        return keeping_transformers_classes()
+    if isinstance(mixer := model.decoder_layers[0].mixer, LatentAttention):
+        return overriding_latent_attention(mixer.latent_eps, mixer.pairs_neighbours)
     biased_module = model.names.attention_output if model.attention_output_bias else None
     return overriding_attention([layer.window for layer in model.attention], biased_module)
 
@@ -50,7 +64,7 @@ def engine_arguments(recipe: Recipe, source: Pretrained, longest_sequence: int, 
     shares_device = rollout.placement == "colocated"
     arguments: dict[str, Any] = {
         "model": str(config_folder(source)),
-        "model_impl": "vllm",  # its fallback on transformers patches that library's classes for the whole process
+        "model_impl": "auto" if source.architecture.implementation == "transformers" else "vllm",
         "load_format": "dummy",  # all that it has must come through the sharding manager
         "dtype": recipe.model.dtype,
         "trust_remote_code": recipe.model.trust_remote_code,

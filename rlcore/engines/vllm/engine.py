@@ -11,8 +11,8 @@ from rlcore.compat.vllm import (
     leave_process_groups_to_us,
     shut_down_vllm,
     starting_vllm,
-    use_native_model_classes,
 )
+from rlcore.compat.vllm_models import DERIVED_WEIGHTS, use_native_model_classes
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import OutOfSync, RunError, UserError
@@ -87,9 +87,11 @@ class VllmEngine:
 
         self._forget_weights()
         self._wake("weights")
+        tensors = whole_tensors_in_turn(stream, self._slice_map, self._dtype, self._device)
         with experts_unpacked(self._model, self._device):
-            loaded = self._model.load_weights(whole_tensors_in_turn(stream, self._slice_map, self._dtype, self._device))
-        if missed := [name for name, _ in self._model.named_parameters() if name not in loaded]:
+            loaded = self._model.load_weights((self._slice_map.model.saved_name(name), own) for name, own in tensors)
+        needed = (name for name, _ in self._model.named_parameters() if not name.endswith(DERIVED_WEIGHTS))
+        if missed := [name for name in needed if name not in loaded]:
             raise OutOfSync(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
         with set_current_vllm_config(self._vllm.vllm_config):
             finalize_model_weights(self._model)  # refreshes, in place, what some layers derive from their weights

@@ -108,6 +108,9 @@ class GatedDeltaNet(Mixer):
 
         return DeltaNetDecoder(self, weights)
 
+    def vllm_cpu_obstacle(self) -> str | None:
+        return "rlcore's CPU build of vLLM has no kernel for gated delta nets"
+
     def tiny_config(self) -> dict[str, Any]:
         heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
         return heads | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}

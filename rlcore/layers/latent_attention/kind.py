@@ -111,6 +111,11 @@ class LatentAttention(Mixer):
 
         return LatentAttentionDecoder(self, weights)
 
+    def vllm_cpu_obstacle(self) -> str | None:
+        if (self.kv_rank, self.rope_dim) == (512, 64):
+            return None
+        return "vLLM's CPU kernel for latent attention needs kv_lora_rank=512 and qk_rope_head_dim=64"
+
     def tiny_config(self) -> dict[str, Any]:
         """vLLM's kernels take the released sizes of a head and of the latent."""
         return {"num_key_value_heads": 4, "q_lora_rank": 64}

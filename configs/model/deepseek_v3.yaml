@@ -1,0 +1,1 @@
+path: deepseek-ai/DeepSeek-V3

@@ -1,0 +1,1 @@
+path: zai-org/GLM-4.5-Air

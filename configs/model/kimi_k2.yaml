@@ -1,0 +1,1 @@
+path: moonshotai/Kimi-K2-Instruct

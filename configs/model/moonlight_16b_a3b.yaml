@@ -1,0 +1,1 @@
+path: moonshotai/Moonlight-16B-A3B-Instruct
