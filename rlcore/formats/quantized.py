@@ -10,12 +10,15 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.families.quantization import Quantization, read_quantization
 from rlcore.families.slice_map import Region
 from rlcore.formats.tensor_files import FLOAT_TYPES, FileCache, FileTensor, Header
+
+_RUN_NUMEL = 2**18  # so many values are in fp32 at a time, and stay in the CPU's cache
 
 _FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 _EXPONENT_TYPES = ("F8_E8M0", "U8")  # a byte e stands for 2 ** (e - 127)
@@ -42,9 +45,11 @@ class BlockScaled(FileTensor):
         by_column = torch.arange(columns.start, columns.stop) // self.block[1]
         values = self.values.read(files, region)
         result = torch.empty(values.shape, dtype=torch.bfloat16)
-        for at in product(*(range(len(axis)) for axis in stack)):  # one matrix at a time is in fp32
+        for at in product(*(range(len(axis)) for axis in stack)):
             own = scales[tuple(axis[place] for axis, place in zip(stack, at, strict=True))]
-            result[at] = values[at].float().mul_(own[:, by_column][by_row])
+            for run in _runs(len(rows), len(columns)):
+                blocks, of_row = by_row[run].unique_consecutive(return_inverse=True)
+                result[at][run] = values[at][run].float().mul_(own[blocks][:, by_column].index_select(0, of_row))
         return result
 
 
@@ -63,10 +68,15 @@ class Mxfp4(FileTensor):
         fp4 = torch.tensor([sign * magnitude for sign in (1, -1) for magnitude in _FP4_MAGNITUDES])
         pairs = torch.cartesian_prod(fp4, fp4).flip(1)  # by the byte, whose lower half comes first
         result, skipped = torch.empty(tuple(map(len, region)), dtype=torch.bfloat16), inputs.start % _MX_GROUP
-        for at in range(len(experts)):
-            values = pairs[blocks[at].int()].flatten(-2).mul_(_as_factors(scales[at])[..., None])
-            result[at] = values.flatten(1)[:, skipped : skipped + len(inputs)].T
+        for at, run in product(range(len(experts)), _runs(len(outputs), len(inputs))):
+            values = embedding(blocks[at, run].int(), pairs).flatten(-2).mul_(_as_factors(scales[at, run])[..., None])
+            result[at, :, run] = values.flatten(1)[:, skipped : skipped + len(inputs)].T
         return result
+
+
+def _runs(rows: int, width: int) -> list[slice]:
+    step = max(1, _RUN_NUMEL // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _as_factors(scales: Tensor) -> Tensor:

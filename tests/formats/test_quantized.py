@@ -34,6 +34,11 @@ SCALES = f"{WEIGHT}_scale_inv"
 EXPERTS = "model.layers.0.mlp.experts.gate_up_proj"
 
 
+@pytest.fixture(autouse=True)
+def in_several_runs(monkeypatch):
+    monkeypatch.setattr("rlcore.formats.quantized._RUN_NUMEL", 400)
+
+
 def fp8_folder(source, folder, block, scale_dtype=torch.float32):
     stored = as_fp8(tensors_of(source), block, scale_dtype)
     with_tensors(source, folder, stored, quantization_config=fp8_config(block))
