@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoTokenizer, MinistralConfig, MinistralForCausalLM
 
 from rlcore.cli.main import main
@@ -44,6 +45,21 @@ def test_bfloat16(ranks, tiny_recipe, family_model, tmp_path, family):
     settings = f"model.path={family_model(family)} model.dtype=bfloat16 model.lora.rank=2 {SHORT}"
     rows = read_jsonl(train_in_pool(ranks(1), tiny_recipe, tmp_path, settings) / "metrics.jsonl")
     assert all(1 < row["actor/logprob_error"] < 1.05 and row["actor/grad_norm"] > 0 for row in rows)
+
+
+def test_the_routers_bias_keeps_every_bit_in_a_bfloat16_run(ranks, tiny_recipe, family_model, tmp_path):
+    """In bf16, the tiny model's biases would all be equal, and engine and trainer would choose other experts."""
+    source = family_model("glm4_moe")
+    settings = f"model.path={source} model.dtype=bfloat16 parallel.pp=2 algorithm.name=ppo {SHORT}"
+    rows = read_jsonl(train_in_pool(ranks(2), tiny_recipe, tmp_path, settings) / "metrics.jsonl")
+    assert all(1 < row["actor/logprob_error"] < 1.1 for row in rows)
+    assert main(["convert", "megatron-to-hf", str(tmp_path), str(tmp_path / "converted")]) == 0
+    before = load_file(source / "model.safetensors")
+    biases = [name for name in before if name.endswith("e_score_correction_bias")]
+    for folder in ("final", "converted"):
+        after = load_file(tmp_path / folder / "model.safetensors")
+        assert len(biases) == 4 and all(after[name].equal(before[name]) for name in biases)
+        assert after["lm_head.weight"].dtype == torch.bfloat16
 
 
 def test_lora_leaves_a_merged_model_and_its_adapter(ranks, tiny_recipe, tiny_model, tmp_path):

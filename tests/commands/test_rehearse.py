@@ -42,6 +42,7 @@ def test_the_tiny_model_is_of_the_same_kind(family_model, tiny_recipe, tmp_path,
     assert set(ours.attention) == set(theirs.attention) and small.chat.vocabulary == real.chat.vocabulary
     for name in ("tied", "vocab", "qk_norm", "qkv_bias", "output_norms", "activation", "names"):
         assert getattr(ours, name) == getattr(theirs, name)
+    assert {type(each) for each in ours.sublayers} == {type(each) for each in theirs.sublayers}
     assert (bool(ours.experts), bool(ours.dense_layers)) == (bool(theirs.experts), bool(theirs.dense_layers))
 
 
@@ -97,7 +98,11 @@ def test_a_bug_that_some_random_replies_reach(tiny_recipe, tmp_path):
 
 @pytest.mark.accept
 @pytest.mark.parametrize(
-    ("recipe", "shape", "kinds"), [("gpus_64", "qwen3_32b", ""), ("moe", "qwen3_30b_a3b", ", ep 2")]
+    ("recipe", "shape", "kinds"),
+    [
+        ("gpus_64", "qwen3_32b", ""),
+        *(("moe", shape, ", ep 2") for shape in ("qwen3_30b_a3b", "qwen3_5_35b_a3b", "deepseek_v3")),
+    ],
 )
 def test_a_clusters_recipe(tiny_model, tmp_path, recipe, shape, kinds):
     rows = write_jsonl(

@@ -40,8 +40,13 @@ def test_bit_for_bit(cpu_ranks, tiny_recipe, tmp_path, method, dtype):
         (4, "llama", f"{PPO} {BF16} parallel.pp=2 checkpoint.overlap=true checkpoint.every=1 train.offload=true"),
         (4, "qwen3_moe", f"{BF16} parallel.tp=2 parallel.ep=2 parallel.sequence_parallel=true"),
         (2, "gemma3", f"{LORA} parallel.pp=2 parallel.vpp=2"),
+        (2, "deepseek_v3", f"{BF16} parallel.ep=2"),
+        (2, "qwen3_5", "parallel.tp=2"),
+        pytest.param(4, "qwen3_5_moe", f"{PPO} {BF16} parallel.tp=2 parallel.pp=2", marks=pytest.mark.accept),
+        pytest.param(2, "qwen3_next", f"{LORA} parallel.ep=2", marks=pytest.mark.accept),
+        pytest.param(2, "glm4_moe", f"{PPO} parallel.pp=2 train.offload=true", marks=pytest.mark.accept),
     ],
-    ids=["pp2-dp2", "experts", "vpp"],
+    ids=["pp2-dp2", "experts", "vpp", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe"],
 )
 def test_bit_for_bit_on_several_ranks(cpu_ranks, tiny_recipe, family_model, tmp_path, size, family, settings):
     short = f"model.path={family_model(family)} train.steps=3 rollout.max_new_tokens=4 eval.sets={{}}"

@@ -1,7 +1,6 @@
 """Reading each family's config, as its publisher writes it and as users change it."""
 
 import json
-import math
 import re
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rlcore.config.schema.models import LoraConfig, ModelConfig, ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.families.architecture import text_model_name
+from rlcore.families.deepseek import as_transformers_knows
 from rlcore.families.hf_config import overridden
 from rlcore.families.layouts import check_has_experts, check_split, layout_for
 from rlcore.families.lora import lora_for
@@ -30,6 +30,11 @@ GEMMA = {"head_dim": 256, "sliding_window": 512, "cache_implementation": "hybrid
 GEMMA_4B = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
 GEMMA_4B |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
 MOE = {"head_dim": 128, "num_experts": 128, "norm_topk_prob": True, "mlp_only_layers": [], "router_aux_loss_coef": 1e-3}
+MROPE = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_type": "default", "rope_theta": 1e7}
+QWEN3_5 = {"rope_parameters": MROPE, "attn_output_gate": True, "mtp_num_hidden_layers": 1, "mlp_only_layers": []}
+QWEN3_5_MOE = {name: size for name, size in sizes(2048, None, 40, 16, 2, 248320).items() if size} | QWEN3_5
+YARN = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
+DEEPSEEK = {"rope_scaling": YARN, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "ep_size": 1, "seq_aux": True}
 # Full sizes in the older spelling, with fields left to their defaults.
 FULL_SIZE = {
     "mistral": sizes(4096, 14336, 32, 32, 8, 32768) | {"sliding_window": None, "rope_theta": 1e6},
@@ -38,6 +43,11 @@ FULL_SIZE = {
     "qwen3_moe": sizes(2048, 6144, 48, 32, 4, 151936) | QWEN | MOE,
     "gemma3_text": sizes(1152, 6912, 26, 4, 1, 262144) | GEMMA | {"sliding_window_pattern": 6},
     "gemma3": {"text_config": GEMMA_4B, "eos_token_id": [1, 106], "mm_tokens_per_image": 256, "vision_config": {}},
+    "qwen3_next": sizes(2048, 5120, 48, 16, 2, 151936) | {"rope_theta": 1e7, "use_sliding_window": False},
+    "qwen3_5": {"text_config": sizes(5120, 17408, 64, 24, 4, 248320) | QWEN3_5, "vision_config": {}},
+    "qwen3_5_moe": {"text_config": QWEN3_5_MOE, "vision_config": {}, "image_token_id": 248056},
+    "deepseek_v3": sizes(7168, 18432, 61, 128, 128, 129280) | DEEPSEEK,
+    "glm4_moe": sizes(4096, 10944, 46, 96, 8, 151552) | {"head_dim": 128, "num_nextn_predict_layers": 1},
 }
 
 
@@ -50,15 +60,48 @@ def test_defaults_are_those_of_transformers(family):
     model, config = read(family), AutoConfig.for_model(family, **json.loads(json.dumps(FULL_SIZE[family])))
     with torch.device("meta"):
         decoder = AutoModelForCausalLM.from_config(config.get_text_config())
-    assert sum(map(math.prod, SliceMap.of(model).hf_shapes.values())) == decoder.num_parameters()
+    trained = [piece for piece in SliceMap.of(model).whole() if not piece.is_fixed]
+    assert sum(piece.numel for piece in trained) == decoder.num_parameters()
     text = config.get_text_config()
     assert (model.context, model.norm_eps) == (text.max_position_embeddings, text.rms_norm_eps)
     assert model.padding_id == text.pad_token_id
     for number, (own, layer) in enumerate(zip(model.attention, decoder.model.layers, strict=True)):
         rope = text.rope_parameters[text.layer_types[number]] if "gemma" in family else text.rope_parameters
         assert (own.rope.base, own.rope.slowdown) == (rope["rope_theta"], rope.get("factor", 1))
-        assert own.window == getattr(layer.self_attn, "sliding_window", text.sliding_window)
-        assert model.softmax_scale == layer.self_attn.scaling
+        assert own.rope.fraction == rope.get("partial_rotary_factor", 1)
+        mixer, feed_forward = model.decoder_layers[number]
+        assert hasattr(layer, "linear_attn") == (mixer.layer_type == "linear_attention")
+        assert hasattr(layer.mlp, "experts") == bool(feed_forward.experts)
+        if hasattr(layer, "self_attn"):
+            assert own.window == getattr(layer.self_attn, "sliding_window", getattr(text, "sliding_window", None))
+            assert mixer.scale == pytest.approx(layer.self_attn.scaling, rel=1e-12)
+        if feed_forward.experts:
+            router = layer.mlp.gate
+            assert feed_forward.experts_per_token == router.top_k
+            assert feed_forward.renormalize == getattr(router, "norm_topk_prob", True)
+            if feed_forward.sigmoid:
+                assert feed_forward.sigmoid == (router.num_group, router.topk_group, router.routed_scaling_factor)
+
+
+def test_kimi_is_deepseek_under_another_name():
+    kimi = FULL_SIZE["deepseek_v3"] | {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "its.Own"}}
+    assert read_architecture(kimi, "") == read("deepseek_v3")
+    assert as_transformers_knows(kimi) == FULL_SIZE["deepseek_v3"] | {"model_type": "deepseek_v3"}
+
+
+@pytest.mark.parametrize(
+    ("family", "unused", "unknown"),
+    [
+        ("deepseek_v3", "model.layers.61.eh_proj.weight", "model.layers.62.eh_proj.weight"),
+        ("glm4_moe", "model.layers.46.shared_head.norm.weight", "model.layers.4.shared_head.norm.weight"),
+        ("qwen3_next", "mtp.fc.weight", "model.visual.pos_embed.weight"),
+        ("qwen3_5_moe", "model.visual.pos_embed.weight", "model.language_model.layers.40.input_layernorm.weight"),
+        ("qwen3_5", "mtp.layers.0.input_layernorm.weight", "model.language_model.mtp.weight"),
+    ],
+)
+def test_prediction_heads_and_vision_towers_are_left_alone(family, unused, unknown):
+    model = read(family)
+    assert model.is_unused(model.own_name(unused)) and not model.is_unused(model.own_name(unknown))
 
 
 def test_fields_that_change_nothing_in_transformers_are_accepted():
@@ -80,7 +123,15 @@ def test_an_absent_window_is_not_a_null_one():
         ("qwen2", {"use_mrope": True}, "use_mrope=True is not supported"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 24}, "need use_sliding_window"),
         ("qwen3", {"layer_types": ["full_attention"]}, "for each of the 28 layers"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4, "mscale": 1}}, "mscale is not supported"),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4, "mystery": 1}}, "mystery is not supported"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5 is not supported"),
+        ("glm4_moe", {"partial_rotary_factor": 0.4}, "must give an even part of a head's 128 channels"),
+        ("qwen3_next", {"linear_num_value_heads": 24}, "must be a multiple of linear_num_key_heads"),
+        ("qwen3_next", {"layer_types": ["sliding_attention"] * 48}, "must hold linear_attention or full_attention"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax' is not supported"),
+        ("deepseek_v3", {"n_group": 7}, "n_group=7 must cut the 256 experts into equal groups"),
+        ("deepseek_v3", {"n_group": 128, "topk_group": 2}, "must hold a token's 8 experts"),
+        ("deepseek_v3", {"num_key_value_heads": 8}, "needs num_key_value_heads equal to num_attention_heads"),
         ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size=8 is not supported"),
         ("mistral", {"add_cross_attention": True}, "unsupported field add_cross_attention"),
         ("qwen3_moe", {"num_experts_per_tok": 200}, "cannot go to 200 of 128 experts"),

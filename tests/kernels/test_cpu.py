@@ -20,6 +20,7 @@ CASES = [
     cases.Gate(21, "gelu_tanh"),
     cases.Rotation(9, 3, 128, has_norms=False),
     cases.Rotation(14, 2, 70, has_norms=True),
+    cases.Rotation(6, 2, 70, has_norms=True, unturned=48),
     cases.Attention(9, 3, 64, has_window=False),
     cases.Attention(5, 1, 22, has_window=True),
     cases.Logits(),

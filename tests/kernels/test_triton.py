@@ -45,6 +45,7 @@ def _errors(case):
         *(Norm(width) for width in (8, 200, 5120)),
         *(Gate(300, "silu"), Gate(40, "gelu_tanh")),
         *(Rotation(6, 2, 96, True), Rotation(2, 2, 16, False), Rotation(4, 1, 256, True)),
+        *(Rotation(4, 1, 256, True, unturned=192), Rotation(6, 2, 22, False, unturned=6)),
         *(Logits(4500), Logits(1280)),
     ],
     ids=str,
@@ -113,6 +114,15 @@ def test_the_kernels_compile_without_spills(capability, dtype, shape):
     kernels = [kernel for case in cases_of([shape]) for kernel in compiled(case, dtype, capability)]
     assert len({kernel.name for kernel in kernels}) == 11
     assert [each for each in kernels if each.spilled or each.shared > SHARED_MEMORY[capability]] == []
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("case", [Rotation(16, 2, 256, True, unturned=192), Attention(16, 16, 192, False)], ids=str)
+def test_so_do_partial_rope_and_latent_attentions_width(case, capability):
+    from tools.compile_kernels import SHARED_MEMORY, compiled
+
+    kernels = compiled(case, torch.bfloat16, capability)
+    assert kernels and [each for each in kernels if each.spilled or each.shared > SHARED_MEMORY[capability]] == []
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,17 @@ JOBS = {
     "30B-A3B, expert TP": job(f"{_EP8} parallel.tp=2 parallel.expert_tp=2", gpus=16, layers=1),
     "Gemma 3": job("model=gemma3_1b", layers=6),  # five layers with a window, and one without
     "Gemma 3, fp32": job("model=gemma3_1b model.dtype=float32 algorithm.group_size=2", layers=6),
+    "Qwen3.5-27B": job("model=qwen3_5_27b parallel.tp=2 train.max_tokens_per_microbatch=9000", layers=4),
+    "DeepSeek-V3": job("model=deepseek_v3 parallel.tp=4 parallel.ep=64", gpus=64, layers=4),
+    "GLM-4.5-Air": job("model=glm4_5_air parallel.tp=2 parallel.ep=8", gpus=8, layers=2),
+}
+_LONG = "train.recompute=true train.prompts_per_step=256"
+REAL_SIZES = {
+    "Qwen3.5-27B": job(f"model=qwen3_5_27b parallel.tp=4 parallel.pp=2 {_LONG}", gpus=16),
+    "Qwen3-Next-80B": job(f"model=qwen3_next_80b_a3b parallel.pp=4 parallel.ep=16 {_LONG}", gpus=64, rank=63),
+    "DeepSeek-V3": job(f"model=deepseek_v3 parallel.tp=2 parallel.pp=8 parallel.ep=64 {_LONG}", gpus=512, rank=511),
+    "Moonlight": job(f"model=moonlight_16b_a3b parallel.ep=8 {_LONG}", gpus=8),
+    "GLM-4.5-Air": job(f"model=glm4_5_air parallel.tp=2 parallel.pp=4 parallel.ep=16 {_LONG}", gpus=64, rank=63),
 }
 
 
@@ -49,6 +60,16 @@ def test_an_update_runs_with_the_planned_memory_and_no_new_wait(update_of, name)
 @pytest.mark.parametrize("name", ["0.6B", "8B, LoRA", "8B, interleaved, first", "30B-A3B, EP8", "Gemma 3"])
 def test_so_does_one_of_all_layers(update_of, name):
     assert_only_expected_waits(update := update_of(replace(JOBS[name], layers=None)))
+    assert_planned(update)
+
+
+@pytest.mark.accept
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_a_large_family_at_its_real_size(update_of, name):
+    assert_only_expected_waits(update := update_of(REAL_SIZES[name]))
+    print(f"\n{name}: a peak of {update.peak / 2**30:.1f} GiB, and {update.planned.peak / 2**30:.1f} planned")
+    print(f"activations of {update.activations / 2**30:.1f} GiB, and {update.planned.activations / 2**30:.1f} planned")
     assert_planned(update)
 
 

@@ -10,9 +10,9 @@ from tests.support import formulas
 TOLERANCE = 1e-4
 
 
-def load(folder):
+def load(folder, kind=None):
     is_classifier = "ForSequenceClassification" in (folder / "config.json").read_text()
-    kind = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
+    kind = kind or (AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM)
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from rlcore.layers.gated_delta_net.kind import GatedDeltaNet
 
 
-def _gates(A_log, a, b, dt_bias):  # noqa: N803 (vLLM's names)
+def _gates(A_log, a, b, dt_bias):
     return (-A_log.exp() * functional.softplus(a + dt_bias))[None], b.sigmoid()[None]
 
 
@@ -32,13 +32,12 @@ def _scan(query, key, value, g, beta, initial_state, initial_state_indices, cu_s
     return output, None
 
 
-def _step(A_log, dt_bias, q, k, v, a, b, initial_state_source, **options):  # noqa: N803
+def _step(A_log, dt_bias, q, k, v, a, b, initial_state_source, **options):
     return _scan(q, k, v, *_gates(A_log, a, b, dt_bias), initial_state_source, **options)[0].transpose(0, 1)
 
 
 @contextmanager
 def with_the_missing_kernels():
-    from vllm import _custom_ops
     from vllm.forward_context import get_forward_context
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
@@ -51,9 +50,9 @@ def with_the_missing_kernels():
     gdn_attention.register_cpu_gdn_attention_ops()
     with ExitStack() as patches:
         for owner, name, value in [
-            (_custom_ops, "fused_gdn_gating_cpu", _gates),
-            (_custom_ops, "chunk_gated_delta_rule_cpu", _scan),
-            (_custom_ops, "fused_sigmoid_gating_delta_rule_update_cpu", _step),
+            (gdn_attention.ops, "fused_gdn_gating_cpu", _gates),
+            (gdn_attention.ops, "chunk_gated_delta_rule_cpu", _scan),
+            (gdn_attention.ops, "fused_sigmoid_gating_delta_rule_update_cpu", _step),
             (torch.ops.vllm, "cpu_gdn_attention_core", core_in_any_dtype),
             (torch.cpu, "_is_avx512_bf16_supported", lambda: False),
             (GatedDeltaNet, "vllm_cpu_obstacle", lambda _: None),

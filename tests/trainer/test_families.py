@@ -73,6 +73,27 @@ def test_experts(ranks, family_model, layout):
     assert_matches_transformers(ranks, setup_for(family_model("qwen3_moe"), layout), GROUPS)
 
 
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *((family, f"parallel.ep=2 {SMALL_BATCHES}") for family in ("qwen3_next", "qwen3_5_moe", "glm4_moe")),
+        ("deepseek_v3", "parallel.ep=2 train.recompute=true train.overlap=true"),
+    ],
+)
+def test_shared_experts(ranks, family_model, family, layout):
+    assert_matches_transformers(ranks, setup_for(family_model(family), layout), GROUPS)
+
+
+def test_latent_attention_as_in_moonlight_without_sequence_parallelism(ranks, family_model):
+    changes = {"q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 5}
+    assert_matches_transformers(ranks, setup_for(family_model("deepseek_v3", **changes), "parallel.tp=2"), GROUPS)
+
+
+def test_a_router_without_groups_or_renormalizing(ranks, family_model):
+    changes = {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "use_qk_norm": False, "attention_bias": False}
+    assert_matches_transformers(ranks, setup_for(family_model("glm4_moe", **changes)), GROUPS)
+
+
 def test_experts_of_a_rank_without_samples(ranks, family_model):
     setup = setup_for(family_model("qwen3_moe"), "parallel.ep=4")
     assert_matches_transformers(ranks, setup, random_groups([(2, [2])]))

@@ -25,3 +25,11 @@ def test_a_random_forest(ranks, tiny_model, family_model, has_window, layout, de
 def test_with_experts(ranks, family_model, settings):
     groups = groups_along(random_paths(0, 4), seed=0)
     assert_matches_transformers(ranks, setup_for(family_model("qwen3_moe"), settings), groups)
+
+
+@pytest.mark.parametrize(("depth", "longest", "layout"), [(5, 3, ""), (3, 90, f"{SPLIT} train.recompute=true")])
+def test_branches_go_on_from_their_parents_recurrent_state(ranks, family_model, depth, longest, layout):
+    """The short segments end within the convolution's reach, and the long ones take several chunks."""
+    groups = groups_along(random_paths(depth, depth, longest=longest), seed=0)
+    assert depth_of(forest_of(groups)) == depth
+    assert_matches_transformers(ranks, setup_for(family_model("qwen3_5"), layout), groups)

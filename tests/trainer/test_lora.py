@@ -5,6 +5,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
 
 from rlcore.families.slice_map import as_index
 from tests.support import oracle
@@ -13,6 +14,7 @@ from tests.support.workers import build, own_gradients, own_share, own_slices, r
 
 LORA = "model.lora.rank=3 model.lora.alpha=5"
 SPLIT, SP = "parallel.tp=2 parallel.pp=2", "parallel.sequence_parallel=true"
+LATENT = "q_a_proj,q_b_proj,kv_a_proj_with_mqa,kv_b_proj,o_proj"
 GROUPS = random_groups([(9, [1, 21, 4]), (3, [2, 12]), (13, [17])])
 
 
@@ -58,12 +60,16 @@ def _assert_matches(setup, answers, folder, outputs, gradients):
         ("qwen2", "parallel.tp=2 parallel.dp=2 model.lora.targets=[q_proj,self_attn.v_proj,up_proj]"),
         ("gemma3", f"parallel.tp=2 {SP}"),
         ("qwen3_moe", "parallel.ep=2 model.lora.targets=[k_proj,o_proj]"),
+        ("qwen3_5", "parallel.tp=2"),
+        ("deepseek_v3", f"parallel.tp=2 model.lora.targets=[{LATENT},shared_experts.down_proj]"),
     ],
 )
 def test_gradients_and_the_merged_model_match_peft(ranks, family_model, tmp_path, family, overrides):
     setup, final = setup_for(family_model(family), f"{LORA} {overrides}"), tmp_path / "final"
     answers = ranks(setup.layout.world_size).run(_save_and_differentiate, setup, final)
-    peft = PeftModel.from_pretrained(oracle.load(setup.source.folder), final / "adapter", is_trainable=True)
+    has_images = setup.source.architecture.text_config is not None
+    base = oracle.load(setup.source.folder, AutoModelForImageTextToText if has_images else None)
+    peft = PeftModel.from_pretrained(base, final / "adapter", is_trainable=True)
     outputs, _ = oracle.backward(peft, GROUPS, setup.recipe)
     gradients = {
         name.removeprefix("base_model.model.").replace(".default", "").replace("language_model.", ""): weight.grad

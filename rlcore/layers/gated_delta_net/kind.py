@@ -4,7 +4,6 @@ Megatron's tensors go key head by key head, so that TP splits them into plain ru
 key head: its query, its key, the values of its group of value heads, their output gates, strengths and decays.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -92,8 +91,9 @@ class GatedDeltaNet(Mixer):
         kept = tokens * itemsize * (2 * channels + 3 * values) + (segments + tokens / DELTA_SLAB) * state
         longest = max(batch.groups * batch.prompt, batch.groups * batch.samples * batch.reply)
         slab = min(longest, DELTA_CHUNK * max(DELTA_SLAB // DELTA_CHUNK, batch.groups * batch.samples))
-        in_a_slab = 4 * heads * (7 * self.key_dim + 6 * self.value_dim + 8 * DELTA_CHUNK) + state / DELTA_CHUNK
-        return Activations(kept, max(slab * in_a_slab, math.ceil(tokens * 4 * 5 * channels)))
+        in_a_slab = 4 * heads * (10 * self.key_dim + 8 * self.value_dim + 10 * DELTA_CHUNK) + state / DELTA_CHUNK
+        in_the_convolution = 4 * 8 * channels  # both count fp32 tensors, as the backward pass has them at its peak
+        return Activations(kept, max(slab * in_a_slab, tokens * in_the_convolution))
 
     def kernel_cases(self, layout: Layout) -> list[Case]:
         return [DeltaRule(self.key_heads // layout.tp, self.value_heads // layout.tp, self.key_dim, self.value_dim)]

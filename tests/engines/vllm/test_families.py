@@ -7,7 +7,9 @@ import pytest
 from rlcore.config.load import load_recipe
 from rlcore.core.errors import RunError
 from rlcore.run.train import train
+from tests.support import any_decoder
 from tests.support.runs import as_under_torchrun, assert_in_sync
+from tests.support.vllm_delta_rule import with_the_missing_kernels
 
 pytestmark = pytest.mark.vllm
 SIZES = {
@@ -30,17 +32,34 @@ YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, or
         ("qwen3_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
         ("gemma3_text", [], 1),
         ("gemma3", [], 1),
-        ("qwen3_next", [], 1),
-        ("qwen3_5", ["model.lora.rank=4"], 1),
         ("qwen3_5_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
         ("deepseek_v3", [], 1),
-        ("glm4_moe", [], 1),
+        pytest.param("qwen3_next", [], 1, marks=pytest.mark.accept),
+        pytest.param("qwen3_5", ["model.lora.rank=4"], 1, marks=pytest.mark.accept),
+        pytest.param("glm4_moe", [], 1, marks=pytest.mark.accept),
+        pytest.param(
+            "deepseek_v3", ["model.config_overrides.rope_interleave=false", "rollout.tp=2"], 2, marks=pytest.mark.accept
+        ),
     ],
 )
 def test_family(vllm_ranks, recipe, family_model, tmp_path, family, overrides, ranks):
     model = family_model(family, **SIZES | FURTHER_SIZES.get(family, {}))
     loaded = load_recipe(str(recipe), [f"model.path={model}", *overrides, f"run.dir={tmp_path / 'run'}"])
-    vllm_ranks(ranks, as_under_torchrun, train, loaded, "tiny")
+    vllm_ranks(ranks, _train, loaded)
+    assert_in_sync(tmp_path / "run", model)
+
+
+def _train(recipe):
+    with with_the_missing_kernels():
+        as_under_torchrun(train, recipe, "tiny")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "olmo2"], ids=["vLLM's own class", "its transformers back end"])
+def test_a_model_without_a_family(vllm_ranks, recipe, tmp_path, kind):
+    sizes = {"n_embd": 128, "n_head": 4} if kind == "gpt2" else {"hidden_size": 128, "num_attention_heads": 4}
+    model = any_decoder.save_tiny(tmp_path / "model", kind, **sizes)
+    loaded = load_recipe(str(recipe), [f"model.path={model}", "eval.sets={}", f"run.dir={tmp_path / 'run'}"])
+    vllm_ranks(1, train, loaded, "tiny")
     assert_in_sync(tmp_path / "run", model)
 
 
