@@ -10,14 +10,16 @@ from torch import Tensor
 
 from rlcore.core.batch import Counts, TrainGroup
 from rlcore.core.errors import UserError
+from rlcore.core.files import read_json
 from rlcore.core.trajectory import TokenIds, TokenValues
 from rlcore.families.any_decoder.building import layers_of
+from rlcore.families.deepseek import as_transformers_knows
 
 
 def check_that_transformers_knows(config: dict[str, Any], trust_remote_code: bool) -> None:
     from transformers import CONFIG_MAPPING
 
-    if config["model_type"] in CONFIG_MAPPING:
+    if as_transformers_knows(config)["model_type"] in CONFIG_MAPPING:
         return
     if "auto_map" not in config:
         raise UserError(f"transformers does not know model_type={config['model_type']!r}, so it cannot be compared")
@@ -36,7 +38,7 @@ def by_stored_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
                     stored[name.replace("gate_up_proj", f"{expert}.{part}_proj.weight")] = own
         elif name.endswith("experts.down_proj"):
             stored |= {name.replace("down_proj", f"{at}.down_proj.weight"): own for at, own in enumerate(tensor)}
-        elif "vision_tower" not in name and "multi_modal_projector" not in name:
+        elif not any(part in name for part in ("vision_tower", "multi_modal_projector", "model.visual.")):
             stored[name] = tensor
     return stored
 
@@ -54,12 +56,15 @@ class TransformersModel:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if (known := as_transformers_knows(stored := read_json(folder / "config.json"))) != stored:
+            config = AutoConfig.for_model(**known)
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         needs_images = hasattr(config, "text_config") and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
         kind = AutoModelForImageTextToText if needs_images else AutoModelForCausalLM
         attention = "eager" if dtype == torch.float32 else None  # transformers' default leaves out a soft cap
         self._model = kind.from_pretrained(
-            folder, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
+            folder, config=config, dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
         )
         self._usable_vocab = usable_vocab
 

@@ -1,3 +1,4 @@
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,7 @@ from rlcore.config.load import recipe_for_model
 from rlcore.core.errors import RunError
 from rlcore.engines.builtin.decoder import Decoder
 from rlcore.weights.loader import load_pretrained
+from tests.support import tiny
 from tests.support.runs import as_under_torchrun, rlcore
 
 
@@ -21,6 +23,23 @@ def test_a_sound_model_passes(tiny_model, layout):
         ["engine", "-", "Megatron"],
     ]
     assert all(float(row[5]) < 1e-4 and row[6] == "ok" for row in rows)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "kimi_k2",
+        *(
+            pytest.param(name, marks=pytest.mark.accept)
+            for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe", "glm4_moe")
+        ),
+    ],
+)
+def test_a_large_family_passes(family_model, tmp_path, family):
+    """transformers does not know Kimi-K2's `model_type`."""
+    folder = shutil.copytree(family_model(family.replace("kimi_k2", "deepseek_v3")), tmp_path / "model")
+    printed = rlcore("verify", tiny.edit_config(folder, model_type=family), "launcher=torchrun").stdout
+    assert all(float(line.split()[5]) < 1e-4 for line in printed.splitlines()[-3:])
 
 
 def _verdict(recipe, damaged):

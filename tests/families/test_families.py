@@ -119,7 +119,6 @@ def test_an_absent_window_is_not_a_null_one():
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("qwen2", {"model_type": "gpt2"}, "supported: llama, mistral, qwen2, qwen3, qwen3_moe, gemma3_text, gemma3"),
         ("qwen2", {"use_mrope": True}, "use_mrope=True is not supported"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 24}, "need use_sliding_window"),
         ("qwen3", {"layer_types": ["full_attention"]}, "for each of the 28 layers"),
