@@ -16,7 +16,7 @@ from rlcore.families.slice_map import SliceMap
 from rlcore.monitor.console import print_rows, say
 from rlcore.planning.memory import Sizer, model_bytes
 from rlcore.planning.microbatch_size import Capacity, usable_bytes
-from rlcore.planning.search import Option, options
+from rlcore.planning.search import Option, any_fits, options, smallest_engine
 from rlcore.planning.workload import Workload
 from rlcore.run.model_files import read_architectures
 from rlcore.run.resolve import check_for_a_cluster, with_absolute_paths
@@ -78,11 +78,17 @@ class Planner:
         return replace(self, recipe=self.recipe.with_values({"train.max_tokens_per_microbatch": tokens}))
 
     def options(self, hardware: Hardware) -> list[Option]:
-        """Every valid layout, the best first. Of the recipe's own layout, only its separate replicas are kept."""
+        """Every valid layout, the best first."""
+        return options(self._without_layout(), self.sizer, hardware.devices, hardware.memory_gib * _GIB)
+
+    def fits(self, hardware: Hardware) -> bool:
+        return any_fits(self._without_layout(), self.sizer, hardware.devices, hardware.memory_gib * _GIB)
+
+    def _without_layout(self) -> Recipe:
+        """Of the recipe's own layout, only its separate replicas are kept."""
         rollout = self.recipe.rollout if self.recipe.generates else RolloutConfig()
         replicas = rollout.replicas if rollout.placement == "separate" else None
-        recipe = replace(self.recipe, rollout=replace(rollout, replicas=replicas, kv_cache_gib=None))
-        return options(recipe, self.sizer, hardware.devices, hardware.memory_gib * _GIB)
+        return replace(self.recipe, rollout=replace(rollout, replicas=replicas, kv_cache_gib=None))
 
     def overrides(self, option: Option) -> list[str]:
         chosen, exact = option.recipe, option.memory.kv_cache / _GIB
@@ -181,15 +187,12 @@ def shortage(planner: Planner, hardware: Hardware, best: Option) -> str:
     """The message for a model that does not fit, with the changes that would make it fit."""
     recipe, sizer, missing = planner.recipe, planner.sizer, (best.memory.peak - hardware.room) / _GIB
 
-    def fits(other: Planner, on: Hardware = hardware) -> bool:
-        return any(option.fits for option in other.options(on)[:1])
-
     remedies = [f"devices of {math.ceil((best.memory.peak / _GIB + 1) / 0.9)} GiB"]
     if not best.memory.weights:  # the fullest rank is none of the policy's
         key = "critic" if best.memory.critic else "reward.model"
         remedies.insert(0, f"a higher {key}.parallel.tp or pp, which plan leaves as it is")
     more = (replace(hardware, count=hardware.count * 2**power) for power in range(1, 8))
-    if enough := next((each for each in more if fits(planner, each)), None):
+    if enough := next((each for each in more if planner.fits(each)), None):
         remedies.append(f"{enough.count} devices")
     changes = {
         "model.lora.rank=16": replace(
@@ -200,7 +203,8 @@ def shortage(planner: Planner, hardware: Hardware, best: Option) -> str:
             sizer, work=replace(sizer.work, reply=sizer.work.reply // 4 or 1)
         ),
     }
-    remedies += [name for name, other in changes.items() if fits(Planner(recipe, other))]
-    return (
-        f"no layout fits: the smallest lacks {missing:.1f} GiB per device. It would fit with {'; or '.join(remedies)}"
-    )
+    remedies += [name for name, other in changes.items() if Planner(recipe, other).fits(hardware)]
+    cause = f"no layout fits: the smallest lacks {missing:.1f} GiB per device"
+    if (engine := smallest_engine(recipe, sizer, hardware.devices)) > hardware.room:
+        cause += f". An engine lies on one node, and its weights alone take {engine / _GIB:.0f} GiB per device"
+    return f"{cause}. It would fit with {'; or '.join(remedies)}"

@@ -179,7 +179,7 @@ class Architecture:
         names, table = self.names, (self.vocab, self.hidden)
         rules = [
             TensorRule(EMBEDDING, {f"{names.embedding}.weight": table}, "vocabulary"),
-            *self._layer_rules(),
+            *self._layer_rules,
             norm_rule(FINAL_NORM, names.final_norm, self.hidden),
         ]
         if self.head == "score":
@@ -209,12 +209,14 @@ class Architecture:
             small["layer_types"] = [types[layer % len(types)] for layer in range(layers)]
         elif "max_window_layers" in small and types == ["full_attention"]:
             small["max_window_layers"] = layers
-        dense = [0] if self.dense_layers else []
-        sizes = {"decoder_sparse_step": 1, "mlp_only_layers": dense, "first_k_dense_replace": len(dense)}
-        sizes = sizes if self.expert_layers else {}
+        if self.experts and self.experts.sigmoid:
+            small["first_k_dense_replace"] = int(bool(self.dense_layers))
+        elif self.expert_layers:
+            small.pop("num_local_experts", None)  # another spelling of num_experts
+            small |= {"decoder_sparse_step": 1, "mlp_only_layers": [0] if self.dense_layers else []}
         for sublayer in self.sublayers:
-            sizes |= sublayer.tiny_config()
-        return small | {name: size for name, size in sizes.items() if small.get(name) is not None}
+            small |= sublayer.tiny_config()
+        return small
 
     def split_sizes(self) -> list[SplitSize]:
         return list(dict.fromkeys(size for sublayer in self.sublayers for size in sublayer.split_sizes()))
@@ -243,6 +245,7 @@ class Architecture:
         head = 2 * scored * self.hidden * (1 if self.scalar else self.vocab)
         return head + sum(len(layers) * kind.flops(tokens, attended) for kind, layers in self.sublayers.items())
 
+    @cached_property
     def _layer_rules(self) -> list[TensorRule]:
         names = self.names
         rules: list[TensorRule] = []

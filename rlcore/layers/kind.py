@@ -136,7 +136,7 @@ class Sublayer(ABC):
         return None
 
     def tiny_config(self) -> dict[str, Any]:
-        """Fields that shrink it for `rlcore rehearse`, beyond every decoder's sizes. Only a config's own are set."""
+        """Fields of config.json that shrink it for `rlcore rehearse`, beyond the sizes that every decoder has."""
         return {}
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, chain, pairwise, product
 
 from rlcore.cluster.placement import Devices, place
 from rlcore.config.schema import Recipe
@@ -13,7 +13,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
 from rlcore.engines.choice import vllm_tp_sizes
 from rlcore.families.layouts import check_split
-from rlcore.planning.memory import Memory, Sizer
+from rlcore.planning.memory import Memory, Sizer, model_bytes
 from rlcore.planning.microbatch_size import SIZES, Capacity, usable_bytes
 
 
@@ -51,6 +51,27 @@ def options(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) ->
     return sorted(found, key=lambda option: option.rank)
 
 
+def any_fits(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> bool:
+    if smallest_engine(recipe, sizer, devices) > usable_bytes(gpu_bytes):  # no number of devices would help
+        return False
+    splits = sorted(_splits(sizer, devices), key=lambda each: -each.pp * max(each.tp, each.ep))  # the likeliest first
+    variants = (_variants(replace(recipe, parallel=parallel), sizer, devices, gpu_bytes) for parallel in splits)
+    return any(option.fits for option in chain.from_iterable(variants))
+
+
+def smallest_engine(recipe: Recipe, sizer: Sizer, devices: Devices) -> float:
+    """The bytes of the engine's weights on one device, at the highest TP."""
+    if not recipe.generates:
+        return 0
+    return model_bytes(sizer.models["policy"], sizer.itemsize) / max(_engine_sizes(recipe, sizer, devices))
+
+
+def _engine_sizes(recipe: Recipe, sizer: Sizer, devices: Devices) -> list[int]:
+    if not recipe.generates or recipe.rollout.engine == "builtin":
+        return [1]
+    return [tp for tp in vllm_tp_sizes(sizer.models["policy"]) if tp in _divisors(max(devices.per_node or [1]))]
+
+
 def _on_fullest_node(by_rank: list[float], devices: Devices) -> float:
     """The ranks fill the nodes in order."""
     ends = accumulate(devices.per_node or [len(by_rank)], initial=0)
@@ -72,8 +93,7 @@ def _splits(sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:
 def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> Iterator[Option]:
     """The layout with each engine TP and each way to save memory, up to the smallest engine TP that fits."""
     room = usable_bytes(gpu_bytes)
-    sizes = [tp for tp in vllm_tp_sizes(sizer.models["policy"]) if tp in _divisors(max(devices.per_node or [1]))]
-    for engine_tp in sizes if recipe.generates and recipe.rollout.engine != "builtin" else [1]:
+    for engine_tp in _engine_sizes(recipe, sizer, devices):
         own, has_fitted = replace(recipe, rollout=replace(recipe.rollout, tp=engine_tp)), False
         try:
             placement = place(own, sizer.models, devices)

@@ -118,4 +118,4 @@ class LatentAttention(Mixer):
 
     def tiny_config(self) -> dict[str, Any]:
         """vLLM's kernels take the released sizes of a head and of the latent."""
-        return {"num_key_value_heads": 4, "q_lora_rank": 64}
+        return {"num_key_value_heads": 4, "q_lora_rank": 64 if self.query_rank else None}

@@ -131,10 +131,7 @@ class MixtureOfExperts(FeedForward):
         return f"vLLM has no CPU kernel for experts with this model's hidden size of {self.hidden}"
 
     def tiny_config(self) -> dict[str, Any]:
-        return {
-            **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
-            **({"shared_expert_intermediate_size": 64} if self.shared_ffn else {}),
-            **({"n_group": min(2, self.sigmoid.groups), "topk_group": 1} if self.sigmoid else {}),
-            "moe_intermediate_size": 64,
-            "num_experts_per_tok": min(2, self.experts_per_token),
-        }
+        sizes = {"num_experts_per_tok": min(2, self.experts_per_token), "moe_intermediate_size": 64}
+        if self.sigmoid:  # DeepSeek's names
+            return sizes | {"n_routed_experts": 4, "n_group": min(2, self.sigmoid.groups), "topk_group": 1}
+        return sizes | {"num_experts": 4} | ({"shared_expert_intermediate_size": 64} if self.shared_ffn else {})
