@@ -61,7 +61,15 @@ def recipe_for_model(model: str, overrides: Sequence[str]) -> Recipe:
 
 def model_to_convert(model: str, overrides: Sequence[str]) -> ModelConfig:
     """For `rlcore convert`, which takes only the keys that say how to read a model."""
-    names = ("config_overrides", "ignore_config_fields", "chat_template", "families", "trust_remote_code", "revision")
+    names = (
+        "config_overrides",
+        "ignore_config_fields",
+        "chat_template",
+        "families",
+        "implementation",
+        "trust_remote_code",
+        "revision",
+    )
     known = [f"model.{name}" for name in (*names, "implementation")]
     for key in map(key_of, overrides):
         if not is_within(key, known):

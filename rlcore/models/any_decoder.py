@@ -37,8 +37,11 @@ class TransformersChunk(MegatronModule):
         self._model = model
         whole = model.build_module(config.params_dtype, device)
         self.network = whole.get_submodule(model.body) if model.scalar else whole
-        self._rules = {whole.get_parameter(rule.key): (rule.key, rule.experts) for rule in model.rules}
-        self._rules = {each: self._rules[each] for each in self.network.parameters()}
+        by_key = dict(whole.named_parameters(remove_duplicate=False))
+        # Each parameter's key in a checkpoint, and the number of experts that it holds.
+        self._rules = {
+            by_key[rule.key]: (rule.key, rule.experts) for rule in model.tensor_rules() if rule.key in by_key
+        }
         self.value_head = ValueHead(config).to(device) if model.scalar else None
         if self.value_head:
             self._rules[self.value_head.weight] = VALUE_HEAD, 0

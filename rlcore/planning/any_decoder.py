@@ -11,7 +11,7 @@ from rlcore.planning.activations import PassMemory
 
 @dataclass(frozen=True)
 class AnyDecoderPassMemory(PassMemory):
-    """What such a module keeps depends on how it is written, so this errs on the high side. Its layers count as alike."""
+    """What such a module keeps depends on how it is written, so this errs on the high side."""
 
     model: AnyDecoder
     device_type: str

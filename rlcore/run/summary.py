@@ -115,6 +115,7 @@ def outcome(recipe: Recipe, folder: RunFolder) -> str:
     if "bfloat16" in map(read_json(folder.final / "config.json").get, ("dtype", "torch_dtype")):
         if last:
             export = ["rlcore", "convert", "megatron-to-hf", str(last), f"{folder.final}-fp32", "--dtype", "float32"]
+            export += ["model.implementation=transformers"] * (recipe.model.implementation == "transformers")
             lines += [f"The fp32 master weights, which keep updates too small for bf16, are in {last}"]
             lines += [f"To export them: {shlex.join(export)}"]
         else:

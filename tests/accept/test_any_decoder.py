@@ -1,18 +1,26 @@
 """Every causal language model of transformers at a tiny size, and the real distilgpt2, which this downloads."""
 
-import json
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rlcore.core.errors import UserError
 from rlcore.families.registry import read_architecture
-from tests.support.any_decoder import FORCED, assert_engine_matches, assert_trainer_matches, save_tiny, shared_groups
+from tests.support.any_decoder import (
+    FORCED,
+    assert_engine_matches,
+    assert_trainer_matches,
+    draw,
+    engine_of,
+    save_tiny,
+    shared_groups,
+)
 from tests.support.runs import command, read_jsonl
 from tests.support.workers import setup_for
 
@@ -37,6 +45,7 @@ def _outcome(ranks, folder, kind):
     # In some types, the gradient of a small tensor is a difference of large terms, and mostly rounding errors.
     gap = assert_trainer_matches(ranks, setup, shared_groups(), least_scale=0.01)
     assert_engine_matches(setup.source)
+    assert all(len(reply.ids) for _, reply in draw(engine_of(setup.source, torch.bfloat16)))  # its logits are finite
     model = setup.source.architecture
     return "shared" if model.shares_prefixes else "alone", f"off by {gap:.1e}; {model.description}"
 
@@ -60,16 +69,16 @@ def test_each_causal_language_model_is_right_or_refused(cpu_ranks, tmp_path):
 
 
 def test_distilgpt2_passes_verify():
-    template = json.dumps("{% for message in messages %}{{ message.content }}{% endfor %}")
-    words = command("verify", "distilbert/distilgpt2", f"model.chat_template={template}", "rollout.engine=builtin")
-    assert subprocess.run(words).returncode == 0
+    assert subprocess.run(command("verify", "distilbert/distilgpt2", "rollout.engine=builtin")).returncode == 0
 
 
 def test_distilgpt2_learns_from_a_recipe_alone(tmp_path):
     recipe = tmp_path / "distilgpt2.yaml"
     recipe.write_text(re.search(r"(?s)```yaml\n(.*?)```", PAGE.read_text())[1])
     subprocess.run(command("train", recipe, f"run.dir={tmp_path / 'run'}"), check=True)
-    rewards = [row["reward/mean"] for row in read_jsonl(tmp_path / "run" / "metrics.jsonl") if "reward/mean" in row]
+    rewards = [
+        row["rollout/reward"] for row in read_jsonl(tmp_path / "run" / "metrics.jsonl") if "rollout/reward" in row
+    ]
     first, last = sum(rewards[:5]) / 5, sum(rewards[-5:]) / 5
     print(f"the reward rose from {first:.2f} to {last:.2f}")
-    assert last > first + 0.2
+    assert last > first + 0.4

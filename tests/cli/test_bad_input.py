@@ -98,8 +98,8 @@ def test_a_tokenizers_code_runs_only_when_it_is_trusted(error_of, tiny_model, tm
 
 
 def test_unsupported_model(error_of, tiny_model, tmp_path):
-    folder = tiny.edit_config(shutil.copytree(tiny_model, tmp_path / "model"), model_type="gpt2")
-    assert "config.json: model_type='gpt2' is not supported" in error_of(f"model.path={folder}")
+    folder = tiny.edit_config(shutil.copytree(tiny_model, tmp_path / "model"), model_type="made_up")
+    assert "config.json: model_type='made_up' is not supported" in error_of(f"model.path={folder}")
 
 
 def test_a_model_without_its_tokenizer(error_of, tiny_model, tmp_path):

@@ -69,11 +69,9 @@ def test_the_check_sees_what_only_long_sequences_reach():
     """At these sizes, a short pack would never leave the first chunk, or the original context."""
     chunked = read(config_of("llama4_text", attention_chunk_size=8192, attn_temperature_tuning=False))
     assert "neither causal nor a sliding window" in chunked.description
+    longer = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
     factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
-    assert read(config_of("phi3", rope_parameters={"rope_type": "longrope", **factors}) | LONG).context == 4096
-
-
-LONG = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
+    assert read(config_of("phi3", rope_parameters={"rope_type": "longrope", **factors}) | longer).context == 4096
 
 
 def _weights(source):

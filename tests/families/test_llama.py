@@ -16,7 +16,7 @@ MODEL = read_architecture(CONFIG, "config.json")
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type='gpt2' is not supported"),
+        ({"model_type": "made_up"}, "model_type='made_up' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
         ({"sliding_window": 8}, "unsupported field sliding_window"),

@@ -1,4 +1,4 @@
-"""Tiny models of any type that transformers knows, and comparing rlcore with transformers' plain forward pass on them."""
+"""Tiny models of any type that transformers knows, and comparing rlcore with their plain forward pass."""
 
 from dataclasses import replace
 from functools import partial

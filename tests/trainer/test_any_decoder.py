@@ -97,7 +97,7 @@ def test_a_model_whose_cache_is_wrong_is_decoded_without_it(any_model):
 
 
 def test_bfloat16_stays_close_to_float32(any_model):
-    source = source_of(any_model("gemma2"))
+    source = source_of(any_model("apertus"))  # it has a fixed tensor, which must not turn the hidden states into fp32
     model = oracle.load(source.folder)
     for request, reply in draw(engine_of(source, torch.bfloat16)):
         expected, _ = oracle.token_logprobs(model, request.prompt_ids, reply.ids, request.sampling.temperature)

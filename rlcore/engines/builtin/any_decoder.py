@@ -32,8 +32,9 @@ class TransformersDecoder(Decoder):
     def load(self, stream: Iterable[tuple[Slice, Tensor]]) -> None:
         self.unload()
         module = self.model.build_module(self.dtype, self.device).requires_grad_(False)
+        by_key = dict(module.named_parameters(remove_duplicate=False))
         for piece, values in stream:
-            torch.atleast_1d(module.get_parameter(piece.key))[piece.index][as_index(piece.region)].copy_(values)
+            torch.atleast_1d(by_key[piece.key])[piece.index][as_index(piece.region)].copy_(values)
         if self.model.shares_prefixes and not self.cache_shapes:
             self._scaling = logit_scaling(module, self._note_cache_shape)
         self._module = module

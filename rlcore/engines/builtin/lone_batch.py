@@ -1,4 +1,4 @@
-"""The running sequences of a model that cannot share a pack. Each is decoded by itself, with transformers' own cache."""
+"""The running sequences of a model that cannot share a pack. Each is decoded by itself, with transformers' cache."""
 
 from collections.abc import Callable, Iterator
 

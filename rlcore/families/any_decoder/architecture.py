@@ -11,7 +11,7 @@ import torch
 
 from rlcore.core.layout import Layout
 from rlcore.families.any_decoder import attention
-from rlcore.families.any_decoder.building import build, language_model_of, parse_config
+from rlcore.families.any_decoder.building import build, hold_in_float32, language_model_of, parse_config
 from rlcore.families.any_decoder.check import Findings
 from rlcore.families.any_decoder.shrinking import shrunk
 from rlcore.families.architecture import Architecture, text_model_name
@@ -22,7 +22,7 @@ from rlcore.layers.tensors import VALUE_HEAD, Shape, TensorRule
 
 @dataclass(frozen=True, kw_only=True)
 class AnyDecoder(Architecture):
-    """Its layers are not kinds of `rlcore.layers`, so it answers for the whole model, from the shapes of its tensors."""
+    """Its layers are not kinds of `rlcore.layers`, so it finds its costs from the shapes of its tensors."""
 
     implementation: ClassVar[str] = "transformers"
 
@@ -61,14 +61,11 @@ class AnyDecoder(Architecture):
         for rule in self.rules:
             path, _, name = rule.key.rpartition(".")
             owner = module.get_submodule(path)
-            tensor = getattr(owner, name)
-            if not rule.fixed:
+            if rule.fixed:
+                hold_in_float32(owner, name, device)
+            else:
+                tensor = getattr(owner, name)
                 tensor.data = torch.empty(tensor.shape, dtype=dtype, device=device)
-                continue
-            # A router's bias needs fp32. Any other, such as a table of positions, must keep the dtype of the module.
-            room = torch.empty(tensor.shape, dtype=torch.float32 if "bias" in name else tensor.dtype, device=device)
-            delattr(owner, name)  # as a parameter, a buffer is saved, synced and offloaded with the weights
-            owner.register_parameter(name, torch.nn.Parameter(room, requires_grad=False))
         return module.to(device)
 
     def tensor_rules(self) -> list[TensorRule]:

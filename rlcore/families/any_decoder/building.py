@@ -99,6 +99,20 @@ def build(kind: Any, config: Any, attention: str, dtype: torch.dtype, device: st
     return module.eval()
 
 
+def hold_in_float32(owner: torch.nn.Module, name: str, device: torch.device) -> None:
+    """Replaces an untrained tensor with a frozen parameter, which is saved, synced and offloaded with the weights.
+
+    A router's bias is used in fp32. Any other, such as a table of positions, is read in the dtype that it had.
+    """
+    old = getattr(owner, name)
+    delattr(owner, name)
+    held = torch.nn.Parameter(torch.empty(old.shape, dtype=torch.float32, device=device), requires_grad=False)
+    owner.register_parameter(name, held)
+    if "bias" not in name and (dtype := old.dtype) != torch.float32:
+        read = property(lambda module: module._parameters[name].to(dtype))
+        owner.__class__ = type(type(owner).__name__, (type(owner),), {name: read})
+
+
 def body_of(module: Any) -> tuple[str, Any]:
     """The language model without its head, and its name there."""
     embedding = module.get_input_embeddings()

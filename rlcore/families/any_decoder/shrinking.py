@@ -44,7 +44,10 @@ _LIMITS = {
     _EXPERTS_PER_TOKEN: 2,
 }
 # Lengths and scores beyond which a model behaves differently. A short sequence must reach them.
-_THRESHOLDS = r".*window(_size)?|attention_chunk_size|local_attention|index_topk|indexer_budget|floor_scale|attn_logit_softcapping"
+_THRESHOLDS = (
+    r".*window(_size)?|attention_chunk_size|local_attention|index_topk|indexer_budget|floor_scale"
+    r"|attn_logit_softcapping"
+)
 
 
 def shrunk(
