@@ -114,7 +114,7 @@ def _miniature(kind: Any, config: Any, ids: Tensor) -> tuple[int, Any]:
             problem = problem or "its logits are not finite"
         except Exception as error:  # a model's own code can raise anything
             problem = problem or described(error)
-    raise Unsupported(f"a miniature of it, which the check at the start needs, does not run on text alone: {problem}")
+    raise Unsupported(f"the check at the start cannot run a miniature of it on a text: {problem}")
 
 
 def _rebuilt(module: Any, attention_name: str) -> Any:
