@@ -11,7 +11,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from rlcore.compat.vllm import run_on_any_cpu, use_native_model_classes
+from rlcore.compat.vllm import run_on_any_cpu
+from rlcore.compat.vllm_models import use_native_model_classes
 from tools.trl_options import TrlOptions
 
 _ON_CPU = not torch.cuda.is_available()

@@ -7,6 +7,7 @@ token alone. A kind is a frozen dataclass that derives from one of the two, and 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -134,6 +135,10 @@ class Sublayer(ABC):
     def vllm_cpu_obstacle(self) -> str | None:
         """Why vLLM cannot run it on CPUs."""
         return None
+
+    def vllm_correction(self) -> AbstractContextManager[None]:
+        """vLLM's engine is built inside this, which makes its layer compute the same as this one."""
+        return nullcontext()
 
     def tiny_config(self) -> dict[str, Any]:
         """Fields of config.json that shrink it for `rlcore rehearse`, beyond the sizes that every decoder has."""

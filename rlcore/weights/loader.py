@@ -24,7 +24,7 @@ def load_pretrained(
     for parameter in chunks.parameters():
         parameter.zero_()  # padded vocabulary rows, a new value head and an adapter's B have no source
     shards = LocalShards(chunks)
-    dtype = chunks[0].config.params_dtype
+    dtype = vars(chunks[0])["config"].params_dtype
     for piece, values in source.weights.read_for(dtype, SliceMap.of(source.architecture).held_at(layout, at)):
         shards.view(piece).copy_(values)
     if source.lora:

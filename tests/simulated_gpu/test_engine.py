@@ -32,3 +32,9 @@ def test_prompts_and_replies_that_branch_stay_on_the_device(simulating, fuse):
     shapes, waits = simulating(_shapes_and_waits, Job("gpu_24gb", (f"model.fuse={fuse}",), layers=2))
     assert shapes == [(3, "cuda"), (3, "cuda"), (4, "cuda"), (4, "cuda")]
     assert len(waits) <= 1  # the first use of RoPE's frequencies
+
+
+@pytest.mark.parametrize(("model", "layers"), [("qwen3_5_27b", 4), ("moonlight_16b_a3b", 1)])
+def test_so_do_recurrent_states_and_latents(simulating, model, layers):
+    shapes, waits = simulating(_shapes_and_waits, Job("gsm8k", (f"model={model}",), layers=layers, memory_gib=140))
+    assert shapes == [(3, "cuda"), (3, "cuda"), (4, "cuda"), (4, "cuda")] and len(waits) <= 1

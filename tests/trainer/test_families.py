@@ -1,5 +1,7 @@
 """Every family, and every way to spread experts and stages, gives transformers' log-probs and raw gradients."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -145,3 +147,19 @@ def test_the_load_balancing_loss_of_one_microbatch(ranks, family_model, layout):
     _, reports, slices, _ = gradients_on_ranks(ranks, setup, GROUPS)
     assert mean_metrics(reports)["load_balancing_loss"] == pytest.approx(loss.item(), rel=oracle.TOLERANCE)
     assert_slices_equal(slices, oracle.gradients(model))
+
+
+def test_a_sigmoid_routers_load_balancing_loss_takes_scores_that_sum_to_one(ranks, family_model):
+    setup = setup_for(family_model("glm4_moe"), "train.load_balancing_coef=0.5")
+    model, routes = oracle.load(setup.source.folder), defaultdict(list)
+    oracle.backward(model, GROUPS, setup.recipe)
+    for layer in model.model.layers[1:]:
+        layer.mlp.gate.register_forward_hook(lambda router, _, output: routes[router].append(output))
+    for ids in ([*group.prompt_ids, *sample.trajectory.ids[:-1]] for group in GROUPS for sample in group.samples):
+        model.model(torch.tensor([ids]))
+    losses = []
+    for logits, _, chosen in (map(torch.cat, zip(*own, strict=True)) for own in routes.values()):
+        shares = chosen.flatten().bincount(minlength=8) / chosen.numel()
+        losses.append(8 * shares @ (logits.sigmoid() / logits.sigmoid().sum(1, keepdim=True)).mean(0))
+    (0.5 * torch.stack(losses).mean()).backward()
+    assert_slices_equal(gradients_on_ranks(ranks, setup, GROUPS)[2], oracle.gradients(model))

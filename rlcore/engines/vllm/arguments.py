@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from rlcore.compat.vllm_models import (
     config_for_vllm,
     keeping_transformers_classes,
     overriding_attention,
-    overriding_latent_attention,
 )
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
@@ -24,7 +24,6 @@ from rlcore.families.deepseek import as_transformers_knows
 from rlcore.families.quantization import without_quantization
 from rlcore.formats.hf_folder import code_files
 from rlcore.formats.pretrained import Pretrained
-from rlcore.layers.latent_attention.kind import LatentAttention
 
 
 def config_folder(source: Pretrained) -> Path:
@@ -49,14 +48,18 @@ def config_folder(source: Pretrained) -> Path:
     return folder
 
 
-def attention_as_declared(model: Architecture) -> AbstractContextManager[None]:
-    """Build the engine inside this, so that its attention is the same as the trainer's."""
-    if model.implementation == "transformers":
-        return keeping_transformers_classes()
-    if isinstance(mixer := model.decoder_layers[0].mixer, LatentAttention):
-        return overriding_latent_attention(mixer.latent_eps, mixer.pairs_neighbours)
-    biased_module = model.names.attention_output if model.attention_output_bias else None
-    return overriding_attention([layer.window for layer in model.attention], biased_module)
+@contextmanager
+def layers_as_declared(model: Architecture) -> Iterator[None]:
+    """Build the engine inside this, so that its layers are the same as the trainer's."""
+    with ExitStack() as corrections:
+        if model.implementation == "transformers":
+            corrections.enter_context(keeping_transformers_classes())
+        else:
+            biased_module = model.names.attention_output if model.attention_output_bias else None
+            corrections.enter_context(overriding_attention([layer.window for layer in model.attention], biased_module))
+        for sublayer in model.sublayers:
+            corrections.enter_context(sublayer.vllm_correction())
+        yield
 
 
 def engine_arguments(recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device) -> dict[str, Any]:

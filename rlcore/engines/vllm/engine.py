@@ -18,7 +18,7 @@ from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import OutOfSync, RunError, UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.engines.generation import Detokenize, Generation
-from rlcore.engines.vllm.arguments import attention_as_declared, engine_arguments
+from rlcore.engines.vllm.arguments import engine_arguments, layers_as_declared
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
 from rlcore.weights.streams import WeightStream, whole_tensors_in_turn
@@ -32,7 +32,7 @@ class VllmEngine:
     ) -> None:
         self._slice_map, self._device, self._detokenize = SliceMap.of(source.architecture), device, detokenize
         self._dtype = getattr(torch, recipe.model.dtype)
-        with starting_vllm(device), attention_as_declared(source.architecture):
+        with starting_vllm(device), layers_as_declared(source.architecture):
             with heavy_imports():
                 from vllm import EngineArgs, LLMEngine
                 from vllm.exceptions import VLLMValidationError

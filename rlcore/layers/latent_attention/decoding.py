@@ -24,17 +24,16 @@ class LatentAttentionDecoder:
     def __init__(self, kind: LatentAttention, weights: Weights) -> None:
         self._kind, self._layer, self._scoring = kind, weights.layer, Scoring(kind.scale)
         norming = Norming(kind.latent_eps, weights.norming.offset)
-        self._to_queries = [weights.linear(QUERY_UP)]
+        self._query_up = weights.linear(QUERY_UP)
         if kind.query_rank:
-            self._to_queries[:0] = [weights.linear(QUERY_DOWN), RMSNorm(weights.take(QUERY_NORM), norming)]
+            self._query_down, self._query_norm = weights.linear(QUERY_DOWN), RMSNorm(weights.take(QUERY_NORM), norming)
         self._down, self._norm = weights.linear(KV_DOWN), RMSNorm(weights.take(KV_NORM), norming)
         self._up, self._output = weights.take(f"{KV_UP}.weight"), weights.linear(OUT)
 
     def __call__(self, hidden: Tensor, step: Prefill | Decode) -> Tensor:
-        kind, projection = self._kind, hidden
-        for function in self._to_queries:
-            projection = function(projection)
-        content, rest = query_parts(kind, projection)
+        kind = self._kind
+        source = self._query_norm(self._query_down(hidden)) if kind.query_rank else hidden
+        content, rest = query_parts(kind, self._query_up(source))
         latent, shared_key = self._down(hidden).unsqueeze(1).split([kind.kv_rank, kind.rope_dim], -1)
         rest, shared_key = (turned(kind, each, step.positions, step) for each in (rest, shared_key))
         entry = torch.cat([self._norm(latent.contiguous()), shared_key], -1)

@@ -1,6 +1,7 @@
 """The tensors and the cost of latent attention."""
 
 from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -115,6 +116,11 @@ class LatentAttention(Mixer):
         if (self.kv_rank, self.rope_dim) == (512, 64):
             return None
         return "vLLM's CPU kernel for latent attention needs kv_lora_rank=512 and qk_rope_head_dim=64"
+
+    def vllm_correction(self) -> AbstractContextManager[None]:
+        from rlcore.layers.latent_attention.in_vllm import overriding_latent_attention
+
+        return overriding_latent_attention(self.latent_eps, self.pairs_neighbours)
 
     def tiny_config(self) -> dict[str, Any]:
         """vLLM's kernels take the released sizes of a head and of the latent."""

@@ -40,7 +40,8 @@ def attend_in_step(
     prompts, kv_heads = step.prompts[layer].tokens, key.shape[1]
     if isinstance(step, Prefill):
         prefill = PrefillPlan.of(step, prompts)
-        return prefill.attend(query, *prefill.through_cache([key, value], prompts), scoring, passes)
+        key, value = prefill.through_cache([key, value], prompts)
+        return prefill.attend(query, key, value, scoring, passes)
     plan = step.cached(
         ("decode plan", kv_heads),
         lambda: DecodePlan(step.prompt_lengths, step.prompt_rows, step.reply_lengths, prompts),

@@ -76,9 +76,7 @@ def _train_without(workaround, recipe):
     return str(error.value)
 
 
-@pytest.mark.parametrize(
-    ("family", "workaround"), [("qwen3", "attention_as_declared"), ("qwen3_moe", "experts_unpacked")]
-)
+@pytest.mark.parametrize(("family", "workaround"), [("qwen3", "layers_as_declared"), ("qwen3_moe", "experts_unpacked")])
 def test_vllm_needs_its_workaround(vllm_ranks, on_gpus, recipe, family_model, tmp_path, family, workaround):
     if workaround == "experts_unpacked" and on_gpus:
         pytest.skip("only CPUs have the fault")
