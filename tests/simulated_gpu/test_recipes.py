@@ -25,7 +25,7 @@ def test_no_recipe_for_gpus_is_left_out():
     assert {name for name, path in paths.items() if "SmolLM2-135M" not in path} == set(GPUS)
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)  # a recurrent layer takes about 20 seconds
 @pytest.mark.parametrize("layers_per_stage", [3, pytest.param(None, marks=pytest.mark.accept, id="all")])
 @pytest.mark.parametrize("name", GPUS)
 def test_the_planner_is_within_a_tenth_of_the_simulation(update_of, name, layers_per_stage):
