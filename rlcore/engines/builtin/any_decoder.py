@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rlcore.engines.builtin.decoder import Decoder
-from rlcore.families.any_decoder import attention
 from rlcore.families.any_decoder.architecture import AnyDecoder
+from rlcore.families.any_decoder.decoding import in_step
 from rlcore.families.any_decoder.forward import LoneSequence, logit_scaling, packed_hidden_states
 from rlcore.families.slice_map import Slice, as_index
 from rlcore.kernels.cases import Scoring
@@ -44,7 +44,7 @@ class TransformersDecoder(Decoder):
         return query
 
     def hidden_states(self, ids: Tensor, step: Prefill | Decode, wanted: Tensor | None = None) -> Tensor:
-        hidden = packed_hidden_states(self._module, ids, step.positions, attention.in_step(step))
+        hidden = packed_hidden_states(self._module, ids, step.positions, in_step(step))
         return hidden if wanted is None else hidden[wanted]
 
     def logits(self, hidden: Tensor) -> Tensor:

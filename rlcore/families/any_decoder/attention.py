@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import count
 from typing import Any, NoReturn
 
 import torch
@@ -20,8 +19,6 @@ from torch.nn import functional
 from rlcore.core.forest import Forest
 from rlcore.kernels.cases import Scoring
 from rlcore.kernels.passes import PLAIN, Passes, passes_for
-from rlcore.layers.decoding import Decode, Prefill
-from rlcore.layers.softmax_attention.decoding import attend_in_step
 
 FOREST = "rlcore_forest"  # the name of this attention in transformers
 
@@ -45,12 +42,6 @@ def register() -> None:
 
 def over(forest: Forest) -> Attend:
     return lambda query, key, value, scoring, passes: passes.attend(query, key, value, forest, scoring)
-
-
-def in_step(step: Prefill | Decode) -> Attend:
-    """For the built-in engine. The nth call of attention in a forward pass has the nth cache."""
-    calls = count()
-    return lambda query, key, value, *how: attend_in_step(query, key, value, step, next(calls), *how)
 
 
 @contextmanager
