@@ -13,6 +13,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.core.trajectory import TokenIds, TokenValues
 from rlcore.families.any_decoder.building import layers_of
+from rlcore.families.any_decoder.cpu_kernels import plain_recurrent_layers
 from rlcore.families.deepseek import as_transformers_knows
 
 
@@ -86,9 +87,13 @@ class TransformersModel:
                     total += gradient
         return by_stored_names(sums)
 
+    def _logits(self, ids: Tensor) -> Tensor:
+        with plain_recurrent_layers():
+            return self._model(ids[None], use_cache=False).logits[0]
+
     def _logprobs(self, prompt: TokenIds, reply: TokenIds, temperature: float) -> Tensor:
         ids = torch.from_numpy(np.concatenate([prompt, reply])).long()
-        logits: Tensor = self._model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1, : self._usable_vocab]
+        logits: Tensor = self._logits(ids)[len(prompt) - 1 : -1, : self._usable_vocab]
         return (logits.float() / temperature).log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0]
 
     @torch.no_grad()
@@ -101,7 +106,7 @@ class TransformersModel:
 
         modules = [self._model.get_input_embeddings(), *layers_of(self._model.get_decoder())]
         hooks = [each.register_forward_hook(record) for each in modules]
-        self._model(torch.from_numpy(ids).long()[None], use_cache=False)
+        self._logits(torch.from_numpy(ids).long())
         for hook in hooks:
             hook.remove()
         return outputs

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import warnings
 from importlib.metadata import version
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import psutil
@@ -27,6 +28,7 @@ from rlcore.compat import megatron as megatron_optimizer
 from rlcore.compat import megatron_cpu
 from rlcore.compat.megatron import destroy_megatron_groups, mlp_spec
 from rlcore.compat.streamlit_network import keep_streamlit_local
+from rlcore.families.any_decoder.cpu_kernels import keep_recurrent_layers_plain, plain_recurrent_layers
 from tests.support.oracle import TOLERANCE
 from tests.support.runs import environment
 from tests.support.workers import build, own_share, random_groups, setup_for
@@ -247,3 +249,16 @@ def test_streamlit_asks_for_its_public_address_unless_it_is_kept_local(monkeypat
     assert not is_url_from_allowed_origins("http://elsewhere.invalid") and len(asked) == 1
     keep_streamlit_local()
     assert not is_url_from_allowed_origins("http://elsewhere.invalid") and len(asked) == 1
+
+
+def test_transformers_takes_an_installed_gpu_kernel_unless_it_is_kept_plain(monkeypatch):
+    from transformers.integrations import hub_kernels
+
+    monkeypatch.setattr(hub_kernels, "is_torchdynamo_exporting", lambda: False)  # an earlier test may have changed it
+    monkeypatch.setitem(sys.modules, "gpu_kernels", SimpleNamespace(scan=lambda: "on a GPU"))
+    scan = hub_kernels.use_kernel_func_from_hub_with_fallback("scan", "gpu_kernels")(lambda: "plain")
+    with plain_recurrent_layers():
+        assert scan() == "plain"
+    assert scan() == "on a GPU"
+    keep_recurrent_layers_plain()
+    assert scan() == "plain"

@@ -13,6 +13,7 @@ from rlcore.core.layout import Layout
 from rlcore.families.any_decoder import attention
 from rlcore.families.any_decoder.building import build, hold_in_float32, language_model_of, parse_config
 from rlcore.families.any_decoder.check import Findings
+from rlcore.families.any_decoder.cpu_kernels import keep_recurrent_layers_plain
 from rlcore.families.any_decoder.shrinking import shrunk
 from rlcore.families.architecture import Architecture, text_model_name
 from rlcore.kernels import cases
@@ -56,6 +57,8 @@ class AnyDecoder(Architecture):
     def build_module(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The language model, with a parameter for each rule. They are not initialised."""
         attention.register()
+        if device.type == "cpu":
+            keep_recurrent_layers_plain()
         kind, config = language_model_of(parse_config(self.config_json))
         module = build(kind, config, self.findings.attention, dtype, "cpu")
         for rule in self.rules:

@@ -21,6 +21,7 @@ from rlcore.families.any_decoder.building import (
     refused_if_failing,
 )
 from rlcore.families.any_decoder.check import check_model
+from rlcore.families.any_decoder.cpu_kernels import plain_recurrent_layers
 from rlcore.families.any_decoder.shrinking import share_of_experts
 from rlcore.families.any_decoder.tensors import rules_of
 from rlcore.families.architecture import TensorNames
@@ -74,7 +75,7 @@ def _read(config_json: str) -> AnyDecoder:
         raise Unsupported("it does not have one embedding and one linear head")
     if outer is not config and multimodal_class(outer) is None:
         raise Unsupported(f"transformers cannot generate text with it, only with its part {config.model_type}")
-    with quietly():
+    with quietly(), plain_recurrent_layers():
         findings = check_model(kind, config, outer)
         rules, saved_names = rules_of(module, findings.linears)
     names, (body_name, body) = {each: name for name, each in module.named_modules()}, body_of(module)
