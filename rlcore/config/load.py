@@ -70,7 +70,7 @@ def model_to_convert(model: str, overrides: Sequence[str]) -> ModelConfig:
         "trust_remote_code",
         "revision",
     )
-    known = [f"model.{name}" for name in (*names, "implementation")]
+    known = [f"model.{name}" for name in names]
     for key in map(key_of, overrides):
         if not is_within(key, known):
             raise UserError(f"convert does not take {key}; it takes --dtype, and {', '.join(known)}")

@@ -42,6 +42,7 @@ class Experts:
     sigmoid: SigmoidRouting | None = None  # in place of a softmax
     shared_ffn: int = 0  # the channels of one more MLP, which every token passes
     shared_gate: bool = False  # a sigmoid of the token scales that MLP's output
+    takes_adapters: bool = True  # else LoRA leaves the routed experts alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -299,6 +300,7 @@ class Architecture:
                 sigmoid=experts.sigmoid,
                 shared_ffn=experts.shared_ffn,
                 shared_gate=experts.shared_gate,
+                takes_adapters=experts.takes_adapters,
                 names=ExpertNames(
                     router=names.router,
                     gate=names.expert_gate,

@@ -31,7 +31,8 @@ def declare_qwen3_5_moe(config: ConfigFields) -> Architecture:
     for name, value in {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}.items():
         config.require(name, value)
     config.assume(num_key_value_heads=2, num_experts=256, norm_topk_prob=True, intermediate_size=512)
-    return _with_experts(_read_hybrid(config, is_stored_by_head=False), config)
+    # For this family, PEFT would silently drop the routed experts' adapters as it loads them.
+    return _with_experts(_read_hybrid(config, is_stored_by_head=False), config, takes_adapters=False)
 
 
 def declare_multimodal(config: ConfigFields) -> Architecture:
@@ -75,11 +76,11 @@ def _read_hybrid(config: ConfigFields, *, is_stored_by_head: bool) -> Architectu
     )
 
 
-def _with_experts(model: Architecture, config: ConfigFields) -> Architecture:
+def _with_experts(model: Architecture, config: ConfigFields, *, takes_adapters: bool = True) -> Architecture:
     config.assume(moe_intermediate_size=512)
     shared_ffn, experts = config.take("shared_expert_intermediate_size", int, 512), read_qwen_experts(config, model)
     return replace(
         model,
-        experts=experts and replace(experts, shared_ffn=shared_ffn, shared_gate=True),
+        experts=experts and replace(experts, shared_ffn=shared_ffn, shared_gate=True, takes_adapters=takes_adapters),
         names=TensorNames(shared_expert="mlp.shared_expert"),
     )

@@ -1,7 +1,7 @@
 """Weights in a Megatron-Core distributed checkpoint, checked against the model's config. See docs/convert.md."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,7 +140,9 @@ def _check_implementation(folder: Path, written_by: str, model: Architecture) ->
 def _check_keys(folder: Path, stored: dict[str, GlobalTensor], expected: dict[str, Shape], model: Architecture) -> None:
     if missing := [key for key in expected if key not in stored]:
         raise UserError(f"{folder} lacks {some_tensors(missing)}")
-    excused = ("optimizer.", "chained_", OUTPUT) if model.scalar else ("optimizer.", "chained_")
+    excused: tuple[str, ...] = ("optimizer.", "chained_")
+    if model.scalar:  # a critic leaves the language model's head behind
+        excused += (OUTPUT, *(rule.key for rule in replace(model, head="logits").tensor_rules()))
     if extra := [key for key in stored if key not in expected and not key.startswith(excused)]:
         raise UserError(f"{folder} holds {some_tensors(extra)}, for which its config.json has no place")
     for key, shape in expected.items():

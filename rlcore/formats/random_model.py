@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from rlcore.core.files import write_json
+from rlcore.families.any_decoder.shrinking import fill_at_random
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.hf_folder import TOKENIZER_FILES, WEIGHTS_FILE, copy_small_files
@@ -20,8 +21,12 @@ def write_random_model(
 ) -> None:
     generator, tensors, slice_map = torch.Generator().manual_seed(0), {}, SliceMap.of(model)
     for name, shape in slice_map.hf_shapes.items():
-        is_gain = len(shape) == 1 and name.endswith(".weight") and not model.zero_centered_norms
-        values = torch.empty(shape).normal_(float(is_gain), spread, generator=generator)
+        values = torch.empty(shape)
+        if model.implementation == "transformers":  # nothing says which of its tensors are gains
+            fill_at_random(name, values, generator)
+        else:
+            is_gain = len(shape) == 1 and name.endswith(".weight") and not model.zero_centered_norms
+            values.normal_(float(is_gain), spread, generator=generator)
         tensors[name] = values if name in slice_map.fixed_names else values.to(dtype)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})

@@ -3,11 +3,15 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
+from rlcore.families.registry import read_architecture, read_scalar_architecture
+from rlcore.formats.random_model import copy_tokenizer
 from rlcore.weights.conversion import Conversion
 from tests.support import oracle
 from tests.support.any_decoder import FORCED, source_of
 from tests.support.runs import read_jsonl, results_of, rlcore, stop_in_pool, train_in_pool
+from tests.support.workers import pretrained
 
 SHORT = f"{FORCED} train.steps=2 rollout.max_new_tokens=4 eval.sets={{}} algorithm.kl_coef=0.1"
 
@@ -37,6 +41,29 @@ def test_converting_both_ways_changes_no_bit(any_model, tmp_path, kind):
     Conversion(source_of(tmp_path / "megatron")).to_hf(tmp_path / "back")
     before, after = (load_file(folder / "model.safetensors") for folder in (any_model(kind), tmp_path / "back"))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_critic_starts_from_a_megatron_checkpoint_without_its_head(any_model, tmp_path):
+    Conversion(source_of(any_model("olmo2"))).to_megatron(tmp_path / "megatron")
+    policy, critic = (
+        pretrained(tmp_path / "megatron", read=read) for read in (read_architecture, read_scalar_architecture)
+    )
+    assert policy.weights.tensors.keys() - critic.weights.tensors.keys() == {"lm_head.weight"}
+
+
+@pytest.mark.accept
+def test_a_deep_model_with_experts_rehearses(tiny_model, tiny_recipe, tmp_path):
+    """With weights near 0, its routers could not tell the experts apart, and engine and trainer would disagree."""
+    AutoConfig.for_model(
+        "gemma4_text",
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+        vocab_size=128,
+    ).save_pretrained(tmp_path / "real")
+    copy_tokenizer(tiny_model, tmp_path / "real")
+    assert "resume  after step 1" in rlcore("rehearse", tiny_recipe, "model.path=real", cwd=tmp_path).stdout
 
 
 def test_verify_says_how_the_model_runs(any_model):

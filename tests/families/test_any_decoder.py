@@ -12,6 +12,7 @@ from rlcore.core.batch import forest_of
 from rlcore.core.errors import UserError
 from rlcore.core.files import read_json
 from rlcore.core.layout import Layout
+from rlcore.families.hf_config import overridden
 from rlcore.families.layouts import check_split
 from rlcore.families.registry import read_architecture
 from rlcore.families.slice_map import SliceMap
@@ -52,6 +53,25 @@ def test_the_recipe_can_force_either_implementation(tiny_model):
 def test_a_refusal_names_the_type_and_the_cause(config, cause):
     with pytest.raises(UserError, match=f"model_type='{config['model_type']}'.*{cause}"):
         read(config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "name"),
+    [
+        ("gemma4", {"text_config": {"slidng_window": 4}}, "text_config.slidng_window"),
+        ("olmo2", {"rope_parameters": {"factr": 4}}, "rope_parameters.factr"),
+        ("olmo3", {"rope_parameters": {"full_attention": {"theta": 4}}}, "rope_parameters.full_attention.theta"),
+    ],
+)
+def test_a_misspelt_override_inside_a_block_is_refused(kind, overrides, name):
+    with pytest.raises(UserError, match=f"config_overrides.{name} is not a field"):
+        read(overridden(config_of(kind), overrides), config_overrides=overrides)
+
+
+def test_kimi_runs_as_transformers_deepseek_with_an_override_of_its_rope():
+    overrides = {"rope_parameters": {"rope_theta": 55.0}}
+    config = overridden(config_of("deepseek_v3"), overrides) | {"model_type": "kimi_k2"}
+    assert read(config, implementation="transformers", config_overrides=overrides).class_name == "DeepseekV3ForCausalLM"
 
 
 def test_a_misspelt_override_is_refused():

@@ -60,7 +60,7 @@ def _assert_matches(setup, answers, folder, outputs, gradients):
         ("qwen2", "parallel.tp=2 parallel.dp=2 model.lora.targets=[q_proj,self_attn.v_proj,up_proj]"),
         ("gemma3", f"parallel.tp=2 {SP}"),
         ("qwen3_moe", "parallel.ep=2 model.lora.targets=[k_proj,o_proj]"),
-        ("qwen3_5", "parallel.tp=2"),
+        ("qwen3_5_moe", "parallel.tp=2"),
         ("deepseek_v3", f"parallel.tp=2 model.lora.targets=[{LATENT},shared_experts.down_proj]"),
     ],
 )

@@ -16,6 +16,7 @@ from rlcore.families.any_decoder.check import Findings
 from rlcore.families.any_decoder.cpu_kernels import keep_recurrent_layers_plain
 from rlcore.families.any_decoder.shrinking import shrunk
 from rlcore.families.architecture import Architecture, text_model_name
+from rlcore.families.deepseek import as_transformers_knows
 from rlcore.kernels import cases
 from rlcore.layers.kind import Layer, SplitSize
 from rlcore.layers.tensors import VALUE_HEAD, Shape, TensorRule
@@ -105,7 +106,7 @@ class AnyDecoder(Architecture):
 
     def shrunk_config(self, config: dict[str, Any], layers: int) -> dict[str, Any]:
         """It keeps all layers: a config has too many ways to say which layer is of which kind."""
-        _, text = language_model_of(parse_config(json.dumps(config)))
+        _, text = language_model_of(parse_config(json.dumps(as_transformers_knows(config))))
         small = type(text).from_dict(shrunk(text.to_dict(), self.findings.heads))
         kept = {name: config[name] for name in ("architectures", "id2label", "eos_token_id") if name in config}
         if self.text_config and not self.scalar:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,18 +25,21 @@ from rlcore.families.any_decoder.cpu_kernels import plain_recurrent_layers
 from rlcore.families.any_decoder.shrinking import share_of_experts
 from rlcore.families.any_decoder.tensors import rules_of
 from rlcore.families.architecture import TensorNames
+from rlcore.families.deepseek import as_transformers_knows
 
 _CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "model_max_length")
 _UNLIMITED_CONTEXT = 2**20  # of a model without positions
 _OLDER_FIELDS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "quantization_config")
+_FURTHER_ROPE_FIELDS = ("type", "mscale", "mscale_all_dim", "truncate")
 # Older checkpoints hold RoPE's tables and causal masks. Heads that predict further tokens are not trained.
 _UNUSED = ("*.inv_freq", "*attn.bias", "*attention.bias", "*.masked_bias", "*.causal_mask", "mtp.*", "model.mtp*")
 
 
-def read_any_decoder(config: dict[str, Any], where: str, overridden: Iterable[str] = ()) -> AnyDecoder:
-    """`where` names the file in messages, and `overridden` has the fields that the recipe sets."""
+def read_any_decoder(config: dict[str, Any], where: str, overrides: Mapping[str, Any] | None = None) -> AnyDecoder:
+    """`where` names the file in messages, and `overrides` has the fields that the recipe sets."""
     import transformers
 
+    config = as_transformers_knows(config)
     kind = config["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         code = "; the code in a model's folder is not trained" if "auto_map" in config else ""
@@ -44,21 +47,41 @@ def read_any_decoder(config: dict[str, Any], where: str, overridden: Iterable[st
             f"{where}: model_type={kind!r} is not supported: no family of rlcore describes it, and transformers "
             f"{transformers.__version__} does not know it{code}; upgrade transformers, or add it with model.families"
         )
-    _check_overrides(transformers.CONFIG_MAPPING[kind], overridden)
     unquantized = {name: value for name, value in config.items() if name != "quantization_config"}
     try:
-        return _read(json.dumps(unquantized, sort_keys=True))
+        text = json.dumps(unquantized, sort_keys=True)
+        if overrides:
+            with refused_if_failing("transformers refuses its config"):
+                parsed = parse_config(text)
+            _check_overrides(parsed, overrides)
+        return _read(text)
     except Unsupported as reason:
         raise UserError(f"{where}: model_type={kind!r} cannot be trained as transformers' module: {reason}") from None
 
 
-def _check_overrides(config_class: Any, overridden: Iterable[str]) -> None:
+def _check_overrides(config: Any, overrides: Mapping[str, Any], key: str = "model.config_overrides") -> None:
     """transformers keeps a field that it does not know, and ignores it."""
-    known = {*config_class.__dataclass_fields__, *config_class.attribute_map, "model_type", *_OLDER_FIELDS}
-    for name in overridden:
+    known = {*config.__dataclass_fields__, *config.attribute_map, "model_type", *_OLDER_FIELDS}
+    for name, value in overrides.items():
         if name not in known:
             advice = "the text model's lie under text_config" if "text_config" in known else suggest(name, known)
-            raise UserError(f"model.config_overrides.{name} is not a field of {config_class.model_type}; {advice}")
+            raise UserError(f"{key}.{name} is not a field of {config.model_type}; {advice}")
+        if isinstance(value, dict) and name in ("rope_scaling", "rope_parameters"):
+            _check_rope_overrides(config, value, f"{key}.{name}")
+        elif isinstance(value, dict) and hasattr(nested := getattr(config, name, None), "attribute_map"):
+            _check_overrides(nested, value, f"{key}.{name}")
+
+
+def _check_rope_overrides(config: Any, overrides: Mapping[str, Any], key: str) -> None:
+    """A model with several types of layer has a block for each."""
+    from transformers.modeling_rope_utils import RopeParameters
+
+    known = {*RopeParameters.__annotations__, *_FURTHER_ROPE_FIELDS, *config.ignore_keys_at_rope_validation}
+    for name, value in overrides.items():
+        if isinstance(value, dict) and name in (getattr(config, "layer_types", None) or ()):
+            _check_rope_overrides(config, value, f"{key}.{name}")
+        elif name not in known:
+            raise UserError(f"{key}.{name} is not a field of RoPE; {suggest(name, known)}")
 
 
 @functools.cache

@@ -104,15 +104,20 @@ def randomize(module: Any, seed: int = 0) -> None:
         name: each for name, each in stored_buffers(module).items() if each.ndim == 1 and each.is_floating_point()
     }
     for name, tensor in tensors.items():
-        if name.endswith("bias"):
-            tensor.uniform_(-0.2, 0.2, generator=generator)
-        elif tensor.ndim > 1:
-            bound = (3 / max(tensor.shape[-2:])) ** 0.5
-            tensor.uniform_(-bound, bound, generator=generator)
-        elif re.search(r"\b[qk]_norm", name):  # where no scale follows, larger scores make a deep model chaotic
-            tensor.uniform_(0.25, 0.5, generator=generator)
-        else:
-            tensor.uniform_(0.5, 1.0, generator=generator)
+        fill_at_random(name, tensor, generator)
+
+
+def fill_at_random(name: str, tensor: Tensor, generator: torch.Generator) -> None:
+    """By its name and shape alone. An unknown vector is taken for a gain."""
+    if name.endswith("bias"):
+        tensor.uniform_(-0.2, 0.2, generator=generator)
+    elif tensor.ndim > 1:
+        bound = (3 / max(tensor.shape[-2:])) ** 0.5
+        tensor.uniform_(-bound, bound, generator=generator)
+    elif re.search(r"\b[qk]_norm", name):  # where no scale follows, larger scores make a deep model chaotic
+        tensor.uniform_(0.25, 0.5, generator=generator)
+    else:
+        tensor.uniform_(0.5, 1.0, generator=generator)
 
 
 def _first(config: dict[str, Any], names: tuple[str, ...]) -> int | None:

@@ -52,6 +52,7 @@ class MixtureOfExperts(FeedForward):
     sigmoid: SigmoidRouting | None  # in place of a softmax
     shared_ffn: int  # the channels of one more MLP, which every token passes; 0 for none
     shared_gate: bool  # a sigmoid of the token scales that MLP's output
+    takes_adapters: bool  # else LoRA leaves the routed experts alone
     names: ExpertNames
 
     def tensors(self) -> Iterator[TensorRule]:
@@ -68,8 +69,9 @@ class MixtureOfExperts(FeedForward):
         (gate_up,) = column_parallel_rules(EXPERT_GATE_UP, {names.gate: self.ffn, names.up: self.ffn}, self.hidden)
         (down,) = row_parallel_rules(EXPERT_DOWN, names.down, self.hidden, self.ffn)
         container = names.gate.partition("{expert}")[0]
-        yield replace(gate_up, experts=self.experts, stacked=f"{container}gate_up_proj")
-        yield replace(down, experts=self.experts, stacked=f"{container}down_proj")
+        for rule, name in [(gate_up, "gate_up_proj"), (down, "down_proj")]:
+            linear = rule.linear if self.takes_adapters else None
+            yield replace(rule, experts=self.experts, stacked=container + name, linear=linear)
 
     def split_sizes(self) -> list[SplitSize]:
         sizes = [SplitSize("ep", self.experts, "experts"), SplitSize("expert_tp", self.ffn, "channels of an expert")]
