@@ -1,6 +1,8 @@
 """safetensors files: what their headers say, reading a region of a tensor, and writing tensors in shards."""
 
 import math
+import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -79,7 +81,9 @@ def read_headers(file: Path) -> list[Header]:
 def write_safetensors(tensors: dict[str, Tensor], file: Path) -> None:
     try:
         save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:  # its word for a full disk
+    except SafetensorError as error:  # it has the system's error, such as a full disk, only in its text
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
         raise OSError(first_line(error)) from None
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner reads
 

@@ -25,16 +25,8 @@ def test_a_sound_model_passes(tiny_model, layout):
     assert all(float(row[5]) < 1e-4 and row[6] == "ok" for row in rows)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        "kimi_k2",
-        *(
-            pytest.param(name, marks=pytest.mark.accept)
-            for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe", "glm4_moe")
-        ),
-    ],
-)
+@pytest.mark.accept
+@pytest.mark.parametrize("family", ["kimi_k2", "qwen3_next", "qwen3_5", "qwen3_5_moe", "glm4_moe"])
 def test_a_large_family_passes(family_model, tmp_path, family):
     """transformers does not know Kimi-K2's `model_type`."""
     folder = shutil.copytree(family_model(family.replace("kimi_k2", "deepseek_v3")), tmp_path / "model")

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from rlcore.kernels import fusing, plain
-from rlcore.kernels.cases import Attention, CachedAttention, Gate, Linear, Logits, Norm, Product, Rotation
+from rlcore.kernels.cases import Attention, CachedAttention, DeltaRule, Gate, Linear, Logits, Norm, Product, Rotation
 from rlcore.kernels.passes import IN_USE, PLAIN, Passes, passes_for
 
 CASES = [Norm(24), Gate(40, "silu"), Rotation(4, 2, 8, True), Attention(4, 2, 8, True), Logits(512), Product()]
-CASES += [CachedAttention(Attention(4, 2, 8, True)), Linear()]
+CASES += [CachedAttention(Attention(4, 2, 8, True)), Linear(), DeltaRule(1, 2, 8, 4)]
 
 
 @pytest.fixture
