@@ -2,19 +2,21 @@
 
     python -m tools.prompt_sharing [--repeats 3] [--shape small_qwen3_5]
 
-By default, the model has SmolLM2-135M's sizes. Without sharing, the same samples are groups of one.
+By default, the model has SmolLM2-135M's sizes. Without sharing, each reply has a prompt of its own.
 Exits with 1 below 4 times.
 """
 
 import argparse
 import sys
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from rlcore.cluster import hardware
 from rlcore.commands.proofs.random_work import median_seconds, random_groups
+from rlcore.core.batch import TrainGroup
 from tools.lone_policy import lone_policy
 from tools.random_model import random_setup
 from tools.shapes import SHAPES
@@ -30,7 +32,9 @@ def main() -> int:
     repeats, config = options.repeats, SHAPES[options.shape]
     dtype = "bfloat16" if hardware.has_fast_bfloat16(hardware.device_type()) else "float32"
     (group,) = random_groups(1, 1024, 8, 64, config["vocab_size"])
-    apart = [replace(group, samples=(sample,)) for sample in group.samples]
+    # A pack would find equal prompts and share them again, so each begins with a token of its own.
+    prompts = (np.append(np.int32(number), group.prompt_ids[1:]) for number in range(len(group.samples)))
+    apart = [TrainGroup(ids, (sample,)) for ids, sample in zip(prompts, group.samples, strict=True)]
     settings = [f"model.dtype={dtype}", "train.max_tokens_per_microbatch=2200"]
     with tempfile.TemporaryDirectory() as folder, lone_policy(random_setup(Path(folder), config, settings)) as policy:
         policy.compute_gradients(apart[:2], "reinforcement")
