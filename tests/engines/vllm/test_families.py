@@ -54,7 +54,11 @@ def _train(recipe):
         as_under_torchrun(train, recipe, "tiny")
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "olmo2"], ids=["vLLM's own class", "its transformers back end"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param("gpt2", marks=pytest.mark.accept), "olmo2"],
+    ids=["vLLM's own class", "its transformers back end"],
+)
 def test_a_model_without_a_family(vllm_ranks, recipe, tmp_path, kind):
     sizes = {"n_embd": 128, "n_head": 4} if kind == "gpt2" else {"hidden_size": 128, "num_attention_heads": 4}
     model = any_decoder.save_tiny(tmp_path / "model", kind, **sizes)

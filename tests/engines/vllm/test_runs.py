@@ -61,6 +61,7 @@ def flow(episode):
 """
 
 
+@pytest.mark.timeout(600)  # four ranks import vLLM at once
 @pytest.mark.parametrize("launcher", ["ray", "torchrun"])
 def test_two_replicas_of_tp2_take_requests_while_they_decode(needs, on_gpus, recipe, tmp_path, launcher):
     """If the ranks of a replica saw a request at different steps, they would hang or mix up their batches."""

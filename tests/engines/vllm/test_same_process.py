@@ -42,8 +42,9 @@ def _generate_then_use_transformers(setup):
     worker.sync_weights(0)
     generate(worker.engine, requests(Sampling(4, 1.0)))
     logprobs = _transformers_logprobs(setup.source.folder)
+    module = type(worker.engine._model).__module__
     worker.close()
-    return logprobs, "vllm.model_executor.models.transformers" in sys.modules
+    return logprobs, module.startswith("vllm.model_executor.models.transformers")
 
 
 def _with_vllm_beside_it(function, setup, *arguments):
