@@ -35,6 +35,7 @@ def rotate_backward(
     grad_weights = result.new_empty((slots - 1, programs, head_dim), dtype=torch.float32) if norms else None
     grads = (each.contiguous() for each in (grad_query, grad_key, grad_value))
     inputs = None if qkv is None else qkv.contiguous(), turns.contiguous()
+    block |= {"maxnreg": 168}  # left to itself, the assembler stops at 96 registers and spills
     _rotate_backward[(programs * slots,)](*grads, *inputs, result, grad_weights, rows, *_arguments(norms), **block)
     if grad_weights is None:
         return result, None, None
