@@ -54,14 +54,11 @@ def test_a_critic_starts_from_a_megatron_checkpoint_without_its_head(any_model, 
 @pytest.mark.accept
 def test_a_deep_model_with_experts_rehearses(tiny_model, tiny_recipe, tmp_path):
     """With weights near 0, its routers could not tell the experts apart, and engine and trainer would disagree."""
-    AutoConfig.for_model(
-        "gemma4_text",
-        enable_moe_block=True,
-        num_experts=128,
-        top_k_experts=8,
-        moe_intermediate_size=704,
-        vocab_size=128,
-    ).save_pretrained(tmp_path / "real")
+    sizes = {"hidden_size": 2816, "intermediate_size": 2112, "hidden_size_per_layer_input": 0, "vocab_size": 128}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+    experts = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+    like_26b = AutoConfig.for_model("gemma4_text", attention_k_eq_v=True, **sizes, **heads, **experts)
+    like_26b.save_pretrained(tmp_path / "real")
     copy_tokenizer(tiny_model, tmp_path / "real")
     assert "resume  after step 1" in rlcore("rehearse", tiny_recipe, "model.path=real", cwd=tmp_path).stdout
 

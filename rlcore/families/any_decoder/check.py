@@ -69,7 +69,10 @@ def check_model(kind: Any, config: Any, outer_config: Any) -> Findings:
         expected = [hidden_states(plain, ids) for ids in paths]
         logits = [plain(input_ids=ids[None], use_cache=False).logits[0] for ids in paths]
         if not all(_agree(hidden_states(plain, paths[0][:end]), expected[0][:end]) for end in (_PROMPT, -1)):
-            raise Unsupported("it is not causal: a token's logits depend on the tokens after it")
+            raise Unsupported(
+                "it is not causal: a token's logits depend on the tokens after it, or its miniature magnifies rounding "
+                "so much that they seem to"
+            )
         _check_head(plain, expected[0], logits[0])
         if outer_config is not config:
             _check_text_model(outer_config, plain, paths[0], logits[0])
