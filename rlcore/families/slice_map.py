@@ -65,20 +65,12 @@ class SliceMap:
 
     @cached_property
     def hf_shapes(self) -> dict[str, Shape]:
-        return {
-            rule.hf_name(name, index): shape
-            for rule in self.rules
-            for index in rule.indices()
-            for name, shape in rule.sources.items()
-        }
+        return {name: shape for rule in self.rules for name, shape in rule.hf_shapes().items()}
 
     @cached_property
     def fixed_names(self) -> frozenset[str]:
         """The Hugging Face tensors that are never trained, and always in fp32."""
-        rules = [rule for rule in self.rules if rule.fixed]
-        return frozenset(
-            rule.hf_name(name, index) for rule in rules for index in rule.indices() for name in rule.sources
-        )
+        return frozenset(name for rule in self.rules if rule.fixed for name in rule.hf_shapes())
 
     def held_at(self, layout: Layout, at: Coordinates) -> list[Slice]:
         """The slices that one rank holds. Padded vocabulary rows are in none."""

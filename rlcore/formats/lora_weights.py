@@ -12,7 +12,7 @@ from rlcore.config.schema.models import LoraConfig
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import read_json
 from rlcore.families.architecture import Architecture
-from rlcore.families.lora import Lora, Target, lora_for
+from rlcore.families.lora import Lora, lora_for
 from rlcore.families.slice_map import Region, Slice, SliceMap
 from rlcore.formats import hf_folder
 from rlcore.formats.hub import Repository, recorded_in
@@ -33,19 +33,17 @@ class MergedWeights:
 
     def __init__(self, read: Read, lora: Lora) -> None:
         self._read, self._lora, self._slice_map = read, lora, lora.slice_map
-        self._targets: dict[str, tuple[Target, Index]] = {
-            target.fused.hf_name(f"{target.module}.weight", index): (target, index)
-            for target in lora.targets
-            for index in target.fused.indices()
-        }
-        self._factors = {id(target): target.factors(lora.rank) for target in lora.targets}
+        self._factors: dict[str, tuple[TensorRule, TensorRule, Index, bool]] = {}  # A, B, and whether it is transposed
+        for target in lora.targets:
+            rule, (a, b) = target.fused, target.factors(lora.rank)
+            for index in rule.indices():
+                self._factors[rule.hf_name(f"{target.module}.weight", index)] = a, b, index, rule.linear == "transposed"
 
     def __call__(self, piece: Slice) -> Tensor:
         base = self._read(piece)
-        if piece.hf_name not in self._targets:
+        if piece.hf_name not in self._factors:
             return base
-        (target, index), rank = self._targets[piece.hf_name], range(self._lora.rank)
-        is_transposed, (a_rule, b_rule) = target.fused.linear == "transposed", self._factors[id(target)]
+        (a_rule, b_rule, index, is_transposed), rank = self._factors[piece.hf_name], range(self._lora.rank)
         outputs, inputs = piece.hf_region[:: -1 if is_transposed else 1]
         a, b = self._factor(a_rule, index, rank, inputs), self._factor(b_rule, index, outputs, rank)
         merged = torch.addmm(base.float(), *((a.T, b.T) if is_transposed else (b, a)), alpha=self._lora.scale)

@@ -103,13 +103,7 @@ def with_peft_adapter(base: StoredWeights, base_model: Repository, folder: Path,
         headers[model.own_name(header.name.removeprefix(PREFIX))] = header
     # As in PEFT, each layer's own class overrules the adapter's fan_in_fan_out.
     factors, slice_map = {}, SliceMap.of(model)
-    transposed = frozenset(
-        rule.hf_name(name, index)
-        for rule in slice_map.rules
-        if rule.linear == "transposed"
-        for index in rule.indices()
-        for name in rule.sources
-    )
+    transposed = frozenset(name for rule in slice_map.rules if rule.linear == "transposed" for name in rule.hf_shapes())
     for weight, shape in slice_map.hf_shapes.items():
         names = [f"{weight.removesuffix('.weight')}.lora_{factor}.weight" for factor in "AB"]
         if all(name in headers for name in names):

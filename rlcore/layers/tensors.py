@@ -48,6 +48,10 @@ class TensorRule:
         axes = [name for name, size in [("layer", self.layers), ("expert", self.experts)] if size]
         return template.format(**dict(zip(axes, index, strict=True)))
 
+    def hf_shapes(self) -> dict[str, Shape]:
+        """The sources of all its layers and experts, by their names."""
+        return {self.hf_name(name, index): shape for index in self.indices() for name, shape in self.sources.items()}
+
     def runs(self) -> Iterator[tuple[int, str, range, range]]:
         """(turn, source, its rows, the Megatron tensor's rows), in the order of the latter."""
         parts = [(name, range(shape[0])) for name, shape in self.sources.items()]

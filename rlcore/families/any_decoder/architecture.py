@@ -90,7 +90,7 @@ class AnyDecoder(Architecture):
     @cached_property
     def _own_names(self) -> dict[str, str]:
         names = [f"{self.names.head}.weight", *(rule.key for rule in self.rules)]
-        names += [rule.hf_name(name, index) for rule in self.rules for index in rule.indices() for name in rule.sources]
+        names += [name for rule in self.rules for name in rule.hf_shapes()]
         return {name: name for name in names} | {saved: own for own, saved in self.saved_names.items()}
 
     def is_unused(self, name: str) -> bool:
