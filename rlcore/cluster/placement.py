@@ -60,7 +60,7 @@ def place(recipe: Recipe, models: Mapping[Role, Architecture], devices: Devices)
 
 def _fill(recipe: Recipe, devices: int) -> tuple[int, int]:
     """The policy's DP size, and the number of engine replicas."""
-    parallel, rollout, per_copy = recipe.parallel, recipe.rollout, recipe.parallel.tp * recipe.parallel.pp
+    parallel, rollout, per_copy = recipe.parallel, recipe.rollout, recipe.parallel.ranks_per_dp
     if rollout.placement == "separate":
         for_engines = rollout.replicas * rollout.tp if rollout.replicas else max(rollout.tp, devices // 2)
         dp = parallel.dp or max(1, (devices - for_engines) // (per_copy * parallel.dp_step)) * parallel.dp_step

@@ -99,6 +99,9 @@ def _text(value: Any, _: Any) -> str:
     return value
 
 
+_converter.register_structure_hook(bool | str, lambda value, _: _flag(value, _) if type(value) is int else value)
+
+
 @_converter.register_structure_hook
 def _whole_number(value: Any, _: Any) -> int:
     value = _number_in(value)

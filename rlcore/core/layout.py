@@ -4,15 +4,19 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rlcore.core.roles import Role
+
+# What the backward pass computes again, in place of keeping it.
+Recomputation = Literal["none", "selective", "full"]
 
 
 class Coordinates(NamedTuple):
     tp: int
     pp: int
     dp: int
+    cp: int = 0
 
 
 class ExpertCoordinates(NamedTuple):
@@ -27,30 +31,42 @@ class Layout:
     stage_layers: tuple[int, ...]  # the number of layers on each of the pp x vpp stages, in the model's order
     sequence_parallel: bool = False
     vpp: int = 1
-    # The experts are spread over the same tp x dp ranks of a stage as the rest, in groups of their own.
+    # The experts are spread over the same tp x cp x dp ranks of a stage as the rest, in groups of their own.
     ep: int = 1
     expert_tp: int = 1
+    cp: int = 1  # this many ranks share the tokens of each micro-batch
+    shard_parameters: bool = False  # over the `copies` ranks that would otherwise hold the same weights
 
     @property
     def pp(self) -> int:
         return len(self.stage_layers) // self.vpp
 
     @property
+    def copies(self) -> int:
+        """The ranks that compute with the same weights, on other tokens. They share the optimizer's state."""
+        return self.cp * self.dp
+
+    @property
+    def expert_copies(self) -> int:
+        return self.tp * self.copies // (self.ep * self.expert_tp)
+
+    @property
     def world_size(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.tp * self.pp * self.copies
 
     def coordinates(self, rank: int) -> Coordinates:
-        """Megatron's order of ranks: TP varies fastest, then DP, then PP."""
-        return Coordinates(tp=rank % self.tp, dp=rank // self.tp % self.dp, pp=rank // (self.tp * self.dp))
+        """Megatron's order of ranks: TP varies fastest, then CP, then DP, then PP."""
+        pp, copy = divmod(rank // self.tp, self.copies)
+        return Coordinates(tp=rank % self.tp, cp=copy % self.cp, dp=copy // self.cp, pp=pp)
 
     def expert_coordinates(self, at: Coordinates) -> ExpertCoordinates:
-        place = at.dp * self.tp + at.tp
+        place = (at.dp * self.cp + at.cp) * self.tp + at.tp
         return ExpertCoordinates(tp=place % self.expert_tp, ep=place // self.expert_tp % self.ep)
 
     @property
     def experts_span_dp(self) -> bool:
         """DP ranks then exchange tokens in every micro-batch."""
-        return self.tp % (self.ep * self.expert_tp) > 0
+        return self.tp * self.cp % (self.ep * self.expert_tp) > 0
 
     @cached_property
     def layers_by_rank(self) -> list[set[int]]:
@@ -127,4 +143,4 @@ class Placement:
 
 
 def _tp_groups(layout: Layout) -> list[int]:
-    return [layout.tp] * (layout.pp * layout.dp)
+    return [layout.tp] * (layout.pp * layout.copies)

@@ -1,6 +1,7 @@
 """Which layouts fit a model."""
 
 import math
+from dataclasses import replace
 
 from rlcore.config.schema.models import SplitConfig
 from rlcore.core.errors import UserError
@@ -47,7 +48,16 @@ def layout_for(parallel: SplitConfig, model: Architecture, dp: int) -> Layout:
     stages = parallel.pp * parallel.vpp
     each, spare = divmod(model.layers, stages)
     stage_layers = tuple(parallel.stage_layers or (each + (stage < spare) for stage in range(stages)))
+    dense = Layout(
+        parallel.tp,
+        dp,
+        stage_layers,
+        parallel.sequence_parallel,
+        parallel.vpp,
+        cp=parallel.cp,
+        shard_parameters=parallel.shard_parameters,
+    )
     if not model.expert_layers:
-        return Layout(parallel.tp, dp, stage_layers, parallel.sequence_parallel, parallel.vpp)
+        return dense
     # Without sequence parallelism, every TP rank would send each token to its experts.
-    return Layout(parallel.tp, dp, stage_layers, parallel.tp > 1, parallel.vpp, parallel.ep, parallel.expert_tp)
+    return replace(dense, sequence_parallel=parallel.tp > 1, ep=parallel.ep, expert_tp=parallel.expert_tp)

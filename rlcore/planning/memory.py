@@ -38,12 +38,12 @@ def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize
         own.append(TensorRule("head", {"score": (1, model.hidden)}))
     adapter = list(lora.slice_map.rules) if lora else []
     trained, per_element = adapter or own, optimizer_bytes(itemsize)
-    expert_replicas = layout.tp * layout.dp // (layout.ep * layout.expert_tp)
+    expert_replicas = layout.expert_copies
     states = []
     for stage in range(layout.pp):
         counts = list(_elements_held(trained, model, layout, stage))
         shares = (
-            count / (expert_replicas if rule.experts else layout.dp)
+            count / (expert_replicas if rule.experts else layout.copies)
             for rule, count in zip(trained, counts, strict=True)
         )
         frozen = sum(_elements_held(own, model, layout, stage)) if adapter else 0
@@ -157,7 +157,7 @@ class Sizer:
             return state.optimizer * (1 + self.itemsize / optimizer_bytes(self.itemsize))
         # A warm-up makes a reference that no folder holds.
         is_saved = role == "reference" and recipe.sft.steps > 0 and not self.lora
-        return state.weights / layout.dp if is_saved else 0
+        return state.weights / layout.copies if is_saved else 0
 
     def state_of(self, role: Role, layout: Layout) -> list[State]:
         if (role, layout) not in self._states:

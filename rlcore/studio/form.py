@@ -92,7 +92,7 @@ class Form:
         common: dict[str, Any] = {"key": widget, "on_change": self._changed, "args": (key,)}
         common["help"] = entry.meaning if self.is_expert else None
         suggestions = _model_presets() if key == "model.path" else registry_of(key)
-        if options := ["true", "false"] if is_flag else [*entry.choices, *suggestions]:
+        if options := [*entry.choices, *suggestions] or ["true", "false"] * is_flag:
             now = stated or (None if key == "model.path" else _as_text(default))
             set_widget(widget, now)
             if allows_null(entry.hint):

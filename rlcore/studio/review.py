@@ -72,7 +72,7 @@ class Review:
 
 def launch_command(recipe: Recipe, file_name: str, runs: Path) -> str:
     split = recipe.parallel
-    ranks = split.tp * split.pp * (split.dp or split.dp_step) if recipe.launcher == "torchrun" else 1
+    ranks = split.ranks_per_dp * (split.dp or split.dp_step) if recipe.launcher == "torchrun" else 1
     torchrun = ["python", "-m", "rlcore.cluster.torchrun", f"--nproc-per-node={ranks}", "-m"]
     program = [*torchrun, "rlcore"] if ranks > 1 else ["rlcore"]
     folder = [] if recipe.run.dir else [f"run.dir={runs / Path(file_name).stem}"]

@@ -37,12 +37,20 @@ class RolloutConfig:
     """The longest reply, or turn."""
     temperature: float = setting(1.0, above(0), _TRAINS_ON_SAMPLES)
     """The temperature of training's samples; the trainer's log-probs use it too."""
+    top_k: int = setting(0, at_least(0), _TRAINS_ON_SAMPLES)
+    """Sample only among this many likeliest tokens; 0 is all."""
+    top_p: float = setting(1.0, above(0), at_most(1), _TRAINS_ON_SAMPLES)
+    """Of those, sample only among the fewest that have this share of the probability. It needs `top_k`."""
+    replay_routing: bool = setting(False, _TRAINS_ON_SAMPLES)
+    """The trainer sends each token to the experts that the engine chose."""
     ignore_eos: bool = False
     """Go on past the model's stop tokens."""
     stop: list[str] = setting([], NOT_EMPTY, NO_CONTROL_CHARACTERS)
     """Strings that end a reply; the token that completes one stays in it."""
     tp: int = setting(1, at_least(1), _MAY_BE_VLLM, resume="free")
     """Tensor-parallel size of a vLLM replica."""
+    ep: int = setting(1, at_least(1), _MAY_BE_VLLM, resume="free")
+    """Expert-parallel size of a vLLM replica."""
     replicas: int | None = setting(None, at_least(1), _SEPARATE, resume="free")
     """Separate replicas; null is 1 on CPUs, and else fills the GPUs that the trainer leaves, or half of all."""
     max_staleness: int = setting(

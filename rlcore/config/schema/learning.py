@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rlcore.config.schema.models import HAS_PATH, SCALE_CANCELS, SideModelConfig
+from rlcore.core.layout import Recomputation
 
 if TYPE_CHECKING:
     from rlcore.config.idle import KeyContext
@@ -196,6 +197,13 @@ class AlgorithmConfig:
         return any(":" in name for name in (self.advantage, self.loss) if name)
 
 
+_RECOMPUTE = Rule(
+    lambda value: value in (False, True, "selective"),
+    "must be false, selective or true",
+    ("false", "selective", "true"),
+)
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     steps: int | None = setting(None, at_least(1), clears="train.epochs", resume="free", basic=True)
@@ -213,8 +221,9 @@ class TrainConfig:
     on a resume the checkpoint's. It changes only rounding and the load-balancing loss."""
     load_balancing_coef: float = setting(0.0, at_least(0))
     """The weight of the experts' load-balancing loss."""
-    recompute: bool = setting(False, resume="free")
-    """Compute each layer again in the backward pass, to save memory."""
+    recompute: bool | str = setting(False, _RECOMPUTE, resume="free")
+    """Save memory by computing activations again in the backward pass: `true` whole layers, `selective` only what is
+    cheap to compute."""
     offload: bool = setting(
         False,
         training_needs(
@@ -231,6 +240,10 @@ class TrainConfig:
     kernels."""
     seed: int = setting(0, at_least(0), hyperparameter=True)
     """Sets the order of tasks and every sample's random stream."""
+
+    @property
+    def recomputation(self) -> Recomputation:
+        return "selective" if self.recompute == "selective" else "full" if self.recompute else "none"
 
 
 @dataclass(frozen=True)
@@ -249,6 +262,8 @@ class OptimConfig:
     """The rate rises over these first steps: step k uses k / `warmup_steps` of it."""
     schedule: str = setting("constant", one_of("constant", "linear", "cosine"))
     """`linear` and `cosine` start at the peak, and would reach 0 one step after the last."""
+    offload: bool = setting(False, resume="free")
+    """Keep the master weights and Adam's state in host memory."""
 
 
 @dataclass(frozen=True)

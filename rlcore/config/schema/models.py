@@ -69,6 +69,8 @@ class ModelConfig:
 class SplitConfig:
     tp: int = setting(1, at_least(1))
     """Tensor-parallel size."""
+    cp: int = setting(1, at_least(1))
+    """Context-parallel size: this many ranks share the tokens of each micro-batch."""
     pp: int = setting(1, at_least(1))
     """Pipeline stages."""
     dp: int | None = setting(None, at_least(1))
@@ -85,11 +87,18 @@ class SplitConfig:
     """Expert-parallel size."""
     expert_tp: int = setting(1, at_least(1))
     """Tensor-parallel size of each expert."""
+    shard_parameters: bool = False
+    """Each DP and CP rank keeps only a part of the weights and gradients, and gathers a layer when it runs."""
+
+    @property
+    def ranks_per_dp(self) -> int:
+        """The ranks that work on one share of a batch."""
+        return self.tp * self.cp * self.pp
 
     @property
     def dp_step(self) -> int:
         """DP must be a multiple of this, for the ranks of a stage to hold whole copies of the experts."""
-        return math.lcm(self.tp, self.ep * self.expert_tp) // self.tp
+        return math.lcm(self.tp * self.cp, self.ep * self.expert_tp) // (self.tp * self.cp)
 
 
 @dataclass(frozen=True)
