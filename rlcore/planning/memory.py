@@ -1,6 +1,7 @@
 """The memory that a placement needs: weights, gradients, optimizer state, activations, the engine, and the host's."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,29 +28,56 @@ class State(NamedTuple):
 
     weights: int
     gradients: int
-    optimizer: float  # the mean over the DP ranks, which share it
+    optimizer: float  # the mean over the DP ranks, which share it. With `optim.offload` it is in host memory
 
 
 def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize: int) -> list[State]:
-    """For each pipeline rank. Gradients are fp32."""
+    """For each pipeline rank. Gradients are fp32. With sharded parameters, `gathered_bytes` come on top in a pass."""
     rules = model.tensor_rules()
     own, fixed = [rule for rule in rules if not rule.fixed], [rule for rule in rules if rule.fixed]
     if model.head == "new score":  # it has no source, and so no rule
         own.append(TensorRule("head", {"score": (1, model.hidden)}))
     adapter = list(lora.slice_map.rules) if lora else []
     trained, per_element = adapter or own, optimizer_bytes(itemsize)
-    expert_replicas = layout.expert_copies
+
+    def elements(rules: list[TensorRule], stage: int, *, are_shared_out: bool) -> float:
+        counts = zip(rules, _elements_held(rules, model, layout, stage), strict=True)
+        return sum(count / (_copies(rule, layout) if are_shared_out else 1) for rule, count in counts)
+
     states = []
-    for stage in range(layout.pp):
-        counts = list(_elements_held(trained, model, layout, stage))
-        shares = (
-            count / (expert_replicas if rule.experts else layout.copies)
-            for rule, count in zip(trained, counts, strict=True)
-        )
-        frozen = sum(_elements_held(own, model, layout, stage)) if adapter else 0
-        weights = (frozen + sum(counts)) * itemsize + 4 * sum(_elements_held(fixed, model, layout, stage))
-        states.append(State(weights, 4 * sum(counts), per_element * sum(shares)))
+    for stage in range(layout.pp):  # an adapter and the fixed tensors are never sharded
+        base = round(elements(own, stage, are_shared_out=layout.shard_parameters))
+        factors = round(elements(adapter, stage, are_shared_out=False))
+        weights = (base + factors) * itemsize + 4 * sum(_elements_held(fixed, model, layout, stage))
+        optimizer = per_element * elements(trained, stage, are_shared_out=True)
+        states.append(State(weights, 4 * (factors if adapter else base), optimizer))
     return states
+
+
+def _copies(rule: TensorRule, layout: Layout) -> int:
+    return layout.expert_copies if rule.experts else layout.copies
+
+
+def gathered_bytes(model: Architecture, layout: Layout, itemsize: int, *, has_gradients: bool) -> int:
+    """The most that a pass holds of sharded parameters beside the rank's own parts: the layer at work, and the next.
+
+    Weights arrive in one buffer and are copied into another. Gradients are fp32, and are copied for their reduction.
+    """
+    if not layout.shard_parameters:
+        return 0
+    rules = [rule for rule in model.tensor_rules() if not rule.fixed and _copies(rule, layout) > 1]
+    in_layers = [rule for rule in rules if rule.layers or re.search(r"\.\d+\.", rule.key)]
+    stages = range(layout.pp)
+    layer = sum(sum(_elements_held(in_layers, model, layout, stage)) for stage in stages) // model.layers
+    table = model.padded_vocab(layout.tp) * model.hidden // layout.tp if layout.copies > 1 else 0
+    per_element = itemsize + (8 if has_gradients else itemsize)
+    in_turn = max(layer, table) * per_element + layer * (itemsize + 4 * has_gradients)
+    # In transformers' module, the embedding stays for the whole pass.
+    return in_turn + (table * (itemsize + 4 * has_gradients) if model.implementation == "transformers" else 0)
+
+
+def offloads_optimizer(recipe: Recipe, role: Role) -> bool:
+    return {"policy": recipe.optim.offload, "critic": recipe.critic.optim.offload}.get(role, False)
 
 
 def optimizer_bytes(itemsize: int) -> int:
@@ -135,6 +163,7 @@ class Sizer:
             stage_size = site.layout.world_size // site.layout.pp
             for stage, state in enumerate(self.state_of(role, site.layout)):
                 size = self._offloaded(recipe, placement, role, state) + self._saved(recipe, role, state, site.layout)
+                size += state.optimizer if offloads_optimizer(recipe, role) else 0
                 for rank in site.ranks[stage * stage_size : (stage + 1) * stage_size]:
                     by_rank[rank] += size
         return by_rank
@@ -147,7 +176,7 @@ class Sizer:
         takes_turns = len(roles) > 1 or (role == "policy" and placement.colocated and placement.replicas)
         if not (recipe.train.offload and takes_turns and role in roles):
             return 0
-        return state.weights + (state.optimizer if role in _TRAINED else 0)
+        return state.weights + (state.optimizer if role in _TRAINED and not offloads_optimizer(recipe, role) else 0)
 
     def _saved(self, recipe: Recipe, role: Role, state: State, layout: Layout) -> float:
         """A rank copies its share of the optimizer's state, and the weights that this share updates."""
@@ -157,7 +186,7 @@ class Sizer:
             return state.optimizer * (1 + self.itemsize / optimizer_bytes(self.itemsize))
         # A warm-up makes a reference that no folder holds.
         is_saved = role == "reference" and recipe.sft.steps > 0 and not self.lora
-        return state.weights / layout.copies if is_saved else 0
+        return state.weights / (1 if layout.shard_parameters else layout.copies) if is_saved else 0
 
     def state_of(self, role: Role, layout: Layout) -> list[State]:
         if (role, layout) not in self._states:
@@ -207,16 +236,22 @@ class Sizer:
     def _on_stage(
         self, recipe: Recipe, states: Mapping[Role, State], estimates: Mapping[Role, PassMemory], stage: int
     ) -> Memory:
+        away = [role for role in states if offloads_optimizer(recipe, role) and self.device == "cuda"]
+        states = {role: state._replace(optimizer=0) if role in away else state for role, state in states.items()}
         resident = {role: sum(state) if self._is_trained(role) else state.weights for role, state in states.items()}
         if self.lora:  # the policy stands in for it
             resident.pop("reference", None)
-        passes = {role: own.on_stage(stage) for role, own in estimates.items()}
+        passes = {role: own.on_stage(stage) + self._gathered(role, own.layout) for role, own in estimates.items()}
         policy = states.get("policy", State(0, 0, 0))
         activations = max(passes.values())
         in_turn = max(resident[role] + passes[role] for role in resident)
         peak = in_turn if recipe.train.offload else sum(resident.values()) + activations
         others = resident.get("reference", 0), resident.get("critic", 0), resident.get("reward", 0)
         return Memory(*policy, activations, *others, peak=peak)
+
+    def _gathered(self, role: Role, layout: Layout) -> int:
+        has_gradients = self._is_trained(role) and not (role == "policy" and self.lora)
+        return gathered_bytes(self.models[role], layout, self.itemsize, has_gradients=has_gradients)
 
     def _kv_cache(self, recipe: Recipe, placement: Placement, left: float) -> float:
         model, rollout, work = self.models["policy"], recipe.rollout, self._work_of_policy

@@ -14,6 +14,7 @@ from rlcore.core.bins import runs_within
 from rlcore.core.layout import Layout
 from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.formats.stored_weights import Read
+from rlcore.weights.fetching import prepare_to_read
 from rlcore.weights.streams import WeightStream
 
 
@@ -78,8 +79,8 @@ class ShardingManager:
         rank = dist.get_rank()
         relay = self._trainers + rank % (bridge.size() - self._trainers)
         for bucket, spans, places in self._laid_out():
+            _fill_own(bucket, places, read)
             if rank in spans:
-                _fill_own(bucket, places, read)
                 bridge.send([spans[rank]], relay, 0).wait()
 
     def receive(self, bridge: Any) -> WeightStream:
@@ -112,9 +113,10 @@ class ShardingManager:
 
 
 def _fill_own(bucket: Bucket, places: dict[Slice, Tensor], read: Read) -> None:
-    for sent in bucket:
-        if sent.sender == dist.get_rank():
-            places[sent.piece].copy_(read(sent.piece))
+    own = [sent.piece for sent in bucket if sent.sender == dist.get_rank()]
+    prepare_to_read(read, own)
+    for piece in own:
+        places[piece].copy_(read(piece))
 
 
 def _wait(transfers: list[Any]) -> None:
