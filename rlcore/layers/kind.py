@@ -45,8 +45,17 @@ class MicroBatchShape:
     has_lora: bool  # then the model's own weights get no gradient
 
     @property
-    def tokens(self) -> int:
+    def pack_tokens(self) -> int:
         return self.groups * (self.prompt + self.samples * self.reply)
+
+    @property
+    def tokens(self) -> int:
+        """Those of one CP rank."""
+        return -(-self.pack_tokens // self.layout.cp)
+
+    def gathered(self, channels: float) -> float:
+        """The bytes of that many channels of every token, which context parallelism brings to a rank."""
+        return self.pack_tokens * channels * self.itemsize if self.layout.cp > 1 else 0
 
     @property
     def context(self) -> int:
@@ -157,6 +166,10 @@ class Mixer(Sublayer):
     @abstractmethod
     def cache_shape(self, tp: int = 1) -> CacheShape:
         """On one rank of an engine with that TP."""
+
+    def gathered_channels(self, layout: Layout) -> float:
+        """What a CP rank needs of each token of the pack, such as its keys and values."""
+        return 2 * self.hidden / layout.tp
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,7 @@ class PassMemory(ABC):
 
     @cached_property
     def _scored(self) -> int:
-        return self.batches.groups * self.batches.samples * self.work.reply
+        return -(-self.batches.groups * self.batches.samples * self.work.reply // self.layout.cp)
 
     @cached_property
     def _vocab_rows(self) -> int:

@@ -36,9 +36,9 @@ class AnyDecoderPassMemory(PassMemory):
             keys = min(batch.context, KEPT_CONTEXT)
         scores = batch.tokens * model.heads * keys * (4 + self.itemsize)
         kept = batch.tokens * (products + norms) / model.layers + scores
-        return Activations(
-            kept, max(kept / 2, 2 * scores) + (0 if self.has_lora else self.itemsize * model.largest_in_a_layer)
-        )
+        whole_pack = 2 * batch.gathered(model.kv_bytes(1) / model.layers)  # keys and values, with their gradients
+        gradient = 0 if self.has_lora else self.itemsize * model.largest_in_a_layer
+        return Activations(kept, max(kept / 2, 2 * scores) + whole_pack + gradient)
 
     @cached_property
     def _head(self) -> float:

@@ -196,7 +196,7 @@ class Sizer:
 
     def pack(self, recipe: Recipe, layout: Layout) -> Pack:
         """As the balancer cuts the workload. While the recipe has no size yet, each sample runs alone."""
-        budget, enough = recipe.train.max_tokens_per_microbatch or 1, enough_tokens(self.device, self.itemsize)
+        budget, enough = recipe.train.max_tokens_per_microbatch or 1, enough_tokens(self.device, self.itemsize, layout)
         work = self._work_of_policy
         return Pack(work, work.microbatches(layout, budget, enough))
 

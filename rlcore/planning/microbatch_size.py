@@ -17,7 +17,7 @@ from rlcore.planning.memory import Sizer, model_bytes
 from rlcore.planning.workload import Microbatches, Pack
 
 _GIB = 2**30
-SIZES = range(1024, 2**18 + 1, 256)  # tokens; smaller micro-batches are slow, and save next to nothing
+SIZES = range(1024, 2**18 + 1, 256)  # tokens of a CP rank; smaller micro-batches are slow, and save next to nothing
 _MOST_UNFUSED = 4096  # the planner counts the fused kernels' memory, and the plain forms take more
 
 # The planner's activations can be 10% too low, and packs of ever new lengths fragment the allocator's blocks.
@@ -61,10 +61,11 @@ class Capacity:
     @cached_property
     def tokens(self) -> int:
         """The largest size that fits safely, or the least of `SIZES` if none does."""
-        if not self.fits_safely(SIZES[0]):
-            return SIZES[0]
-        largest = SIZES[bisect_left(SIZES, True, lo=1, key=lambda size: not self.fits_safely(size)) - 1]
-        return largest if self.recipe.model.fuse else min(largest, _MOST_UNFUSED)
+        cp = self.placement.layout.cp
+        if not self.fits_safely(cp * SIZES[0]):
+            return cp * SIZES[0]
+        largest = SIZES[bisect_left(SIZES, True, lo=1, key=lambda size: not self.fits_safely(cp * size)) - 1]
+        return cp * (largest if self.recipe.model.fuse else min(largest, _MOST_UNFUSED))
 
     def fits_safely(self, tokens: int) -> bool:
         if not self._is_on_gpus:
@@ -95,7 +96,7 @@ class Capacity:
         if not self._is_on_gpus:
             return self.rank_bytes
         layouts = [site.layout for site in self.placement.sites.values()]
-        groups = max(sum(degree > 1 for degree in (each.tp, each.pp, each.dp, each.ep)) for each in layouts)
+        groups = max(sum(degree > 1 for degree in (each.tp, each.cp, each.pp, each.dp, each.ep)) for each in layouts)
         outside = _CUDA_CONTEXT + groups * _NCCL_GROUP + _SLEEPING_ENGINE * bool(self._engine_bytes)
         return (1 - _SPARE_SHARE) * self.rank_bytes - outside * _GIB
 

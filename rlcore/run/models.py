@@ -104,7 +104,7 @@ class RemoteModel:
 def balancer_for(recipe: Recipe, model: Architecture, layout: Layout, device_kind: str) -> Balancer:
     """`recipe` is resolved, so it has a dtype and a size for its micro-batches."""
     assert recipe.train.max_tokens_per_microbatch
-    enough = enough_tokens(device_kind, 4 if recipe.model.dtype == "float32" else 2)
+    enough = enough_tokens(device_kind, 4 if recipe.model.dtype == "float32" else 2, layout)
     return Balancer(model, layout, recipe.train.max_tokens_per_microbatch, enough)
 
 

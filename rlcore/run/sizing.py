@@ -81,7 +81,7 @@ def warn_of_long_samples(capacity: Capacity, longest: int) -> None:
     if is_on_gpus:
         if not recipe.train.offload and any(not site.first_rank for site in placement.others.values()):
             remedies.append("set train.offload=true")
-        remedies.append("raise parallel.tp or parallel.pp")
+        remedies.append("raise parallel.cp, parallel.tp or parallel.pp")
     if not capacity.sizer.lora:
         remedies.append("set model.lora.rank")
     remedies.append("use shorter rows" if recipe.is_supervised else "lower rollout.max_new_tokens")

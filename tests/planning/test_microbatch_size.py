@@ -60,6 +60,16 @@ def test_it_stays_within_its_limits(capacity):
     assert capacity(model="tiny").tokens == SIZES[-1]
 
 
+def test_cp_ranks_share_a_microbatch(capacity):
+    alone, shared = (capacity(f"parallel.cp={cp} train.recompute=true", gpus=4, memory=24) for cp in (1, 4))
+    assert 2.5 * alone.tokens < shared.tokens < 4 * alone.tokens, "each also gathers the keys and values of all"
+    assert capacity("parallel.cp=4", "tiny", gpus=4).tokens == 4 * SIZES[-1]
+    recipe = shared.recipe.with_values({"train.max_tokens_per_microbatch": 10**6})
+    balancer = balancer_for(recipe, shared.sizer.models["policy"], shared.placement.layout, "cuda")
+    (share,) = balancer.shares(random_groups(8, 100, 8, 4000, 9))
+    assert [len(batch) for batch in share.microbatches] == [4, 4], "a rank is saturated by its own 32,768 tokens"
+
+
 def test_it_does_not_depend_on_the_lengths_or_the_batch(capacity):
     settings = ["", "rollout.max_new_tokens=9", "data.max_prompt_tokens=9000", "train.prompts_per_step=1"]
     assert len({capacity(f"parallel.pp=2 {each}", gpus=2).tokens for each in settings}) == 1

@@ -83,9 +83,14 @@ class GatedDeltaNet(Mixer):
         of_a_head = self.group * self.key_dim * self.value_dim + (self.taps - 1) * sum(self.convolved)
         return CacheShape(per_sequence=(self.key_heads // tp * of_a_head,))
 
+    def gathered_channels(self, layout: Layout) -> float:
+        """A rank takes all tokens of some heads, and sends their outputs back."""
+        return (self.key_heads * sum(self.convolved) + 2 * self.value_heads * self.value_dim) / (layout.tp * layout.cp)
+
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
         """With the delta rule's plain form. flash-linear-attention's keeps about as much, and works in less."""
-        tokens, itemsize, heads = batch.tokens, batch.itemsize, self.value_heads / batch.layout.tp
+        tokens, itemsize = batch.pack_tokens, batch.itemsize
+        heads = self.value_heads / (batch.layout.tp * batch.layout.cp)
         channels, values = heads / self.group * sum(self.convolved), heads * self.value_dim
         state, segments = 4 * self.key_dim * values, batch.groups * (1 + batch.samples)
         kept = tokens * itemsize * (2 * channels + 3 * values) + (segments + tokens / DELTA_SLAB) * state

@@ -83,11 +83,15 @@ class LatentAttention(Mixer):
         """Only the latent and the shared part of the key. Every TP rank needs all of them."""
         return CacheShape(per_token=(1, 1, self.kv_rank + self.rope_dim))
 
+    def gathered_channels(self, layout: Layout) -> float:
+        return 2 * self.key_dim * self.heads / layout.tp  # the values are padded to the keys' width
+
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
         width = batch.itemsize * self.heads / batch.layout.tp  # of one channel in all heads
         latents = 2 * batch.hidden_bytes * (self.query_rank + self.kv_rank) / self.hidden
         kept = latents + width * (4 * self.key_dim + self.value_dim)  # the kernel's inputs and its output, twice
-        return Activations(batch.tokens * kept, batch.tokens * width * (4 * self.key_dim - self.value_dim))
+        whole_pack = 2 * batch.gathered(self.gathered_channels(batch.layout))  # with their gradients
+        return Activations(batch.tokens * kept, batch.tokens * width * (4 * self.key_dim - self.value_dim) + whole_pack)
 
     def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
         return {(self.rope, self.rope_dim): batch.tokens * 4 * self.rope_dim}

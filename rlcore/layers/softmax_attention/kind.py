@@ -78,6 +78,9 @@ class SoftmaxAttention(Mixer):
     def cache_shape(self, tp: int = 1) -> CacheShape:
         return CacheShape(per_token=(2, max(1, self.kv_heads // tp), self.head_dim))
 
+    def gathered_channels(self, layout: Layout) -> float:
+        return 2 * max(1, self.kv_heads // layout.tp) * self.head_dim
+
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
         # The bytes of one token's queries, and of its keys or its values.
         query, key = (batch.itemsize * heads * self.head_dim / batch.layout.tp for heads in (self.heads, self.kv_heads))
@@ -87,7 +90,8 @@ class SoftmaxAttention(Mixer):
             kept += projection
         if self.gated:
             kept += 2 * query  # the gate's sigmoid, and the gated output
-        return Activations(batch.tokens * kept, batch.tokens * (projection + query))
+        whole_pack = 2 * batch.gathered(self.gathered_channels(batch.layout))  # with their gradients
+        return Activations(batch.tokens * kept, batch.tokens * (projection + query) + whole_pack)
 
     def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
         return {(self.rope, self.head_dim): batch.tokens * 4 * self.rope.channels(self.head_dim)}
