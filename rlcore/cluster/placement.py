@@ -44,7 +44,8 @@ def place(recipe: Recipe, models: Mapping[Role, Architecture], devices: Devices)
     to_fill = devices.count if devices.kind == "cuda" or devices.are_processes else 0
     dp, replicas = _fill(recipe, to_fill - sum(layout.world_size for layout in layouts.values()))
     layout = layout_for(recipe.parallel, models["policy"], dp)
-    placement = Placement(layout, recipe.rollout.tp, replicas, recipe.rollout.placement == "colocated")
+    tp, colocated = recipe.rollout.tp, recipe.rollout.placement == "colocated"
+    placement = Placement(layout, tp, replicas, colocated, engine_nodes=_nodes_of_a_replica(tp, devices))
     for role in (role for role in models if role != "policy"):
         if role in layouts:
             site = Site(layouts[role], placement.size)
@@ -76,6 +77,12 @@ def _fill(recipe: Recipe, devices: int) -> tuple[int, int]:
     return dp, replicas if recipe.generates else 0
 
 
+def _nodes_of_a_replica(tp: int, devices: Devices) -> int:
+    """The fewest over which it can be spread evenly."""
+    largest = max(devices.per_node or [tp])
+    return next((nodes for nodes in range(1, tp) if tp % nodes == 0 and tp // nodes <= largest), tp)
+
+
 def _layout_beside(recipe: Recipe, model: Architecture, policy: Layout, role: Role) -> Layout:
     """The policy's layout, with even stages for a model of another depth."""
     split = recipe.parallel if model.layers == sum(policy.stage_layers) else replace(recipe.parallel, stage_layers=None)
@@ -89,8 +96,11 @@ def _layout_beside(recipe: Recipe, model: Architecture, policy: Layout, role: Ro
 
 def _check_processes(placement: Placement, devices: Devices) -> None:
     needed = placement.size
-    if any(ranks % placement.engine_tp for ranks in devices.per_node or ()):
-        raise UserError(f"rollout.tp={placement.engine_tp} must divide --nproc-per-node: an engine stays on one node")
+    if placement.engine_nodes == 1 and any(ranks % placement.engine_tp for ranks in devices.per_node or ()):
+        raise UserError(
+            f"rollout.tp={placement.engine_tp} must divide --nproc-per-node or exceed it: "
+            "a replica spans nodes only if it is larger than one"
+        )
     if needed != devices.count:
         raise UserError(
             f"parallel.tp x pp x dp = {needed} does not match the number of processes, {devices.count}; "
@@ -109,8 +119,9 @@ def _check_room(placement: Placement, devices: Devices, per_node: tuple[int, ...
         )
     if not fits(placement.blocks, devices):
         raise UserError(
-            f"each TP group must stay on one node, and groups of {max(placement.blocks)} do not fit into nodes with "
-            f"{', '.join(map(str, per_node))} {unit}; lower parallel.tp or rollout.tp"
+            f"each TP group must stay on one node, except a replica that is larger than any, and groups of "
+            f"{max(placement.blocks)} do not fit into nodes with {', '.join(map(str, per_node))} {unit}; "
+            "change parallel.tp or rollout.tp"
         )
 
 

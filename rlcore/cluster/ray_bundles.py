@@ -12,7 +12,7 @@ from rlcore.core.layout import Placement
 
 
 def bundle_sizes(placement: Placement, devices: Devices) -> list[int]:
-    """In the order of the ranks. A bundle holds whole TP groups and replicas, and as much of an EP group as fits."""
+    """In the order of the ranks. A bundle holds whole `Placement.blocks`, and as much of an EP group as fits."""
     for widest in range(max(devices.per_node or [1]), 1, -1):
         if fits(sizes := _bundles_up_to(widest, placement), devices):
             return sizes

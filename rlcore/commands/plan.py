@@ -27,7 +27,14 @@ _GIB = 2**30
 # What the search chooses, in the order of its recommendation. That always states the first three.
 _CHOSEN = (
     *("parallel.tp", "parallel.pp", "parallel.dp", "parallel.vpp", "parallel.ep", "parallel.expert_tp"),
-    *("parallel.sequence_parallel", "parallel.stage_layers", "rollout.tp", "rollout.replicas", "rollout.kv_cache_gib"),
+    *(
+        "parallel.sequence_parallel",
+        "parallel.stage_layers",
+        "rollout.tp",
+        "rollout.ep",
+        "rollout.replicas",
+        "rollout.kv_cache_gib",
+    ),
     *("train.recompute", "train.offload", "train.max_tokens_per_microbatch"),
 )
 
@@ -59,7 +66,7 @@ class Planner:
             raise UserError("plan sizes a run that trains; drop run.mode=explore")
         recipe = with_absolute_paths(recipe)
         models = read_architectures(recipe, checked_algorithm(recipe).roles)
-        unsplit = replace(recipe, parallel=ParallelConfig(), rollout=replace(recipe.rollout, tp=1))
+        unsplit = replace(recipe, parallel=ParallelConfig(), rollout=replace(recipe.rollout, tp=1, ep=1))
         check_for_a_cluster(unsplit, models["policy"])
         limits = [own.max_prompt_tokens for own in recipe.data.sets.values() or [recipe.data]]
         prompt_tokens = prompt_tokens or max(limit or USUAL_PROMPT_TOKENS for limit in limits)
@@ -206,5 +213,5 @@ def shortage(planner: Planner, hardware: Hardware, best: Option) -> str:
     remedies += [name for name, other in changes.items() if Planner(recipe, other).fits(hardware)]
     cause = f"no layout fits: the smallest lacks {missing:.1f} GiB per device"
     if (engine := smallest_engine(recipe, sizer, hardware.devices)) > hardware.room:
-        cause += f". An engine lies on one node, and its weights alone take {engine / _GIB:.0f} GiB per device"
+        cause += f". At the highest rollout.tp, an engine's weights alone take {engine / _GIB:.0f} GiB per device"
     return f"{cause}. It would fit with {'; or '.join(remedies)}"

@@ -58,7 +58,8 @@ def starting_vllm(device: torch.device) -> Iterator[None]:
         with _keeping_the_default_group():  # an earlier start that failed halfway has left its groups behind
             parallel_state.destroy_model_parallel()
             parallel_state.destroy_distributed_environment()
-        yield
+        with _groups_that_may_span_nodes():
+            yield
     finally:
         # vLLM's workers take the process for their own: one drops to a single thread, the other disables the setter.
         torch.set_num_threads = set_num_threads
@@ -86,7 +87,7 @@ def shut_down_vllm(engine: Any) -> None:
 def _set_variables(device: torch.device) -> None:
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
-        VLLM_HOST_IP="127.0.0.1",  # else it looks for a route to a public DNS server; a TP group is on one node
+        VLLM_HOST_IP="127.0.0.1",  # else it looks for a route to a public DNS server
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_FLOAT32_MATMUL_PRECISION="highest",  # vLLM applies this to the whole process, and so to the trainer
         RANK=str(dist.get_rank()),
@@ -98,6 +99,27 @@ def _set_variables(device: torch.device) -> None:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
     else:
         os.environ.update(_CUDA_DEFAULTS | os.environ)
+
+
+@contextmanager
+def _groups_that_may_span_nodes() -> Iterator[None]:
+    """vLLM's TP groups then use nothing but gloo and NCCL between nodes, on the network that the launcher has chosen.
+
+    Its message queue would open a port of its own, for pickles; without one, it broadcasts them over gloo. And on CPUs
+    it takes all ranks of an external launcher to share their memory.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+    from vllm.distributed.parallel_state import in_the_same_node_as
+
+    def share_memory(communicator: Any) -> bool:
+        return all(in_the_same_node_as(communicator.cpu_group))
+
+    with (
+        patch.object(MessageQueue, "create_from_process_group", return_value=None),
+        patch.object(CpuCommunicator, "_all_group_ranks_share_shm_group_name", share_memory),
+    ):
+        yield
 
 
 @contextmanager
@@ -152,13 +174,14 @@ def _bytes_asleep() -> int:
 
 @functools.cache
 def run_on_any_cpu() -> None:
-    """Lets vLLM run without triton-cpu, and take new weights on CPUs. Call it before the engine is built."""
+    """Lets vLLM run without triton-cpu, take new weights and use EP on CPUs. Call it before the engine is built."""
     from vllm import triton_utils
     from vllm.model_executor.layers import utils as layer_utils
     from vllm.model_executor.layers import vocab_parallel_embedding
 
     for module in (layer_utils, vocab_parallel_embedding):
         module.dispatch_cpu_unquantized_gemm = _keep_plain_weights
+    _let_cpu_experts_follow_their_map()
     if not triton_utils.HAS_TRITON:
         _use_the_runner_without_triton()
 
@@ -174,6 +197,24 @@ def experts_unpacked(model: Any, device: torch.device) -> Iterator[None]:
     yield
     for layer in layers:
         layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _let_cpu_experts_follow_their_map() -> None:
+    """With EP, vLLM's CPU kernel would take the experts' global numbers for local ones, and read beyond its weights.
+
+    Here a token that chose another rank's expert goes to a local one, with a weight of 0.
+    """
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+    apply = CPUUnquantizedExperts.apply
+
+    def apply_own_experts(experts: Any, **arguments: Any) -> None:
+        if (local_numbers := arguments["expert_map"]) is not None:
+            chosen, weights = local_numbers[arguments["topk_ids"]], arguments["topk_weights"]
+            arguments |= {"topk_ids": chosen.clamp(min=0), "topk_weights": weights * (chosen >= 0), "expert_map": None}
+        apply(experts, **arguments)
+
+    CPUUnquantizedExperts.apply = apply_own_experts
 
 
 def _use_the_runner_without_triton() -> None:

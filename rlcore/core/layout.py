@@ -98,6 +98,7 @@ class Placement:
     replicas: int  # 0 if the run generates nothing
     colocated: bool
     others: dict[Role, Site] = field(default_factory=dict)
+    engine_nodes: int = 1  # a replica that is larger than a node lies on this many, in equal parts
 
     @property
     def sites(self) -> dict[Role, Site]:
@@ -129,12 +130,13 @@ class Placement:
 
     @property
     def blocks(self) -> list[int]:
-        """The sizes of the runs of ranks that must share a node, so that no TP group spans two."""
+        """The sizes of the runs of ranks that must share a node, so that TP crosses the network only if it must."""
+        engine_block = self.engine_tp // self.engine_nodes
         if self.colocated:
-            block = math.lcm(self.layout.tp, self.engine_tp)
+            block = math.lcm(self.layout.tp, engine_block)
             blocks = [block] * (self.layout.world_size // block)
         else:
-            blocks = _tp_groups(self.layout) + [self.engine_tp] * self.replicas
+            blocks = _tp_groups(self.layout) + [engine_block] * (self.replicas * self.engine_nodes)
         return blocks + [block for site in self._separate_sites for block in _tp_groups(site.layout)]
 
     @property

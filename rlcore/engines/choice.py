@@ -50,6 +50,7 @@ def _setting_that_needs_vllm(rollout: RolloutConfig) -> str | None:
     settings = {
         "rollout.engine=vllm": rollout.engine == "vllm",
         f"rollout.tp={rollout.tp}": rollout.tp > 1,
+        f"rollout.ep={rollout.ep}": rollout.ep > 1,
         "rollout.vllm": bool(rollout.vllm),
     }
     return next((setting for setting, is_set in settings.items() if is_set), None)
@@ -66,13 +67,14 @@ def _vllm_obstacle(model: Architecture, machine: Machine) -> str | None:
     return None
 
 
-def _split_by_vllm(model: Architecture) -> list[SplitSize]:
-    """vLLM's one TP also splits each expert."""
-    return [size for size in model.split_sizes() if size.degree != "ep"]
+def _split_by_vllm(model: Architecture, with_ep: bool) -> list[SplitSize]:
+    """A replica's ranks also share the experts: with EP their number, and else the channels of each."""
+    return [size for size in model.split_sizes() if size.degree != ("expert_tp" if with_ep else "ep")]
 
 
-def vllm_tp_sizes(model: Architecture) -> list[int]:
-    sizes = [*_split_by_vllm(model), SplitSize("tp", model.padded_vocab(_VOCAB_PADDING), "tokens")]
+def vllm_tp_sizes(model: Architecture, with_ep: bool = False) -> list[int]:
+    """The values that `rollout.tp` may have. `with_ep` says that `rollout.ep` equals it."""
+    sizes = [*_split_by_vllm(model, with_ep), SplitSize("tp", model.padded_vocab(_VOCAB_PADDING), "tokens")]
     return [
         tp
         for tp in range(1, model.heads + 1)
@@ -81,14 +83,26 @@ def vllm_tp_sizes(model: Architecture) -> list[int]:
 
 
 def check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
-    if rollout.tp not in (valid := vllm_tp_sizes(model)):
-        sizes = ", ".join(f"{each.size} {each.name}" for each in _split_by_vllm(model))
+    if with_ep := rollout.ep > 1:
+        _check_expert_parallelism(rollout, model)
+    if rollout.tp not in (valid := vllm_tp_sizes(model, with_ep)):
+        sizes = ", ".join(f"{each.size} {each.name}" for each in _split_by_vllm(model, with_ep))
+        keys = f"rollout.tp={rollout.tp}" + f" with rollout.ep={rollout.ep}" * with_ep
         raise UserError(
-            f"rollout.tp={rollout.tp} does not fit this model's {sizes} and {model.vocab} tokens; "
-            f"use {' or '.join(map(str, valid))}"
+            f"{keys} does not fit this model's {sizes} and {model.vocab} tokens; use {' or '.join(map(str, valid))}"
         )
     if rollout.temperature < 0.01:
         raise UserError(
             f"rollout.temperature={rollout.temperature} must be at least 0.01, to which vLLM would raise it"
         )
     check_arguments(rollout.vllm)
+
+
+def _check_expert_parallelism(rollout: RolloutConfig, model: Architecture) -> None:
+    if not any(rule.experts for rule in model.tensor_rules()):
+        raise UserError(f"rollout.ep={rollout.ep} has no effect: rlcore knows no experts in this model")
+    if rollout.ep != rollout.tp:
+        raise UserError(
+            f"rollout.ep={rollout.ep} must be 1 or equal rollout.tp={rollout.tp}: "
+            "vLLM spreads the experts over all ranks of a replica, or over none"
+        )

@@ -52,7 +52,7 @@ def options(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) ->
 
 
 def any_fits(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> bool:
-    if smallest_engine(recipe, sizer, devices) > usable_bytes(gpu_bytes):  # no number of devices would help
+    if smallest_engine(recipe, sizer, devices) > usable_bytes(gpu_bytes):  # no layout of the trainer would help
         return False
     splits = sorted(_splits(sizer, devices), key=lambda each: -each.pp * max(each.tp, each.ep))  # the likeliest first
     variants = (_variants(replace(recipe, parallel=parallel), sizer, devices, gpu_bytes) for parallel in splits)
@@ -69,7 +69,8 @@ def smallest_engine(recipe: Recipe, sizer: Sizer, devices: Devices) -> float:
 def _engine_sizes(recipe: Recipe, sizer: Sizer, devices: Devices) -> list[int]:
     if not recipe.generates or recipe.rollout.engine == "builtin":
         return [1]
-    return [tp for tp in vllm_tp_sizes(sizer.models["policy"]) if tp in _divisors(max(devices.per_node or [1]))]
+    node, sizes = max(devices.per_node or [1]), vllm_tp_sizes(sizer.models["policy"], recipe.rollout.ep > 1)
+    return [tp for tp in sizes if node % tp == 0 or (tp % node == 0 and tp <= devices.count)]
 
 
 def _on_fullest_node(by_rank: list[float], devices: Devices) -> float:
@@ -94,7 +95,8 @@ def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) 
     """The layout with each engine TP and each way to save memory, up to the smallest engine TP that fits."""
     room = usable_bytes(gpu_bytes)
     for engine_tp in _engine_sizes(recipe, sizer, devices):
-        own, has_fitted = replace(recipe, rollout=replace(recipe.rollout, tp=engine_tp)), False
+        rollout = replace(recipe.rollout, tp=engine_tp, ep=engine_tp if recipe.rollout.ep > 1 else 1)
+        own, has_fitted = replace(recipe, rollout=rollout), False
         try:
             placement = place(own, sizer.models, devices)
         except UserError:

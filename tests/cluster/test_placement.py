@@ -25,6 +25,9 @@ def placed(tiny_model):
         (LAPTOP, f"{SEPARATE} parallel.pp=2 rollout.tp=2", 1, 1, [1, 1, 2]),
         (Devices("cpu", (64, 64)), "", 1, 1, [1]),
         (TWO_NODES, "parallel.tp=2 parallel.pp=2 rollout.tp=8", 4, 2, [8, 8]),
+        (TWO_NODES, "parallel.tp=2 rollout.tp=16", 8, 1, [8, 8]),
+        (Devices("cuda", (6, 6)), f"{SEPARATE} parallel.dp=4 rollout.tp=8", 4, 1, [1, 1, 1, 1, 4, 4]),
+        (Devices("cpu", (1, 1), are_processes=True), "rollout.tp=2", 2, 1, [1, 1]),
         (LAPTOP, "parallel.ep=4 parallel.tp=2", 2, 4, [2, 2]),
         (Devices("cuda", (6,)), "parallel.ep=4", 4, 4, [1] * 4),
         (TWO_NODES, f"{SEPARATE} parallel.ep=4 rollout.replicas=2", 12, 2, [1] * 14),
@@ -48,7 +51,7 @@ def test_what_is_unset_fills_the_gpus(placed, devices, overrides, dp, replicas, 
         (LAPTOP, "parallel.dp=3 rollout.tp=2", "share the trainer's 3 rank(s)"),
         (LAPTOP, "rollout.replicas=2", "share the trainer's 1 rank(s)"),
         (Devices("cpu", (2,), are_processes=True), SEPARATE, "needs Ray"),
-        (Devices("cpu", (1, 1), are_processes=True), "rollout.tp=2", "an engine stays on one node"),
+        (Devices("cpu", (3, 3), are_processes=True), "rollout.tp=2", "must divide --nproc-per-node or exceed it"),
     ],
 )
 def test_refused(placed, devices, overrides, message):

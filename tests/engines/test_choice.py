@@ -6,8 +6,10 @@ import pytest
 from rlcore.config.schema.experience import RolloutConfig
 from rlcore.core.errors import UserError
 from rlcore.core.machine import Machine
-from rlcore.engines.choice import choose_engine
+from rlcore.engines.choice import check_vllm_settings, choose_engine
+from rlcore.families.registry import read_architecture
 from tests.support.workers import pretrained
+from tools.shapes import SHAPES
 
 
 @pytest.fixture
@@ -53,6 +55,9 @@ def test_on_cpus_auto_names_an_untested_version_and_falls_back(choose):
         (None, {"vllm": {"enforce_eager": True}}, "rollout.vllm needs vLLM"),
         ("0.36.0", {"engine": "builtin", "tp": 2}, "rollout.tp=2 needs vLLM"),
         ("0.36.0", {"tp": 3}, "use 1 or 2 or 4 or 8"),
+        (None, {"ep": 2}, "rollout.ep=2 needs vLLM"),
+        ("0.36.0", {"tp": 2, "ep": 2}, "rollout.ep=2 has no effect"),
+        ("0.36.0", {"vllm": {"enable_eplb": True}}, "needs each weight to stay where vLLM first put it"),
         ("0.36.0", {"vllm": {"tensor_parallel_size": 2}}, "set rollout.tp instead"),
         ("0.36.0", {"vllm": {"quantization": "fp8"}}, "rlcore cannot sync weights into a quantized engine; remove it"),
         ("0.36.0", {"vllm": {"hf_overrides": {}}}, "set model.config_overrides instead"),
@@ -64,3 +69,16 @@ def test_on_cpus_auto_names_an_untested_version_and_falls_back(choose):
 def test_refused(choose, installed, settings, message):
     with pytest.raises(UserError, match=re.escape(message)):
         choose(installed, "cuda", **settings)
+
+
+def test_with_ep_a_replica_splits_the_experts_and_not_their_channels():
+    model = read_architecture(SHAPES["qwen3_30b_a3b"] | {"num_experts": 24, "moe_intermediate_size": 100}, "config")
+    check_vllm_settings(RolloutConfig(tp=8, ep=8), model)
+    refusals = {
+        (8, 1): "rollout.tp=8 does not fit .* 100 channels of an expert",
+        (16, 16): "rollout.tp=16 with rollout.ep=16 does not fit .* 24 experts",
+        (8, 2): "rollout.ep=2 must be 1 or equal rollout.tp=8",
+    }
+    for (tp, ep), message in refusals.items():
+        with pytest.raises(UserError, match=message):
+            check_vllm_settings(RolloutConfig(tp=tp, ep=ep), model)

@@ -48,9 +48,9 @@ class RolloutConfig:
     stop: list[str] = setting([], NOT_EMPTY, NO_CONTROL_CHARACTERS)
     """Strings that end a reply; the token that completes one stays in it."""
     tp: int = setting(1, at_least(1), _MAY_BE_VLLM, resume="free")
-    """Tensor-parallel size of a vLLM replica."""
+    """The ranks of a vLLM replica, which split its weights. A replica that is larger than a node spans several."""
     ep: int = setting(1, at_least(1), _MAY_BE_VLLM, resume="free")
-    """Expert-parallel size of a vLLM replica."""
+    """Set it to `rollout.tp`, and each rank of a replica holds whole experts. With 1, each holds a part of all."""
     replicas: int | None = setting(None, at_least(1), _SEPARATE, resume="free")
     """Separate replicas; null is 1 on CPUs, and else fills the GPUs that the trainer leaves, or half of all."""
     max_staleness: int = setting(

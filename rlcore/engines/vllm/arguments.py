@@ -77,6 +77,7 @@ def engine_arguments(recipe: Recipe, source: Pretrained, longest_sequence: int, 
         "masked_token_ids": list(range(source.usable_vocab, source.architecture.vocab)),  # rows beyond the tokenizer
         "distributed_executor_backend": "external_launcher",  # in this process, on the process group that it has
         "tensor_parallel_size": rollout.tp,
+        "enable_expert_parallel": rollout.ep > 1,
         "max_model_len": longest_sequence,
         "max_num_seqs": rollout.max_batch_size,
         "enable_prefix_caching": True,  # this is how siblings share their prompt

@@ -30,6 +30,9 @@ _FIXED = {
     ),
     "a cache outside the engine would outlive the weights that filled it": "kv_offloading_.*|kv_transfer_config",
     "rlcore places the engine's ranks": "(pipeline|.*_context)_parallel_size|distributed_executor_backend|device_ids",
+    "the weight sync needs each weight to stay where vLLM first put it": (
+        "enable_(eplb|elastic_ep)|eplb_config|(cpu_)?offload_.*"
+    ),
     "rlcore decides when the engine holds memory": "enable_(sleep_mode|cumem_allocator|extensible_kv_cache)",
     "the engine gets token ids, and has no tokenizer": "skip_tokenizer_init",
 }

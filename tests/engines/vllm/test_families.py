@@ -30,6 +30,7 @@ YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, or
         ("qwen2", [], 1),
         ("qwen3", [YARN], 1),
         ("qwen3_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
+        ("qwen3_moe", ["parallel.tp=2", "rollout.tp=2", "rollout.ep=2"], 2),
         ("gemma3_text", [], 1),
         ("gemma3", [], 1),
         ("qwen3_5_moe", ["parallel.ep=2", "rollout.tp=2"], 2),
