@@ -118,13 +118,16 @@ def accumulated(weight: Tensor, gradient: Tensor | None) -> Tensor | None:
 
 
 class Adapter(torch.nn.Module):
-    """A LoRA adapter. It adds `scale` x B x A to the weight of one Hugging Face linear layer."""
+    """A LoRA adapter. It adds `scale` x B x A to the weight of one Hugging Face linear layer.
+
+    If that weight, `like`, is a stack of experts' weights, so are the factors.
+    """
 
     def __init__(self, rank: int, inputs: int, outputs: int, scale: float, like: Tensor) -> None:
         super().__init__()
         self.scale = scale
-        self.a = torch.nn.Parameter(like.new_empty(rank, inputs))
-        self.b = torch.nn.Parameter(like.new_empty(outputs, rank))
+        self.a = torch.nn.Parameter(like.new_empty(*like.shape[:-2], rank, inputs))
+        self.b = torch.nn.Parameter(like.new_empty(*like.shape[:-2], outputs, rank))
         self.replacement: tuple[Tensor, ...] | None = None  # other factors, or () for none, in place of its own
 
     @property
@@ -140,7 +143,6 @@ class AdaptableLinear(torch.nn.Module):
 
     split_axis: int
     weight: Tensor
-    is_expert: bool
     sequence_parallel: bool
     tp_group: Any
     config: Any
@@ -153,16 +155,11 @@ class AdaptableLinear(torch.nn.Module):
         self.adapters[str(part)] = adapter
         split, whole = (adapter.b, adapter.a) if self.split_axis == 0 else (adapter.a, adapter.b)
         vars(split).update(tensor_model_parallel=True, partition_dim=self.split_axis)
-        if self.is_expert:  # Megatron would look for its copies in the attention's TP group
-            vars(whole).update(tensor_model_parallel=True, shared=self.tp_group.rank() > 0)
-        else:  # each TP rank then sees other tokens, and the mark makes Megatron sum their gradients
-            vars(whole).update(sequence_parallel=self.sequence_parallel)
+        # Each TP rank then sees other tokens, and the mark makes Megatron sum their gradients.
+        vars(whole).update(sequence_parallel=self.sequence_parallel)
 
     def _active_adapters(self) -> list[tuple[int, float, tuple[Tensor, ...]]]:
         return [(int(part), each.scale, each.factors) for part, each in self.adapters.items() if each.factors]
-
-    def _summing_gradients(self, tensor: Tensor) -> Tensor:
-        return tp.copy_to_tensor_model_parallel_region(tensor, group=self.tp_group)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         """A tensor without an axis here would be saved as if every TP rank had the same."""
@@ -191,12 +188,10 @@ class ColumnLinear(AdaptableLinear, tp.ColumnParallelLinear):
         if not (adapters := self._active_adapters()):
             return output, bias
         a = torch.cat([scale * a for _, scale, (a, _) in adapters])  # so that one collective serves them all
-        if self.is_expert:  # the dispatcher has gathered the tokens, and sums their gradients
-            low = linear(hidden, self._summing_gradients(a))
-        elif self.sequence_parallel:
+        if self.sequence_parallel:
             low = tp.gather_from_sequence_parallel_region(linear(hidden, a), group=self.tp_group)
         else:
-            low = self._summing_gradients(linear(hidden, a))
+            low = tp.copy_to_tensor_model_parallel_region(linear(hidden, a), group=self.tp_group)
         repeats = len(self.weight) // sum(self._widths)
         parts = list(output.unflatten(-1, (repeats, -1)).split(self._widths, dim=-1))
         for (part, _, (_, b)), own in zip(adapters, low.chunk(len(adapters), dim=-1), strict=True):
@@ -214,9 +209,7 @@ class RowLinear(AdaptableLinear, tp.RowParallelLinear):
         output, bias = super().forward(hidden)
         for _, scale, (a, b) in self._active_adapters():
             low = linear(hidden, scale * a)
-            if self.is_expert:  # the dispatcher sums the outputs
-                b = self._summing_gradients(b)
-            elif self.sequence_parallel:
+            if self.sequence_parallel:
                 low = tp.reduce_scatter_to_sequence_parallel_region(low, group=self.tp_group)
             else:
                 low = tp.reduce_from_tensor_model_parallel_region(low, group=self.tp_group)

@@ -27,16 +27,11 @@ def add_adapters(gpt: Any, lora: Lora) -> None:
 
 def _adapt(layer: Any, target: Target, lora: Lora) -> None:
     rule = target.fused
-    path = rule.key.removeprefix(LAYERS).removesuffix(".weight")
-    if rule.experts:
-        linears = [expert.get_submodule(path.rpartition(".")[2]) for expert in layer.mlp.experts.local_experts]
-    else:
-        linears = [layer.get_submodule(path)]
+    linear = layer.get_submodule(rule.key.removeprefix(LAYERS).removesuffix(".weight"))
     # TP gives a rank whole turns of interleaved parts, and else a share of each part.
     tp = layer.config.expert_tensor_parallel_size if rule.experts else layer.config.tensor_model_parallel_size
-    divisor = rule.interleave if rule.interleave > 1 else tp
-    for linear in linears:
-        linear.adapt(target.part, lora.rank, lora.scale, [shape[0] // divisor for shape in rule.sources.values()])
+    divisor = max(rule.interleave, tp)
+    linear.adapt(target.part, lora.rank, lora.scale, [shape[0] // divisor for shape in rule.sources.values()])
 
 
 def frozen_factors(model: torch.nn.Module) -> Factors:

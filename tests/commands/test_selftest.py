@@ -20,7 +20,7 @@ from rlcore.core.errors import RunError, UserError
 from rlcore.core.machine import Machine
 from rlcore.families.layouts import check_split
 from rlcore.families.registry import read_architecture
-from rlcore.layers.mixture_of_experts import training as experts
+from rlcore.layers.mixture_of_experts import experts
 from rlcore.trainer.optimizer import Optimizer
 from rlcore.trainer.state import StateLoader
 from rlcore.weights.sharding_manager import ShardingManager

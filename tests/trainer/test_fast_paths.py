@@ -17,7 +17,7 @@ from rlcore.config.schema.models import ModelConfig
 from rlcore.core.batch import mean_metrics
 from rlcore.core.errors import UserError
 from rlcore.core.workers import Worker
-from rlcore.layers.mixture_of_experts import training as experts
+from rlcore.layers.mixture_of_experts import experts
 from rlcore.run.balance import Balancer
 from rlcore.run.models import RemoteModel
 from rlcore.trainer.pipeline import Pipeline

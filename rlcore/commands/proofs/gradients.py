@@ -59,23 +59,23 @@ def uneven_experts_error(worker: Any) -> Error:
 
     The bf16 check of the whole model gives every expert the same load, so this one has uneven loads and idle experts.
     """
-    from rlcore.layers.mixture_of_experts import training as experts  # only a rank has imported Megatron
+    from rlcore.layers.mixture_of_experts import experts  # only a rank has imported Megatron
 
     sizes, generator = [0, 37, 1, 0, 90, 3], torch.Generator().manual_seed(0)
     device = next(worker.models["policy"].chunks.parameters()).device
-    shapes = [(sum(sizes), 96), (sum(sizes), 64), *[(96, 64)] * len(sizes)]
+    shapes = [(sum(sizes), 96), (sum(sizes), 64), (len(sizes), 96, 64)]
     pull, *inputs = (torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes)
     name = "the experts' grouped product"
     if not experts.has_grouped_kernel(pull):
         return Error(0.0, name)
 
-    def looped(hidden: torch.Tensor, sizes: list[int], weights: list[torch.Tensor]) -> torch.Tensor:
+    def looped(hidden: torch.Tensor, sizes: list[int], weights: torch.Tensor) -> torch.Tensor:
         return torch.cat([rows @ weight.T for rows, weight in zip(hidden.split(sizes), weights, strict=True)])
 
     def results(linear: Callable[..., torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-        hidden, *weights = (each.detach().to(dtype).requires_grad_() for each in inputs)
+        hidden, weights = (each.detach().to(dtype).requires_grad_() for each in inputs)
         output = linear(hidden, sizes, weights)
-        grads = torch.autograd.grad(output, [hidden, *weights], pull.to(dtype))
+        grads = torch.autograd.grad(output, [hidden, weights], pull.to(dtype))
         return torch.cat([each.flatten().float() for each in (output.detach(), *grads)])
 
     truth = results(looped, torch.float32)

@@ -87,10 +87,11 @@ class MixtureOfExperts(FeedForward):
         width = itemsize * self.ffn / layout.expert_tp
         inputs, inner = rows * itemsize * self.hidden, rows * width
         router = batch.tokens / layout.tp * ((4 - itemsize) * self.hidden + 6 * self.experts)
-        stacked = self.experts / layout.ep * width * self.hidden  # a copy of one matrix of each of the rank's experts
+        # DDP gets a placeholder for the gradient of each stack of weights. Gate and up make the larger one.
+        placeholder = 0 if batch.has_lora else self.experts / layout.ep * 2 * width * self.hidden
         returning = (6 if layout.expert_tp > 1 else 4) * inputs  # with TP, the experts' outputs are summed in fp32
         kept = inputs + 4 * inner + router + self._shared_activations(batch)
-        return Activations(kept, max(returning + stacked, inputs + 2 * stacked))
+        return Activations(kept, max(returning, inputs + placeholder))
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
         routed = batch.itemsize * (2 * self.hidden * batch.layout.expert_tp + 5 * self.ffn)
