@@ -60,7 +60,8 @@ def _check_split(split: SplitConfig, key: str) -> None:
         )
     if split.dp and split.dp % split.dp_step:
         raise UserError(
-            f"{key}.ep x expert_tp = {split.ep * split.expert_tp} must divide {key}.tp x dp = {split.tp * split.dp}; "
+            f"{key}.ep x expert_tp = {split.ep * split.expert_tp} must divide "
+            f"{key}.tp x cp x dp = {split.tp * split.cp * split.dp}; "
             f"make {key}.dp a multiple of {split.dp_step}"
         )
 

@@ -6,7 +6,7 @@ gap. Token `j` is therefore an ancestor of token `i`, or is `i` itself, exactly 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -33,6 +33,7 @@ class Forest:
     ids: TokenIds
     segments: list[Segment]  # they cover the pack once, in its order
     last_segments: list[int]  # for each sequence, the segment at whose end it ends
+    _queries: Indices | None = None
 
     @classmethod
     def of(cls, paths: Sequence[TokenIds]) -> "Forest":
@@ -71,6 +72,15 @@ class Forest:
             return self
         padding = Segment(range(len(self), len(self) + count), None, 0, 0)
         return Forest(np.pad(self.ids, (0, count)), [*self.segments, padding], self.last_segments)
+
+    def with_queries(self, places: Indices) -> "Forest":
+        """For attention that has the keys of all tokens, but the queries only of those at these rising places."""
+        return replace(self, _queries=places)
+
+    @cached_property
+    def queries(self) -> Indices:
+        """The places of the tokens that attend: all, unless context parallelism has given some to other ranks."""
+        return np.arange(len(self)) if self._queries is None else self._queries
 
     def path_to(self, segment: int | None) -> Indices:
         """The places of the tokens from the root to the end of that segment."""

@@ -69,7 +69,7 @@ def _vllm_obstacle(model: Architecture, machine: Machine) -> str | None:
 
 def _split_by_vllm(model: Architecture, with_ep: bool) -> list[SplitSize]:
     """A replica's ranks also share the experts: with EP their number, and else the channels of each."""
-    return [size for size in model.split_sizes() if size.degree != ("expert_tp" if with_ep else "ep")]
+    return [size for size in model.split_sizes() if size.degree in ("tp", "ep" if with_ep else "expert_tp")]
 
 
 def vllm_tp_sizes(model: Architecture, with_ep: bool = False) -> list[int]:

@@ -130,6 +130,12 @@ class Architecture:
         return True
 
     @property
+    def context_parallel_obstacle(self) -> str | None:
+        """Why several ranks cannot share the tokens of a sequence."""
+        kinds = (type(layer.mixer) for layer in self.decoder_layers if not layer.mixer.splits_context)
+        return next((f"its {kind.__name__} layers do not declare `splits_context`" for kind in kinds), None)
+
+    @property
     def description(self) -> str:
         """Of its implementation, for the first lines of a run."""
         return "a family of rlcore, on Megatron's layers"

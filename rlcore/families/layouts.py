@@ -20,6 +20,8 @@ def check_split(parallel: SplitConfig, model: Architecture, key: str = "parallel
         )
     for name, degree in {"tp": parallel.tp, "ep": parallel.ep, "expert_tp": parallel.expert_tp}.items():
         _check_divides(f"{key}.{name}", degree, whose, [size for size in model.split_sizes() if size.degree == name])
+    if parallel.cp > 1:
+        _check_context_split(parallel, model, key, whose)
     if parallel.pp * parallel.vpp > model.layers:
         stages = f"{key}.pp={parallel.pp}" + (f" x {key}.vpp={parallel.vpp}" if parallel.vpp > 1 else "")
         raise UserError(f"{stages} exceeds {whose} {model.layers} layers; use fewer stages")
@@ -32,6 +34,15 @@ def check_has_experts(parallel: SplitConfig, model: Architecture, key: str = "pa
     for name, degree in {"ep": parallel.ep, "expert_tp": parallel.expert_tp}.items():
         if degree > 1 and not model.expert_layers:
             raise UserError(f"{key}.{name}={degree} has no effect: this model has no experts")
+
+
+def _check_context_split(parallel: SplitConfig, model: Architecture, key: str, whose: str) -> None:
+    if obstacle := model.context_parallel_obstacle:
+        raise UserError(f"{key}.cp={parallel.cp} cannot split {whose} sequences: {obstacle}; set {key}.cp=1")
+    on_a_rank = f" on each of {parallel.tp} TP ranks" if parallel.tp > 1 else ""
+    sizes = [size for size in model.split_sizes() if size.degree == "cp"]
+    sizes = [size._replace(size=size.size // parallel.tp, name=size.name + on_a_rank) for size in sizes]
+    _check_divides(f"{key}.cp", parallel.cp, whose, sizes)
 
 
 def _check_divides(key: str, degree: int, whose: str, sizes: list[SplitSize]) -> None:

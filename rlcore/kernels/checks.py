@@ -127,13 +127,16 @@ def _attention(passes: Passes, case: Attention, new: Inputs) -> Results:
     )
     paths = [[trunk, branch, leaves[0]], [trunk, branch, leaves[1]], [trunk, leaves[2]], [leaves[3]]]
     forest = Forest.of([np.concatenate(path) for path in paths])
-    sizes = case.heads, case.kv_heads, case.kv_heads
-    inputs = [new(len(forest), heads, case.head_dim).requires_grad_() for heads in sizes]
-    with torch.enable_grad():
-        output = passes.attend(*inputs, forest, Scoring(case.head_dim**-0.5, 260 if case.has_window else None))
-    grads = torch.autograd.grad(output, inputs, new(*output.shape))
-    yield "output", output.detach()
-    yield from zip(("queries' gradient", "keys' gradient", "values' gradient"), grads, strict=True)
+    scoring, places = Scoring(case.head_dim**-0.5, 260 if case.has_window else None), np.arange(len(forest))
+    # The second has the queries of only some tokens, as a rank has under context parallelism.
+    for own in (forest, forest.with_queries(places[places // 150 % 2 == 0])):
+        shapes = (len(own.queries), case.heads), *[(len(own), case.kv_heads)] * 2
+        inputs = [new(*shape, case.head_dim).requires_grad_() for shape in shapes]
+        with torch.enable_grad():
+            output = passes.attend(*inputs, own, scoring)
+        grads = torch.autograd.grad(output, inputs, new(*output.shape))
+        yield "output", output.detach()
+        yield from zip(("queries' gradient", "keys' gradient", "values' gradient"), grads, strict=True)
 
 
 def _delta_rule(passes: Passes, case: DeltaRule, new: Inputs) -> Results:

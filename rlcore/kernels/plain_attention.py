@@ -12,6 +12,7 @@ On CPUs, products and a softmax beat PyTorch's fused kernel, whose bf16 backward
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -97,9 +98,11 @@ def attend(
 ) -> Tensor:
     """Each token attends to its ancestors and to itself.
 
-    `query` and the result are [tokens, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim].
+    `query` and the result are [forest.queries, heads, head_dim]; `key` and `value` are [tokens, kv_heads, head_dim].
     `sinks` [heads] are scores that join each softmax without a value. The fused forms do not take them.
     """
+    if len(query) < len(key):
+        return _attend_in_runs(query, key, value, forest, scoring, sinks)
     plan = plan_blocks(forest, key.shape[1], key.device)
     if len(plan.key_rows) <= _MOST_COPIES * len(plan.output_rows):
         return _attend_in_blocks(query, key, value, plan, scoring, sinks)
@@ -163,6 +166,29 @@ def _attend_in_block(
         )
         start += tile.shape[2]
     return torch.cat(outputs, dim=2)
+
+
+def _attend_in_runs(
+    query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring, sinks: Tensor | None
+) -> Tensor:
+    """For the queries of only some tokens. Each run of neighbours in a segment is a tile by itself."""
+
+    def tile(queries: Tensor, key: Tensor, value: Tensor, segment: int, last: int) -> Tensor:
+        path = forest.path_to(segment)[: forest.positions[last] + 1]
+        seen = on_device(path[-(scoring.context(len(path)) + len(queries) - 1) :], key.device)
+        rows = queries.unflatten(1, (key.shape[1], -1)).transpose(0, 1).unsqueeze(1)
+        own = [each.index_select(0, seen).transpose(0, 1).unsqueeze(1) for each in (key, value)]
+        output = _dense_tile(scoring, sinks, rows, *own, *(each[:, 0, :0] for each in own))
+        return output.squeeze(1).transpose(0, 1).flatten(1, 2)
+
+    places, numbers = forest.queries, np.arange(len(query))
+    segments = np.searchsorted([each.tokens.stop for each in forest.segments], places, side="right")
+    longest = max(16, TILE_SCORES // (query.shape[1] * scoring.context(int(forest.positions.max()) + 1)))
+    changes = np.diff([places - numbers, segments, numbers // min(longest, WINDOW_TILE)]).any(0)
+    lasts = np.append(np.flatnonzero(changes), len(places) - 1)
+    runs = zip(query.split(np.diff(lasts, prepend=-1).tolist()), segments[lasts], places[lasts], strict=True)
+    recomputed = partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([recomputed(queries, key, value, *where) for queries, *where in runs])
 
 
 def capped(scores: Tensor, cap: float | None) -> Tensor:

@@ -25,7 +25,7 @@ Value = TypeVar("Value")
 class SplitSize(NamedTuple):
     """A size that a degree of parallelism must divide."""
 
-    degree: Literal["tp", "ep", "expert_tp"]
+    degree: Literal["tp", "cp", "ep", "expert_tp"]  # CP must divide what TP leaves of it
     size: int
     name: str  # for messages, such as "attention heads"
     may_replicate: bool = False  # vLLM also takes a TP that is a multiple of it, and gives several ranks the same part
@@ -157,6 +157,8 @@ class Sublayer(ABC):
 @dataclass(frozen=True, kw_only=True)
 class Mixer(Sublayer):
     norm_key: ClassVar[str] = LAYERS + "self_attention.linear_qkv.layer_norm_weight"
+    # Its module reaches other tokens through `PackStructure.context`, so it is right under context parallelism.
+    splits_context: ClassVar[bool] = False
 
     @property
     @abstractmethod

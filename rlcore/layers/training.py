@@ -18,6 +18,7 @@ from rlcore.compat.megatron import gradient_placeholder
 from rlcore.core.forest import Forest
 from rlcore.kernels.cases import Norming
 from rlcore.kernels.passes import passes_for
+from rlcore.layers.context_parallel import ContextSplit
 from rlcore.layers.kind import SharedByLayers
 
 _PLAIN_LINEAR = {"init_method": lambda weight: None, "bias": False, "skip_bias_add": True, "is_expert": False}
@@ -38,9 +39,10 @@ class PackStructure(PackedSeqParams, SharedByLayers):
     It reaches a mixer as `packed_seq_params`, the one argument that Megatron's recompute lets through untouched.
     """
 
-    forest: Forest
-    positions: Tensor  # [tokens]: the forest's, on the device
-    sample_counts: Tensor  # [tokens]: how many samples contain each token; 0 for padding
+    forest: Forest  # of the whole pack
+    context: ContextSplit  # this CP rank's tokens of it, which are those that the layers get
+    positions: Tensor  # [own tokens]: the forest's, on the device
+    sample_counts: Tensor  # [own tokens]: how many samples contain each token; 0 for padding
     loss_share: float = 0.0  # of the mini-batch's load-balancing loss
     routing: Routing = field(default_factory=Routing)
 

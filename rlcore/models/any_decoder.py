@@ -58,7 +58,7 @@ class TransformersChunk(MegatronModule):
         """From ids [1, tokens] to [tokens, 1, hidden]."""
         pack = packed_seq_params
         if self._model.shares_prefixes:
-            hidden = packed_hidden_states(self.network, ids[0], pack.positions, attention.over(pack.forest))
+            hidden = packed_hidden_states(self.network, ids[0], pack.positions, pack.context.attend)
         else:  # each segment is a whole sequence
             sequences = ids[0].split([len(segment.tokens) for segment in pack.forest.segments])
             hidden = torch.cat([hidden_states(self.network, sequence) for sequence in sequences])
@@ -82,7 +82,7 @@ class TransformersChunk(MegatronModule):
 
     def sharded_state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:
         """Every rank holds each tensor whole. One that holds all experts of a layer is a shard for each."""
-        replica, entries = (0, 0, parallel_state.get_data_parallel_rank()), {}
+        replica, entries = (0, 0, parallel_state.get_data_parallel_rank(with_context_parallel=True)), {}
         for name, parameter in self.named_parameters():
             key, experts = self._rules[parameter]
             entries[name] = ShardedTensorFactory(key, parameter, partial(_shards, experts), torch.cat, replica)

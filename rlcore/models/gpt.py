@@ -186,15 +186,21 @@ def layer_outputs(chunks: Any) -> Iterator[dict[int, NDArray[np.float32]]]:
     They are [tokens, hidden] of this rank's first pack, by the number of layers passed: 0 is the embedding.
     """
     outputs: dict[int, NDArray[np.float32]] = {}
+    packs: list[PackStructure] = []
+
+    def remember_pack(_chunk: Any, _args: Any, inputs: dict[str, Any]) -> None:
+        packs.append(inputs["packed_seq_params"])
 
     def record(depth: int, _module: Any, _inputs: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
         if chunks[0].config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
-        outputs.setdefault(depth, hidden.flatten(0, -2).float().cpu().numpy().copy())
+        outputs.setdefault(depth, packs[-1].context.gathered(hidden.flatten(0, -2)).float().cpu().numpy().copy())
 
     modules = {depth: module for chunk in chunks for depth, module in chunk.observed_modules().items()}
     with ExitStack() as hooks:
+        for chunk in chunks:
+            hooks.enter_context(chunk.register_forward_pre_hook(remember_pack, with_kwargs=True))
         for depth, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(record, depth)))
         yield outputs

@@ -46,6 +46,7 @@ def transformer_config(
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=layout.tp,
+        context_parallel_size=layout.cp,
         sequence_parallel=layout.sequence_parallel,
         params_dtype=dtype,
         pipeline_dtype=dtype,
@@ -121,6 +122,7 @@ def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
         layout.tp,
         layout.pp,
         virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.expert_tp,
         distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds()) // 60,
@@ -131,6 +133,7 @@ def initialize_megatron(layout: Layout, device: torch.device) -> Coordinates:
         tp=parallel_state.get_tensor_model_parallel_rank(),
         pp=parallel_state.get_pipeline_model_parallel_rank(),
         dp=parallel_state.get_data_parallel_rank(),
+        cp=parallel_state.get_context_parallel_rank(),
     )
     assert at == layout.coordinates(torch.distributed.get_rank()), "Megatron orders its ranks in another way"
     experts = parallel_state.get_expert_tensor_parallel_rank(), parallel_state.get_expert_model_parallel_rank()

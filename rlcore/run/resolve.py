@@ -278,7 +278,7 @@ def worker_setup(placed: PlacedModels, longest_sequence: int) -> WorkerSetup:
 
 
 def _described(layout: Layout) -> str:
-    text = f"TP {layout.tp} x PP {layout.pp}"
+    text = f"TP {layout.tp}" + f" x CP {layout.cp}" * (layout.cp > 1) + f" x PP {layout.pp}"
     if layout.vpp > 1:
         text += f" x VPP {layout.vpp}"
     if layout.pp > 1:

@@ -72,7 +72,10 @@ class Optimizer:
 
     def gather_gradients(self) -> None:
         """A backward pass leaves each DP rank with one reduced part of every bucket. This gives it all of them."""
-        dense, experts = parallel_state.get_data_parallel_group(), parallel_state.get_expert_data_parallel_group()
+        dense, experts = (
+            parallel_state.get_data_parallel_group(with_context_parallel=True),
+            parallel_state.get_expert_data_parallel_group(),
+        )
         for ddp in self.ddps:
             for group, buffers in [(dense, ddp.buffers), (experts, ddp.expert_parallel_buffers)]:
                 for bucket in (bucket for buffer in buffers for bucket in buffer.buckets):

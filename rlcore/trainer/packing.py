@@ -5,24 +5,37 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from rlcore.core.batch import MicroBatch, TrainSample, forest_of, samples_of
 from rlcore.core.devices import on_device
 from rlcore.core.layout import Layout
 from rlcore.core.trajectory import TokenValues
+from rlcore.layers.context_parallel import ContextSplit
 from rlcore.layers.training import PackStructure
 
 
 @dataclass(frozen=True)
 class Pack:
-    """The samples as a forest, in which each prefix that they share is computed once."""
+    """The samples as a forest, in which each prefix that they share is computed once.
+
+    Under context parallelism, a rank has some of the tokens, and scores the targets that those predict.
+    """
 
     samples: list[TrainSample]
-    ids: Tensor  # [1, tokens]
+    ids: Tensor  # [1, own tokens]
     structure: PackStructure
-    targets: Tensor  # [scored]: the scored tokens of all samples, in order
-    predictors: Tensor  # [scored]: the position that predicts each target
+    scored: int  # tokens, of all samples
+    own_scored: Tensor  # [own scored]: the numbers of this rank's among those
+    targets: Tensor  # [own scored]: their ids
+    predictors: Tensor  # [own scored]: the own token that predicts each
+
+    def joined(self, own: Tensor) -> Tensor:
+        """From each CP rank's [own scored] to [scored], so that a loss sees whole samples."""
+        if self.structure.context.size == 1:
+            return own
+        return self.structure.context.summed(own.new_zeros(self.scored).index_copy(0, self.own_scored, own))
 
     def gather(self, field: Callable[[TrainSample], TokenValues | None]) -> Tensor | None:
         """A per-token field of the samples, as [scored]; None where the samples lack it."""
@@ -52,10 +65,16 @@ def pack(groups: MicroBatch, layout: Layout, device: torch.device, shares_prefix
         mask = sample.trajectory.mask
         targets.append(sample.trajectory.ids[mask].astype(np.int64))
         predictors.append(forest.path_to(segment)[-len(mask) :][mask])
-    # Sequence parallelism splits the tokens evenly, and a rank without samples still needs something to run.
-    multiple = layout.tp if layout.sequence_parallel else 1
+    # Context and sequence parallelism split the tokens evenly, and a rank without samples still needs something to run.
+    multiple = layout.cp * (layout.tp if layout.sequence_parallel else 1)
     forest = forest.padded(-len(forest) % multiple if len(forest) else multiple)
-    ids, positions, counts = on_device(np.stack([forest.ids, forest.positions, forest.path_counts]), device)
-    structure = PackStructure(forest=forest, positions=positions, sample_counts=counts)
-    scored = (on_device(np.concatenate(each), device) for each in (targets, predictors))
-    return Pack(samples, ids.unsqueeze(0), structure, *scored)
+    context = ContextSplit(forest, device, parallel_state.get_context_parallel_group() if layout.cp > 1 else None)
+    by_token = np.stack([each[context.places] for each in (forest.ids, forest.positions, forest.path_counts)])
+    ids, positions, counts = on_device(by_token, device)
+    structure = PackStructure(forest=forest, context=context, positions=positions, sample_counts=counts)
+    rows = np.full(len(forest), -1)
+    rows[context.places] = np.arange(len(context.places))
+    rows = rows[np.concatenate(predictors)]
+    own = np.flatnonzero(rows >= 0)
+    scored = (on_device(each, device) for each in (own, np.concatenate(targets)[own], rows[own]))
+    return Pack(samples, ids.unsqueeze(0), structure, len(rows), *scored)

@@ -50,13 +50,13 @@ class Pipeline:
             packed = pack(next(microbatches), self.layout, self.device, model.shares_prefixes)
             if model.expert_layers:
                 weight = 1 / max(1, share.totals.tokens) / len(model.expert_layers) if backward else 0.0
-                packed.structure.loss_share = len(packed.targets) * weight
+                packed.structure.loss_share = packed.scored * weight
                 routings.append(packed.structure.routing)
 
             def loss_step(hidden: Tensor) -> tuple[Tensor, int, Report]:
                 vocab = self.source.usable_vocab
                 scores = last.score(hidden, packed.predictors, packed.targets, vocab, temperature)
-                loss, report = finish(packed, *scores)
+                loss, report = finish(packed, *map(packed.joined, scores))
                 return loss, 0, report  # no token count: the loss already has its denominator
 
             return chunk(packed.ids, None, None, packed_seq_params=packed.structure), loss_step
@@ -68,11 +68,11 @@ class Pipeline:
                 data_iterator=[iter(microbatches) for _ in chunks],
                 model=list(chunks),
                 num_microbatches=len(microbatches),
-                seq_length=self.layout.tp,  # unused: the stages tell each other every pack's length
+                seq_length=self.layout.tp * self.layout.cp,  # unused: the stages tell each other every pack's length
                 micro_batch_size=1,
                 forward_only=not backward,
             )
-        return reports if self.at.tp == 0 else [], routings
+        return reports if self.at.tp == self.at.cp == 0 else [], routings
 
     def _padded(self, microbatches: list[MicroBatch]) -> list[MicroBatch]:
         """An idle rank still takes part in the gradient reduction, and an interleaved schedule runs whole rounds."""

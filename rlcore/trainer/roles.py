@@ -97,7 +97,7 @@ class Trainer:
     def layer_outputs(self, share: Share) -> dict[int, TokenValues]:
         with layer_outputs(self.models["policy"].chunks) as outputs:
             self.forward(share, "policy")
-        return outputs if self._at.tp == self._at.dp == 0 else {}
+        return outputs if self._at.tp == self._at.cp == self._at.dp == 0 else {}
 
     def compute_loss(self, share: Share, objective: ObjectiveName) -> LossReport:
         return self.use(role_trained_by(objective)).run(share, self._setup.objectives[objective], backward=False)
@@ -187,7 +187,7 @@ class Trainer:
         setup, own, train = self._setup, self._setup.roles[role], self._setup.train
         training = Training()
         if own.optim:
-            overlap = own.layout.dp > 1 and (device.type == "cuda" if train.overlap is None else train.overlap)
+            overlap = own.layout.copies > 1 and (device.type == "cuda" if train.overlap is None else train.overlap)
             # Overlap needs exactly one gradient for every parameter, and transformers' modules may leave some unused.
             overlap &= own.source.architecture.implementation == "family"
             training = Training(train.recompute, train.load_balancing_coef if role == "policy" else 0.0, overlap)

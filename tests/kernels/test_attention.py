@@ -6,7 +6,7 @@ from rlcore.core.forest import Forest
 from rlcore.kernels import plain_attention
 from rlcore.kernels.cases import Scoring
 from tests.support.attention import ours_and_expected
-from tests.support.forests import random_paths
+from tests.support.forests import at_each_rank, random_paths
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -18,6 +18,14 @@ def test_the_plain_form(device_type, depth, longest, window, monkeypatch):
     monkeypatch.setattr(plain_attention, "TILE_SCORES", 50_000)
     forest = Forest.of(random_paths(depth, depth, longest=longest)).padded(3)
     torch.testing.assert_close(*ours_and_expected(plain_attention.attend, forest, window, device_type))
+
+
+@pytest.mark.parametrize(("depth", "longest"), [(1, 1), (2, 300), (4, 9)])
+@pytest.mark.parametrize("window", [None, 1, 25])
+def test_the_plain_form_with_some_of_the_queries(device_type, depth, longest, window, monkeypatch):
+    monkeypatch.setattr(plain_attention, "WINDOW_TILE", 17)
+    for forest in at_each_rank(Forest.of(random_paths(depth, depth, longest=longest)), 3):
+        torch.testing.assert_close(*ours_and_expected(plain_attention.attend, forest, window, device_type))
 
 
 @pytest.mark.parametrize(("depth", "longest", "window"), [(3, 20, None), (2, 300, 25)])
@@ -62,6 +70,8 @@ def test_the_fused_form_on_a_gpu(sizes, dtype, windows):
             torch.testing.assert_close(ours, expected, **tolerance)
             again = ours_and_expected(attend, forest, window, "cuda", dtype, sizes)[0]
             assert all(map(torch.equal, ours, again))
+            for own in at_each_rank(forest, 3):
+                torch.testing.assert_close(*ours_and_expected(attend, own, window, "cuda", dtype, sizes), **tolerance)
 
 
 def test_the_plain_form_keeps_no_copy_of_a_long_prefix_for_each_group():

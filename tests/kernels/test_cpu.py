@@ -10,7 +10,7 @@ from rlcore.kernels.cpu import FUSED, library, products
 from rlcore.kernels.passes import PLAIN
 from rlcore.kernels.plain import LogitChunk
 from tests.support.attention import ours_and_expected
-from tests.support.forests import random_paths
+from tests.support.forests import at_each_rank, random_paths
 
 CPU = torch.device("cpu")
 CASES = [
@@ -78,7 +78,8 @@ def test_a_weights_gradient_is_summed_over_all_chunks():
 @pytest.mark.parametrize("window", [None, 1, 7, 280])
 def test_attention_over_random_forests(depth, longest, window):
     forest = Forest.of(random_paths(depth, depth, longest=longest)).padded(3)
-    torch.testing.assert_close(*ours_and_expected(FUSED.attend, forest, window, "cpu"))
+    for own in (forest, *at_each_rank(forest, 3)[1:]):
+        torch.testing.assert_close(*ours_and_expected(FUSED.attend, own, window, "cpu"))
 
 
 @each_dtype

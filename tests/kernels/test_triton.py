@@ -17,7 +17,7 @@ from rlcore.kernels.cases import Attention, Gate, Logits, Norm, Rotation
 from rlcore.kernels.checks import departures
 from rlcore.kernels.passes import PLAIN
 from tests.support.attention import ours_and_expected
-from tests.support.forests import random_paths
+from tests.support.forests import at_each_rank, random_paths
 
 pytestmark = pytest.mark.triton
 
@@ -60,7 +60,8 @@ def _compare_attention(table, width, depth, longest, window):
 
     forest, tilings = Forest.of(random_paths(depth, depth, longest=longest)), getattr(attention, table)[width]
     with patch.object(attention, "tilings_for", lambda _: tilings), patch.object(attention_tiles, "SHORTEST_PART", 2):
-        torch.testing.assert_close(*ours_and_expected(attention.attend, forest, window, sizes=(4, 2, 24)))
+        for own in (forest, at_each_rank(forest, 3)[1]):
+            torch.testing.assert_close(*ours_and_expected(attention.attend, own, window, sizes=(4, 2, 24)))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_a_runs_check_has_tiles_that_are_split_and_tiles_that_are_not(kv_heads, 
         for table in (attention.HOPPER, attention.OTHER_GPUS, attention.FP32):
             works = (work_by_keys(forest, each.keys, scoring.window, kv_heads, key.device) for each in table.values())
             parts.extend(work.jobs[:, 4] for work in works)
-        return query + key + value
+        return query + (key + value)[: len(query)]
 
     departures(replace(PLAIN, attend=attend), Attention(1, 1, 8, has_window), torch.float32, torch.device("cpu"))
-    assert len(parts) == 9 and all(each.min() < 0 <= each.max() for each in parts)
+    assert len(parts) == 18 and all(each.min() < 0 <= each.max() for each in parts)

@@ -20,8 +20,9 @@ def ours_and_expected(attend, forest, window, device="cpu", dtype=torch.float32,
         path = forest.path_to(segment)
         for end, token in enumerate(path, 1):
             visible[token, path[max(0, end - (window or end)) : end]] = True
+    own, pull = forest.queries, pull[forest.queries]
     heads_first = (each.transpose(0, 1).double() for each in inputs)
     mask = torch.from_numpy(visible).to(device)
     expected = scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True).transpose(0, 1).to(dtype)
-    outputs = attend(*inputs, forest, Scoring(scale, window)), expected
+    outputs = attend(inputs[0][own], *inputs[1:], forest, Scoring(scale, window)), expected[own]
     return [[each.detach(), *torch.autograd.grad(each, inputs, pull)] for each in outputs]

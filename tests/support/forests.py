@@ -4,6 +4,7 @@ import numpy as np
 
 from rlcore.core.batch import TrainGroup, TrainSample
 from rlcore.core.trajectory import Trajectory
+from rlcore.layers.context_parallel import deal_tokens
 
 
 def random_paths(seed, depth, vocab=101, longest=24, roots=2):
@@ -22,6 +23,12 @@ def random_paths(seed, depth, vocab=101, longest=24, roots=2):
     for token in generator.choice(vocab, roots, replace=False):
         grow([], token, depth)
     return [paths[number] for number in generator.permutation(len(paths))]
+
+
+def at_each_rank(forest, ranks):
+    """The forest as attention gets it on each rank under context parallelism."""
+    forest = forest.padded(-len(forest) % ranks)
+    return [forest.with_queries(places) for places in deal_tokens(forest, ranks)]
 
 
 def groups_along(paths, seed, vocab=101):

@@ -127,7 +127,7 @@ def _router_logits(model):
     return [torch.cat(layer) for layer in zip(*outputs, strict=True)]
 
 
-@pytest.mark.parametrize("layout", ["", f"{SPLIT} parallel.ep=2 {SMALL_BATCHES} train.recompute=true"])
+@pytest.mark.parametrize("layout", ["", f"{SPLIT} parallel.cp=2 parallel.ep=2 {SMALL_BATCHES} train.recompute=true"])
 def test_the_expert_load_is_the_same_at_any_layout(ranks, family_model, layout):
     folder = family_model("qwen3_moe")
     counts = [logits.topk(2).indices.flatten().bincount().double() for logits in _router_logits(oracle.load(folder))]
@@ -136,7 +136,7 @@ def test_the_expert_load_is_the_same_at_any_layout(ranks, family_model, layout):
     assert "load_balancing_loss" not in mean_metrics(reports)
 
 
-@pytest.mark.parametrize("layout", ["", "parallel.tp=2 parallel.ep=2 train.recompute=true"])
+@pytest.mark.parametrize("layout", ["", "parallel.tp=2 parallel.cp=2 parallel.ep=2 train.recompute=true"])
 def test_the_load_balancing_loss_of_one_microbatch(ranks, family_model, layout):
     setup = setup_for(family_model("qwen3_moe"), f"{layout} train.load_balancing_coef=0.5")
     model = oracle.load(setup.source.folder)

@@ -12,7 +12,7 @@ from tests.support.workers import random_groups, setup_for
 
 SP = "parallel.sequence_parallel=true"
 ALL_THREE = "parallel.tp=2 parallel.pp=2 parallel.dp=2"
-LAYOUTS = ["parallel.tp=2", f"parallel.tp=2 {SP}", "parallel.pp=2", ALL_THREE, f"{ALL_THREE} {SP}"]
+LAYOUTS = ["parallel.tp=2", f"parallel.tp=2 parallel.cp=2 {SP}", "parallel.pp=2", ALL_THREE, f"{ALL_THREE} {SP}"]
 SPLITS = ["", "parallel.dp=2 train.max_tokens_per_microbatch=1"]
 SHAPES = {1: [(9, [1]), (1, [12]), (13, [7]), (6, [22])], 3: [(9, [1, 21, 4]), (1, [2, 2, 9]), (14, [5, 16, 11])]}
 
@@ -78,7 +78,7 @@ def test_critic_and_policy_side_by_side(ranks, tiny_model, tiny_classifier, layo
     assert_matches_transformers(ranks, setup, off_policy(tiny_model, SHAPES[group_size]))
 
 
-@pytest.mark.parametrize("overrides", [*SPLITS, "critic.value_clip=null train.recompute=true"])
+@pytest.mark.parametrize("overrides", [*SPLITS, "critic.value_clip=null train.recompute=true", "parallel.cp=2"])
 def test_value_loss(ranks, tiny_model, tiny_classifier, overrides):
     setup = setup_for(tiny_model, f"{overrides} algorithm.name=ppo critic.path={tiny_classifier}")
     assert_matches_transformers(ranks, setup, off_policy(tiny_classifier, SHAPES[3]), "value")

@@ -47,6 +47,11 @@ class AnyDecoder(Architecture):
         return self.findings.why_alone is None
 
     @property
+    def context_parallel_obstacle(self) -> str | None:
+        """A model can share a pack only if rlcore's attention is all that connects its tokens."""
+        return self.findings.why_alone
+
+    @property
     def description(self) -> str:
         alone = f"each sequence runs alone, because {self.findings.why_alone}"
         return f"transformers' {self.class_name}; {'packed, with shared prefixes' if self.shares_prefixes else alone}"

@@ -1,6 +1,6 @@
 // Attention over a forest, block by block, so that the scores never leave the cache.
 //
-// A block of queries is a run of the rows [tokens * group] that share one KV head. It meets the keys that any of its
+// A block of queries is a run of the rows [queries * group] that share one KV head. It meets the keys that any of its
 // tokens sees, a block at a time. Scores are [keys, queries], so a query's softmax runs down one lane of the vectors.
 
 #include "tiles.h"
@@ -13,10 +13,11 @@ static_assert(QUERIES % TILE_ROWS == 0, "queries are the rows of some products, 
 struct Pack {
     const Number *query, *key, *value;
     const int64_t *positions, *subtree_ends;
-    long tokens, kv_heads, group, head_dim, window;
+    const int64_t* places;  // of the tokens that have a query
+    long queries, tokens, kv_heads, group, head_dim, window;
     float scale;
 
-    long blocks() const { return rounded_up(tokens * group, QUERIES) / QUERIES; }
+    long blocks() const { return rounded_up(queries * group, QUERIES) / QUERIES; }
 };
 
 // What the forward and the backward pass share: a block of queries, and its walk through the keys.
@@ -25,19 +26,19 @@ struct Blocks {
     const long width;  // of a head in the buffers, with zeros at its end
     Buffer queries{QUERIES * width}, queries_across{width * QUERIES};  // both scaled; the second is transposed
     Buffer keys{KEYS * width}, values{KEYS * width}, scores{KEYS * QUERIES};
-    long query_count, query_rows[QUERIES];  // rows of [tokens * heads, head_dim]
+    long query_count, query_rows[QUERIES];  // rows of [queries * heads, head_dim]
     long key_count, key_rows[KEYS];         // rows of [tokens * kv_heads, head_dim]
 
     explicit Blocks(const Pack& pack) : pack(pack), width(rounded_up(pack.head_dim, TILE_COLUMNS)) {}
 
     // A block that is not full repeats its last query.
     void begin(long block, long head) {
-        query_count = smaller(QUERIES, pack.tokens * pack.group - block * QUERIES);
+        query_count = smaller(QUERIES, pack.queries * pack.group - block * QUERIES);
         kv_head = head, next_key = 0, least_position = pack.tokens, most_position = 0;
         for (long query = 0; query < QUERIES; query++) {
-            long row = block * QUERIES + smaller(query, query_count - 1), token = row / pack.group;
-            long position = pack.positions[token];
-            query_rows[query] = (token * pack.kv_heads + head) * pack.group + row % pack.group;
+            long row = block * QUERIES + smaller(query, query_count - 1), number = row / pack.group;
+            long token = pack.places[number], position = pack.positions[token];
+            query_rows[query] = (number * pack.kv_heads + head) * pack.group + row % pack.group;
             query_tokens[query / LANES][query % LANES] = last_token = token;
             query_positions[query / LANES][query % LANES] = position;
             least_position = smaller(least_position, position);
@@ -116,11 +117,13 @@ void add_to_keys(float* totals, const float* rows, const Blocks& blocks) {
 
 }  // namespace
 
-// `log_sums` is [tokens, heads]: the log of each softmax's denominator, for the backward pass.
+// `log_sums` is [queries, heads]: the log of each softmax's denominator, for the backward pass.
 extern "C" void attend(long threads, Number* output, float* log_sums, const Number* query, const Number* key,
-                       const Number* value, const int64_t* positions, const int64_t* subtree_ends, long tokens,
-                       long kv_heads, long group, long head_dim, long window, float scale) {
-    const Pack pack = {query, key, value, positions, subtree_ends, tokens, kv_heads, group, head_dim, window, scale};
+                       const Number* value, const int64_t* positions, const int64_t* subtree_ends,
+                       const int64_t* places, long queries, long tokens, long kv_heads, long group, long head_dim,
+                       long window, float scale) {
+    const Pack pack = {query, key, value, positions, subtree_ends, places,
+                       queries, tokens, kv_heads, group, head_dim, window, scale};
 #pragma omp parallel num_threads(threads)
     {
         Blocks blocks(pack);
@@ -150,9 +153,10 @@ extern "C" void attend(long threads, Number* output, float* log_sums, const Numb
 extern "C" void attend_backward(long threads, Number* grad_query, float* grad_pairs, long parts,
                                 const Number* grad_output, const Number* output, const float* log_sums,
                                 const Number* query, const Number* key, const Number* value, const int64_t* positions,
-                                const int64_t* subtree_ends, long tokens, long kv_heads, long group, long head_dim,
-                                long window, float scale) {
-    const Pack pack = {query, key, value, positions, subtree_ends, tokens, kv_heads, group, head_dim, window, scale};
+                                const int64_t* subtree_ends, const int64_t* places, long queries, long tokens,
+                                long kv_heads, long group, long head_dim, long window, float scale) {
+    const Pack pack = {query, key, value, positions, subtree_ends, places,
+                       queries, tokens, kv_heads, group, head_dim, window, scale};
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (long task = 0; task < kv_heads * parts; task++) {
         Blocks blocks(pack);

@@ -16,7 +16,7 @@ _NO_WINDOW = 2**31 - 1
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring) -> Tensor:
-    assert len(query) == len(key) == len(forest)
+    assert (len(query), len(key)) == (len(forest.queries), len(forest))
     output: Tensor = _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), forest, scoring)
     return output
 
@@ -25,8 +25,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring) -> Tensor:
         output, log_sums = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-        tables = torch.from_numpy(forest.positions), torch.from_numpy(forest.subtree_ends)
-        ctx.arguments = *tables, *_sizes(query, key, scoring)
+        tables = map(torch.from_numpy, (forest.positions, forest.subtree_ends, forest.queries))
+        ctx.arguments = *tables, len(query), *_sizes(query, key, scoring)
         call("attend", query.dtype, output, log_sums, query, key, value, *ctx.arguments)
         ctx.save_for_backward(output, log_sums, query, key, value)
         return output

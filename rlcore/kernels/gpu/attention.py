@@ -9,7 +9,7 @@ from torch import Tensor
 from rlcore.core.forest import Forest
 from rlcore.kernels.cases import Scoring
 from rlcore.kernels.gpu import attention_kernels as kernels
-from rlcore.kernels.gpu.attention_tiles import Tiling, token_table, work_by_keys, work_by_queries
+from rlcore.kernels.gpu.attention_tiles import LARGEST_TILE, Tiling, token_table, work_by_keys, work_by_queries
 from rlcore.kernels.gpu.sizes import power_of_two
 
 
@@ -55,7 +55,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, forest: Forest, scoring: Scoring) -> Tensor:
         tiling, table = tilings_for(query).forward, token_table(forest, query.device)
         output = torch.empty_like(query)
-        log_sums = query.new_empty((query.shape[1], table.shape[1]), dtype=torch.float32)
+        log_sums = query.new_empty((query.shape[1], _padded(len(query))), dtype=torch.float32)
         work = work_by_queries(forest, tiling, scoring.window, query.device)
         kernels.attention_forward[len(work.jobs) * query.shape[1] // key.shape[1], key.shape[1]](
             query, key, value, output, log_sums, *work[:2], **_shared(query, key, table, scoring, tiling)
@@ -90,6 +90,10 @@ class _Attention(torch.autograd.Function):
         return grad_query, grad_key, grad_value, None, None
 
 
+def _padded(rows: int) -> int:
+    return rows + -rows % LARGEST_TILE
+
+
 def _shared(query: Tensor, key: Tensor, table: Tensor, scoring: Scoring, tiling: Tiling) -> dict[str, Any]:
     """The arguments that all three kernels take."""
     tokens, kv_heads, head_dim = key.shape
@@ -97,6 +101,8 @@ def _shared(query: Tensor, key: Tensor, table: Tensor, scoring: Scoring, tiling:
         "table": table,
         "tokens": tokens,
         "padded_tokens": table.shape[1],
+        "rows": len(query),
+        "padded_rows": _padded(len(query)),
         "scale": scoring.scale * math.log2(math.e),  # the kernels use powers of 2
         "window": scoring.window,
         "KV_HEADS": kv_heads,

@@ -1,7 +1,8 @@
 """The kernels of flash attention over a forest. `attention_tiles` describes their jobs.
 
-Queries are [tokens, KV_HEADS * GROUP, DIM], and keys and values [tokens, KV_HEADS, DIM]. `log_sums` and `deltas` are
-[heads, padded_tokens]: the softmax's log-sum-exp to base 2, and the output's dot product with its gradient.
+Queries are [rows, KV_HEADS * GROUP, DIM], and keys and values [tokens, KV_HEADS, DIM]. `log_sums` and `deltas` are
+[heads, padded_rows]: the softmax's log-sum-exp to base 2, and the output's dot product with its gradient. There is a
+row for each token, or under context parallelism for some of them.
 
 The backward pass has one kernel for the queries and one for the keys and values. Both compute the scores again, which
 costs two products more than one kernel would. In return, no two programs add to one gradient.
@@ -12,7 +13,7 @@ The grid's second axis is the KV head, so that the programs which run together f
 import triton
 import triton.language as tl
 
-_VARYING = ["tokens", "window"]
+_VARYING = ["tokens", "rows", "window"]
 
 
 @triton.jit
@@ -53,10 +54,11 @@ def _load(
 
 @triton.jit
 def _sees(query: tl.tensor, key: tl.tensor, table: tl.tensor, padded_tokens: tl.tensor, window: tl.tensor) -> tl.tensor:
-    """For places in the pack, one as a row and one as a column."""
-    visible = (key <= query) & (query < tl.load(table + key))
+    """For the numbers of queries and of keys, one as a row and one as a column."""
+    place = tl.load(table + 2 * padded_tokens + query)
+    visible = (key <= place) & (place < tl.load(table + key))
     if window is not None:
-        visible &= tl.load(table + padded_tokens + query) - tl.load(table + padded_tokens + key) < window
+        visible &= tl.load(table + 3 * padded_tokens + query) - tl.load(table + padded_tokens + key) < window
     return visible
 
 
@@ -77,6 +79,8 @@ def attention_forward(
     table: tl.tensor,
     tokens: tl.tensor,
     padded_tokens: tl.tensor,
+    rows: tl.tensor,
+    padded_rows: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -89,7 +93,7 @@ def attention_forward(
     job, kv_head = jobs + tl.program_id(0) // GROUP * 5, tl.program_id(1)
     first, head = tl.multiple_of(tl.load(job), OWN), kv_head * GROUP + tl.program_id(0) % GROUP
     own = first + tl.arange(0, OWN)
-    queries = _load(query, first, head, tokens, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
+    queries = _load(query, first, head, rows, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
     # The peak starts finite, because a query may see nothing of the first partners.
     peak, mass = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
     total = tl.zeros((OWN, PADDED), tl.float32)
@@ -106,10 +110,10 @@ def attention_forward(
             peak, mass = new_peak, mass * fading + tl.sum(weights, 1)
             values = _load(value, other, kv_head, tokens, STEP, KV_HEADS, DIM, PADDED, not IS_FULL)
             total = _dot(weights, values, total * fading[:, None])
-    mass = tl.where(own < tokens, mass, 1)
-    addresses, inside = _tile(output, first, head, tokens, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
+    mass = tl.where(own < rows, mass, 1)
+    addresses, inside = _tile(output, first, head, rows, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
     tl.store(addresses, total / mass[:, None], inside)
-    tl.store(log_sums + head * padded_tokens + own, peak + tl.log2(mass))
+    tl.store(log_sums + head * padded_rows + own, peak + tl.log2(mass))
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -127,6 +131,8 @@ def attention_backward_queries(
     table: tl.tensor,
     tokens: tl.tensor,
     padded_tokens: tl.tensor,
+    rows: tl.tensor,
+    padded_rows: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -140,12 +146,12 @@ def attention_backward_queries(
     job, kv_head = jobs + tl.program_id(0) // GROUP * 5, tl.program_id(1)
     first, head = tl.multiple_of(tl.load(job), OWN), kv_head * GROUP + tl.program_id(0) % GROUP
     own = first + tl.arange(0, OWN)
-    queries = _load(query, first, head, tokens, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
-    pulls = _load(grad_output, first, head, tokens, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
-    outputs = _load(output, first, head, tokens, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
+    queries = _load(query, first, head, rows, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
+    pulls = _load(grad_output, first, head, rows, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
+    outputs = _load(output, first, head, rows, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
     delta = tl.sum(pulls.to(tl.float32) * outputs.to(tl.float32), 1)
-    tl.store(deltas + head * padded_tokens + own, delta)
-    log_sum = tl.load(log_sums + head * padded_tokens + own, own < tokens, 0)
+    tl.store(deltas + head * padded_rows + own, delta)
+    log_sum = tl.load(log_sums + head * padded_rows + own, own < rows, 0)
     total = tl.zeros((OWN, PADDED), tl.float32)
     for IS_FULL in tl.static_range(2):
         for index in range(tl.load(job + 1 + IS_FULL), tl.load(job + 2 + IS_FULL)):
@@ -157,7 +163,7 @@ def attention_backward_queries(
                 visible = _sees(own[:, None], other + tl.arange(0, STEP)[None, :], table, padded_tokens, window)
                 exponents = tl.where(visible, exponents, -float("inf"))
             total = _dot(tl.exp2(exponents) * (_dot(pulls, tl.trans(values)) - delta[:, None]), keys, total)
-    addresses, inside = _tile(grad_query, first, head, tokens, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
+    addresses, inside = _tile(grad_query, first, head, rows, OWN, KV_HEADS * GROUP, DIM, PADDED, True)
     tl.store(addresses, total * (scale * 0.6931471805599453), inside)  # ln 2 gives the scores' own scale back
 
 
@@ -177,6 +183,8 @@ def attention_backward_keys(
     table: tl.tensor,
     tokens: tl.tensor,
     padded_tokens: tl.tensor,
+    rows: tl.tensor,
+    padded_rows: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -197,14 +205,14 @@ def attention_backward_keys(
         for index in range(tl.load(job + 1 + IS_FULL) * GROUP, tl.load(job + 2 + IS_FULL) * GROUP):
             other, head = tl.multiple_of(tl.load(partners + index // GROUP), STEP), kv_head * GROUP + index % GROUP
             others = other + tl.arange(0, STEP)
-            queries = _load(query, other, head, tokens, STEP, KV_HEADS * GROUP, DIM, PADDED, not IS_FULL)
-            pulls = _load(grad_output, other, head, tokens, STEP, KV_HEADS * GROUP, DIM, PADDED, not IS_FULL)
-            log_sum = tl.load(log_sums + head * padded_tokens + others)
-            delta = tl.load(deltas + head * padded_tokens + others)
+            queries = _load(query, other, head, rows, STEP, KV_HEADS * GROUP, DIM, PADDED, not IS_FULL)
+            pulls = _load(grad_output, other, head, rows, STEP, KV_HEADS * GROUP, DIM, PADDED, not IS_FULL)
+            log_sum = tl.load(log_sums + head * padded_rows + others)
+            delta = tl.load(deltas + head * padded_rows + others)
             exponents = _dot(keys, tl.trans(queries)) * scale - log_sum[None, :]
-            if not IS_FULL:  # beyond the last token, the two vectors may hold anything
+            if not IS_FULL:  # beyond the last row, the two vectors may hold anything
                 visible = _sees(others[None, :], own[:, None], table, padded_tokens, window)
-                exponents, delta = tl.where(visible, exponents, -float("inf")), tl.where(others < tokens, delta, 0)
+                exponents, delta = tl.where(visible, exponents, -float("inf")), tl.where(others < rows, delta, 0)
             chances = tl.exp2(exponents)
             of_values = _dot(chances, pulls, of_values)
             of_keys = _dot(chances * (_dot(values, tl.trans(pulls)) - delta[None, :]), queries, of_keys)

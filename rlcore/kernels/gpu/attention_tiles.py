@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
 
 class Work(NamedTuple):
-    """int32 tensors. Tiles are named by their first token."""
+    """int32 tensors. A tile is named by its first row among the queries, or among the keys."""
 
     jobs: Tensor  # [jobs, 5]: the tile; where its masked partners begin, its unmasked ones, and their end; its part
     partners: Tensor
@@ -40,7 +40,8 @@ class Work(NamedTuple):
 
 @once_per_forest
 def token_table(forest: Forest, device: torch.device) -> Tensor:
-    """[2, tokens] in int32, padded to whole tiles: where each token's subtree ends, and its position."""
+    """[4, tokens] in int32, padded to whole tiles: each token's subtree end and position, and then each query's place
+    and position."""
     return on_device(np.stack(_padded(forest)).astype(np.int32), device)
 
 
@@ -56,29 +57,33 @@ def work_by_keys(forest: Forest, tiling: Tiling, window: int | None, kv_heads: i
     others have ended, so such a tile is split into parts, which are summed afterwards."""
     meets, is_full = _pairs(forest, tiling.step, tiling.own, window)
     counts = meets.sum(0)
-    pieces = -(-counts // max(SHORTEST_PART, counts.sum() * kv_heads // MULTIPROCESSORS))
+    # Keys that no query of this rank sees still need a job, which writes their gradient of 0.
+    pieces = -(-counts.clip(1) // max(SHORTEST_PART, counts.sum() * kv_heads // MULTIPROCESSORS))
     pieces[0] = max(2, pieces[0])  # so that a run's check, whose forest is small, runs this code too
     return _work(meets.T, is_full.T, tiling, pieces, device)
 
 
-def _padded(forest: Forest) -> tuple[Indices, Indices]:
+def _padded(forest: Forest) -> tuple[Indices, Indices, Indices, Indices]:
     """No token sees the padding, and the padding sees none."""
-    padding = 0, -len(forest) % LARGEST_TILE
-    return np.pad(forest.subtree_ends, padding), np.pad(forest.positions, padding, "edge")
+    size = len(forest) + -len(forest) % LARGEST_TILE
+    of_keys, of_queries = (0, size - len(forest)), (0, size - len(forest.queries))
+    return (
+        np.pad(forest.subtree_ends, of_keys),
+        np.pad(forest.positions, of_keys, "edge"),
+        np.pad(forest.queries, of_queries, constant_values=len(forest)),
+        np.pad(forest.positions[forest.queries], of_queries, "edge"),
+    )
 
 
 def _pairs(forest: Forest, queries: int, keys: int, window: int | None) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """[query tiles, key tiles] twice: whether some query may see some key, and whether all surely see all."""
-
-    def tiles(values: Indices, size: int) -> Indices:
-        return values.reshape(-1, size)[: parts(len(forest), size)]
-
-    ends, positions = _padded(forest)
-    first_query, first_key = np.arange(0, len(forest), queries)[:, None], np.arange(0, len(forest), keys)
-    meets = (first_key < first_query + queries) & (first_query < tiles(ends, keys).max(1))
-    is_full = (first_key + keys <= first_query + 1) & (first_query + queries <= tiles(ends, keys).min(1))
+    table = _padded(forest)
+    ends, of_keys = (each.reshape(-1, keys)[: parts(len(forest), keys)] for each in table[:2])
+    places, of_queries = (each.reshape(-1, queries)[: parts(len(forest.queries), queries)] for each in table[2:])
+    first_query, last_query, first_key = places[:, :1], places[:, -1:], np.arange(0, len(forest), keys)
+    meets = (first_key <= last_query.clip(max=forest.queries[-1])) & (first_query < ends.max(1))
+    is_full = (first_key + keys <= first_query + 1) & (last_query < ends.min(1))
     if window:
-        of_queries, of_keys = tiles(positions, queries), tiles(positions, keys)
         meets &= of_queries.min(1)[:, None] < of_keys.max(1) + window
         is_full &= of_queries.max(1)[:, None] < of_keys.min(1) + window
     return meets, is_full

@@ -30,6 +30,7 @@ OUT = LAYERS + "self_attention.out_proj"
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaNet(Mixer):
     norm_key: ClassVar[str] = IN + ".layer_norm_weight"
+    splits_context: ClassVar[bool] = True
 
     key_heads: int
     value_heads: int
@@ -70,7 +71,7 @@ class GatedDeltaNet(Mixer):
         yield from row_parallel_rules(OUT, f"{module}.out_proj", self.hidden, values)
 
     def split_sizes(self) -> list[SplitSize]:
-        return [SplitSize("tp", self.key_heads, "key heads of linear attention")]
+        return [SplitSize(degree, self.key_heads, "key heads of linear attention") for degree in ("tp", "cp")]
 
     def flops(self, tokens: int, attended: int) -> int:
         """The state counts as it does token by token: it is read twice and written once."""
@@ -101,7 +102,8 @@ class GatedDeltaNet(Mixer):
         return Activations(kept, max(slab * in_a_slab, tokens * in_the_convolution))
 
     def kernel_cases(self, layout: Layout) -> list[Case]:
-        return [DeltaRule(self.key_heads // layout.tp, self.value_heads // layout.tp, self.key_dim, self.value_dim)]
+        ranks = layout.tp * layout.cp
+        return [DeltaRule(self.key_heads // ranks, self.value_heads // ranks, self.key_dim, self.value_dim)]
 
     def megatron_spec(self, modules: "Modules") -> "SublayerSpec":
         from rlcore.layers.gated_delta_net.training import delta_net_spec

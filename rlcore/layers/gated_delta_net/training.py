@@ -42,9 +42,11 @@ class ForestDeltaNet(MegatronModule):
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, Any]:
         # Each TP rank uses the norm's weight for other heads, so their gradients are summed.
         norm_weight = tensor_parallel.copy_to_tensor_model_parallel_region(self.out_norm_weight.float())
-        eps = self.config.layernorm_epsilon
-        mixing = Mixing(self._kind, self.conv_weight, self.A_log, self.dt_bias, norm_weight, eps)
-        mixed = mixing.along_forest(mixing.split(self.in_proj(hidden_states)[0]), packed_seq_params.forest)[0]
+        context, eps = packed_seq_params.context, self.config.layernorm_epsilon
+        filters, log_rate, step_bias = map(context.own_rows, (self.conv_weight, self.A_log, self.dt_bias))
+        mixing = Mixing(self._kind, filters, log_rate, step_bias, norm_weight, eps)
+        projected = mixing.split(context.split_channels(self.in_proj(hidden_states)[0]))
+        mixed = context.split_tokens(mixing.along_forest(projected, packed_seq_params.forest)[0])
         output, bias = self.out_proj(mixed.unsqueeze(1))
         return output, bias
 

@@ -13,7 +13,6 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from rlcore.kernels.cases import Scoring
-from rlcore.kernels.passes import passes_for
 from rlcore.layers.latent_attention.heads import keys_and_values, query_parts, turned
 from rlcore.layers.latent_attention.kind import LatentAttention
 from rlcore.layers.training import (
@@ -63,6 +62,6 @@ class ForestLatentAttention(MegatronModule):
         shared_key, latent = turned(kind, shared_key, pack.positions, pack), self.kv_latent_norm(latent.contiguous())
         key, value = keys_and_values(kind, self.linear_kv_up_proj(latent)[0], shared_key)
 
-        context = passes_for(query).attend(query, key, value, pack.forest, Scoring(kind.scale))
+        context = pack.context.attend(query, key, value, Scoring(kind.scale))
         output, bias = self.linear_proj(context[..., : kind.value_dim].flatten(1).unsqueeze(1))
         return output, bias

@@ -62,7 +62,7 @@ class Router(TopKRouter):
         return weights, chosen
 
     def _imbalance(self, assignments: Tensor, summed_probabilities: Tensor) -> Tensor:
-        """This TP rank's part of the Switch Transformer's loss, which is 1 when the load is even."""
-        dist.all_reduce(assignments, group=self.tp_group)
+        """This TP and CP rank's part of the Switch Transformer's loss, which is 1 when the load is even."""
+        dist.all_reduce(assignments, group=self.tp_cp_group)
         total = assignments.sum()
         return len(assignments) * (assignments / total) @ (summed_probabilities / (total / self.topk))

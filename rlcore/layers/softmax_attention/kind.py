@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from rlcore.core.layout import Layout
 from rlcore.kernels.cases import Attention, Case, Rotation
@@ -37,6 +37,8 @@ class AttentionNames(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxAttention(Mixer):
+    splits_context: ClassVar[bool] = True
+
     heads: int
     kv_heads: int
     head_dim: int
