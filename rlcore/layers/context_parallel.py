@@ -47,7 +47,8 @@ class ContextSplit:
 
     def __init__(self, forest: Forest, device: torch.device, group: Any = None) -> None:
         self._group, self._forest = group, forest
-        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
         if self.size > 1:
             dealt = deal_tokens(forest, self.size)
             self._forest = forest.with_queries(dealt[self.rank])

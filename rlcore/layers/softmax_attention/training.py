@@ -47,7 +47,8 @@ class ForestAttention(SelfAttention):
         qkv, gates = split_gates(kind, self.linear_qkv(hidden_states)[0])
         turns = pack.cached((kind.rope, kind.head_dim), lambda: kind.rope.turns(pack.positions, kind.head_dim))
         norms = (self.q_layernorm.weight, self.k_layernorm.weight, self.q_layernorm.norming) if kind.qk_norm else ()
-        context = pack.context.attend(*_Rotation.apply(qkv, turns, *norms), scoring=self._scoring)
+        query, key, value = _Rotation.apply(qkv, turns, *norms)
+        context = pack.context.attend(query, key, value, self._scoring)
         output, bias = self.linear_proj(gated(context, gates).unsqueeze(1))
         return output, bias
 
