@@ -1,6 +1,5 @@
 """Which layouts fit a model."""
 
-import math
 from dataclasses import replace
 
 from rlcore.config.schema.models import SplitConfig
@@ -47,11 +46,13 @@ def _check_context_split(parallel: SplitConfig, model: Architecture, key: str, w
 
 def _check_divides(key: str, degree: int, whose: str, sizes: list[SplitSize]) -> None:
     for each in sizes:
-        if each.size % degree:
-            common = math.gcd(*(other.size for other in sizes))
-            *smaller, largest = [str(valid) for valid in range(1, min(common, 256) + 1) if common % valid == 0]
+        if not each.allows(degree):
+            *smaller, largest = [str(valid) for valid in range(1, 257) if all(other.allows(valid) for other in sizes)]
             choices = f"{', '.join(smaller)} or {largest}" if smaller else largest
-            raise UserError(f"{key}={degree} does not divide {whose} {each.size} {each.name}; use {choices}")
+            fault = f"does not divide {whose} {each.size} {each.name}"
+            if each.channels > 1:
+                fault += f", and is no multiple of them that divides their {each.size * each.channels} channels"
+            raise UserError(f"{key}={degree} {fault}; use {choices}")
 
 
 def layout_for(parallel: SplitConfig, model: Architecture, dp: int) -> Layout:

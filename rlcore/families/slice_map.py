@@ -132,14 +132,17 @@ def layers_differ(model: Architecture) -> bool:
 
 def _regions(rule: TensorRule, tp_rank: int, tp: int) -> Iterator[tuple[str, Region, Region]]:
     """(source, its region, the Megatron region) for each contiguous part of one TP rank's share."""
+    # A rank has whole turns of the interleaved sources. With more ranks than turns, several split each run of one.
+    sharing = max(1, tp // rule.interleave)
+    turns = _share(range(rule.interleave), tp_rank // sharing, tp // sharing)
     for turn, name, rows, target in rule.runs():
         columns = tuple(range(size) for size in rule.sources[name][1:])
         if rule.split == "columns":
             columns = (_share(columns[0], tp_rank, tp),)
-        elif rule.split != "replicated" and rule.interleave == 1:
-            rows, target = _share(rows, tp_rank, tp), _share(target, tp_rank, tp)
-        elif rule.split != "replicated" and turn not in _share(range(rule.interleave), tp_rank, tp):
-            continue
+        elif rule.split != "replicated":
+            if turn not in turns:
+                continue
+            rows, target = (_share(run, tp_rank % sharing, sharing) for run in (rows, target))
         if rows:
             yield name, (rows, *columns), (target, *columns)
 

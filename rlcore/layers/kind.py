@@ -29,6 +29,12 @@ class SplitSize(NamedTuple):
     size: int
     name: str  # for messages, such as "attention heads"
     may_replicate: bool = False  # vLLM also takes a TP that is a multiple of it, and gives several ranks the same part
+    channels: int = 1  # of such a part; so does the trainer, if those ranks can split them evenly
+
+    def allows(self, degree: int) -> bool:
+        """In the trainer."""
+        is_replicated = self.may_replicate and degree % self.size == 0
+        return self.size * (self.channels if is_replicated else 1) % degree == 0
 
 
 @dataclass(frozen=True, kw_only=True)

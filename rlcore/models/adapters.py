@@ -28,7 +28,7 @@ def add_adapters(gpt: Any, lora: Lora) -> None:
 def _adapt(layer: Any, target: Target, lora: Lora) -> None:
     rule = target.fused
     linear = layer.get_submodule(rule.key.removeprefix(LAYERS).removesuffix(".weight"))
-    # TP gives a rank whole turns of interleaved parts, and else a share of each part.
+    # TP gives a rank whole turns of interleaved parts, or with fewer turns than ranks a share of each part.
     tp = layer.config.expert_tensor_parallel_size if rule.experts else layer.config.tensor_model_parallel_size
     divisor = max(rule.interleave, tp)
     linear.adapt(target.part, lora.rank, lora.scale, [shape[0] // divisor for shape in rule.sources.values()])

@@ -35,7 +35,7 @@ def error_of(tiny_recipe, tmp_path, capsys, monkeypatch):
     [
         ("optim.lrr=1", "did you mean optim.lr?"),
         ("train.steps=few", "train.steps='few' must be a whole number"),
-        ("parallel.tp=3", "parallel.tp=3 does not divide this model's 8 attention heads; use 1 or 2"),
+        ("parallel.tp=3", "parallel.tp=3 does not divide this model's 8 attention heads; use 1, 2, 4 or 8"),
         ("rollout.max_staleness=1", "rollout.max_staleness=1 needs rollout.placement=separate"),
         ("buffer.capacity=4", "buffer.capacity=4 cannot hold one batch: train.prompts_per_step is 5 groups"),
         ("buffer.store=groups.db", "must be a .jsonl file or a database URL"),
@@ -120,9 +120,9 @@ def test_a_critic_with_another_tokenizer(error_of, tmp_path, capsys):
         ({"num_labels": 2}, "reward.model.path=side", "reward.model.path: .* a classifier with 2 labels"),
         ({"max_position_embeddings": 20}, "algorithm.name=ppo critic.path=side", "has a context of 20 tokens"),
         (
-            {"num_key_value_heads": 1},
+            {"intermediate_size": 55},
             "algorithm.name=ppo critic.path=side parallel.tp=2",
-            "does not divide the critic's 1 key-value heads; use 1, or set critic.placement=separate",
+            "does not divide the critic's 55 MLP channels; use 1, or set critic.placement=separate",
         ),
         ({}, "algorithm.name=ppo critic.path=./nowhere", "critic.path: .*nowhere is not a folder"),
         ({}, "algorithm.name=ppo critic.warmup_steps=3", "would freeze the policy for all of train.steps=3"),

@@ -97,6 +97,16 @@ def test_another_layout_of_experts(ranks, tiny_recipe, family_model, tmp_path, m
     assert_same_weights(tmp_path / "run", whole)
 
 
+@pytest.mark.parametrize("method", ["", pytest.param(LORA, marks=pytest.mark.accept)], ids=["whole", "lora"])
+def test_into_and_out_of_a_tp_beyond_the_kv_heads(ranks, tiny_recipe, family_model, tmp_path, method):
+    settings = f"model.path={family_model('qwen2')} rollout.max_new_tokens=4 eval.sets={{}} {STEADY} {method}"
+    whole = train_in_pool(ranks(1), tiny_recipe, tmp_path / "whole", settings)
+    stop_in_pool(ranks(1), tiny_recipe, tmp_path / "run", settings, after=1)
+    stop_in_pool(ranks(4), tiny_recipe, tmp_path / "run", f"{settings} parallel.tp=4", after=2)
+    assert_same_run(train_in_pool(ranks(2), tiny_recipe, tmp_path / "run", f"{settings} parallel.tp=2"), whole)
+    assert_same_weights(tmp_path / "run", whole)
+
+
 @pytest.fixture(scope="module")
 def six_steps(cpu_ranks, tiny_recipe, tmp_path_factory):
     settings = "train.steps=6 eval.every=3 checkpoint.every=3"

@@ -48,7 +48,10 @@ def test_padding_id_counted_from_the_end():
     ("parallel", "message"),
     [
         (ParallelConfig(tp=2), "parallel.tp=2 does not divide this model's 9 attention heads; use 1 or 3"),
-        (ParallelConfig(tp=9), "parallel.tp=9 does not divide this model's 3 key-value heads; use 1 or 3"),
+        (
+            ParallelConfig(tp=9),
+            "3 key-value heads, and is no multiple of them that divides their 48 channels; use 1 or 3",
+        ),
         (ParallelConfig(pp=6), "parallel.pp=6 exceeds this model's 5 layers"),
         (ParallelConfig(pp=2, stage_layers=[1, 2]), "must add up to this model's 5 layers"),
     ],
@@ -56,6 +59,11 @@ def test_padding_id_counted_from_the_end():
 def test_impossible_layout(parallel, message):
     with pytest.raises(UserError, match=re.escape(message)):
         check_split(parallel, replace(MODEL, heads=9, kv_heads=3, ffn=72))
+
+
+def test_tp_is_a_divisor_or_a_multiple_of_the_kv_heads():
+    with pytest.raises(UserError, match=r"parallel\.tp=3 does not divide this model's 2 key-value .*; use 1, 2 or 4$"):
+        check_split(ParallelConfig(tp=3), replace(MODEL, heads=12, kv_heads=2, ffn=72))
 
 
 def test_spare_layers_go_to_the_first_stages():

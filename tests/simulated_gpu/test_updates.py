@@ -34,6 +34,7 @@ JOBS = {
     "30B-A3B, EP8, LoRA": job(f"{_EP8} {_LORA}", gpus=8, layers=1),
     "30B-A3B, EP8, fp32": job(f"{_EP8} model.dtype=float32", gpus=8, layers=1),
     "30B-A3B, expert TP": job(f"{_EP8} parallel.tp=2 parallel.expert_tp=2", gpus=16, layers=1),
+    "30B-A3B, TP8 on 4 KV heads": job(f"{_EP8} parallel.tp=8", gpus=8, rank=5, layers=2),
     "Gemma 3": job("model=gemma3_1b", layers=6),  # five layers with a window, and one without
     "Gemma 3, fp32": job("model=gemma3_1b model.dtype=float32 algorithm.group_size=2", layers=6),
     "Qwen3.5-27B": job("model=qwen3_5_27b parallel.tp=2 train.max_tokens_per_microbatch=9000", layers=4),

@@ -34,6 +34,25 @@ def test_critic(ranks, family_model, family):
     assert_matches_transformers(ranks, setup, groups, "value")
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "layout"),
+    [
+        ("qwen2", {}, "parallel.tp=4"),  # biases
+        ("qwen3_moe", {}, "parallel.tp=4 parallel.ep=2"),  # QK norms, and sequence parallelism
+        ("gemma3_text", {"num_key_value_heads": 1}, "parallel.tp=2 parallel.dp=2 train.recompute=true"),
+        ("qwen3_5", {"num_key_value_heads": 1}, f"parallel.tp=2 {SP}"),  # output gates
+        pytest.param("qwen3", {}, "parallel.tp=8", marks=pytest.mark.accept),
+        pytest.param(
+            "qwen3", {"num_key_value_heads": 1}, f"parallel.tp=4 parallel.pp=2 {SP}", marks=pytest.mark.accept
+        ),
+    ],
+)
+def test_tp_beyond_the_kv_heads(ranks, family_model, family, changes, layout):
+    setup = setup_for(family_model(family, **changes), layout)
+    assert setup.layout.tp > setup.source.architecture.kv_heads
+    assert_matches_transformers(ranks, setup, GROUPS)
+
+
 def test_windows_in_contexts_long_enough_to_be_tiled(ranks, family_model):
     groups = random_groups([(280, [600, 2]), (5, [290, 280])])
     assert_matches_transformers(ranks, setup_for(family_model("gemma3_text", sliding_window=40)), groups)

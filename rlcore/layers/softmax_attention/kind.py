@@ -1,7 +1,7 @@
 """The tensors and the cost of softmax attention."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from rlcore.core.layout import Layout
@@ -69,8 +69,12 @@ class SoftmaxAttention(Mixer):
     def split_sizes(self) -> list[SplitSize]:
         return [
             SplitSize("tp", self.heads, "attention heads"),
-            SplitSize("tp", self.kv_heads, "key-value heads", may_replicate=True),
+            SplitSize("tp", self.kv_heads, "key-value heads", may_replicate=True, channels=self.head_dim),
         ]
+
+    def on_a_rank(self, tp: int) -> "SoftmaxAttention":
+        """With the heads of one TP rank. If there are more ranks than KV heads, several attend with the same one."""
+        return replace(self, heads=self.heads // tp, kv_heads=max(1, self.kv_heads // tp))
 
     def flops(self, tokens: int, attended: int) -> int:
         projections = tokens * self.hidden * ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
@@ -78,14 +82,15 @@ class SoftmaxAttention(Mixer):
         return 2 * (projections + pairs * 2 * self.heads * self.head_dim)
 
     def cache_shape(self, tp: int = 1) -> CacheShape:
-        return CacheShape(per_token=(2, max(1, self.kv_heads // tp), self.head_dim))
+        return CacheShape(per_token=(2, self.on_a_rank(tp).kv_heads, self.head_dim))
 
     def gathered_channels(self, layout: Layout) -> float:
-        return 2 * max(1, self.kv_heads // layout.tp) * self.head_dim
+        return 2 * self.on_a_rank(layout.tp).kv_heads * self.head_dim
 
     def gpu_activations(self, batch: MicroBatchShape) -> Activations:
         # The bytes of one token's queries, and of its keys or its values.
-        query, key = (batch.itemsize * heads * self.head_dim / batch.layout.tp for heads in (self.heads, self.kv_heads))
+        own = self.on_a_rank(batch.layout.tp)
+        query, key = (batch.itemsize * heads * self.head_dim for heads in (own.heads, own.kv_heads))
         projection = query + 2 * key
         kept = projection + query  # the kernel's inputs and its output
         if self.qk_norm:
@@ -99,7 +104,8 @@ class SoftmaxAttention(Mixer):
         return {(self.rope, self.head_dim): batch.tokens * 4 * self.rope.channels(self.head_dim)}
 
     def kernel_cases(self, layout: Layout) -> list[Case]:
-        sizes = self.heads // layout.tp, self.kv_heads // layout.tp, self.head_dim
+        own = self.on_a_rank(layout.tp)
+        sizes = own.heads, own.kv_heads, self.head_dim
         return [
             Rotation(*sizes, self.qk_norm, self.head_dim - self.rope.channels(self.head_dim)),
             Attention(*sizes, bool(self.window)),

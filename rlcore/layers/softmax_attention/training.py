@@ -16,6 +16,7 @@ from rlcore.kernels.passes import passes_for
 from rlcore.kernels.plain import HeadNorms
 from rlcore.layers.softmax_attention.gates import gated, split_gates
 from rlcore.layers.softmax_attention.kind import SoftmaxAttention
+from rlcore.layers.softmax_attention.replicated_heads import ReplicatedHead
 from rlcore.layers.training import Modules, PackStructure, RMSNorm, SublayerSpec, accumulated
 
 
@@ -39,18 +40,31 @@ class ForestAttention(SelfAttention):
         config.kv_channels, config.add_qkv_bias, config.add_bias_linear = kind.head_dim, kind.qkv_bias, kind.output_bias
         config.attention_output_gate = kind.gated
         super().__init__(config, *args, **kwargs)
-        self._kind, self._scoring = kind, Scoring(kind.scale, kind.window)
+        tp_group = self.pg_collection.tp
+        self._kind, self._scoring = kind.on_a_rank(tp_group.size()), Scoring(kind.scale, kind.window)
+        self._replicated = ReplicatedHead(kind, tp_group) if tp_group.size() > kind.kv_heads else None
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, Any]:
         """`hidden_states` is [tokens, 1, hidden], or one TP rank's share of the tokens under sequence parallelism."""
         pack, kind = packed_seq_params, self._kind
-        qkv, gates = split_gates(kind, self.linear_qkv(hidden_states)[0])
+        qkv, gates = split_gates(kind, self._projection(hidden_states))
         turns = pack.cached((kind.rope, kind.head_dim), lambda: kind.rope.turns(pack.positions, kind.head_dim))
         norms = (self.q_layernorm.weight, self.k_layernorm.weight, self.q_layernorm.norming) if kind.qk_norm else ()
         query, key, value = _Rotation.apply(qkv, turns, *norms)
         context = pack.context.attend(query, key, value, self._scoring)
         output, bias = self.linear_proj(gated(context, gates).unsqueeze(1))
         return output, bias
+
+    def _projection(self, hidden_states: Tensor) -> Tensor:
+        projection: Tensor = self.linear_qkv(hidden_states)[0]
+        return self._replicated.completed(projection) if self._replicated else projection
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        entries = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        if self._replicated:
+            names = entries.keys() & {f"{prefix}linear_qkv.weight", f"{prefix}linear_qkv.bias"}
+            entries |= {name: self._replicated.sharded(entries[name]) for name in names}
+        return entries
 
 
 class _Rotation(torch.autograd.Function):
