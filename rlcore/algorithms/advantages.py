@@ -72,7 +72,8 @@ def _spread(samples: list[TrainSample], own: list[Floats]) -> dict[int, TokenVal
 
 
 def _kl(sample: TrainSample, config: AlgorithmConfig) -> Floats:
-    old, reference = (torch.from_numpy(_own(sample, each)) for each in (sample.old_logprobs, sample.reference_logprobs))
+    policy = sample.old_logprobs if sample.full_logprobs is None else sample.full_logprobs
+    old, reference = (torch.from_numpy(_own(sample, each)) for each in (policy, sample.reference_logprobs))
     return token_kl(old, reference, config).numpy()
 
 

@@ -31,6 +31,7 @@ class LossInputs:
 
     outputs: Tensor  # the policy's log-probs, or the critic's values, under the weights being trained
     entropy: Tensor
+    full_logprobs: Tensor  # over the whole vocabulary; they differ from `outputs` where a token has a support
     lengths: list[int]  # scored tokens of each sample that has any
     gather: Callable[[Callable[[TrainSample], TokenValues | None]], Tensor | None]
 
@@ -84,7 +85,8 @@ def _reinforcement(
     old = logprobs.detach() if old is None else old
     engine = inputs.require(lambda sample: sample.trajectory.logprobs)
     reference = inputs.gather(lambda sample: sample.reference_logprobs)
-    columns = (logprobs, old, engine, reference, inputs.require(lambda sample: sample.advantages), inputs.entropy)
+    advantages = inputs.require(lambda sample: sample.advantages)
+    columns = (logprobs, old, engine, reference, inputs.full_logprobs, advantages, inputs.entropy)
     is_per_token = policy_loss.name in policy_losses.PER_TOKEN  # then one call serves all replies
     lengths = [len(logprobs)] if is_per_token else inputs.lengths
     terms = _reply_by_reply(policy_loss, dict(zip(policy_losses.INPUTS, columns, strict=True)), lengths)
@@ -96,7 +98,7 @@ def _reinforcement(
         loss = loss - config.entropy_coef * inputs.entropy
     if config.kl_coef and config.kl_in == "loss":
         assert reference is not None
-        terms["kl"] = token_kl(logprobs, reference, config)
+        terms["kl"] = token_kl(inputs.full_logprobs, reference, config)
         loss = loss + config.kl_coef * terms["kl"]
     for name, ratio in {"importance_weight": torch.exp(logprobs - old), "behave_imp_weight": behave_weight}.items():
         terms |= {name: ratio, f"{name}/outside": (ratio < 0.5) | (ratio > 2)}

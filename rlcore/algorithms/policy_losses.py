@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # checking a recipe reads these signatures, and should not wait for torch
     from torch import Tensor
 
-INPUTS = ("logprobs", "old_logprobs", "engine_logprobs", "reference_logprobs", "advantages", "entropy")
+INPUTS = ("logprobs", "old_logprobs", "engine_logprobs", "reference_logprobs", "full_logprobs", "advantages", "entropy")
 SETTINGS = ("clip_low", "clip_high", "dual_clip")
 
 

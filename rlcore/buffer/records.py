@@ -2,7 +2,7 @@
 
 Formats 1 and 2 hold each token array as a JSON list, which costs seconds per million tokens. Format 3 holds ids and
 log-probs as base64, and masks and versions as runs of equal values. A field's name tells its encoding, so one reader
-serves all three.
+serves all three. Only format 3 can hold supports.
 """
 
 import binascii
@@ -14,7 +14,8 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from rlcore.core.trajectory import FailureKind, FinishReason, Group, Sample, Score, Trajectory
+from rlcore.core.support import Support
+from rlcore.core.trajectory import FailureKind, FinishReason, Group, Sample, Score, TokenIds, Trajectory
 
 Record = dict[str, Any]
 FORMAT_VERSION = 3
@@ -38,6 +39,9 @@ def encode_group(group: Group, origin: Record | None = None, version: int = FORM
         runs = {"mask_runs": _runs(tokens.mask), "versions_runs": _runs(tokens.versions)}
         pieces += [b"," if index else b"", as_json(_sample_fields(sample) | runs)[:-1]]
         pieces += [b',"ids_base64":"', _base64(tokens.ids, "<i4")]
+        if tokens.support:
+            pieces += [b'","support_sizes_base64":"', _base64(tokens.support.sizes, "<u2")]
+            pieces += [b'","support_ids_base64":"', _base64(tokens.support.others, "<i4")]
         pieces += [b'","logprobs_base64":"', _base64(tokens.logprobs, "<f4"), b'"}']
     return b"".join([*pieces, b"]}"])
 
@@ -107,8 +111,18 @@ def _decode_sample(record: Record) -> Sample:
     else:
         parts = {name: value for name, value in record["parts"].items() if math.isfinite(value)}  # format 1 has NaNs
         score = Score(record["reward"], parts)
-    trajectory = Trajectory(ids, mask, logprobs, versions, record["finish_reason"], int(record["replica"]))
+    support = _support(record, ids) if "support_sizes_base64" in record else None
+    trajectory = Trajectory(ids, mask, logprobs, versions, record["finish_reason"], int(record["replica"]), support)
     return Sample(trajectory, str(record["response"]), score, int(record["turns"]), failure=failure)
+
+
+def _support(record: Record, ids: TokenIds) -> Support:
+    support = Support(_array(record, "support_sizes", np.uint16), _array(record, "support_ids", np.int32))
+    if len(support.sizes) != len(ids) or support.other_counts.sum() != len(support.others):
+        raise ValueError("a sample's support_sizes do not fit its ids and its support_ids")
+    if (np.repeat(ids, support.other_counts) == support.others).any():
+        raise ValueError("support_ids must leave out the token that was drawn")
+    return support
 
 
 def _array(record: Record, name: str, dtype: type) -> NDArray[Any]:
@@ -119,7 +133,7 @@ def _array(record: Record, name: str, dtype: type) -> NDArray[Any]:
         data = binascii.a2b_base64(record[f"{name}_base64"], strict_mode=True)
         values: NDArray[Any] = np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).astype(dtype)
     except ValueError:
-        raise ValueError(f"{name}_base64 must be the base64 of 4-byte numbers") from None
+        raise ValueError(f"{name}_base64 must be the base64 of {np.dtype(dtype).itemsize}-byte numbers") from None
     if dtype is np.float32 and not np.isfinite(values).all():
         raise ValueError(f"{name}_base64 must hold finite numbers")
     return values

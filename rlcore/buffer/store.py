@@ -56,6 +56,11 @@ class Store:
         header |= {"tokenizer": model.tokenizer, "temperature": model.temperature}
         self.id = self.id or self._accept(self._log.create(header))
 
+    @property
+    def holds_supports(self) -> bool:
+        """A release that reads only the earlier formats would overlook them, and train on the wrong log-probs."""
+        return self._format >= 3
+
     def count(self) -> int:
         return self._log.count() if self.id else 0
 
@@ -106,7 +111,8 @@ class Store:
         if record.get("tokenizer") != model.tokenizer:  # files can be joined
             raise ValueError("it was written with another tokenizer")
         replies = [sample.trajectory.ids for sample in group.samples]
-        for ids in (ids for ids in [group.prompt_ids, *replies] if len(ids)):
+        supports = [sample.trajectory.support.others for sample in group.samples if sample.trajectory.support]
+        for ids in (ids for ids in [group.prompt_ids, *replies, *supports] if len(ids)):
             if not 0 <= ids.min() <= ids.max() < model.vocab:
                 raise ValueError(f"it has token {ids.min() if ids.min() < 0 else ids.max()}, which the model lacks")
         if (length := len(group.prompt_ids) + max(map(len, replies))) > model.context:

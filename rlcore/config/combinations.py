@@ -3,6 +3,7 @@
 from rlcore.config.idle import refuse_idle_keys
 from rlcore.config.keys import value_of
 from rlcore.config.schema import Recipe
+from rlcore.config.schema.experience import RolloutConfig
 from rlcore.config.schema.models import SplitConfig
 from rlcore.config.sets import SetSpec, evaluation_sets, generated_sets, training_sets
 from rlcore.config.structure import required
@@ -70,6 +71,7 @@ def _check_reinforcement(recipe: Recipe) -> None:
     algorithm, longest = recipe.algorithm, recipe.rollout.max_new_tokens
     if recipe.eval.metric == "loss":
         raise UserError(f"eval.metric=loss is for sft and dpo; {algorithm.name} has no loss on held-out rows")
+    _check_sampling(recipe.rollout)
     if algorithm.dynamic_sampling.enabled and algorithm.group_size == 1:
         raise UserError("algorithm.group_size=1 must be at least 2: dynamic sampling keeps groups whose rewards differ")
     if (algorithm.overlong_tokens or 0) > longest:
@@ -83,6 +85,16 @@ def _check_reinforcement(recipe: Recipe) -> None:
             f"algorithm.kl_horizon={algorithm.kl_horizon} must be at least the {samples} samples of one step, "
             "or the KL coefficient would overshoot"
         )
+
+
+def _check_sampling(rollout: RolloutConfig) -> None:
+    if rollout.top_p < 1 and not rollout.top_k:
+        raise UserError(
+            f"rollout.top_p={rollout.top_p:g} needs rollout.top_k, which bounds how many tokens are recorded for "
+            "the trainer; set it, for example to 50"
+        )
+    if rollout.top_k == 1:
+        raise UserError("rollout.top_k=1 leaves the model no choice, so there would be no gradient; use at least 2")
 
 
 def _check_sets(recipe: Recipe) -> None:

@@ -110,8 +110,8 @@ def unknown_key(parents: Sequence[str], rest: Sequence[str], block: Any) -> User
     key, parent = ".".join([*parents, *rest]), "".join(f"{name}." for name in parents)
     if "." in rest[0]:
         advice = f"in a file, nest it: {rest[0].replace('.', ': {')}: ...{'}' * rest[0].count('.')}"
-    elif rest[-1] in ("top_p", "top_k", "min_p"):
-        advice = "training samples from the whole distribution, so that the trainer's log-probs describe it"
+    elif rest[-1] == "min_p":
+        advice = "rlcore narrows its samples only by top_k and top_p"
     elif elsewhere := [other for other in all_keys() if other.rpartition(".")[2] == rest[-1]]:
         advice = suggest(key, elsewhere)
     else:  # compared without the shared parent, which would make any two keys look alike

@@ -59,7 +59,9 @@ def training_sets(recipe: Recipe) -> list[SetSpec]:
     if recipe.reads_store:  # the store has the prompts
         return []
     data, rollout = recipe.data, recipe.rollout
-    sampling = SetSampling(recipe.algorithm.group_size, rollout.max_new_tokens, rollout.temperature)
+    sampling = SetSampling(
+        recipe.algorithm.group_size, rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p
+    )
     if data.path:
         whole = SetConfig(**{field.name: getattr(data, field.name) for field in fields(DataConfig)})
         return [_spec(recipe, "data", "data", whole, sampling)]

@@ -21,6 +21,7 @@ class TrainSample:
     advantages: TokenValues | None = None
     old_logprobs: TokenValues | None = None  # None while the weights are still those of the step's start
     reference_logprobs: TokenValues | None = None
+    full_logprobs: TokenValues | None = None  # the old policy's over the whole vocabulary, for a KL in the reward
     values: TokenValues | None = None  # the critic's, at the step's start
     returns: TokenValues | None = None  # what the critic should have said
     stale: NDArray[np.bool_] | None = None  # other weights than those of the step's start drew it; None if none is
@@ -74,6 +75,15 @@ def annotated(groups: Sequence[TrainGroup], field: str, by_key: Mapping[int, Any
         return replace(sample, **change)
 
     return [replace(group, samples=tuple(map(filled, group.samples))) for group in groups]
+
+
+def without_supports(groups: Sequence[TrainGroup]) -> list[TrainGroup]:
+    """A copy whose log-probs are over the whole vocabulary."""
+
+    def freed(sample: TrainSample) -> TrainSample:
+        return replace(sample, trajectory=replace(sample.trajectory, support=None))
+
+    return [replace(group, samples=tuple(map(freed, group.samples))) for group in groups]
 
 
 class Counts(NamedTuple):

@@ -26,8 +26,9 @@ class Sampling:
     temperature: float  # 0 is greedy
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
-    top_k: int = 0  # these two are for evaluation: the trainer's log-probs know nothing of them
+    top_k: int = 0
     top_p: float = 1.0
+    records_support: bool = False  # the trainer needs to know which tokens those two have left
 
 
 @dataclass(frozen=True)

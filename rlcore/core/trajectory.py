@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from rlcore.core.support import Support
+
 TokenIds = NDArray[np.int32]
 TokenValues = NDArray[np.float32]
 FinishReason = Literal["stop", "length", "abort"]
@@ -25,6 +27,7 @@ class Trajectory:
     versions: NDArray[np.int32]  # how many training steps the weights that drew the token had seen
     finish_reason: FinishReason
     replica: int = 0  # of the engine that drew it
+    support: Support | None = None  # None if every token was drawn from the whole vocabulary
 
     @property
     def scored(self) -> int:

@@ -1,13 +1,15 @@
 """What both engines have in common: their interface, and the state of a request while it is being generated."""
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from rlcore.core.engine import Completion, Request
-from rlcore.core.errors import NotFinite
+from rlcore.core.errors import NotFinite, RunError
+from rlcore.core.support import MAX_SUPPORT, Support
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 from rlcore.weights.streams import WeightStream
 
@@ -54,6 +56,12 @@ def generate(engine: Engine, requests: Sequence[Request]) -> list[Trajectory]:
     return [finished[request.id] for request in requests]
 
 
+class DrawnToken(NamedTuple):
+    id: int
+    logprob: float  # within its support
+    support: Sequence[int] = ()  # the ids among which it was drawn, if its request asks for them
+
+
 class Generation:
     """It decides where a reply ends, so stop tokens and stop strings mean the same in both engines."""
 
@@ -64,6 +72,7 @@ class Generation:
         self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
+        self._support_sizes, self._support_others = array("H"), array("i")
         self._set_context(request.prompt_ids)
 
     def _set_context(self, ids: TokenIds) -> None:
@@ -84,13 +93,22 @@ class Generation:
         """The most tokens that it can come to hold beyond its context."""
         return len(self.request.prompt_ids) + self.request.sampling.max_new_tokens - len(self.context)
 
-    def append(self, token: int, logprob: float, version: int, detokenize: Detokenize) -> FinishReason | None:
+    def append(self, drawn: DrawnToken, version: int, detokenize: Detokenize) -> FinishReason | None:
+        token, logprob, support = drawn
         if not math.isfinite(logprob):
             raise NotFinite(f"the policy's logits are not finite after step {version}; check its weights and optim.lr")
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._versions.append(version)
         sampling = self.request.sampling
+        if sampling.records_support:
+            if token not in support:
+                raise RunError(
+                    f"after step {version}, over {MAX_SUPPORT} tokens tie for the policy's rollout.top_k likeliest; "
+                    "check its weights and optim.lr"
+                )
+            self._support_sizes.append(len(support))
+            self._support_others.extend([other for other in support if other != token])
         if token in sampling.stop_ids:
             return "stop"
         if sampling.stop_strings:
@@ -101,11 +119,13 @@ class Generation:
         return "length" if len(self.ids) == sampling.max_new_tokens else None
 
     def completion(self, reason: FinishReason) -> Completion:
+        support = Support(np.array(self._support_sizes, np.uint16), np.array(self._support_others, np.int32))
         trajectory = Trajectory(
             ids=np.array(self.ids, np.int32),
             mask=np.ones(len(self.ids), np.bool_),
             logprobs=np.array(self._logprobs, np.float32),
             versions=np.array(self._versions, np.int32),
             finish_reason=reason,
+            support=support if self.request.sampling.records_support else None,
         )
         return Completion(self.request.id, trajectory)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from rlcore.core.forest import Forest
+from rlcore.core.support import Candidates
 from rlcore.families.any_decoder import attention
 from rlcore.families.any_decoder.architecture import AnyDecoder
 from rlcore.families.any_decoder.building import layers_of
@@ -65,8 +66,14 @@ class TransformersChunk(MegatronModule):
         return hidden.unsqueeze(1)
 
     def score(
-        self, hidden: Tensor, positions: Tensor, targets: Tensor, usable_vocab: int, temperature: float
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        targets: Tensor,
+        usable_vocab: int,
+        temperature: float,
+        candidates: Candidates | None,
+    ) -> tuple[Tensor, ...]:
         if self.value_head:
             values = self.value_head(hidden).index_select(0, positions)
             return values, torch.zeros_like(values)
@@ -74,7 +81,9 @@ class TransformersChunk(MegatronModule):
         # DDP reduces this model's gradients only at the end, so it waits for no placeholder from the head.
         shard = VocabShard(0, usable_vocab, temperature, group, gives_placeholder=False, scaling=self._scaling)
         scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
-        return logprobs_and_entropy(scored, head.weight, targets, shard, bias=head.bias, recomputes=recomputes)
+        return logprobs_and_entropy(
+            scored, head.weight, targets, shard, bias=head.bias, recomputes=recomputes, candidates=candidates
+        )
 
     def observed_modules(self) -> dict[int, torch.nn.Module]:
         """The embedding and the layers, by the number of layers that their output has passed."""

@@ -20,6 +20,7 @@ from torch import Tensor
 from rlcore.compat.megatron import drop_routing_after_forward, mark_expert_weights, mark_split_weights
 from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu, tensors_pass_for_cuda
 from rlcore.core.layout import Layout
+from rlcore.core.support import Candidates
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
 from rlcore.layers.kind import Layer, Sublayer
@@ -85,10 +86,17 @@ class PackedGPT(GPTModel):
         return hidden_states
 
     def score(
-        self, hidden: Tensor, positions: Tensor, targets: Tensor, usable_vocab: int, temperature: float
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        targets: Tensor,
+        usable_vocab: int,
+        temperature: float,
+        candidates: Candidates | None,
+    ) -> tuple[Tensor, ...]:
         """On the last stage: the log-probs of `targets` [scored], and the entropy, at `positions` [scored].
 
+        `logprobs_and_entropy` says what `candidates` change.
         A model with a value head gives its values there, and no entropy.
         """
         if isinstance(self.output_layer, ValueHead):
@@ -105,7 +113,7 @@ class PackedGPT(GPTModel):
         start = self.tp_group.rank() * len(weight)
         shard = VocabShard(start, usable_vocab, temperature, self.tp_group, gives_placeholder=not is_embedding)
         scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
-        return logprobs_and_entropy(scored, weight, targets, shard, recomputes=recomputes)
+        return logprobs_and_entropy(scored, weight, targets, shard, recomputes=recomputes, candidates=candidates)
 
     def observed_modules(self) -> dict[int, torch.nn.Module]:
         """The embedding and the layers, by the number of layers that their output has passed."""

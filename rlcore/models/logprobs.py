@@ -2,16 +2,21 @@
 
 The vocabulary is cut over TP ranks, and each rank's part again into chunks. A piece of the vocabulary is summed
 up by three numbers per token, and pieces combine in the same way whether they are chunks or ranks.
+
+A log-prob within a support needs only the logits of that support. They are picked out of each chunk as it passes.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rlcore.compat.megatron import gradient_placeholder
+from rlcore.core.devices import on_device
+from rlcore.core.support import Candidates
 from rlcore.core.tiles import KEPT_LOGITS, LOGITS_ALIGNMENT, chunk_width
 from rlcore.kernels.logit_scaling import LogitScaling
 from rlcore.kernels.passes import passes_for
@@ -36,14 +41,43 @@ def logprobs_and_entropy(
     *,
     bias: Tensor | None = None,
     recomputes: bool = False,
-) -> tuple[Tensor, Tensor]:
+    candidates: Candidates | None = None,
+) -> tuple[Tensor, ...]:
     """From hidden [tokens, hidden], this rank's weight [rows, hidden] and targets [tokens], two fp32 [tokens].
+
+    With `candidates`, a target that has some gets its log-prob among them, and a third result has every target's
+    log-prob over the whole vocabulary. The entropy is always over the whole vocabulary.
 
     The gradient of `hidden` is this rank's part only; the caller sums it over TP. That of `weight` is added to its
     `main_grad`, chunk by chunk. Unless it `recomputes`, some logits are kept for the backward pass.
     """
     kept = KEPT_LOGITS[hidden.device.type] if torch.is_grad_enabled() and not recomputes else 0
-    return _LogProbs.apply(hidden, weight, bias, targets, shard, kept)
+    picks = _Picks(candidates, hidden.device) if candidates else None
+    logprobs, entropy, logits = _LogProbs.apply(hidden, weight, bias, targets, shard, kept, picks)
+    return (_among(picks, logits, targets, logprobs), entropy, logprobs) if picks else (logprobs, entropy)
+
+
+class _Picks:
+    """The candidates on the device. They are sorted on the host, so that those of a chunk are one known slice."""
+
+    def __init__(self, candidates: Candidates, device: torch.device) -> None:
+        order = np.argsort(candidates.ids)
+        self._sorted_ids = candidates.ids[order]
+        self.tokens, self.ids = on_device(np.stack([candidates.tokens[order], self._sorted_ids]), device)
+
+    def in_chunk(self, chunk: LogitChunk) -> tuple[slice, tuple[Tensor, Tensor]]:
+        """Which of them it holds, and their index into its logits."""
+        own = slice(*np.searchsorted(self._sorted_ids, [chunk.first_id, chunk.first_id + chunk.usable]).tolist())
+        return own, (self.tokens[own], self.ids[own] - chunk.first_id)
+
+
+def _among(picks: _Picks, logits: Tensor, targets: Tensor, without_support: Tensor) -> Tensor:
+    """Each target's log-prob among its candidates, whose `logits` are given."""
+    zeros, tokens = torch.zeros_like(without_support), picks.tokens
+    logits = logits - zeros.scatter_reduce(0, tokens, logits.detach(), "amax", include_self=False)[tokens]
+    masses = zeros.index_add(0, tokens, logits.exp())
+    drawn, has_none = zeros.index_add(0, tokens, logits * (picks.ids == targets[tokens])), masses == 0
+    return torch.where(has_none, without_support, drawn - (masses + has_none).log())
 
 
 def _chunks(hidden: Tensor, weight: Tensor, shard: VocabShard) -> list[slice]:
@@ -82,14 +116,18 @@ class _LogProbs(torch.autograd.Function):
         targets: Tensor,
         shard: VocabShard,
         most_kept: int,
-    ) -> tuple[Tensor, Tensor]:
+        picks: _Picks | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         # Start from an empty piece, which is all that a rank with only padded rows has.
         pieces = [hidden.new_zeros((3, len(hidden)), dtype=torch.float32)]
         pieces[0][0] = torch.finfo(torch.float32).min
-        ctx.kept = {}
+        ctx.kept, picked = {}, pieces[0].new_zeros(len(picks.ids) if picks else 0)
         for rows in _chunks(hidden, weight, shard):
             chunk = _logits(hidden, weight, bias, rows, shard)
             pieces.append(passes_for(hidden).logit_sums(chunk, targets))
+            if picks:
+                own, index = picks.in_chunk(chunk)
+                picked[own] = chunk.logits[index].float() / chunk.temperature
             if len(hidden) * rows.stop <= most_kept:
                 ctx.kept[rows.start] = chunk
             del chunk  # before the next one is made
@@ -98,14 +136,18 @@ class _LogProbs(torch.autograd.Function):
             pieces = [torch.empty_like(sums) for _ in range(shard.group.size())]
             dist.all_gather(pieces, sums, group=shard.group)
             sums = _combine(pieces)
+            if len(picked):
+                dist.all_reduce(picked, group=shard.group)
         log_sum, expected, target = sums
-        ctx.shard, ctx.weight = shard, weight
+        ctx.shard, ctx.weight, ctx.picks = shard, weight, picks
         ctx.save_for_backward(hidden, bias, targets, sums)
         ctx.set_materialize_grads(False)
-        return target - log_sum, log_sum - expected
+        return target - log_sum, log_sum - expected, picked
 
     @staticmethod
-    def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, grad_picked: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         (hidden, bias, targets, sums), weight, shard = ctx.saved_tensors, ctx.weight, ctx.shard
         passes, is_trained = passes_for(hidden), ctx.needs_input_grad[1]  # LoRA freezes the weight
         pull = torch.zeros_like(sums[0]) if grad_logprobs is None else grad_logprobs
@@ -115,6 +157,9 @@ class _LogProbs(torch.autograd.Function):
             chunk = ctx.kept.pop(rows.start, None) or _logits(hidden, weight, bias, rows, shard)
             slope = chunk.logits.square().neg_().add_(1).mul_(scale / cap) if cap else None  # of the tanh
             grad_logits = passes.logit_sums_backward(pull, grad_entropy, chunk, targets, sums)
+            if grad_picked is not None:
+                own, index = ctx.picks.in_chunk(chunk)
+                grad_logits[index] += grad_picked[own] / chunk.temperature
             if slope is not None:
                 grad_logits *= slope
             if grad_bias is not None:
@@ -124,4 +169,4 @@ class _LogProbs(torch.autograd.Function):
                 passes.add_product(weight.main_grad[rows], grad_logits.T, hidden)
             del chunk, slope, grad_logits
         grad_weight = gradient_placeholder(weight) if is_trained and shard.gives_placeholder else None
-        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from statistics import NormalDist, fmean
 from typing import Any
 
+import numpy as np
+
 from rlcore.core.trajectory import Group, Score
 
 Metrics = dict[str, float]
@@ -55,6 +57,11 @@ def rollout_metrics(drawn: Sequence[Group], trained_on: Sequence[Group]) -> Metr
     if len(drawn[0].samples) > 1:
         distinct_rewards = [{sample.score.reward for sample in group.samples if sample.score} for group in drawn]
         metrics["rollout/zero_advantage_ratio"] = fmean(len(rewards) <= 1 for rewards in distinct_rewards)
+    supports = [sample.trajectory.support for group in drawn for sample in group.samples]
+    if sizes := [support.sizes for support in supports if support]:
+        metrics["rollout/support_size"] = sum(int(own.sum()) for own in sizes) / max(
+            1, sum(map(np.count_nonzero, sizes))
+        )
     if trained_on:
         metrics["actor/task_reward"] = sample_metrics(trained_on)["reward"]
     return metrics

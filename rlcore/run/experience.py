@@ -26,6 +26,11 @@ def open_store(recipe: Recipe, models: Mapping[Role, ModelFiles], stop: StopRequ
     store = Store(recipe.buffer, info, stop)
     if recipe.reads_store:
         _check_has_groups(recipe, store)
+    elif recipe.rollout.top_k and not store.holds_supports:
+        raise UserError(
+            f"buffer.store={store.name} is in the format of an earlier release, which cannot record the tokens "
+            f"that rollout.top_k={recipe.rollout.top_k} leaves; use a new store"
+        )
     return store
 
 

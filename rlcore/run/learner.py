@@ -14,7 +14,16 @@ from rlcore.algorithms.formula import Formula
 from rlcore.algorithms.kl import adapted
 from rlcore.algorithms.shaping import shaped_batch
 from rlcore.config.schema.learning import AlgorithmConfig
-from rlcore.core.batch import Counts, LossReport, TrainGroup, TrainSample, annotated, mean_metrics, samples_of
+from rlcore.core.batch import (
+    Counts,
+    LossReport,
+    TrainGroup,
+    TrainSample,
+    annotated,
+    mean_metrics,
+    samples_of,
+    without_supports,
+)
 from rlcore.core.errors import NotFinite, UserError
 from rlcore.core.roles import ROLES, ObjectiveName, Role
 from rlcore.core.trajectory import Group, TokenValues
@@ -232,7 +241,12 @@ def _with_stale_marked(batch: list[TrainGroup], version: int) -> list[TrainGroup
 def _with_outputs(batch: list[TrainGroup], models: Models, roles: Sequence[Role]) -> list[TrainGroup]:
     """With each role's column filled. Models on ranks of their own start first, and work during the others' passes."""
     in_order = sorted(roles, key=lambda role: (not models[role].has_own_ranks, role == "policy"))
-    running: dict[Role, Future[dict[int, TokenValues]]] = {role: models[role].forward(batch) for role in in_order}
-    for role, outputs in running.items():
-        batch = annotated(batch, str(ROLES[role].column), outputs.result())
+    running: dict[str, Future[dict[int, TokenValues]]] = {}
+    for role in in_order:
+        if role == "policy" and any(each.trajectory.support for each in samples_of(batch)):
+            running["full_logprobs"] = models[role].forward(without_supports(batch))  # these are for the KL
+        else:
+            running[str(ROLES[role].column)] = models[role].forward(batch)
+    for column, outputs in running.items():
+        batch = annotated(batch, column, outputs.result())
     return batch

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from megatron.core import parallel_state
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rlcore.core.batch import MicroBatch, TrainSample, forest_of, samples_of
 from rlcore.core.devices import on_device
 from rlcore.core.layout import Layout
+from rlcore.core.support import Candidates, Support
 from rlcore.core.trajectory import TokenValues
 from rlcore.layers.context_parallel import ContextSplit
 from rlcore.layers.training import PackStructure
@@ -30,6 +32,7 @@ class Pack:
     own_scored: Tensor  # [own scored]: the numbers of this rank's among those
     targets: Tensor  # [own scored]: their ids
     predictors: Tensor  # [own scored]: the own token that predicts each
+    candidates: Candidates | None  # their supports; None if no sample has any
 
     def joined(self, own: Tensor) -> Tensor:
         """From each CP rank's [own scored] to [scored], so that a loss sees whole samples."""
@@ -76,5 +79,16 @@ def pack(groups: MicroBatch, layout: Layout, device: torch.device, shares_prefix
     rows[context.places] = np.arange(len(context.places))
     rows = rows[np.concatenate(predictors)]
     own = np.flatnonzero(rows >= 0)
-    scored = (on_device(each, device) for each in (own, np.concatenate(targets)[own], rows[own]))
-    return Pack(samples, ids.unsqueeze(0), structure, len(rows), *scored)
+    numbers, own_ids, own_rows = (on_device(each, device) for each in (own, np.concatenate(targets)[own], rows[own]))
+    return Pack(
+        samples, ids.unsqueeze(0), structure, len(rows), numbers, own_ids, own_rows, _candidates(samples, rows >= 0)
+    )
+
+
+def _candidates(samples: list[TrainSample], is_own: NDArray[np.bool_]) -> Candidates | None:
+    """`is_own` selects this rank's of all scored tokens."""
+    drawn = [sample.trajectory for sample in samples]
+    if not any(each.support for each in drawn):
+        return None
+    support = Support.joined([(each.support or Support.whole(len(each.ids))).where(each.mask) for each in drawn])
+    return support.where(is_own).candidates(np.concatenate([each.ids[each.mask] for each in drawn])[is_own])

@@ -13,7 +13,7 @@ from rlcore.core.layout import Coordinates, Layout
 from rlcore.formats.pretrained import Pretrained
 from rlcore.layers.training import Routing
 from rlcore.models.gpt import PackedGPT
-from rlcore.trainer.packing import Pack, pack
+from rlcore.trainer.packing import pack
 
 Report = TypeVar("Report")
 
@@ -33,7 +33,7 @@ class Pipeline:
         self,
         chunks: Sequence[Any],
         share: Share,
-        finish: Callable[[Pack, Tensor, Tensor], tuple[Tensor, Report]],
+        finish: Callable[..., tuple[Tensor, Report]],
         temperature: float,
         *,
         backward: bool,
@@ -55,7 +55,7 @@ class Pipeline:
 
             def loss_step(hidden: Tensor) -> tuple[Tensor, int, Report]:
                 vocab = self.source.usable_vocab
-                scores = last.score(hidden, packed.predictors, packed.targets, vocab, temperature)
+                scores = last.score(hidden, packed.predictors, packed.targets, vocab, temperature, packed.candidates)
                 loss, report = finish(packed, *map(packed.joined, scores))
                 return loss, 0, report  # no token count: the loss already has its denominator
 

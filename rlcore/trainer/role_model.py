@@ -52,7 +52,7 @@ class RoleModel:
                 load_masters(self.chunks, masters, source, layout, at)
 
     def forward(self, share: Share, temperature: float) -> dict[int, TokenValues]:
-        def finish(pack: Pack, outputs: Tensor, _: Tensor) -> tuple[Tensor, tuple[list[TrainSample], Tensor]]:
+        def finish(pack: Pack, outputs: Tensor, *_: Tensor) -> tuple[Tensor, tuple[list[TrainSample], Tensor]]:
             return outputs, (pack.samples, outputs)  # they are fetched only at the end: that waits for the device
 
         reports, _ = self._pipeline.run(list(self.chunks), share, finish, temperature, backward=False)
@@ -61,11 +61,15 @@ class RoleModel:
     def run(self, share: Share, objective: Objective, *, backward: bool) -> LossReport:
         """The loss is a local sum over one global denominator, so no split of the batch can change it."""
 
-        def finish(pack: Pack, outputs: Tensor, entropy: Tensor) -> tuple[Tensor, _PackReport]:
+        def finish(
+            pack: Pack, outputs: Tensor, entropy: Tensor, full: Tensor | None = None
+        ) -> tuple[Tensor, _PackReport]:
             lengths = [length for sample in pack.samples if (length := int(sample.trajectory.mask.sum()))]
             if not lengths:  # the backward pass must still run, for the other ranks' collectives
                 return outputs.sum(), (pack.samples, outputs.detach(), [])
-            terms = objective.terms(LossInputs(outputs, entropy, lengths, pack.gather))
+            terms = objective.terms(
+                LossInputs(outputs, entropy, outputs if full is None else full, lengths, pack.gather)
+            )
             sums = [(name, values.detach().double().sum(), values.numel()) for name, values in terms.items()]
             return terms["loss"].sum() / objective.denominator(share.totals), (pack.samples, outputs.detach(), sums)
 

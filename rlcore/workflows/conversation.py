@@ -9,6 +9,7 @@ import numpy as np
 from rlcore.chat import thoughts
 from rlcore.chat.format import ChatFormat, Message
 from rlcore.chat.observations import NewMessages
+from rlcore.core.support import Support
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 from rlcore.data.tasks import Task
 
@@ -39,7 +40,15 @@ class TokenLog:
             own = slice(at - start, at - start + len(turn.ids))
             whole.mask[own], whole.logprobs[own], whole.versions[own] = turn.mask, turn.logprobs, turn.versions
         replica = self.turns[-1][1].replica if self.turns else 0
-        return Trajectory(ids, whole.mask, whole.logprobs, whole.versions, finish_reason, replica)
+        return replace(whole, finish_reason=finish_reason, replica=replica, support=self._support(start))
+
+    def _support(self, start: int) -> Support | None:
+        parts, end = [], start
+        for at, turn in self.turns:
+            if turn.support:
+                parts += [Support.whole(at - end), turn.support]
+                end = at + len(turn.ids)
+        return Support.joined([*parts, Support.whole(self.end - end)]) if parts else None
 
 
 def shared_prompt(prompt_ids: TokenIds, logs: Sequence[TokenLog]) -> TokenIds:

@@ -16,6 +16,7 @@ import sqlalchemy
 from rlcore.buffer.store import ModelInfo, Store
 from rlcore.config.schema.experience import BufferConfig
 from rlcore.core.errors import SourceFailed, UserError
+from rlcore.core.support import Support
 from rlcore.core.trajectory import Group, Sample, Score, Trajectory
 from rlcore.core.urls import Url, is_url
 from tests.support.records import scored_group, trajectory
@@ -49,8 +50,9 @@ def prompts(store):
 def test_every_text_and_number_survives(new_store, version):
     logprobs = np.float32([-1e-30, 0, -np.pi])
     tokens = Trajectory(np.int32([5, 0, 100]), np.array([True, False, True]), logprobs, np.int32([3, -1, 4]), "stop", 2)
+    narrowed = replace(tokens, support=Support(np.uint16([3, 0, 1]), np.int32([100, 7])) if version > 2 else None)
     samples = (
-        Sample(tokens, TEXT, Score(0.1 + 0.2, {TEXT: 1e-300}), turns=2),
+        Sample(narrowed, TEXT, Score(0.1 + 0.2, {TEXT: 1e-300}), turns=2),
         Sample(tokens, "", None, failure="unavailable"),
     )
     samples += (Sample(trajectory([]), "", Score(-1.0), failure="timeout"),)
@@ -60,7 +62,7 @@ def test_every_text_and_number_survives(new_store, version):
     for ours, theirs in zip(back.samples, samples, strict=True):
         assert replace(ours, trajectory=None) == replace(theirs, trajectory=None)
         for name, value in vars(theirs.trajectory).items():
-            np.testing.assert_array_equal(getattr(ours.trajectory, name), value, strict=True)
+            np.testing.assert_equal(getattr(ours.trajectory, name), value, strict=True)
 
 
 def test_a_repeated_write_doubles_nothing(new_store):

@@ -125,7 +125,9 @@ def test_greedy_is_that_of_transformers(engine_for, tiny_model):
 def test_tokens_follow_the_distribution():
     logits, draws = torch.linspace(-2, 1, 11), 40_000
     generator = np.random.default_rng(0)
-    tokens, _ = sample_tokens(logits.expand(draws, -1), [Sampling(1, 0.7)] * draws, [generator] * draws)
+    tokens = [
+        each.id for each in sample_tokens(logits.expand(draws, -1), [Sampling(1, 0.7)] * draws, [generator] * draws)
+    ]
     expected = (logits / 0.7).softmax(0).numpy() * draws
     assert ((np.bincount(tokens, minlength=11) - expected) ** 2 / expected).sum() < 29.6  # chi-squared at 0.999
 
@@ -184,7 +186,11 @@ def test_an_engine_does_not_serve_after_an_incomplete_sync(engine_for, tiny_mode
 def test_top_k_and_top_p_draw_from_what_transformers_keeps(top_k, top_p):
     logits, draws = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)), 20_000
     kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 23)(None, logits / 0.7))[0].softmax(0)
-    samplings = [Sampling(1, 0.7, top_k=top_k, top_p=top_p)] * draws + [Sampling(1, 0.0)]
-    tokens, _ = sample_tokens(logits.expand(draws + 1, -1), samplings, [np.random.default_rng(0)] * (draws + 1))
+    samplings = [Sampling(1, 0.7, top_k=top_k, top_p=top_p, records_support=True)] * draws + [Sampling(1, 0.0)]
+    drawn = sample_tokens(logits.expand(draws + 1, -1), samplings, [np.random.default_rng(0)] * (draws + 1))
+    tokens, (first, logprob, support) = [each.id for each in drawn], drawn[0]
+    assert sorted(support) == kept.nonzero()[:, 0].tolist() and logprob == pytest.approx(
+        kept[first].log().item(), abs=1e-6
+    )
     shares = torch.bincount(torch.tensor(tokens[:-1]), minlength=23) / draws
     assert torch.equal(shares > 0, kept > 0) and (shares - kept).abs().max() < 0.01 and tokens[-1] == logits.argmax()

@@ -22,7 +22,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.user_code import load_function
 from rlcore.engines.builtin.batch import Batch
 from rlcore.engines.builtin.decoder import Decoder
-from rlcore.engines.generation import Generation
+from rlcore.engines.generation import DrawnToken, Generation
 from rlcore.families import registry
 from rlcore.families.layouts import check_split
 from tests.support import oracle, tiny
@@ -129,7 +129,7 @@ def test_its_state_follows_sequences_that_join_and_leave(hybrid):
         for sequence, own in zip(batch.running, logits, strict=True):
             ids = torch.tensor([[*sequence.request.prompt_ids, *sequence.ids]], dtype=torch.int64)
             oracle.assert_close(own.numpy(), model(ids).logits[0, -1], f"step {step}")
-            sequence.append(10 + step + sequence.request.id, 0.0, 0, text_of)
+            sequence.append(DrawnToken(10 + step + sequence.request.id, 0.0), 0, text_of)
         batch.remove(lambda sequence: len(sequence.ids) == 7, next_up=None)
 
 
@@ -144,7 +144,9 @@ def test_its_state_follows_prompts_and_replies_that_branch(hybrid):
         for own, sequence in zip(batch.advance(joining), batch.running, strict=True):
             ids = torch.tensor([[*sequence.request.prompt_ids, *sequence.ids]], dtype=torch.int64)
             oracle.assert_close(own.numpy(), model(ids).logits[0, -1], f"step {step}")
-            sequence.append(10 + step // 2 * sequence.request.id, 0.0, 0, text_of)  # the first two part at step 2
+            sequence.append(
+                DrawnToken(10 + step // 2 * sequence.request.id, 0.0), 0, text_of
+            )  # the first two part at step 2
 
 
 def test_its_cost_and_its_demands(hybrid):

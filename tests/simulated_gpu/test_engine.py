@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlcore.core.engine import Request, Sampling, Stream
-from rlcore.engines.generation import Generation
+from rlcore.engines.generation import DrawnToken, Generation
 from tools.simulated_gpu.job import Job
 from tools.simulated_gpu.rank import simulated_rank
 
@@ -23,7 +23,9 @@ def _shapes_and_waits(job):
                 logits = batch.advance(joining)
                 shapes.append((len(logits), logits.device.type))
                 for sequence in batch.running:
-                    sequence.append(step * sequence.request.id, 0.0, 0, str)  # the first two part after a token
+                    sequence.append(
+                        DrawnToken(step * sequence.request.id, 0.0), 0, str
+                    )  # the first two part after a token
         return shapes, [wait.cause for wait in trace.waits.elements()]
 
 

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import torch
 
 
-def tokens_of(sample, new, entropy):
+def tokens_of(sample, new, entropy, full=None):
     """A record for each of the model's own tokens."""
     columns = {
         "new": new.unbind(),
         "entropy": entropy.unbind(),
+        "full": (new if full is None else full).unbind(),  # over the whole vocabulary
         "old": new.tolist() if sample.old_logprobs is None else sample.old_logprobs.tolist(),
         "engine": sample.trajectory.logprobs.tolist(),
         "is_stale": [False] * len(new) if sample.stale is None else sample.stale.tolist(),
@@ -51,7 +52,7 @@ def reinforcement_loss(replies, recipe):
                 weight = {"drop": 0, "clamp": cap}[config.behave_imp_weight_mode]
             loss = -weight * gain - config.entropy_coef * token.entropy
             if config.kl_coef and config.kl_in == "loss":
-                loss = loss + config.kl_coef * kl(config.kl_estimator or "k3", token.new, token.ref)
+                loss = loss + config.kl_coef * kl(config.kl_estimator or "k3", token.full, token.ref)
             losses[-1].append(loss)
     tokens = [token for reply in replies for token in reply]
     total = {

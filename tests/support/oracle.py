@@ -22,12 +22,27 @@ def gradients(model):
 
 def token_logprobs(model, prompt_ids, response_ids, temperature=1.0, vocab=None):
     """The log-prob of each response token, and the entropy where it was drawn."""
+    return _logprobs(model, prompt_ids, response_ids, temperature, vocab, None)[:2]
+
+
+def logprobs_within_support(model, prompt_ids, trajectory, temperature=1.0, vocab=None):
+    """Each token's log-prob within its support, the entropy, and its log-prob over the whole vocabulary."""
+    return _logprobs(model, prompt_ids, trajectory.ids, temperature, vocab, trajectory.support)
+
+
+def _logprobs(model, prompt_ids, response_ids, temperature, vocab, support):
     ids = torch.tensor([*prompt_ids, *response_ids], dtype=torch.int64)
     logits = model(ids[None], use_cache=False).logits[0, len(prompt_ids) - 1 : -1, :vocab]
     # Over a real vocabulary, PyTorch's fp32 log_softmax alone puts the gradients off by more than the tolerance.
     everything = (logits.double() / temperature).log_softmax(-1)
     logprobs = everything.gather(1, ids[len(prompt_ids) :, None])[:, 0]
-    return logprobs.float(), -(everything.exp() * everything).sum(-1).float()
+    within, others = list(logprobs), iter(support.others.tolist() if support else [])
+    for place, size in enumerate(support.sizes.tolist() if support else []):
+        if size:
+            members = [int(response_ids[place]), *(next(others) for _ in range(size - 1))]
+            within[place] = everything[place, members].log_softmax(0)[0]
+    within = torch.stack(within) if support else logprobs
+    return within.float(), -(everything.exp() * everything).sum(-1).float(), logprobs.float()
 
 
 def token_values(model, prompt_ids, response_ids):
@@ -43,11 +58,13 @@ def backward(model, groups, recipe, objective="reinforcement", vocab=None):
         for sample in group.samples:
             ids, mask = sample.trajectory.ids, sample.trajectory.mask
             if objective == "value":
-                new = entropy = token_values(model, group.prompt_ids, ids)
+                new = entropy = full = token_values(model, group.prompt_ids, ids)
             else:
-                new, entropy = token_logprobs(model, group.prompt_ids, ids, temperature, vocab)
+                new, entropy, full = logprobs_within_support(
+                    model, group.prompt_ids, sample.trajectory, temperature, vocab
+                )
             outputs[sample.key] = new.detach().numpy() * mask
-            replies.append(formulas.tokens_of(sample, new.double(), entropy.double()))
+            replies.append(formulas.tokens_of(sample, new.double(), entropy.double(), full.double()))
     loss, metrics = getattr(formulas, f"{objective}_loss")([reply for reply in replies if reply], recipe)
     loss.backward()
     return outputs, metrics | {"loss": loss.item()}

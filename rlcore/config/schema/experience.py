@@ -15,6 +15,7 @@ from rlcore.config.setting import (
     shown_if,
     training_needs,
 )
+from rlcore.core.support import MAX_TOP_K
 from rlcore.core.urls import Url
 
 NO_ROLLOUTS = "{at.recipe.algorithm.name} trains on the data's own replies"
@@ -37,8 +38,8 @@ class RolloutConfig:
     """The longest reply, or turn."""
     temperature: float = setting(1.0, above(0), _TRAINS_ON_SAMPLES)
     """The temperature of training's samples; the trainer's log-probs use it too."""
-    top_k: int = setting(0, at_least(0), _TRAINS_ON_SAMPLES)
-    """Sample only among this many likeliest tokens; 0 is all."""
+    top_k: int = setting(0, at_least(0), at_most(MAX_TOP_K), _TRAINS_ON_SAMPLES)
+    """Sample only among this many likeliest tokens; 0 is all. The trainer's log-probs are over the same tokens."""
     top_p: float = setting(1.0, above(0), at_most(1), _TRAINS_ON_SAMPLES)
     """Of those, sample only among the fewest that have this share of the probability. It needs `top_k`."""
     replay_routing: bool = setting(False, _TRAINS_ON_SAMPLES)

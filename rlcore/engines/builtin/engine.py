@@ -86,12 +86,12 @@ class BuiltinEngine:
         joining = self._batch.admissible(iter(self._waiting), self._max_batch_size, self._max_cache_tokens)
         logits = self._batch.advance([self._waiting.popleft() for _ in range(joining)])
         running = self._batch.running
-        tokens, logprobs = sample_tokens(
+        tokens = sample_tokens(
             logits, [sequence.request.sampling for sequence in running], [sequence.generator for sequence in running]
         )
         completions = []
-        for sequence, token, logprob in zip(running, tokens, logprobs, strict=True):
-            if reason := sequence.append(token, logprob, self._version, self._detokenize):
+        for sequence, token in zip(running, tokens, strict=True):
+            if reason := sequence.append(token, self._version, self._detokenize):
                 completions.append(sequence.completion(reason))
         self._remove({completion.request_id for completion in completions})
         return completions

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from rlcore.core.engine import Sampling
+from rlcore.engines.generation import DrawnToken
 
 
 def sample_tokens(
     logits: Tensor, samplings: Sequence[Sampling], generators: Sequence[np.random.Generator]
-) -> tuple[list[int], list[float]]:
-    """A token and its log-prob for each row of logits [sequences, vocabulary].
+) -> list[DrawnToken]:
+    """A token for each row of logits [sequences, vocabulary].
 
     A temperature of 0 takes the likeliest token, and reports its log-prob at temperature 1.
     """
@@ -29,9 +30,14 @@ def sample_tokens(
     if any(temperature not in (0, 1) for temperature in temperatures):
         scaled /= scaled.new_tensor([temperature or 1.0 for temperature in temperatures]).unsqueeze(1)
     likeliest = scaled.argmax(1) if 0 in temperatures else None
+    supports: dict[int, list[int]] = {}
     for top_k, top_p in {(sampling.top_k, sampling.top_p) for sampling in samplings} - {(0, 1.0)}:
         own = [row for row, sampling in enumerate(samplings) if (sampling.top_k, sampling.top_p) == (top_k, top_p)]
-        scaled[own] = _truncated(scaled[own], min(top_k or vocab, vocab), top_p)
+        best, ids = _likeliest(narrowed := scaled[own], min(top_k or vocab, vocab), top_p)
+        scaled[own] = narrowed.fill_(-torch.inf).scatter_(1, ids, best)
+        if any(samplings[row].records_support for row in own):
+            kept = ids.where(best > -torch.inf, -1).cpu().numpy()
+            supports |= {row: members[members >= 0].tolist() for row, members in zip(own, kept, strict=True)}
     weights = scaled.sub_(scaled.amax(1, keepdim=True)).exp_()
     blocks = weights.view(sequences, side, side)
     masses = blocks.sum(2)
@@ -44,13 +50,14 @@ def sample_tokens(
     if likeliest is not None:
         greedy = torch.tensor([temperature == 0 for temperature in temperatures], device=logits.device)
         tokens = torch.where(greedy, likeliest, tokens)
-    return tokens.tolist(), (weights[rows, tokens] / masses.sum(1)).log().tolist()
+    drawn = zip(tokens.tolist(), (weights[rows, tokens] / masses.sum(1)).log().tolist(), strict=True)
+    return [DrawnToken(token, logprob, supports.get(row, ())) for row, (token, logprob) in enumerate(drawn)]
 
 
-def _truncated(logits: Tensor, top_k: int, top_p: float) -> Tensor:
-    """Keeps the `top_k` likeliest tokens, and of those the fewest that have `top_p` of their mass."""
+def _likeliest(logits: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
+    """The `top_k` largest logits and their ids. All but the fewest that have `top_p` of their mass become -inf."""
     best, tokens = logits.topk(top_k)
     if top_p < 1:
         chances = best.softmax(1)
         best = best.masked_fill(chances.cumsum(1) - chances >= top_p, -torch.inf)
-    return torch.full_like(logits, -torch.inf).scatter_(1, tokens, best)
+    return best, tokens

@@ -13,11 +13,12 @@ from rlcore.compat.vllm import (
     starting_vllm,
 )
 from rlcore.compat.vllm_models import DERIVED_WEIGHTS, use_native_model_classes
+from rlcore.compat.vllm_outputs import bound_sampling_masks
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import OutOfSync, RunError, UserError
 from rlcore.core.imports import heavy_imports
-from rlcore.engines.generation import Detokenize, Generation
+from rlcore.engines.generation import Detokenize, DrawnToken, Generation
 from rlcore.engines.vllm.arguments import engine_arguments, layers_as_declared
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
@@ -39,6 +40,8 @@ class VllmEngine:
                 from vllm.usage.usage_lib import UsageContext
 
                 use_native_model_classes()
+                if recipe.rollout.top_k:
+                    bound_sampling_masks()
             try:
                 arguments = EngineArgs(**engine_arguments(recipe, source, longest_sequence, device))
                 # The context chooses the defaults. That of `vllm.LLM` sizes a step for the device, such as 16,384
@@ -121,9 +124,12 @@ class VllmEngine:
         from vllm.sampling_params import RequestOutputKind
 
         sampling, key = sequence.request.sampling, str(sequence.request.id)
+        temperature, top_k = sampling.temperature, sampling.top_k
+        if (model := self._vllm.model_config).return_sampling_mask:  # then vLLM demands both, of evaluation too
+            temperature, top_k = (temperature, top_k or model.get_vocab_size()) if temperature else (1.0, 1)
         settings = SamplingParams(
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
+            temperature=temperature,
+            top_k=top_k,
             top_p=sampling.top_p,
             max_tokens=sampling.max_new_tokens - len(sequence.ids),
             seed=int(sequence.generator.integers(2**63)),
@@ -138,8 +144,8 @@ class VllmEngine:
 
     def _take(self, output: Any, version: int) -> Completion | None:
         sequence = self._running[output.request_id]
-        for token, logprob in _new_tokens(output):
-            if reason := sequence.append(token, logprob, version, self._detokenize):
+        for token in _new_tokens(output):
+            if reason := sequence.append(token, version, self._detokenize):
                 self._withdraw([output.request_id])
                 return sequence.completion(reason)
         if output.finished:
@@ -166,6 +172,8 @@ class VllmEngine:
             self._asleep.remove(tag)
 
 
-def _new_tokens(output: Any) -> Iterator[tuple[int, float]]:
+def _new_tokens(output: Any) -> Iterator[DrawnToken]:
     (reply,) = output.outputs
-    return ((token, top[token].logprob) for token, top in zip(reply.token_ids, reply.logprobs or [], strict=True))
+    supports = reply.sampling_mask.token_ids if reply.sampling_mask else [()] * len(reply.token_ids)
+    for token, top, support in zip(reply.token_ids, reply.logprobs or [], supports, strict=True):
+        yield DrawnToken(token, top[token].logprob, support)

@@ -17,6 +17,7 @@ _SET_BY_KEY = {
     "data_parallel_size": "rollout.replicas",
     "max_num_seqs": "rollout.max_batch_size",
     "max_model_len": "rollout.max_new_tokens",
+    "return_sampling_mask": "rollout.top_k",
 }
 # Patterns of the other arguments that cannot be set, by the reason.
 _FIXED = {

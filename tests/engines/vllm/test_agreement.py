@@ -1,0 +1,65 @@
+"""What the real vLLM records for the trainer: each token's support."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from rlcore.compat import vllm_outputs
+from rlcore.config.load import load_recipe
+from rlcore.core.engine import Sampling
+from rlcore.core.errors import RunError
+from rlcore.engines.generation import generate
+from rlcore.engines.vllm.engine import VllmEngine
+from rlcore.run.train import train
+from tests.support import oracle
+from tests.support.engines import finish, requests, stream, text_of
+from tests.support.pool import own_device
+from tests.support.runs import as_under_torchrun, assert_in_sync, read_jsonl
+from tests.support.workers import setup_for
+
+pytestmark = pytest.mark.vllm
+NARROW = Sampling(20, 0.7, top_k=20, top_p=0.9, records_support=True)
+
+
+def _record_supports(setup):
+    folder, model = setup.source.folder, oracle.load(setup.source.folder)
+    engine = VllmEngine(setup.recipe, setup.source, 256, own_device(), text_of)
+    engine.load_weights(iter(stream(folder)), 0)
+
+    engine.submit(batch := requests(replace(NARROW, stop_strings=("e",)), [5, 40]))
+    early = {each.request_id: each.trajectory for _ in range(8) for each in engine.step()}
+    engine.load_weights(iter(stream(folder)), 1)
+    late = iter(finish(engine, len(batch) - len(early)))
+    trajectories = [early.get(request.id) or next(late) for request in batch]
+    assert {each.finish_reason for each in trajectories} == {"stop", "length"} and len(early) < len(batch)
+    for request, drawn in zip(batch, trajectories, strict=True):
+        within, _, full = oracle.logprobs_within_support(model, request.prompt_ids, drawn, 0.7, vocab=101)
+        oracle.assert_close(drawn.logprobs, within.detach().numpy(), f"request {request.id}")
+        assert 1 <= drawn.support.sizes.min() <= drawn.support.sizes.max() <= 20 and (within > full).all()
+
+    # Evaluation records nothing. It may be greedy, or have no top-k.
+    (request,) = requests(Sampling(9, 0.0), [5], 1)
+    (greedy,) = generate(engine, [request])
+    logits = model(torch.tensor([[*request.prompt_ids, *greedy.ids]])).logits[0, 4:-1, :101]
+    assert greedy.ids.tolist() == logits.argmax(-1).tolist() and greedy.support is None
+    with patch.object(vllm_outputs, "MAX_SUPPORT", 10):
+        (free,) = generate(engine, requests(Sampling(9, 1.0), [5], 1))
+        oracle.assert_close(
+            free.logprobs, oracle.token_logprobs(model, request.prompt_ids, free.ids, vocab=101)[0].detach(), "free"
+        )
+        with pytest.raises(RunError, match="tie for"):
+            generate(engine, requests(replace(NARROW, top_p=1.0), [5], 1))
+    engine.close()
+
+
+def test_supports_outlast_stop_strings_and_syncs(vllm_ranks, model):
+    vllm_ranks(1, _record_supports, setup_for(model, "rollout.kv_cache_gib=0.05 rollout.top_k=20", vocab=101))
+
+
+def test_a_run_with_top_p_agrees_with_the_trainer(vllm_ranks, recipe, model, tmp_path):
+    overrides = f"rollout.top_k=20 rollout.top_p=0.9 eval.preset=liberal rollout.tp=2 run.dir={tmp_path}"
+    vllm_ranks(2, as_under_torchrun, train, load_recipe(str(recipe), overrides.split()), "tiny")
+    assert_in_sync(tmp_path, model)
+    assert 2 < read_jsonl(tmp_path / "metrics.jsonl")[-1]["rollout/support_size"] < 20
