@@ -1,7 +1,7 @@
 """Workarounds for Megatron-Core: its process groups, how its versions build a model, and its optimizer."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -127,24 +127,31 @@ class FusedAdamW(torch.optim.Optimizer):
             for weight, state in zip(weights, states, strict=True):
                 if not state:
                     state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-            # The kernel adds one to each count, so the parameters cannot share a tensor.
-            steps_before = torch.full((len(weights),), group["step"] - 1.0, device=weights[0].device)
-            adamw(
-                weights,
-                [weight.grad for weight in weights],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                list(steps_before.unbind()),
-                fused=True,
-                amsgrad=False,
-                maximize=False,
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-            )
+            moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
+            fused_adamw((weights, [weight.grad for weight in weights], *moments), group)
+
+
+def fused_adamw(tensors: Sequence[list[Tensor]], settings: Mapping[str, Any]) -> None:
+    """`tensors` are the weights, their gradients and their two moments. `settings` are a parameter group's."""
+    weights, gradients, first_moments, second_moments = tensors
+    # The kernel adds one to each count, so the parameters cannot share a tensor.
+    steps_before = torch.full((len(weights),), settings["step"] - 1.0, device=weights[0].device)
+    adamw(
+        weights,
+        gradients,
+        first_moments,
+        second_moments,
+        [],
+        list(steps_before.unbind()),
+        fused=True,
+        amsgrad=False,
+        maximize=False,
+        beta1=settings["betas"][0],
+        beta2=settings["betas"][1],
+        lr=settings["lr"],
+        weight_decay=settings["weight_decay"],
+        eps=settings["eps"],
+    )
 
 
 def accurate_l2_norm(chunk_size: int, flag: Tensor, tensor_lists: list[list[Tensor]], *_: Any) -> tuple[Tensor, None]:

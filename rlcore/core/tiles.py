@@ -9,6 +9,7 @@ KEPT_CONTEXT = 256
 TILE_SCORES = 2**22
 DELTA_CHUNK = 64  # tokens between two of the delta rule's states that are computed in turn
 DELTA_SLAB = 4096  # tokens whose chunks the plain form of the delta rule works on at once
+OPTIMIZER_WINDOW = 2**24  # elements whose state `optim.offload` moves at a time; two such are on the device
 
 
 def chunk_width(device_type: str, tokens: int) -> int:

@@ -42,10 +42,11 @@ class Slice:
     def split(self, max_numel: int) -> Iterator["Slice"]:
         """Cut into runs of whole rows with at most `max_numel` elements, or one row where that is more."""
         step = max(1, max_numel // math.prod(self.shape[1:]))
-        for start in range(0, self.shape[0], step):
-            rows = slice(start, start + step)
-            hf_region, region = (self.hf_region[0][rows], *self.hf_region[1:]), (self.region[0][rows], *self.region[1:])
-            yield replace(self, hf_region=hf_region, region=region)
+        return (self.rows(slice(start, start + step)) for start in range(0, self.shape[0], step))
+
+    def rows(self, rows: slice) -> "Slice":
+        hf_region, region = (self.hf_region[0][rows], *self.hf_region[1:]), (self.region[0][rows], *self.region[1:])
+        return replace(self, hf_region=hf_region, region=region)
 
 
 def as_index(region: Region) -> tuple[slice, ...]:

@@ -1,7 +1,8 @@
 """transformers' own module as the one pipeline stage of a Megatron model."""
 
-from collections.abc import Iterator
-from functools import cached_property, partial
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from rlcore.layers.tensors import VALUE_HEAD
 from rlcore.layers.training import Adapter, PackStructure
 from rlcore.models.gpt import ValueHead
 from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
+from rlcore.models.megatron_config import shards_parameters
+from rlcore.models.sharding import Use, release, release_weights, separate_gradients
 
 
 class TransformersChunk(MegatronModule):
@@ -36,7 +39,8 @@ class TransformersChunk(MegatronModule):
     def __init__(self, model: AnyDecoder, lora: Lora | None, config: TransformerConfig, device: torch.device) -> None:
         super().__init__(config)
         self._model = model
-        whole = model.build_module(config.params_dtype, device)
+        self._scaling: LogitScaling | None = None
+        whole = model.build_module(config.params_dtype, device, release if shards_parameters(config) else None)
         self.network = whole.get_submodule(model.body) if model.scalar else whole
         by_key = dict(whole.named_parameters(remove_duplicate=False))
         # Each parameter's key in a checkpoint, and the number of experts that it holds.
@@ -46,6 +50,8 @@ class TransformersChunk(MegatronModule):
         self.value_head = ValueHead(config).to(device) if model.scalar else None
         if self.value_head:
             self._rules[self.value_head.weight] = VALUE_HEAD, 0
+        if shards_parameters(config):
+            release_weights(self)
         if lora:
             self._add_adapters(lora)
         if config.recompute_granularity:
@@ -57,15 +63,34 @@ class TransformersChunk(MegatronModule):
 
     def forward(self, ids: Tensor, *_: None, packed_seq_params: PackStructure) -> Tensor:
         """From ids [1, tokens] to [tokens, 1, hidden]."""
-        pack = packed_seq_params
+        return self._hidden_states(ids, packed_seq_params)
+
+    def _hidden_states(self, ids: Tensor, pack: PackStructure) -> Tensor:
         if self._model.shares_prefixes:
             hidden = packed_hidden_states(self.network, ids[0], pack.positions, pack.context.attend)
         else:  # each segment is a whole sequence
             sequences = ids[0].split([len(segment.tokens) for segment in pack.forest.segments])
-            hidden = torch.cat([hidden_states(self.network, sequence) for sequence in sequences])
+            hidden = torch.cat(self._one_by_one(sequences))
         return hidden.unsqueeze(1)
 
-    def score(
+    def _one_by_one(self, sequences: Sequence[Tensor]) -> list[Tensor]:
+        """Ranks that share sharded parameters gather them together, so those with fewer sequences add idle passes."""
+        if not shards_parameters(self.config):
+            return [hidden_states(self.network, sequence) for sequence in sequences]
+        count, outputs = torch.full((1,), len(sequences), device=sequences[0].device), []
+        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX, group)
+        for sequence in [*sequences, *[sequences[0][:1]] * (int(count) - len(sequences))]:
+            with separate_gradients(self.network):
+                outputs.append(hidden_states(self.network, sequence))
+        return [output if number < len(sequences) else output[:0] for number, output in enumerate(outputs)]
+
+    def score(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        if self._scaling is None and not self.value_head:  # it runs the whole module, so the head must not be in use
+            self._scaling = self._find_scaling()
+        return self._score(*args, **kwargs)
+
+    def _score(
         self,
         hidden: Tensor,
         positions: Tensor,
@@ -77,6 +102,7 @@ class TransformersChunk(MegatronModule):
         if self.value_head:
             values = self.value_head(hidden).index_select(0, positions)
             return values, torch.zeros_like(values)
+        assert self._scaling
         head, group = self.network.get_output_embeddings(), parallel_state.get_tensor_model_parallel_group()
         # DDP reduces this model's gradients only at the end, so it waits for no placeholder from the head.
         shard = VocabShard(0, usable_vocab, temperature, group, gives_placeholder=False, scaling=self._scaling)
@@ -84,6 +110,28 @@ class TransformersChunk(MegatronModule):
         return logprobs_and_entropy(
             scored, head.weight, targets, shard, bias=head.bias, recomputes=recomputes, candidates=candidates
         )
+
+    def uses(self) -> list[Use]:
+        """In the order of a forward pass. A module may read the parameters outside its layers at any time."""
+        paths = Counter(each for _, each in self.named_parameters(remove_duplicate=False))
+        head = self.value_head or self.network.get_output_embeddings()
+
+        def unshared(module: torch.nn.Module) -> list[Tensor]:
+            inside = Counter(each for _, each in module.named_parameters(remove_duplicate=False))
+            return [each for each, count in inside.items() if count == paths[each]]
+
+        layers = [Use(unshared(layer), [(layer, "forward")]) for layer in dict.fromkeys(layers_of(self.network))]
+        is_tied = len(unshared(head)) < len(list(head.parameters()))
+        taken = {each for use in layers for each in use.parameters} | set(() if is_tied else head.parameters())
+        rest = Use([each for each in paths if each not in taken], [(self, "_hidden_states"), (self, "_find_scaling")])
+        if is_tied:
+            return [rest, *layers, Use(rest.parameters, [(self, "_score")])]
+        # Only the search for the logits' scaling calls a language model's head.
+        return [
+            rest,
+            *layers,
+            Use(unshared(head), [(self, "_score"), *([] if self.value_head else [(head, "forward")])]),
+        ]
 
     def observed_modules(self) -> dict[int, torch.nn.Module]:
         """The embedding and the layers, by the number of layers that their output has passed."""
@@ -97,8 +145,7 @@ class TransformersChunk(MegatronModule):
             entries[name] = ShardedTensorFactory(key, parameter, partial(_shards, experts), torch.cat, replica)
         return entries
 
-    @cached_property
-    def _scaling(self) -> LogitScaling:
+    def _find_scaling(self) -> LogitScaling:
         return logit_scaling(self.network, attention.over(Forest.of([]).padded(1)))
 
     def _add_adapters(self, lora: Lora) -> None:

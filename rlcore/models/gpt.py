@@ -29,7 +29,8 @@ from rlcore.layers.training import PackStructure, RMSNorm, SublayerSpec, linear_
 from rlcore.models.adapters import add_adapters
 from rlcore.models.embedding import embed
 from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
-from rlcore.models.megatron_config import kernels_of
+from rlcore.models.megatron_config import kernels_of, shards_parameters
+from rlcore.models.sharding import Use, release_weights
 
 
 class ValueHead(MegatronModule):
@@ -58,6 +59,11 @@ class ValueHead(MegatronModule):
 
 class DecoderLayer(TransformerLayer):
     """Megatron's layer with a forward pass in which each norm also does the work of the residual stream."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if shards_parameters(self.config):  # before Megatron builds the next layer
+            release_weights(self if self.config.use_cpu_initialization else self.to(torch.cuda.current_device()))
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, None]:
         hidden, normed = _summed_and_normed(self.input_layernorm, hidden_states, None)
@@ -115,6 +121,14 @@ class PackedGPT(GPTModel):
         scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
         return logprobs_and_entropy(scored, weight, targets, shard, recomputes=recomputes, candidates=candidates)
 
+    def uses(self) -> list[Use]:
+        """In the order of a forward pass."""
+        uses = [Use.of(module) for module in [*([self.embedding] if self.pre_process else []), *self.decoder.layers]]
+        if not self.post_process:
+            return uses
+        head = list(self.output_layer.parameters()) or [self.shared_embedding_or_output_weight()]
+        return [*uses, Use.of(self.decoder.final_layernorm), Use(head, [(self, "score")])]
+
     def observed_modules(self) -> dict[int, torch.nn.Module]:
         """The embedding and the layers, by the number of layers that their output has passed."""
         layers = {layer.layer_number: layer for layer in self.decoder.layers}
@@ -155,6 +169,8 @@ def build_chunks(
         for layer in gpt.decoder.layers:
             for sublayer in model.decoder_layers[layer.layer_number - 1]:
                 specs[sublayer].after_build(layer)
+        if layout.shard_parameters:
+            release_weights(gpt.to(device))
         if lora:
             add_adapters(gpt, lora)
         chunks.append(gpt)

@@ -30,7 +30,7 @@ def transformer_config(
     model: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device, training: Training
 ) -> TransformerConfig:
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return TransformerConfig(
+    config = TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
         num_attention_heads=model.heads,
@@ -62,6 +62,12 @@ def transformer_config(
         **_expert_parallelism(model, layout, training),
         **(recompute if training.recompute else {}),
     )
+    vars(config)["shard_parameters"] = layout.shard_parameters
+    return config
+
+
+def shards_parameters(config: TransformerConfig) -> bool:
+    return bool(vars(config).get("shard_parameters"))
 
 
 def use_kernels(config: TransformerConfig, kernels: str, *, fuses_gradients: bool) -> None:

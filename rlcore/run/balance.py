@@ -31,7 +31,7 @@ class Balancer:
         pieces = [piece for group in groups for piece in _within_budget(group, budget)]
         by_rank, totals = self._spread(pieces), Counts.of(groups)
         shares = [self._microbatches(own, 1 if self.layout.pp == 1 else 2 * self.layout.pp) for own in by_rank]
-        if self.layout.experts_span_dp:  # the ranks meet at every expert layer, so they need as many micro-batches
+        if self.layout.experts_span_dp or self.layout.shard_parameters:  # the ranks meet in every micro-batch
             shares = [self._microbatches(own, max(map(len, shares))) for own in by_rank]
             shares = [own + [[]] * (max(map(len, shares)) - len(own)) for own in shares]
         return [Share(own, totals) for own in shares]

@@ -1,6 +1,7 @@
 """This rank's shard of one role's model, with its optimizer if it is trained."""
 
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -12,18 +13,27 @@ from rlcore.core.batch import LossReport, Share, TrainSample
 from rlcore.core.trajectory import TokenValues
 from rlcore.families.any_decoder.architecture import AnyDecoder
 from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.formats.lora_weights import MergedWeights
 from rlcore.formats.pretrained import Pretrained
+from rlcore.formats.stored_weights import Read
 from rlcore.layers.training import Routing
+from rlcore.models.adapters import Factors
 from rlcore.models.any_decoder import TransformersChunk
 from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, transformer_config, use_kernels
+from rlcore.models.sharding import is_sharded
+from rlcore.trainer.adam import MASTER
+from rlcore.trainer.data_parallel import DataParallel, ReplicatedParameters
 from rlcore.trainer.offload import Offload
-from rlcore.trainer.optimizer import MASTER, Optimizer
+from rlcore.trainer.optimizer import Optimizer
 from rlcore.trainer.packing import Pack, by_sample
 from rlcore.trainer.pipeline import Pipeline
-from rlcore.trainer.state import StateLoader, StateTensors, Weights, frozen_state, trained_state
+from rlcore.trainer.sharded_parameters import ShardedParameters
+from rlcore.trainer.sharded_slices import ShardedSlices
+from rlcore.trainer.state import StateLoader, StateTensors, frozen_state, trained_state
+from rlcore.weights.fetching import FetchingRead
 from rlcore.weights.loader import load_masters, load_pretrained
-from rlcore.weights.shards import LocalShards, find_shards
+from rlcore.weights.shards import FlatRange, LocalShards, find_shards, whole_ranges
 
 _PackReport = tuple[list[TrainSample], Tensor, list[tuple[str, Tensor, int]]]
 
@@ -42,20 +52,27 @@ class RoleModel:
             self.chunks = torch.nn.ModuleList([TransformersChunk(source.architecture, source.lora, config, device)])
         else:
             self.chunks = build_chunks(source.architecture, source.lora, config, layout, at.pp, device)
-        self.load_pretrained(source)
+        self._sharded = None
+        if layout.shard_parameters:  # an adapter is small, so only its base is sharded
+            self._sharded = ShardedParameters(self.chunks, device, is_trained=fuses_gradients)
+        load_pretrained(self.chunks, self._held(), source, layout, at, seed)
         self._shards = find_shards(self.chunks, source.architecture.vocab)
         if optim:
-            self.optimizer = Optimizer(list(self.chunks), optim, device, pipeline.kernels, training.overlap)
+            parallel: DataParallel | None = self._sharded if fuses_gradients else None
+            parallel = parallel or ReplicatedParameters(self.chunks, device, training.overlap)
+            self.optimizer = Optimizer(parallel, optim, device, pipeline.kernels)
             if source.weights.is_finer_than_bfloat16 and not source.lora:
-                owned = (each for each in self.optimizer.shards() if MASTER in each.state)
-                masters = ((each.parameter, each.start, each.state[MASTER]) for each in owned)
+                owned = self.optimizer.shards()
+                masters = [weights._replace(values=state[MASTER]) for weights, state in owned if MASTER in state]
                 load_masters(self.chunks, masters, source, layout, at)
+        self._weights = self._held()  # only now: DDP has moved them into its buffer
 
     def forward(self, share: Share, temperature: float) -> dict[int, TokenValues]:
         def finish(pack: Pack, outputs: Tensor, *_: Tensor) -> tuple[Tensor, tuple[list[TrainSample], Tensor]]:
             return outputs, (pack.samples, outputs)  # they are fetched only at the end: that waits for the device
 
         reports, _ = self._pipeline.run(list(self.chunks), share, finish, temperature, backward=False)
+        self._end_passes()
         return {key: values for report in reports for key, values in by_sample(*report).items()}
 
     def run(self, share: Share, objective: Objective, *, backward: bool) -> LossReport:
@@ -81,6 +98,7 @@ class RoleModel:
             inert = Share(share.inert, share.totals)
             more = self._pipeline.run(list(self.chunks), inert, finish, objective.temperature, backward=False)
             packs, routings = packs + more[0], routings + more[1]
+        self._end_passes()
         for samples, outputs, sums in packs:
             report.outputs.update(by_sample(samples, outputs))
             totals = torch.stack([total for _, total, _ in sums]).tolist() if sums else []
@@ -101,39 +119,62 @@ class RoleModel:
         slice_map = source.lora.slice_map if source.lora else SliceMap.of(source.architecture)
         self.optimizer.gather_gradients()
         shards = LocalShards(self.chunks, lambda weight: vars(weight).get("main_grad", weight.detach()))
-        pieces = slice_map.held_at(self._pipeline.layout, self._pipeline.at)
-        return [(piece, shards.view(piece)) for piece in pieces if not piece.is_fixed]
+        pieces = [piece for piece in slice_map.held_at(self._pipeline.layout, self._pipeline.at) if not piece.is_fixed]
+        read: Read = shards.view
+        if self._sharded and not source.lora:
+            (slices := ShardedSlices(self._sharded, shards, attrgetter("gradient"))).fetch(pieces)
+            read = slices.read
+        return [(piece, read(piece)) for piece in pieces]
+
+    def reader(self, shards: LocalShards) -> Read:
+        """Of the weights, with an adapter merged in."""
+        lora = self._pipeline.source.lora
+        slices = ShardedSlices(self._sharded, shards, attrgetter("weights")) if self._sharded else None
+        plain = slices.read if slices else shards.view
+        read = MergedWeights(plain, lora) if lora else plain
+        return FetchingRead(read, slices.fetch) if slices else read
 
     @torch.no_grad()
     def copy_weights_of(self, other: "RoleModel") -> None:
-        for ours, theirs in zip(self.chunks.parameters(), other.chunks.parameters(), strict=True):
-            ours.copy_(theirs)
+        for ours, theirs in zip(self._weights, other._weights, strict=True):
+            ours.values.copy_(theirs.values)
 
     def load_pretrained(self, source: Pretrained) -> None:
-        load_pretrained(self.chunks, source, self._pipeline.layout, self._pipeline.at, self._seed)
+        load_pretrained(self.chunks, self._weights, source, self._pipeline.layout, self._pipeline.at, self._seed)
 
-    def blocks(self, weights: Weights | None = None) -> StateTensors:
-        """What this rank saves of the model, or of other `weights` in place of its own. Nothing is moved."""
+    def blocks(self, factors: Factors | None = None) -> StateTensors:
+        """What this rank saves of the model, or of other LoRA `factors` in place of its own. Nothing is moved."""
         self.wait_for_weights()
-        if weights is None and self._is_trained:
-            fixed = {each: each for each in self._own_weights() if not each.requires_grad}
-            readable = self._offload.readable
+        weights, readable = self._saved_weights(factors), self._offload.readable
+        if factors is None and self._is_trained:
+            fixed = [each for each in weights if not each.parameter.requires_grad]
             return chain(
                 trained_state(self._shards, self.optimizer, readable), frozen_state(self._shards, fixed, readable)
             )
-        return frozen_state(self._shards, self._own_weights() if weights is None else weights, self._offload.readable)
+        return frozen_state(self._shards, weights, readable)
 
-    def load(self, folder: Path, weights: Weights | None = None) -> None:
+    def load(self, folder: Path, factors: Factors | None = None) -> None:
         """The counterpart of `blocks`, whatever layout saved them."""
         loader = StateLoader(folder, self._shards)
-        loader.load_weights(self._own_weights() if weights is None else weights)
-        if weights is None and self._is_trained:
+        loader.load_weights(self._saved_weights(factors))
+        if factors is None and self._is_trained:
             loader.load_optimizer(self.optimizer)
 
-    def _own_weights(self) -> Weights:
+    def _held(self) -> list[FlatRange]:
+        """All that this rank holds of the weights between passes."""
+        whole = whole_ranges(each for each in self.chunks.parameters() if not is_sharded(each))
+        return whole + (self._sharded.ranges() if self._sharded else [])
+
+    def _saved_weights(self, factors: Factors | None) -> list[FlatRange]:
         """Without an adapter's base."""
+        if factors is not None:
+            return [FlatRange(parameter, 0, values) for parameter, values in factors.items()]
         has_base = self._is_trained and self._pipeline.source.lora
-        return {each: each for each in self.chunks.parameters() if each.requires_grad or not has_base}
+        return [each for each in self._weights if each.parameter.requires_grad or not has_base]
+
+    def _end_passes(self) -> None:
+        if self._sharded:
+            self._sharded.end_passes()
 
     def wait_for_weights(self) -> None:
         """Wait for the last step's weights. Only a forward pass may begin without them."""
@@ -148,7 +189,7 @@ class RoleModel:
 
     def offload(self) -> None:
         self.offload_optimizer()
-        self._offload.move(self.chunks.parameters())
+        self._offload.move(each.values for each in self._weights)
 
     def restore(self) -> None:
         self._offload.restore()

@@ -21,7 +21,6 @@ from rlcore.families.slice_map import SliceMap
 from rlcore.formats.checkpoint import folder_of
 from rlcore.formats.hf_folder import is_hub_name
 from rlcore.formats.hub import Repository
-from rlcore.formats.lora_weights import MergedWeights
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import Read
 from rlcore.models.adapters import Factors, factors_replaced, frozen_factors
@@ -83,7 +82,7 @@ class Trainer:
                 self.models[role] = self._build(role, device)
         if "policy" in self.models:
             self.shards = LocalShards(self.use("policy").chunks)  # only now: DDP has moved them into its buffer
-            self.read_policy: Read = MergedWeights(self.shards.view, self._lora) if self._lora else self.shards.view
+            self.read_policy: Read = self.models["policy"].reader(self.shards)
 
     def forward(self, share: Share, role: Role) -> dict[int, TokenValues]:
         if self._is_lora_reference(role):

@@ -4,7 +4,7 @@ Writing one rank's part of a checkpoint, at once or beside its other work.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -16,32 +16,33 @@ from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 from rlcore.formats.checkpoint import folder_of
 from rlcore.formats.torch_dist import DataFile, Place, StoredTensors, write_data_file
-from rlcore.trainer.optimizer import MASTER, MOMENTS, Optimizer
-from rlcore.weights.shards import Shard
+from rlcore.models.sharding import is_sharded
+from rlcore.trainer.adam import MASTER, MOMENTS
+from rlcore.trainer.optimizer import Optimizer
+from rlcore.weights.shards import FlatRange, Shard
 
 StateTensors = Iterator[tuple[Place, Tensor]]
 Shards = Mapping[Tensor, list[Shard]]  # by parameter
-Weights = Mapping[Tensor, Tensor]  # by parameter: its own values, or others in their place
 Readable = Callable[[Tensor], Tensor]  # finds the values of an offloaded tensor
 
 _STEP = Place("optimizer.step", (), (range(1),), (1,))
 
 
-def frozen_state(shards: Shards, weights: Weights, readable: Readable) -> StateTensors:
-    """This rank's part of weights that have no optimizer."""
-    for parameter, values in weights.items():
+def frozen_state(shards: Shards, weights: Sequence[FlatRange], readable: Readable) -> StateTensors:
+    """This rank's part of weights that have no optimizer. Of a sharded parameter, each DP rank has another range."""
+    for parameter, start, values in weights:
         for shard in shards[parameter]:
-            if not any(shard.replica):
-                yield from shard.blocks(readable(values))
+            if not any(shard.replica[:2] if is_sharded(parameter) else shard.replica):
+                yield from shard.blocks(readable(values), start)
 
 
 def trained_state(shards: Shards, optimizer: Optimizer, readable: Readable) -> StateTensors:
     """This rank's part of the trained weights and their state. The DP ranks share the work as they share the state."""
-    for parameter, start, stop, state in optimizer.shards():
+    for (parameter, start, weights), state in optimizer.shards():
         for shard in (shard for shard in shards[parameter] if not any(shard.replica[:2])):
-            yield from shard.blocks(readable(parameter).view(-1)[start:stop], start)
+            yield from shard.blocks(readable(weights), start)
             for name in (*MOMENTS, MASTER) if MASTER in state else MOMENTS:
-                values = readable(state[name]) if name in state else torch.zeros(stop - start)  # before the first step
+                values = readable(state[name]) if name in state else torch.zeros(len(weights))  # before the first step
                 yield from ((_of_state(name, place), block) for place, block in shard.blocks(values, start))
     if torch.distributed.get_rank() == 0:
         yield _STEP, torch.tensor([optimizer.step_count])
@@ -53,14 +54,15 @@ class StateLoader:
         self._read = self._stored.reader()
 
     @torch.no_grad()
-    def load_weights(self, weights: Weights) -> None:
-        for parameter, values in weights.items():
-            self._fill(parameter, values, 0, self._most_exact if values.dtype == torch.float32 else lambda same: same)
+    def load_weights(self, weights: Sequence[FlatRange]) -> None:
+        for parameter, start, values in weights:
+            source = self._most_exact if values.dtype == torch.float32 else lambda same: same
+            self._fill(parameter, values, start, source)
 
     @torch.no_grad()
     def load_optimizer(self, optimizer: Optimizer) -> None:
         optimizer.begin_at(int(self._load(_STEP, torch.zeros(1, dtype=torch.int64))))
-        for parameter, start, _, state in optimizer.shards():
+        for (parameter, start, _), state in optimizer.shards():
             for name, values in state.items():
                 source = self._most_exact if name == MASTER else partial(_of_state, name)
                 self._fill(parameter, values, start, source)

@@ -2,50 +2,65 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from rlcore.core.layout import Coordinates, Layout
 from rlcore.families.lora import Lora
-from rlcore.families.slice_map import SliceMap, as_index
+from rlcore.families.slice_map import Slice, SliceMap, as_index
 from rlcore.formats.pretrained import Pretrained
-from rlcore.weights.shards import LocalShards
-
-# (parameter, where the master weights begin in the flattened parameter, the master weights)
-Masters = Iterable[tuple[torch.Tensor, int, torch.Tensor]]
+from rlcore.weights.shards import FlatRange, LocalShards
+from rlcore.weights.streams import WeightStream
 
 
 @torch.no_grad()
 def load_pretrained(
-    chunks: torch.nn.ModuleList, source: Pretrained, layout: Layout, at: Coordinates, seed: int
+    chunks: torch.nn.ModuleList,
+    held: Sequence[FlatRange],
+    source: Pretrained,
+    layout: Layout,
+    at: Coordinates,
+    seed: int,
 ) -> None:
-    """Read this rank's share, and nothing else."""
-    for parameter in chunks.parameters():
-        parameter.zero_()  # padded vocabulary rows, a new value head and an adapter's B have no source
-    shards = LocalShards(chunks)
-    dtype = vars(chunks[0])["config"].params_dtype
-    for piece, values in source.weights.read_for(dtype, SliceMap.of(source.architecture).held_at(layout, at)):
-        shards.view(piece).copy_(values)
+    """Read what this rank holds of its parameters, and nothing else."""
+    for each in held:
+        each.values.zero_()  # padded vocabulary rows, a new value head and an adapter's B have no source
+    shards, pieces = LocalShards(chunks), SliceMap.of(source.architecture).held_at(layout, at)
+    _fill(held, shards, pieces, partial(source.weights.read_for, vars(chunks[0])["config"].params_dtype))
     if source.lora:
         _initialize_adapter(shards, source.lora, layout, at, seed)
 
 
 @torch.no_grad()
 def load_masters(
-    chunks: torch.nn.ModuleList, masters: Masters, source: Pretrained, layout: Layout, at: Coordinates
+    chunks: torch.nn.ModuleList, masters: Sequence[FlatRange], source: Pretrained, layout: Layout, at: Coordinates
 ) -> None:
     """Give a bf16 model's master weights the digits that rounding has dropped. Small updates live only in those."""
-    shards, pieces = LocalShards(chunks), defaultdict(list)
-    for piece in SliceMap.of(source.architecture).held_at(layout, at):
-        pieces[shards.find(piece)[0]].append(piece)
-    for parameter, start, master in masters:
-        exact = parameter.float()
-        for piece, values in source.weights.read_exact(pieces[parameter]):
-            view = shards.view(piece)
-            offset = view.storage_offset() - parameter.storage_offset()
-            exact.as_strided(view.shape, view.stride(), offset).copy_(values)
-        master.copy_(exact.view(-1)[start : start + len(master)])
+    _fill(masters, LocalShards(chunks), SliceMap.of(source.architecture).held_at(layout, at), source.weights.read_exact)
+
+
+def _fill(
+    ranges: Sequence[FlatRange], shards: LocalShards, pieces: list[Slice], read: Callable[[list[Slice]], WeightStream]
+) -> None:
+    """Only the rows that reach into a range are read."""
+    by_parameter, wanted, targets = defaultdict(list), [], []
+    for each in ranges:
+        by_parameter[each.parameter].append(each)
+    for piece in pieces:
+        (parameter, offset), width = shards.locate(piece), piece.numel // piece.shape[0]
+        for _, place, values in by_parameter[parameter]:
+            first = place - offset  # where the range begins, counted from the piece's first element
+            start, stop = max(0, first), min(piece.numel, first + len(values))
+            if start < stop:
+                wanted.append(piece.rows(slice(start // width, -(-stop // width))))
+                targets.append((values[start - first : stop - first], start % width))
+    for (_, rows), (target, skipped) in zip(read(wanted), targets, strict=True):
+        if rows.numel() == len(target):
+            target.view(rows.shape).copy_(rows)
+        else:
+            target.copy_(rows.flatten()[skipped : skipped + len(target)])
 
 
 def _initialize_adapter(shards: LocalShards, lora: Lora, layout: Layout, at: Coordinates, seed: int) -> None:

@@ -7,9 +7,9 @@ into rectangular blocks, that range is saved and loaded without any collective.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state
@@ -19,8 +19,25 @@ from torch import Tensor
 from rlcore.families.slice_map import Region, Slice
 from rlcore.formats.torch_dist import CHUNK_NUMEL, Place
 from rlcore.layers.tensors import EMBEDDING, OUTPUT, Index, Shape
+from rlcore.models.sharding import is_sharded
 
 Select = Callable[[torch.nn.Parameter], Tensor]
+
+
+class FlatRange(NamedTuple):
+    """Values for a flattened parameter, from `start` on: its own, its master weights, or others in their place."""
+
+    parameter: Tensor
+    start: int
+    values: Tensor
+
+
+def whole_ranges(parameters: Iterable[Tensor]) -> list[FlatRange]:
+    return [FlatRange(each, 0, each.detach().view(-1)) for each in parameters]
+
+
+def _shape_only(parameter: Tensor) -> Tensor:
+    return torch.empty_like(parameter, device="meta")
 
 
 def shards_of(chunks: Any, select: Select) -> Iterator[tuple[Tensor, ShardedTensor]]:
@@ -37,15 +54,24 @@ def shards_of(chunks: Any, select: Select) -> Iterator[tuple[Tensor, ShardedTens
 
 
 class LocalShards:
-    """Views into the parameters as they are placed now. `select` can pick a same-shaped tensor, such as a gradient."""
+    """Views into the parameters as they are placed now. `select` can pick a same-shaped tensor, such as a gradient.
+
+    A sharded parameter's views have no values.
+    """
 
     def __init__(self, chunks: torch.nn.ModuleList, select: Select = Tensor.detach) -> None:
         self._shards: dict[tuple[str, Index], list[tuple[Tensor, ShardedTensor]]] = defaultdict(list)
-        for parameter, shard in shards_of(chunks, select):
+        for parameter, shard in shards_of(chunks, lambda each: _shape_only(each) if is_sharded(each) else select(each)):
             self._shards[shard.key, shard.global_offset[: shard.prepend_axis_num]].append((parameter, shard))
 
     def view(self, piece: Slice) -> Tensor:
         return self.find(piece)[1]
+
+    def locate(self, piece: Slice) -> tuple[Tensor, int]:
+        """The parameter that holds the piece, and where the piece begins in it, when it is flattened."""
+        parameter, view = self.find(piece)
+        assert view.is_contiguous(), "a slice is whole rows of a parameter"
+        return parameter, int(view.storage_offset() - (0 if view.is_meta else parameter.storage_offset()))
 
     def find(self, piece: Slice) -> tuple[Tensor, Tensor]:
         """The parameter that holds the piece, and the view."""
@@ -82,7 +108,7 @@ class Shard:
 def find_shards(chunks: torch.nn.ModuleList, vocab: int) -> dict[Tensor, list[Shard]]:
     """By parameter. Padded vocabulary rows are left out, because their number depends on TP."""
     found: dict[Tensor, list[Shard]] = {}
-    for parameter, entry in shards_of(chunks, lambda parameter: torch.empty_like(parameter, device="meta")):
+    for parameter, entry in shards_of(chunks, _shape_only):
         found.setdefault(parameter, []).append(_shard(entry, vocab))
     return found
 

@@ -75,7 +75,7 @@ def test_no_librarys_optimizer_decays_norms_or_biases(ranks, tiny_model, kernels
 
 def _steps(setup):
     """Between backward pass and step comes a forward pass, as for the guard of an asynchronous run."""
-    with patch("rlcore.trainer.optimizer.BUCKET_ELEMENTS", 5000):
+    with patch("rlcore.trainer.data_parallel.BUCKET_ELEMENTS", 5000):
         worker = build(setup)
     for groups in (GROUPS, GROUPS[:1], GROUPS):  # the second leaves a DP rank idle
         worker.compute_gradients(own_share(setup, groups))

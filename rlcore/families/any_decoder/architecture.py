@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -60,8 +61,13 @@ class AnyDecoder(Architecture):
     def decoder_layers(self) -> tuple[Layer, ...]:
         return ()
 
-    def build_module(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """The language model, with a parameter for each rule. They are not initialised."""
+    def build_module(
+        self, dtype: torch.dtype, device: torch.device, on_weight: Callable[[torch.Tensor], None] | None = None
+    ) -> Any:
+        """The language model, with a parameter for each rule. They are not initialised.
+
+        `on_weight` gets each one that is not fixed, before the next is put on the device.
+        """
         attention.register()
         if device.type == "cpu":
             keep_recurrent_layers_plain()
@@ -75,6 +81,8 @@ class AnyDecoder(Architecture):
             else:
                 tensor = getattr(owner, name)
                 tensor.data = torch.empty(tensor.shape, dtype=dtype, device=device)
+                if on_weight:
+                    on_weight(tensor)
         return module.to(device)
 
     def tensor_rules(self) -> list[TensorRule]:
