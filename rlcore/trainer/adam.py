@@ -57,6 +57,11 @@ class WindowedAdam:
         self._undecayed = {each for name, each in named if each.ndim == 1 or name.endswith(".bias")}  # as in Megatron
         self._names = (*MOMENTS, MASTER) if chunks[0].config.bf16 else MOMENTS
         self._windows = [_Window(parts, self._new_state(parts[-1].place.stop)) for parts in _windows(ranges)]
+        self._shards = [  # made now, because no view can be taken of what `train.offload` has moved
+            OptimizerShard(weights, {name: values[place] for name, values in window.state.items()})
+            for window in self._windows
+            for weights, _, place in window.parts
+        ]
         self._api: Any = torch.get_device_module(device)
         self._upload, self._download = self._api.Stream(), self._api.Stream()
         self.begin_at(0)
@@ -65,9 +70,7 @@ class WindowedAdam:
                 state[MASTER].copy_(weights.values)
 
     def shards(self) -> Iterator[OptimizerShard]:
-        for window in self._windows:
-            for weights, _, place in window.parts:
-                yield OptimizerShard(weights, {name: values[place] for name, values in window.state.items()})
+        return iter(self._shards)
 
     def state_on_device(self) -> list[Tensor]:
         return [] if self._config.offload else [each for window in self._windows for each in window.state.values()]

@@ -63,6 +63,7 @@ def _assert_matches(setup, answers, folder, outputs, gradients):
         ("qwen3_moe", "parallel.ep=2 model.lora.targets=[k_proj,o_proj]"),
         ("qwen3_5_moe", "parallel.tp=2"),
         ("qwen2", f"parallel.tp=4 {SP}"),  # beyond its KV heads
+        ("llama", "parallel.dp=2 parallel.shard_parameters=true train.recompute=true train.overlap=true"),
         ("deepseek_v3", f"parallel.tp=2 model.lora.targets=[{LATENT},shared_experts.down_proj]"),
     ],
 )
