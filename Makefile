@@ -96,6 +96,7 @@ TRL := --trl-python $(VLLM_VENV)/bin/python
 bench: install install-vllm
 	$(IN_VLLM_VENV) $(VLLM_VENV)/.bench
 	$(BIN)/python -m tools.activation_memory
+	$(BIN)/python -m tools.context_parallel
 	$(BIN)/python -m tools.controller_cost
 	$(BIN)/python -m tools.conversion_memory
 	$(BIN)/python -m tools.million_rows
