@@ -103,7 +103,7 @@ def _check_processes(placement: Placement, devices: Devices) -> None:
         )
     if needed != devices.count:
         raise UserError(
-            f"parallel.tp x pp x dp = {needed} does not match the number of processes, {devices.count}; "
+            f"parallel.tp x cp x pp x dp = {needed} does not match the number of processes, {devices.count}; "
             f"change the layout, or start torchrun with {needed} in all (--nproc-per-node)"
         )
 
@@ -111,8 +111,9 @@ def _check_processes(placement: Placement, devices: Devices) -> None:
 def _check_room(placement: Placement, devices: Devices, per_node: tuple[int, ...], separate_keys: list[str]) -> None:
     unit = "GPU(s)" if devices.kind == "cuda" else "CPU(s)"
     if placement.size > devices.count:
-        own = [f"{key}.tp x replicas" if key == "rollout" else f"{key}.parallel.tp x pp x dp" for key in separate_keys]
-        keys = " + ".join(["parallel.tp x pp x dp", *own])
+        ranks = "parallel.tp x cp x pp x dp"
+        own = [f"{key}.tp x replicas" if key == "rollout" else f"{key}.{ranks}" for key in separate_keys]
+        keys = " + ".join([ranks, *own])
         raise UserError(
             f"{keys} needs {placement.size} {unit}, and there are {devices.count}; lower them, or try the layout "
             'on this machine\'s CPUs, with CUDA_VISIBLE_DEVICES="" and no ray.address'

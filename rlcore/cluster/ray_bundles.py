@@ -12,7 +12,7 @@ from rlcore.core.layout import Placement
 
 
 def bundle_sizes(placement: Placement, devices: Devices) -> list[int]:
-    """In the order of the ranks. A bundle holds whole `Placement.blocks`, and as much of an EP group as fits."""
+    """In the order of the ranks. A bundle holds whole `Placement.blocks`, and all that fits of a CP or EP group."""
     for widest in range(max(devices.per_node or [1]), 1, -1):
         if fits(sizes := _bundles_up_to(widest, placement), devices):
             return sizes
@@ -35,7 +35,7 @@ def _bundles_up_to(widest: int, placement: Placement) -> list[int]:
     blocks, sizes = [block for block in placement.blocks for _ in range(block)], []
     for world in filter(None, placement.worlds):
         block, layout = blocks[world.start], layouts.get(world.start)  # separate engines have no layout
-        group = math.lcm(block, layout.ep * layout.expert_tp) if layout else block
+        group = math.lcm(block, layout.tp * layout.cp, layout.ep * layout.expert_tp) if layout else block
         size = max((size for size in range(block, widest + 1, block) if group % size == 0), default=block)
         sizes += [size] * (len(world) // size)
     return sizes

@@ -153,7 +153,7 @@ def test_a_folder_in_use(error_of, tmp_path):
 
 def test_torchrun_with_the_wrong_number_of_processes(tiny_recipe, tmp_path):
     result = rlcore("train", tiny_recipe, "parallel.pp=3", ranks=2, status=1, cwd=tmp_path)
-    assert result.stderr.count("error: parallel.tp x pp x dp = 3 does not match the number of processes, 2") == 1
+    assert result.stderr.count("error: parallel.tp x cp x pp x dp = 3 does not match the number of processes, 2") == 1
     assert "rlcore/" not in result.stderr
 
 

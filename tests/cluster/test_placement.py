@@ -75,7 +75,7 @@ def test_a_separate_critic_takes_its_devices_first(tiny_model):
         1,
         1,
     ]
-    with pytest.raises(UserError, match=r"critic.parallel.tp x pp x dp \+ rollout.tp x replicas needs 10 GPU"):
+    with pytest.raises(UserError, match=r"critic.parallel.tp x cp x pp x dp \+ rollout.tp x replicas needs 10 GPU"):
         place(recipe, models, Devices("cuda", (8,)))
     with pytest.raises(UserError, match=r"critic.placement=separate needs Ray"):
         place(recipe, models, Devices("cpu", (2,), are_processes=True))

@@ -52,8 +52,9 @@ def test_shipped_recipes_shrink_and_keep_their_kinds_of_parallelism(tiny_model, 
         settings = [model, "data.path=rows.jsonl", *[f"reward.model.path={tiny_classifier}"] * (name == "reward_model")]
         real, (small, _) = load_recipe(name, settings), miniature(name, settings, tmp_path / "small")
         shutil.rmtree(tmp_path / "small")
-        for degree in ("tp", "pp", "vpp", "ep", "dp"):
-            assert getattr(small.parallel, degree) == min(2, getattr(real.parallel, degree) or 2)
+        for degree in ("tp", "cp", "pp", "vpp", "ep"):
+            assert getattr(small.parallel, degree) == min(2, getattr(real.parallel, degree))
+        assert small.parallel.dp == (1 if small.parallel.ranks_per_dp == 8 else min(2, real.parallel.dp or 2))
         assert (small.rollout.placement, small.algorithm.name) == (real.rollout.placement, real.algorithm.name)
 
 

@@ -33,12 +33,16 @@ def layouts(devices, **given):
 
 
 def test_the_layouts_fill_the_devices():
-    assert layouts(Devices("cuda", (1,))) == (["Qwen3, one rank", "Gemma 3, one rank", "Qwen3-MoE, one rank"], 4)
-    assert layouts(Devices("cuda", (3,))) == (["Qwen3, DP3", "Gemma 3, DP3", "Qwen3-MoE, DP3"], 4)
-    assert layouts(Devices("cpu")) == (["Qwen3, DP2", "Gemma 3, TP2", "Qwen3-MoE, DP2 x EP2", "Qwen3, PP2 x VPP2"], 1)
+    for gpus, layout in [(1, "one rank"), (3, "DP3")]:
+        plain = [f"{family}, {layout}" for family in ("Qwen3", "Gemma 3", "Qwen3-MoE")]
+        assert layouts(Devices("cuda", (gpus,))) == ([*plain, f"Qwen3-MoE, {layout}, sharded, recompute"], 5)
+    on_cpus = ["Qwen3, DP2", "Gemma 3, TP2", "Qwen3-MoE, DP2 x EP2", "Qwen3, PP2 x VPP2", "Gemma 3, CP2, recompute"]
+    assert layouts(Devices("cpu")) == ([*on_cpus, "Qwen3-MoE, DP2, sharded, recompute"], 1)
     assert layouts(Devices("cuda", (8,) * 64))[0][3:] == [
         "Qwen3, PP2 x VPP2 x DP256",
         "Qwen3-MoE, TP2 x PP2 x DP128 x EP2",
+        "Gemma 3, CP2 x DP256, recompute",
+        "Qwen3-MoE, DP512, sharded, recompute",
         "Qwen3, TP8 x DP64",
     ]
     assert "Gemma 3, DP2" in layouts(Devices("cuda", (1, 1)))[0], "TP must not cross nodes"
@@ -136,7 +140,7 @@ def test_sound_grouped_products_pass(cpu_ranks, tmp_path):
     assert cpu_ranks(1).run(_first_row_of, ["bf16 gradients Qwen3-MoE"], "sound grouped", tmp_path) == [None]
 
 
-@pytest.mark.parametrize("given", [{"tp": 3}, {"tp": 16}, {"pp": 4, "vpp": 2}, {"ep": 3, "expert_tp": 2}])
+@pytest.mark.parametrize("given", [{"tp": 3}, {"cp": 3}, {"tp": 16}, {"pp": 4, "vpp": 2}, {"ep": 3, "expert_tp": 2}])
 def test_every_model_fits_a_users_layout(given):
     cases = cases_for(Devices("cpu"), ParallelConfig(**given))
     timed = case_to_time(cases[0], "cpu")
@@ -193,6 +197,7 @@ def assert_passed(folder, printed, checks):
     assert (report["format"], report["passed"]) == (1, True) and "FAILED" not in printed
     assert {row["check"] for row in report["rows"] if row["status"] == "passed"} >= {
         *("devices", "fp32 gradients", "bf16 gradients", "throughput", "resume", "built-in engine"),
+        *("offloaded optimizer", "top-p and replay"),
         *checks,
     }
     assert report["versions"]["megatron-core"] == version("megatron-core")
@@ -202,7 +207,9 @@ def assert_passed(folder, printed, checks):
 @pytest.mark.timeout(900)
 def test_the_whole_command_under_ray_with_both_engines(tmp_path):
     printed = rlcore("selftest", "run.dir=out", cwd=tmp_path).stdout
-    assert_passed(tmp_path / "out", printed, ["vLLM at TP1", "vLLM at TP2", "separate vLLM"])
+    assert_passed(
+        tmp_path / "out", printed, ["vLLM at TP1", "vLLM at TP2", "vLLM at EP2, top-p and replay", "separate vLLM"]
+    )
 
 
 @pytest.mark.accept

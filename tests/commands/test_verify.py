@@ -64,3 +64,8 @@ def _verdict(recipe, damaged):
 def test_a_fault_is_located(cpu_ranks, tiny_model, damaged, message):
     layout = ["parallel.tp=2", "parallel.pp=2", "parallel.sequence_parallel=true", "rollout.engine=builtin"]
     assert message in cpu_ranks(4).run(_verdict, recipe_for_model(str(tiny_model), layout), damaged)[0]
+
+
+def test_a_fault_is_located_under_context_parallelism(cpu_ranks, tiny_model):
+    recipe = recipe_for_model(str(tiny_model), ["parallel.cp=2", "rollout.engine=builtin"])
+    assert "first in layer 2," in cpu_ranks(2).run(_verdict, recipe, "decoder.layers.2.mlp.linear_fc2.weight")[0]

@@ -6,9 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -33,7 +35,7 @@ from tests.support.workers import pretrained, random_groups, setup_for
 
 RECURRENT, WIDTH, DECAY = (1, 4), 26, 0.7
 SECTION = (Path(__file__).parents[2] / "docs/adding-a-family.md").read_text().partition("## A new kind of layer")[2]
-CODE, COMMAND = re.findall(r"(?s)```\w*\n(.*?)```", SECTION)
+CODE, COMMAND, UNDER_CP = re.findall(r"(?s)```\w*\n(.*?)```", SECTION)
 
 
 class Reference(torch.nn.Module):
@@ -91,6 +93,17 @@ def test_the_manuals_command_trains_it(hybrid, tiny_recipe, tmp_path, monkeypatc
 def test_its_gradients(ranks, hybrid, layout):
     groups = random_groups([(9, [1, 31, 4]), (3, [2, 12]), (23, [17])])
     assert_matches_transformers(ranks, setup_for(hybrid, layout), groups)
+
+
+def test_it_takes_context_parallelism_only_with_the_manuals_change(ranks, hybrid, tmp_path):
+    with pytest.raises(UserError, match="its RunningSum layers do not declare `splits_context`"):
+        check_split(ParallelConfig(cp=2), pretrained(hybrid).architecture)
+    changed = re.sub(r"( +)return self.out_proj.*\n", lambda line: textwrap.indent(UNDER_CP, line[1]), CODE)
+    (file := tmp_path / "with_cp.py").write_text(f"{changed}\nRunningSum.splits_context = True\n")
+    with patch.dict(registry._FAMILIES, running_sum=partial(registry._declared_by_user, "", f"{file}:declare")):
+        setup = setup_for(hybrid, "parallel.cp=2")
+    check_split(setup.recipe.parallel, setup.source.architecture)
+    assert_matches_transformers(ranks, setup, random_groups([(9, [1, 31, 4]), (3, [2, 12])]))
 
 
 def test_a_rank_gets_its_class_as_the_file_was_when_the_run_began(hybrid, tmp_path):

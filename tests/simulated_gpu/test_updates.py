@@ -30,6 +30,8 @@ JOBS = {
     "8B, critic, offload": job(f"{_8B} algorithm.name=ppo algorithm.kl_coef=0.1 train.offload=true", rank=2, layers=2),
     "8B, interleaved, first": job(f"{_8B} parallel.vpp=2", gpus=8, layers=4),
     "8B, interleaved, last": job(f"{_8B} parallel.vpp=2", gpus=8, rank=7, layers=4),
+    "8B, CP4": job("model=qwen3_8b parallel.cp=4 parallel.tp=2 parallel.sequence_parallel=true", gpus=8, layers=4),
+    "Qwen3.5-27B, CP2": job("model=qwen3_5_27b parallel.cp=2 train.max_tokens_per_microbatch=9000", layers=4),
     "30B-A3B, EP8": job(f"{_EP8} train.load_balancing_coef=0.01", gpus=8, rank=3, layers=2),
     "30B-A3B, EP8, LoRA": job(f"{_EP8} {_LORA}", gpus=8, layers=1),
     "30B-A3B, EP8, fp32": job(f"{_EP8} model.dtype=float32", gpus=8, layers=1),

@@ -26,6 +26,7 @@ from rlcore.formats.random_model import copy_tokenizer, write_random_model
 from rlcore.run.model_files import ModelFiles
 
 ROWS, HELD_OUT_ROWS, PROMPTS, SAMPLES, NEW_TOKENS, LAYERS = 256, 4, 4, 4, 16, 4
+MOST_RANKS = 8  # of one model
 
 
 @dataclass
@@ -67,6 +68,10 @@ class Miniature:
 
     def _tiny_copy(self, files: ModelFiles, *, is_scalar: bool) -> tuple[str, Architecture]:
         config, folder = files.architecture.shrunk_config(files.config, LAYERS), self.folder / files.key
+        if any(
+            size.may_replicate and size.size < self.original.parallel.tp for size in files.architecture.split_sizes()
+        ):
+            config["num_key_value_heads"] = 1  # so that TP2 replicates it
         read = read_scalar_architecture if is_scalar else read_architecture
         small = read(config, f"a tiny copy of {files.path}", self.recipe.model)
         if small.implementation == "family" and (small.hidden, small.layers) != (config["hidden_size"], LAYERS):
@@ -89,7 +94,7 @@ class Miniature:
             return
         rollout, split, family = self.recipe.rollout, self.recipe.parallel, self.models["policy"].config["model_type"]
         engine, description = choose_engine(
-            replace(rollout, engine="auto", tp=1, vllm={}), policy, this_machine("cpu"), family
+            replace(rollout, engine="auto", tp=1, ep=1, vllm={}), policy, this_machine("cpu"), family
         )
         if rollout.engine == "builtin":
             engine = "builtin"
@@ -98,15 +103,19 @@ class Miniature:
         if rollout.vllm:
             self.untried.append("rollout.vllm, whose arguments may need a GPU")
         is_separate = rollout.placement == "separate"
-        can_split = engine == "vllm" and (is_separate or split.tp * split.pp * (split.dp or 1) > 1)
+        can_split = engine == "vllm" and (is_separate or split.ranks_per_dp * (split.dp or 1) > 1)
         replicas = min(rollout.replicas or 2, 2) if is_separate else None
         self._set("rollout", engine=engine, vllm={}, kv_cache_gib=0.25, replicas=replicas)
-        self._limit("rollout", tp=2 if can_split else 1)
+        self._limit("rollout", tp=2 if can_split else 1, ep=2 if can_split else 1)
 
     def _halve(self, key: str, *, has_dp: bool) -> None:
         """Every degree above 1 becomes 2."""
-        self._limit(key, tp=2, pp=2, vpp=2, ep=2, expert_tp=2)
-        self._set(key, dp=max(2 if has_dp else 1, value_of(self.recipe, key).dp_step), stage_layers=None)
+        self._limit(key, tp=2, cp=2, pp=2, vpp=2, ep=2, expert_tp=2)
+        split = value_of(self.recipe, key)
+        if has_dp and split.ranks_per_dp == MOST_RANKS:
+            self.untried.append(f"{key}.dp, since TP, CP and PP take {MOST_RANKS} ranks already")
+        dp = 2 if has_dp and split.ranks_per_dp < MOST_RANKS else 1
+        self._set(key, dp=max(dp, split.dp_step), stage_layers=None)
 
     def _shrink_work(self) -> None:
         original = self.original

@@ -70,12 +70,16 @@ def _covered(recipe: Recipe, small: Recipe) -> list[str]:
         lines.append("the data's first rows, the tokenizer and the chat template")
     if recipe.generates:
         lines.append("the reward, on reference answers and on random replies; the workflow")
-        lines.append(
-            f"the {small.rollout.engine} engine at TP {small.rollout.tp}, {small.rollout.placement}; the weight sync"
-        )
-    degrees = {name: getattr(small.parallel, name) for name in ("tp", "pp", "dp", "vpp", "ep", "expert_tp")}
+        split = f"TP {small.rollout.tp}" + f" with EP {small.rollout.ep}" * (small.rollout.ep > 1)
+        lines.append(f"the {small.rollout.engine} engine at {split}, {small.rollout.placement}; the weight sync")
+    degrees = {name: getattr(small.parallel, name) for name in ("tp", "cp", "pp", "dp", "vpp", "ep", "expert_tp")}
     kinds = [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]
-    kinds += ["sequence parallelism"] * small.parallel.sequence_parallel
+    kinds += ["sequence parallelism"] * small.parallel.sequence_parallel + [
+        "sharded parameters"
+    ] * small.parallel.shard_parameters
+    kinds += [f"{small.train.recomputation} recompute"] * bool(small.train.recompute)
+    kinds += ["the optimizer in host memory"] * small.optim.offload + ["routing replay"] * small.rollout.replay_routing
+    kinds += ["log-probs over the engine's top-k"] * bool(small.rollout.top_k)
     if recipe.trains:
         lines.append(f"two steps of {recipe.algorithm.name}, with {', '.join(kinds) or 'one rank'}")
     return [*lines, "a checkpoint, and a resume from it with new workers"]

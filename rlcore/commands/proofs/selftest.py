@@ -24,7 +24,8 @@ from rlcore.run.folder import path_of
 _KEYS = (
     *("launcher", "ray", "run.dir", "run.deadline", "model.kernels", "model.fuse"),
     *("rollout.engine", "rollout.tp", "rollout.vllm"),
-    *(f"parallel.{name}" for name in ("tp", "pp", "dp", "vpp", "ep", "expert_tp", "sequence_parallel", "threads")),
+    *(f"parallel.{name}" for name in ("tp", "cp", "pp", "dp", "vpp", "ep", "expert_tp")),
+    *("parallel.sequence_parallel", "parallel.shard_parameters", "parallel.threads"),
 )
 _RECIPE = {
     "model": {"path": "random"},  # each check writes its own model and rows

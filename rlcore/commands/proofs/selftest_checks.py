@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from rlcore.cluster.launch import Launcher
 from rlcore.cluster.worker import WorkerSetup
@@ -33,6 +34,7 @@ from rlcore.formats.transformers_model import TransformersModel
 from rlcore.kernels.cases import Case as KernelCase
 from rlcore.kernels.checks import TOLERANCES
 from rlcore.kernels.fusing import Fusion, fuse_passes
+from rlcore.run.folder import RunFolder
 from rlcore.run.guard import logprob_bound
 from rlcore.run.log import read_metrics
 from rlcore.run.models import RemoteModel, remote_models
@@ -41,6 +43,8 @@ from rlcore.run.resolve import PlacedModels, place_models, worker_setup
 VOCAB = len(CHARACTERS)
 _SPREAD = 0.08  # of the weights; with the usual 0.02, every token would have nearly the same log-prob
 _LONGEST = 128  # tokens of a prompt and its reply
+_LOGPROB_ERROR = 1.001
+_OFFLOAD_ERROR = 0.05  # another Adam kernel rounds differently, and in bf16 that flips the last bit of some weights
 
 
 class Outcome(NamedTuple):
@@ -143,14 +147,10 @@ class Checks:
     def resume(self, case: Case, kernels: str, dtype: str) -> Outcome:
         """Two steps of GRPO with a reference, in one go and with a stop between them."""
         recipe = self._tiny_recipe(case, kernels, dtype)
-        rows = Path(recipe.model.path, "rows.jsonl")
-        recipe = recipe.with_values({"train.deterministic": True, "algorithm.kl_coef": 0.01, "data.path": str(rows)})
-        rows.write_text("".join(json.dumps({"prompt": "Count: " + "123 " * number}) + "\n" for number in range(8)))
+        recipe = recipe.with_values({"train.deterministic": True, "algorithm.kl_coef": 0.01})
         results = []
         for last_steps in ([2], [1, 2]):
-            recipe = recipe.with_values({"run.dir": str(self._new_folder())})
-            with redirect_stdout(io.StringIO()):
-                run = train_in_parts(recipe, last_steps, "selftest", self.ranks)
+            run = self._train(recipe, last_steps)
             norms = [row["actor/grad_norm"] for row in read_metrics(run.path).rows if row["step"]]
             results.append((norms, [file.read_bytes() for file in sorted(run.final.glob("*.safetensors"))]))
         (norms, weights), resumed = results
@@ -159,6 +159,30 @@ class Checks:
         is_exact = resumed == (norms, weights)
         detail = "the same weights, bit for bit" if is_exact else "the resumed run ends with other weights"
         return Outcome(is_exact, detail, {"gradient_norms": norms, "resumed_gradient_norms": resumed[0]})
+
+    def top_p_and_replay(self, case: Case, kernels: str, rollout: RolloutConfig) -> Outcome:
+        """Two steps of GRPO, in which the trainer takes each token's support and its experts from the engine."""
+        rollout = replace(rollout, top_k=20, top_p=0.9, replay_routing=True)
+        run = self._train(self._tiny_recipe(case, kernels, "float32", rollout), [2])
+        error = max(row["actor/logprob_error"] for row in read_metrics(run.path).rows if row["step"])
+        detail = f"actor/logprob_error {error:.5f}; at most {_LOGPROB_ERROR}"
+        return Outcome(error <= _LOGPROB_ERROR, detail, {"error": error, "tolerance": _LOGPROB_ERROR})
+
+    def offloaded_optimizer(self, case: Case, kernels: str, dtype: str) -> Outcome:
+        """Two updates with the optimizer on the device, and the same two with its state in host memory."""
+        recipe = self._tiny_recipe(case, kernels, dtype).with_values({"algorithm.fresh_imp_weight_clamp": None})
+        weights = []
+        for offload in (False, True):
+            placed, setup = self._set_up(recipe.with_values({"optim.offload": offload}))
+            policy, folder = self._start(placed, setup)[1], setup.source.folder / f"updated-{offload}"
+            for _ in range(2):
+                policy.compute_gradients(_uneven_groups(), "reinforcement").result()
+                policy.apply_gradients(_SPREAD / 16).result()
+            policy.ranks.call_all(Worker.save_policy, folder).result()
+            weights.append(_all_weights(folder))
+        error = float((weights[1] - weights[0]).norm() / (weights[0] - _all_weights(setup.source.folder)).norm())
+        detail = f"the weights differ by {error:.1e} of their change; at most {_OFFLOAD_ERROR:g}"
+        return Outcome(error <= _OFFLOAD_ERROR, detail, {"error": error, "tolerance": _OFFLOAD_ERROR})
 
     def throughput(self, case: Case, kernels: str, dtype: str) -> Outcome:
         memory_gib = min(each.memory_gib or 0 for each in self.installations) or None
@@ -178,6 +202,13 @@ class Checks:
         for folder in self.folder.iterdir():
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _train(self, recipe: Recipe, last_steps: list[int]) -> RunFolder:
+        rows = Path(recipe.model.path, "rows.jsonl")
+        rows.write_text("".join(json.dumps({"prompt": "Count: " + "123 " * number}) + "\n" for number in range(8)))
+        recipe = recipe.with_values({"data.path": str(rows), "run.dir": str(self._new_folder())})
+        with redirect_stdout(io.StringIO()):
+            return train_in_parts(recipe, last_steps, "selftest", self.ranks)
+
     def _tiny_recipe(self, case: Case, kernels: str, dtype: str, rollout: RolloutConfig | None = None) -> Recipe:
         recipe = self._recipe(case, tiny_model(case, dtype, VOCAB, rollout.tp if rollout else 1), kernels, dtype)
         return replace(recipe, rollout=rollout or recipe.rollout)
@@ -189,7 +220,8 @@ class Checks:
         write_character_tokenizer(folder)
         model = replace(self.base.model, path=str(folder), kernels=kernels, dtype=dtype)
         rollout = replace(self.base.rollout, engine="builtin", tp=1, vllm={})
-        return replace(self.base, model=model, parallel=case.parallel, rollout=rollout)
+        train = replace(self.base.train, recompute=case.recompute)
+        return replace(self.base, model=model, parallel=case.parallel, rollout=rollout, train=train)
 
     def _new_folder(self) -> Path:
         folder = Path(mkdtemp(dir=self.folder))
@@ -207,6 +239,11 @@ class Checks:
 
 def _fusion(worker: Any, cases: list[KernelCase], dtype: str) -> Fusion:
     return fuse_passes(cases, getattr(torch, dtype), worker.device)
+
+
+def _all_weights(folder: Path) -> torch.Tensor:
+    tensors = {name: own for file in folder.glob("*.safetensors") for name, own in load_file(file).items()}
+    return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
 
 
 def _free_share_of_the_gpu(_worker: Worker) -> float:

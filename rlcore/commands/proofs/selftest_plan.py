@@ -52,6 +52,8 @@ def planned_rows(checks: Checks) -> Iterator[Planned]:
         for case in cases[:3]:
             row, obstacle = Row("bf16 gradients", str(case), library), None if has_bfloat16 else "this GPU has no bf16"
             yield _unless(obstacle, row, partial(checks.gradients, case, library, "bfloat16"))
+        row = Row("offloaded optimizer", _named(dense, usual_dtype), library)
+        yield row, partial(checks.offloaded_optimizer, dense, library, usual_dtype)
         yield (
             Row("throughput", _named(timed, usual_dtype), library),
             partial(checks.throughput, timed, library, usual_dtype),
@@ -64,13 +66,16 @@ def planned_rows(checks: Checks) -> Iterator[Planned]:
                 Row("built-in engine", _named(case, dtype), library),
                 partial(checks.engine, case, library, dtype, builtin),
             )
+    if recipe.rollout.engine != "vllm":
+        row = Row("top-p and replay", _named(sparse, "float32"), libraries[0])
+        yield row, partial(checks.top_p_and_replay, sparse, libraries[0], builtin)
     yield from _vllm_and_bridge(checks, libraries[0], engine_cases)
 
 
 def _vllm_and_bridge(checks: Checks, library: str, engine_cases: list[tuple[Case, str]]) -> Iterator[Planned]:
     """These take long to start, and so run only with the kernels that a run would choose."""
-    rollout, ranks, (dense, _) = checks.base.rollout, checks.ranks, engine_cases[0]
-    engine, size = "builtin", dense.parallel.tp * dense.parallel.pp * (dense.parallel.dp or 1)
+    rollout, ranks, ((dense, _), (sparse, _)) = checks.base.rollout, checks.ranks, engine_cases
+    engine, size = "builtin", dense.parallel.ranks_per_dp * (dense.parallel.dp or 1)
     if rollout.engine != "builtin":
         model = read_architecture(tiny_model(dense, "float32", VOCAB, rollout.tp), "config.json")
         try:
@@ -87,6 +92,10 @@ def _vllm_and_bridge(checks: Checks, library: str, engine_cases: list[tuple[Case
         if case is not dense and ranks.devices.kind == "cuda":  # as in a run, vLLM then sizes its cache itself
             own = replace(own, kv_cache_gib=None)
         yield Row(f"vLLM at TP{tp}", _named(case, dtype), library), partial(checks.engine, case, library, dtype, own)
+    if engine == "vllm":  # this row has the other way to split experts: each rank holds whole ones
+        own = replace(rollout, engine="vllm", tp=sizes[1], ep=sizes[1])
+        row = Row(f"vLLM at EP{own.ep}, top-p and replay", _named(sparse, "float32"), library)
+        yield row, partial(checks.top_p_and_replay, sparse, library, own)
     apart = Case("qwen3", ParallelConfig(dp=max(1, size // 2), threads=checks.base.parallel.threads))
     own = _separate(rollout, engine, replicas=max(1, size - size // 2))
     obstacle = "needs Ray" if ranks.devices.are_processes else "needs 2 ranks" if size < 2 else None

@@ -119,5 +119,5 @@ class GatedDeltaNet(Mixer):
         return "rlcore's CPU build of vLLM has no kernel for gated delta nets"
 
     def tiny_config(self) -> dict[str, Any]:
-        heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}  # enough for TP2 x CP2
         return heads | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
