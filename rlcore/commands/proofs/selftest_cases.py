@@ -66,9 +66,9 @@ def tiny_model(case: Case, dtype: str, vocab: int, engine_tp: int = 1) -> Config
     config = _decoder(
         case.family, math.lcm(128, 2 * kv_heads), 96 * kv_heads, layers, 2 * kv_heads, kv_heads, 32, vocab
     )
-    if case.family == "gemma3_text":  # like Gemma 3 1B, it has wide heads, and one KV head that TP replicates
+    if case.family == "gemma3_text":  # like Gemma 3 1B, it has wide heads, and so few KV heads that TP2 replicates them
         kinds = [("sliding_attention", "full_attention")[layer % 2] for layer in range(layers)]
-        heads = {"head_dim": 256, "query_pre_attn_scalar": 256, "num_key_value_heads": 1}
+        heads = {"head_dim": 256, "query_pre_attn_scalar": 256, "num_key_value_heads": kv_heads // 2}
         return config | heads | {"sliding_window": 24, "layer_types": kinds}  # a window is shorter than a prompt
     if case.family == "qwen3_moe":
         count = math.lcm(4, parallel.ep, engine_tp)
