@@ -23,7 +23,7 @@ def lone_policy(setup: WorkerSetup) -> Iterator[RemoteModel]:
             balancer = Balancer(model, setup.layout, tokens)
         else:
             device, itemsize = launcher.devices.kind, setup.dtype.itemsize
-            sizer = Sizer({"policy": model}, None, Workload.of(setup.recipe, 1, model.context), itemsize, device)
+            sizer = Sizer({"policy": model}, None, Workload.of(setup.recipe, 1), itemsize, device)
             tokens = Capacity(sizer, setup.recipe, setup.placement, launcher.machine.memory_bytes).tokens
             balancer = Balancer(model, setup.layout, tokens, enough_tokens(device, itemsize, setup.layout))
         yield RemoteModel("policy", launcher.start(setup, setup.placement, None), balancer)

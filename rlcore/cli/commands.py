@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         ("doctor", _doctor_options, _run_doctor, "say why a run does not learn"),
         ("sweep", _sweep_options, _run_sweep, "train with several settings, and rank them"),
         ("studio", _studio_options, _run_studio, "build recipes and watch runs in a browser"),
-        ("plan", _plan_options, _run_plan, "list the layouts that fit some GPUs"),
+        ("plan", _plan_options, _run_plan, "list the fastest layouts that fit some GPUs"),
         ("rehearse", _rehearse_options, _run_rehearse, "try a cluster's recipe on this machine's CPUs"),
         ("verify", _verify_options, _run_verify, "compare Megatron and the engine with transformers"),
         ("selftest", _selftest_options, _run_selftest, "prove this installation on its devices"),
@@ -147,9 +147,13 @@ def _plan_options(own: argparse.ArgumentParser) -> None:
     own.add_argument("--devices", type=_positive, required=True, metavar="N", help="GPUs in all")
     own.add_argument("--memory", type=_size, required=True, metavar="GIB", help="of each")
     own.add_argument("--per-node", type=_positive, default=8, metavar="N", help="GPUs of a node (default: 8)")
+    own.add_argument("--gpu", default="H100", metavar="NAME", help="for the estimated times (default: H100)")
+    own.add_argument("--host-memory", type=_size, metavar="GIB", help="that a layout may take of a node (default: any)")
     longest = "the longest (default: data.max_prompt_tokens, or 512)"
     own.add_argument("--prompt-tokens", type=_positive, metavar="N", help=longest)
     own.add_argument("--reply-tokens", type=_positive, metavar="N", help="the longest (default: the recipe's limit)")
+    mean = "for the estimated times (default: 40%% of the longest)"
+    own.add_argument("--mean-reply-tokens", type=_positive, metavar="N", help=mean)
     own.add_argument("--show", type=_positive, default=12, metavar="N", help="layouts to list (default: 12)")
 
 
@@ -158,15 +162,13 @@ def _run_plan(options: argparse.Namespace) -> None:
 
     recipe = recipe_to_plan(options.recipe, options.overrides)
     with heavy_imports():
-        from rlcore.commands.plan import Hardware, plan
+        from rlcore.commands.plan import Planner
+        from rlcore.commands.plan_report import print_plan
+        from rlcore.planning.hardware import Hardware, gpu_named
 
-    plan(
-        recipe,
-        Hardware(options.devices, options.memory, options.per_node),
-        options.prompt_tokens,
-        options.reply_tokens,
-        options.show,
-    )
+    hardware = Hardware(options.devices, options.memory, options.per_node, gpu_named(options.gpu), options.host_memory)
+    planner = Planner.of(recipe, options.prompt_tokens, options.reply_tokens, options.mean_reply_tokens)
+    print_plan(planner, hardware, options.show)
 
 
 def _rehearse_options(own: argparse.ArgumentParser) -> None:

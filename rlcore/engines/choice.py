@@ -7,6 +7,7 @@ from rlcore.engines.vllm.settings import TESTED_RELEASE, check_arguments, is_tes
 from rlcore.families.architecture import Architecture
 from rlcore.layers.kind import SplitSize
 
+KV_CACHE_GIB = 2.0  # unless the recipe states a size; vLLM on a GPU takes a share of the memory instead
 _VOCAB_PADDING = 64
 _HOW_TO_INSTALL = f"`pip install 'vllm=={TESTED_RELEASE}.*'` with GPUs, `make install-vllm` without"
 

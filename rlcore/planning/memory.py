@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,10 +18,9 @@ from rlcore.layers.tensors import EMBEDDING, TensorRule
 from rlcore.planning.activations import CpuPassMemory, GpuPassMemory, PassMemory
 from rlcore.planning.any_decoder import AnyDecoderPassMemory
 from rlcore.planning.saturation import enough_tokens
-from rlcore.planning.workload import Pack, Workload
+from rlcore.planning.workload import Pack, Workload, replies_per_step
 
 _TRAINED = ("policy", "critic")
-_FEWEST_SEQUENCES = 16  # with room for fewer, an engine is too slow to be worth listing
 
 
 class State(NamedTuple):
@@ -121,6 +121,14 @@ class Memory:
     peak: float = 0
 
 
+class EngineMemory(NamedTuple):
+    """One rank's bytes."""
+
+    weights: float
+    kv_cache: float
+    peak: float  # with what stays of the trainer, while it generates or takes new weights
+
+
 @dataclass(frozen=True)
 class Sizer:
     """Estimates the memory of a run's models under any placement."""
@@ -132,29 +140,54 @@ class Sizer:
     device: str = "cuda"
     trains: bool = True  # else no model has an optimizer
     _states: dict[tuple[Role, Layout], list[State]] = field(default_factory=dict, init=False)
+    _engine_weights: dict[int, float] = field(default_factory=dict, init=False)
 
     def fullest(self, recipe: Recipe, placement: Placement, room: float = math.inf) -> Memory:
         """The rank with the highest peak. Its KV cache is what a step's replies need, or what is left of `room`."""
-        by_site = {
-            first: self.during_update(recipe, placement, first)
-            for first in {s.first_rank for s in placement.sites.values()}
-        }
-        trainers = max(chain(*by_site.values()), key=lambda each: each.peak)
+        trainers = self.fullest_trainer(recipe, placement)
         if not placement.replicas:
             return trainers
-        offloads, policy = recipe.train.offload, self.models["policy"]
-        stays = [each.peak - each.activations for each in by_site[0]] if placement.colocated and not offloads else [0]
-        engine = model_bytes(policy, self.itemsize) / placement.engine_tp
-        kv_cache = self._kv_cache(recipe, placement, room - max(stays) - engine)
+        engine = self.engine(recipe, placement, room)
+        return replace(trainers, engine=engine.weights, kv_cache=engine.kv_cache, peak=max(trainers.peak, engine.peak))
+
+    def fullest_trainer(self, recipe: Recipe, placement: Placement) -> Memory:
+        sites = (self.during_update(recipe, placement, first) for first in _first_ranks(placement))
+        return max(chain(*sites), key=lambda each: each.peak)
+
+    def state_peak(self, recipe: Recipe, placement: Placement) -> float:
+        """The bytes of the fullest rank before any activations. It is quick to find, and no update needs less."""
+        return max(self._resident_peak(recipe, placement, first) for first in _first_ranks(placement))
+
+    def engine(self, recipe: Recipe, placement: Placement, room: float = math.inf) -> EngineMemory:
+        offloads, policy, tp = recipe.train.offload, self.models["policy"], placement.engine_tp
+        stays = self._resident_peak(recipe, placement, 0) if placement.colocated and not offloads else 0
+        weights = self.engine_weights(tp)
+        kv_cache = self._kv_cache(recipe, placement, room - stays - weights)
         # A sync needs the policy's weights beside the engine's, a bucket, and for vLLM the largest tensor.
-        bucket = min(recipe.rollout.sync_bucket_mib * 2**20, model_bytes(policy, self.itemsize))
+        bucket = min(recipe.rollout.sync_bucket_mib * 2**20, self.engine_weights(1))
         in_transit = bucket + self.itemsize * policy.vocab * policy.hidden
-        beside_engine = kv_cache + in_transit
+        beside_weights = kv_cache + in_transit
         if placement.colocated:  # its cache is freed during a sync, and offloaded weights come back for it
             sent = max(each.weights for each in self.state_of("policy", placement.layout)) if offloads else 0
-            beside_engine = max(kv_cache, sent + in_transit)
-        peak = max(stays) + engine + beside_engine
-        return replace(trainers, engine=engine, kv_cache=kv_cache, peak=max(trainers.peak, peak))
+            beside_weights = max(kv_cache, sent + in_transit)
+        return EngineMemory(weights, kv_cache, stays + weights + beside_weights)
+
+    def engine_weights(self, tp: int) -> float:
+        """On each rank of a replica. A family says which tensors every rank holds whole."""
+        if tp not in self._engine_weights:
+            model = self.models["policy"]
+            layout = Layout(tp, 1, (model.layers,), expert_tp=tp)
+            held = state_bytes(model, None, layout, self.itemsize)[0].weights
+            self._engine_weights[tp] = (
+                held if model.implementation == "family" else model_bytes(model, self.itemsize) / tp
+            )
+        return self._engine_weights[tp]
+
+    def replies_in_flight(self, recipe: Recipe, placement: Placement, kv_cache: float) -> int:
+        """How many replies of the greatest length all replicas can work on at once."""
+        most = self._wanted_replies(recipe, placement)
+        each = bisect_right(range(1, most + 1), kv_cache, key=lambda count: self._cache_of(count, placement.engine_tp))
+        return min(each * placement.replicas, self._running_replies(recipe))
 
     def host_bytes(self, recipe: Recipe, placement: Placement) -> list[float]:
         """For each rank, the host memory that offload and a background checkpoint take."""
@@ -162,13 +195,13 @@ class Sizer:
         for role, site in placement.sites.items():
             stage_size = site.layout.world_size // site.layout.pp
             for stage, state in enumerate(self.state_of(role, site.layout)):
-                size = self._offloaded(recipe, placement, role, state) + self._saved(recipe, role, state, site.layout)
+                size = self.offloaded(recipe, placement, role, state) + self._saved(recipe, role, state, site.layout)
                 size += state.optimizer if offloads_optimizer(recipe, role) else 0
                 for rank in site.ranks[stage * stage_size : (stage + 1) * stage_size]:
                     by_rank[rank] += size
         return by_rank
 
-    def _offloaded(self, recipe: Recipe, placement: Placement, role: Role, state: State) -> float:
+    def offloaded(self, recipe: Recipe, placement: Placement, role: Role, state: State) -> float:
         """A model leaves the device for an engine or for another model. Its gradients are dropped, not copied."""
         roles = [each for each, site in placement.sites.items() if site.first_rank == placement.sites[role].first_rank]
         if self.lora and "reference" in roles:  # the policy stands in for it
@@ -197,11 +230,11 @@ class Sizer:
     def pack(self, recipe: Recipe, layout: Layout) -> Pack:
         """As the balancer cuts the workload. While the recipe has no size yet, each sample runs alone."""
         budget, enough = recipe.train.max_tokens_per_microbatch or 1, enough_tokens(self.device, self.itemsize, layout)
-        work = self._work_of_policy
+        work = self.work_of_policy
         return Pack(work, work.microbatches(layout, budget, enough))
 
     @property
-    def _work_of_policy(self) -> Workload:
+    def work_of_policy(self) -> Workload:
         return self.work if self.models["policy"].shares_prefixes else self.work.unshared()
 
     def pass_memory(self, recipe: Recipe, role: Role, layout: Layout, pack: Pack) -> PassMemory:
@@ -236,11 +269,8 @@ class Sizer:
     def _on_stage(
         self, recipe: Recipe, states: Mapping[Role, State], estimates: Mapping[Role, PassMemory], stage: int
     ) -> Memory:
-        away = [role for role in states if offloads_optimizer(recipe, role) and self.device == "cuda"]
-        states = {role: state._replace(optimizer=0) if role in away else state for role, state in states.items()}
-        resident = {role: sum(state) if self._is_trained(role) else state.weights for role, state in states.items()}
-        if self.lora:  # the policy stands in for it
-            resident.pop("reference", None)
+        states = {role: self._on_device(recipe, role, state) for role, state in states.items()}
+        resident = {role: sum(state) for role, state in states.items()}
         passes = {role: own.on_stage(stage) + self._gathered(role, own.layout) for role, own in estimates.items()}
         policy = states.get("policy", State(0, 0, 0))
         activations = max(passes.values())
@@ -249,22 +279,42 @@ class Sizer:
         others = resident.get("reference", 0), resident.get("critic", 0), resident.get("reward", 0)
         return Memory(*policy, activations, *others, peak=peak)
 
+    def _on_device(self, recipe: Recipe, role: Role, state: State) -> State:
+        """While the model works."""
+        if not self._is_trained(role):  # with LoRA, the policy stands in for the reference
+            return State(0 if self.lora and role == "reference" else state.weights, 0, 0)
+        return state._replace(optimizer=0) if offloads_optimizer(recipe, role) and self.device == "cuda" else state
+
+    def _resident_peak(self, recipe: Recipe, placement: Placement, first_rank: int) -> float:
+        by_role = [
+            [sum(self._on_device(recipe, role, state)) for state in self.state_of(role, site.layout)]
+            for role, site in placement.sites.items()
+            if site.first_rank == first_rank
+        ]
+        return max(max(stage) if recipe.train.offload else sum(stage) for stage in zip(*by_role, strict=True))
+
     def _gathered(self, role: Role, layout: Layout) -> int:
         has_gradients = self._is_trained(role) and not (role == "policy" and self.lora)
         return gathered_bytes(self.models[role], layout, self.itemsize, has_gradients=has_gradients)
 
     def _kv_cache(self, recipe: Recipe, placement: Placement, left: float) -> float:
-        model, rollout, work = self.models["policy"], recipe.rollout, self._work_of_policy
-        per_token = model.kv_bytes(self.itemsize, placement.engine_tp)
-        per_sequence = model.recurrent_bytes(placement.engine_tp)
-        running = work.prompts * work.group_size * (1 + rollout.max_staleness)
-        sequences = min(rollout.max_batch_size, math.ceil(running / placement.replicas))
+        if stated := recipe.rollout.kv_cache_gib:
+            return stated * 2**30
+        tp = placement.engine_tp
+        return max(self._cache_of(1, tp), min(self._cache_of(self._wanted_replies(recipe, placement), tp), left))
 
-        def needed(count: int) -> int:
-            rows = count + math.ceil(count / work.group_size)  # each reply has a recurrent state, and each prompt
-            return per_token * work.cached_tokens(count) + rows * per_sequence
+    def _running_replies(self, recipe: Recipe) -> int:
+        """Those that could run at once. A supervised run has an engine only to evaluate, at any size of batch."""
+        return replies_per_step(recipe) * (1 + recipe.rollout.max_staleness) or recipe.rollout.max_batch_size
 
-        wanted = needed(sequences)
-        if rollout.kv_cache_gib or left == math.inf:
-            return (rollout.kv_cache_gib or 0) * 2**30 or wanted
-        return max(needed(_FEWEST_SEQUENCES), min(wanted, left))
+    def _wanted_replies(self, recipe: Recipe, placement: Placement) -> int:
+        return min(recipe.rollout.max_batch_size, math.ceil(self._running_replies(recipe) / placement.replicas))
+
+    def _cache_of(self, replies: int, tp: int) -> int:
+        model, work = self.models["policy"], self.work_of_policy
+        states = replies + math.ceil(replies / work.group_size)  # each reply has a recurrent state, and each prompt
+        return model.kv_bytes(self.itemsize, tp) * work.cached_tokens(replies) + states * model.recurrent_bytes(tp)
+
+
+def _first_ranks(placement: Placement) -> set[int]:
+    return {site.first_rank for site in placement.sites.values()}

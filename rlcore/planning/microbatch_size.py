@@ -13,10 +13,10 @@ from typing import NamedTuple
 from rlcore.config.schema import Recipe
 from rlcore.core.layout import Placement
 from rlcore.engines.vllm.settings import gpu_share
-from rlcore.planning.memory import Sizer, model_bytes
+from rlcore.planning.hardware import GIB, usable_bytes
+from rlcore.planning.memory import Sizer
 from rlcore.planning.workload import Microbatches, Pack
 
-_GIB = 2**30
 SIZES = range(1024, 2**18 + 1, 256)  # tokens of a CP rank; smaller micro-batches are slow, and save next to nothing
 _MOST_UNFUSED = 4096  # the planner counts the fused kernels' memory, and the plain forms take more
 
@@ -32,11 +32,6 @@ _NCCL_GROUP = 0.75  # for each kind of parallelism
 _SPARE_SHARE = 0.04  # of the GPU
 
 _SHARE_OF_A_HOST = 0.6  # the rest is for the processes themselves, the controller, the batch, and a laptop's user
-
-
-def usable_bytes(gpu_bytes: float) -> float:
-    """What a planned peak may reach. The rest is for CUDA's context, NCCL, vLLM's activations and fragmentation."""
-    return max(0.0, 0.9 * gpu_bytes - _GIB)
 
 
 class Need(NamedTuple):
@@ -98,7 +93,7 @@ class Capacity:
         layouts = [site.layout for site in self.placement.sites.values()]
         groups = max(sum(degree > 1 for degree in (each.tp, each.cp, each.pp, each.dp, each.ep)) for each in layouts)
         outside = _CUDA_CONTEXT + groups * _NCCL_GROUP + _SLEEPING_ENGINE * bool(self._engine_bytes)
-        return (1 - _SPARE_SHARE) * self.rank_bytes - outside * _GIB
+        return (1 - _SPARE_SHARE) * self.rank_bytes - outside * GIB
 
     @cached_property
     def _engine_bytes(self) -> float:
@@ -108,8 +103,8 @@ class Capacity:
             return 0
         if self._is_on_gpus and rollout.engine != "builtin" and not rollout.kv_cache_gib:
             return float(rollout.vllm.get("gpu_memory_utilization", gpu_share(self.recipe))) * self.rank_bytes
-        weights = model_bytes(self.sizer.models["policy"], self.sizer.itemsize) / placement.engine_tp
-        return weights + (rollout.kv_cache_gib or 0) * _GIB
+        weights = self.sizer.engine_weights(placement.engine_tp)
+        return weights + (rollout.kv_cache_gib or 0) * GIB
 
     def _needs(self, tokens: int) -> Iterator[Need]:
         sizer, placement, recipe = self.sizer, self.placement, self.recipe

@@ -1,163 +1,230 @@
-"""Every valid layout of a recipe on some GPUs, each with the cheapest savings of memory that make it fit."""
+"""The layouts of a recipe on some GPUs, the fastest first, each with its best engines and savings of memory.
+
+There are too many combinations to evaluate them all. So each is a generator of ever dearer and less optimistic guesses
+at its rank, which ends with the evaluated option. `heapq.merge` always advances the one whose last guess is the best.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, pairwise, product
+from functools import cached_property
+from heapq import merge
+from itertools import product
+from typing import NamedTuple
 
-from rlcore.cluster.placement import Devices, place
+from rlcore.cluster.placement import place
 from rlcore.config.schema import Recipe
+from rlcore.config.schema.experience import RolloutConfig
 from rlcore.config.schema.models import ParallelConfig
 from rlcore.core.errors import UserError
 from rlcore.core.layout import Placement
 from rlcore.engines.choice import vllm_tp_sizes
 from rlcore.families.layouts import check_split
-from rlcore.planning.memory import Memory, Sizer, model_bytes
-from rlcore.planning.microbatch_size import SIZES, Capacity, usable_bytes
+from rlcore.planning.hardware import GIB
+from rlcore.planning.microbatch_size import SIZES, Capacity
+from rlcore.planning.option import Fit, Option, Rank, evaluate
+from rlcore.planning.step_time import Timer
+
+_ENGINES_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of the GPUs, where engines have their own
+_MOST_CP = 32
+_MOST_RUNNING = 1024  # replies in one of vLLM's replicas
+
+
+class _Guess(NamedTuple):
+    rank: Rank
+
+
+class _Candidate(NamedTuple):
+    recipe: Recipe
+    placement: Placement
 
 
 @dataclass(frozen=True)
-class Option:
-    recipe: Recipe  # with the size of its micro-batches
-    placement: Placement
-    memory: Memory
-    bubble: float  # the share of an update in which a pipeline stage idles
-    time: float  # of an update, only to compare options by
-    fits: bool
-    is_tight: bool  # the longest sample leaves less to spare than a run asks for
-    host_memory: float = 0  # bytes, on the fullest node
+class Search:
+    recipe: Recipe  # of its own layout, only the placements count
+    timer: Timer
+
+    def options(self) -> Iterator[Option]:
+        """One for each valid layout of the trainer that uses every GPU. Those that do not fit come last."""
+        return (each for each in _best_first(map(self._refine_layout, self._layouts())) if isinstance(each, Option))
+
+    def any_fits(self) -> bool:
+        sizer, hardware = self.timer.sizer, self.timer.hardware
+        if self.smallest_engine > hardware.room or sizer.engine_weights(1) > hardware.count * hardware.room:
+            return False
+        layouts = sorted(self._layouts(), key=lambda each: -each.placement.layout.tp * each.placement.layout.pp)
+        for layout in layouts:
+            for each in self._refine(self._savings(layout)[-1]):
+                if each.rank.fit == Fit.NO:
+                    break
+                if isinstance(each, Option) and each.fits:
+                    return True
+        return False
 
     @property
-    def rank(self) -> tuple[bool, bool, float, float]:
-        return (
-            not self.fits,
-            self.fits and self.is_tight,
-            self.time if self.fits else self.memory.peak,
-            -self.memory.engine if self.fits else self.memory.engine,
+    def smallest_engine(self) -> float:
+        """The bytes of its weights on one GPU, in the largest replica."""
+        return self.timer.sizer.engine_weights(max(tp for tp, _ in self._engines)) if self.recipe.generates else 0
+
+    def _refine_layout(self, layout: _Candidate) -> Iterator[_Guess | Option]:
+        yield _Guess(Rank(Fit.YES, self._least_seconds(layout)))
+        savings = self._savings(layout)
+        if (state := self.timer.sizer.state_peak(*savings[-1])) > self.timer.hardware.room:
+            yield _Guess(Rank(Fit.NO, state))
+        for each in _best_first(map(self._refine, savings)):
+            yield each
+            if isinstance(each, Option):
+                return
+
+    def _refine(self, candidate: _Candidate) -> Iterator[_Guess | Option]:
+        sizer, hardware = self.timer.sizer, self.timer.hardware
+        if (state := sizer.state_peak(*candidate)) > hardware.room:
+            yield _Guess(Rank(Fit.NO, state))
+        rank, (recipe, placement) = self._with_best_engines(candidate)
+        yield _Guess(rank)
+        recipe = self._with_least_batch_size(recipe, placement)
+        capacity, longest = Capacity(sizer, recipe, placement, hardware.memory_gib * GIB), sizer.work.longest_unsplit
+        if not capacity.fits_safely(longest):
+            alone = recipe.with_values({"train.max_tokens_per_microbatch": 1})
+            peak = sizer.fullest_trainer(alone, placement).peak
+            yield _Guess(max(rank, Rank(Fit.NO, peak) if peak > hardware.room else Rank(Fit.TIGHT, rank.cost)))
+        with suppress(UserError):  # the nodes may have no room for its groups
+            yield min((evaluate(each, self.timer) for each in _with_budgets(recipe, longest)), key=_rank_of)
+
+    def _least_seconds(self, layout: _Candidate) -> float:
+        """If memory set no limit, but for that of the KV cache."""
+        timer, training = self.timer, self.timer.training(*layout)
+        caches = ((each, timer.hardware.room - self._engine_weights(each)) for each in self._with_engines(layout))
+        return min(timer.step(*each, training, cache).step for each, cache in caches)
+
+    def _with_best_engines(self, candidate: _Candidate) -> tuple[Rank, _Candidate]:
+        timer, room, training = self.timer, self.timer.hardware.room, self.timer.training(*candidate)
+
+        def rank_of(own: _Candidate) -> Rank:
+            _, cache, peak = timer.sizer.engine(*own, room) if own.placement.replicas else (0, 0, 0)
+            return Rank(Fit.NO, peak) if peak > room + 1 else Rank(Fit.YES, timer.step(*own, training, cache).step)
+
+        return min(((rank_of(each), each) for each in self._with_engines(candidate)), key=lambda pair: pair[0])
+
+    def _with_least_batch_size(self, recipe: Recipe, placement: Placement) -> Recipe:
+        """The recipe's own `rollout.max_batch_size`, doubled while that holds the engines back."""
+        size, timer = self.recipe.rollout.max_batch_size, self.timer
+        if placement.replicas:
+            cache = timer.sizer.engine(recipe, placement, timer.hardware.room).kv_cache
+            while size < timer.useful_batch_size(recipe, placement, cache):
+                size = min(2 * size, _MOST_RUNNING)
+        return recipe.with_values({"rollout.max_batch_size": size})
+
+    def _engine_weights(self, candidate: _Candidate) -> float:
+        return self.timer.sizer.engine_weights(candidate.placement.engine_tp)
+
+    def _layouts(self) -> Iterator[_Candidate]:
+        """Without any saving of memory, and with engines of one rank each."""
+        hardware, models, recipe = self.timer.hardware, self.timer.sizer.models, self._plain_recipe
+        devices = replace(hardware.devices, can_grow=True)  # so that `place` does not yet pack the nodes, which is slow
+        for engines in self._engines_gpus():
+            rollout = replace(recipe.rollout, replicas=engines or None)
+            for parallel in self._splits(self._free_gpus - engines):
+                with suppress(UserError):  # a model beside the policy may not take the split
+                    own = replace(recipe, parallel=parallel, rollout=rollout)
+                    yield _Candidate(own, place(own, models, devices))
+
+    def _splits(self, gpus: int) -> Iterator[ParallelConfig]:
+        sizer, node = self.timer.sizer, min(self.timer.hardware.per_node, self.timer.hardware.count)
+        model, degrees = sizer.models["policy"], _divisors(gpus)
+        experts = math.gcd(*(size.size for size in model.split_sizes() if size.degree == "ep")) or 1
+        most_cp = max(1, min(_MOST_CP, sizer.work.longest_unsplit // SIZES[0]))
+        sizes = [tp for tp in degrees if node % tp == 0], [cp for cp in degrees if cp <= most_cp]
+        for tp, cp, pp in product(*sizes, [pp for pp in degrees if pp <= model.layers]):
+            dp, spare = divmod(gpus, tp * cp * pp)
+            eps = [] if spare else _divisors(math.gcd(experts, gpus // pp))
+            for ep, vpp, shard in product(eps, range(1, min(pp, 2) + 1), {False, cp * dp > 1}):
+                split = {"tp": tp, "cp": cp, "pp": pp, "dp": dp, "vpp": vpp, "ep": ep}
+                parallel = replace(
+                    self._plain_recipe.parallel, **split, sequence_parallel=tp > 1, shard_parameters=shard
+                )
+                with suppress(UserError):
+                    check_split(parallel, model)
+                    yield parallel
+
+    def _savings(self, layout: _Candidate) -> list[_Candidate]:
+        """With each combination of recompute and the two kinds of offload. The last saves the most."""
+        recipe, placement = layout
+        sizer, has_critic = self.timer.sizer, "critic" in placement.others
+        beside = {role for role, site in placement.others.items() if not site.first_rank}
+        takes_turns = beside - {"reference" if sizer.lora else ""} or (placement.colocated and placement.replicas)
+        found = []
+        for recompute, offload, host in product((False, "selective", True), {False, bool(takes_turns)}, (False, True)):
+            train = replace(recipe.train, recompute=recompute, offload=offload)
+            values = {"train": train, "optim.offload": host, "critic.optim.offload": host and has_critic}
+            found.append(_Candidate(recipe.with_values(values), placement))
+        return found
+
+    def _with_engines(self, candidate: _Candidate) -> Iterator[_Candidate]:
+        """With each size of a replica that divides the engines' GPUs."""
+        recipe, placement = candidate
+        gpus = placement.replicas
+        for tp, ep in self._engines:
+            if gpus % tp == 0:
+                replicas = None if placement.colocated else gpus // tp
+                own = replace(recipe, rollout=replace(recipe.rollout, tp=tp, ep=ep, replicas=replicas))
+                yield _Candidate(own, replace(placement, engine_tp=tp, replicas=gpus // tp))
+
+    @cached_property
+    def _engines(self) -> list[tuple[int, int]]:
+        """Each `rollout.tp` and `rollout.ep` with which a replica takes a part of one node, or whole nodes."""
+        if not self.recipe.generates or self.recipe.rollout.engine == "builtin":
+            return [(1, 1)]
+        model, hardware = self.timer.sizer.models["policy"], self.timer.hardware
+        node, sizes = min(hardware.per_node, hardware.count), [(tp, 1) for tp in vllm_tp_sizes(model)]
+        if model.expert_layers:
+            sizes += [(tp, tp) for tp in vllm_tp_sizes(model, with_ep=True) if tp > 1]
+        return [(tp, ep) for tp, ep in sizes if tp <= hardware.count and not (node % tp and tp % node)]
+
+    def _engines_gpus(self) -> list[int]:
+        """The numbers of GPUs that engines may have to themselves."""
+        rollout, gpus = self.recipe.rollout, self._free_gpus
+        if not self.recipe.generates or rollout.placement == "colocated":
+            return [0]
+        counts = {round(share * gpus) for share in _ENGINES_SHARES} | {rollout.tp * (rollout.replicas or 0)}
+        return sorted(count for count in counts if 0 < count < gpus)
+
+    @cached_property
+    def _free_gpus(self) -> int:
+        """Those that a separate critic or reward model leaves."""
+        models = self.timer.sizer.models
+        apart = [side.config for role, side in self.recipe.side_models.items() if role in models]
+        splits = [config.parallel for config in apart if config.placement == "separate"]
+        return self.timer.hardware.count - sum(each.ranks_per_dp * (each.dp or each.dp_step) for each in splits)
+
+    @cached_property
+    def _plain_recipe(self) -> Recipe:
+        rollout = self.recipe.rollout if self.recipe.generates else RolloutConfig()
+        if rollout.engine != "builtin":
+            rollout = replace(rollout, max_batch_size=max(rollout.max_batch_size, _MOST_RUNNING))
+        return self.recipe.with_values(
+            {
+                "parallel": ParallelConfig(threads=self.recipe.parallel.threads),
+                "rollout": replace(rollout, tp=1, ep=1, kv_cache_gib=None),
+                **dict.fromkeys(["train.recompute", "train.offload", "optim.offload", "critic.optim.offload"], False),
+            }
         )
 
 
-def options(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> list[Option]:
-    """The best first."""
-    found = []
-    for parallel in _splits(sizer, devices):
-        variants = list(_variants(replace(recipe, parallel=parallel), sizer, devices, gpu_bytes))
-        if variants:
-            best = min(variants, key=lambda option: option.rank)
-            found.append(
-                replace(best, host_memory=_on_fullest_node(sizer.host_bytes(best.recipe, best.placement), devices))
-            )
-    return sorted(found, key=lambda option: option.rank)
+def _best_first(guesses: Iterable[Iterator[_Guess | Option]]) -> Iterator[_Guess | Option]:
+    return merge(*guesses, key=_rank_of)
 
 
-def any_fits(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> bool:
-    if smallest_engine(recipe, sizer, devices) > usable_bytes(gpu_bytes):  # no layout of the trainer would help
-        return False
-    splits = sorted(_splits(sizer, devices), key=lambda each: -each.pp * max(each.tp, each.ep))  # the likeliest first
-    variants = (_variants(replace(recipe, parallel=parallel), sizer, devices, gpu_bytes) for parallel in splits)
-    return any(option.fits for option in chain.from_iterable(variants))
+def _rank_of(guess: _Guess | Option) -> Rank:
+    return guess.rank
 
 
-def smallest_engine(recipe: Recipe, sizer: Sizer, devices: Devices) -> float:
-    """The bytes of the engine's weights on one device, at the highest TP."""
-    if not recipe.generates:
-        return 0
-    return model_bytes(sizer.models["policy"], sizer.itemsize) / max(_engine_sizes(recipe, sizer, devices))
-
-
-def _engine_sizes(recipe: Recipe, sizer: Sizer, devices: Devices) -> list[int]:
-    if not recipe.generates or recipe.rollout.engine == "builtin":
-        return [1]
-    node, sizes = max(devices.per_node or [1]), vllm_tp_sizes(sizer.models["policy"], recipe.rollout.ep > 1)
-    return [tp for tp in sizes if node % tp == 0 or (tp % node == 0 and tp <= devices.count)]
-
-
-def _on_fullest_node(by_rank: list[float], devices: Devices) -> float:
-    """The ranks fill the nodes in order."""
-    ends = accumulate(devices.per_node or [len(by_rank)], initial=0)
-    return max(sum(by_rank[start:stop]) for start, stop in pairwise(ends))
-
-
-def _splits(sizer: Sizer, devices: Devices) -> Iterator[ParallelConfig]:
-    model, node = sizer.models["policy"], max(devices.per_node or [1])
-    stages = [pp for pp in _divisors(devices.count) if pp <= model.layers]
-    experts = math.gcd(*(size.size for size in model.split_sizes() if size.degree == "ep")) or 1
-    for tp, pp, vpp, ep in product(_divisors(node), stages, (1, 2), _divisors(experts)):
-        parallel = ParallelConfig(tp=tp, pp=pp, vpp=vpp, ep=ep, sequence_parallel=tp > 1)
-        if (pp > 1 or vpp == 1) and pp * math.lcm(tp, ep) <= devices.count:
-            with suppress(UserError):
-                check_split(parallel, model)
-                yield parallel
-
-
-def _variants(recipe: Recipe, sizer: Sizer, devices: Devices, gpu_bytes: float) -> Iterator[Option]:
-    """The layout with each engine TP and each way to save memory, up to the smallest engine TP that fits."""
-    room = usable_bytes(gpu_bytes)
-    for engine_tp in _engine_sizes(recipe, sizer, devices):
-        rollout = replace(recipe.rollout, tp=engine_tp, ep=engine_tp if recipe.rollout.ep > 1 else 1)
-        own, has_fitted = replace(recipe, rollout=rollout), False
-        try:
-            placement = place(own, sizer.models, devices)
-        except UserError:
-            continue
-        if placement.size < devices.count:
-            continue
-        for saving in _savings(own, placement, sizer):
-            capacity = Capacity(sizer, saving, placement, gpu_bytes)
-            is_tight = not capacity.fits_safely(sizer.work.length(1 + sizer.work.in_pairs))
-            for tokens in _budgets(capacity):
-                sized = replace(saving, train=replace(saving.train, max_tokens_per_microbatch=tokens))
-                memory, speed = sizer.fullest(sized, placement, room), _bubble_and_time(sized, placement, sizer)
-                yield Option(sized, placement, memory, *speed, memory.peak <= room, is_tight)
-                has_fitted |= memory.peak <= room
-        if has_fitted:
-            return
-
-
-def _savings(recipe: Recipe, placement: Placement, sizer: Sizer) -> Iterator[Recipe]:
-    """The recipe with each combination of offload and recompute."""
-    beside = [
-        role
-        for role, site in placement.others.items()
-        if not site.first_rank and not (sizer.lora and role == "reference")
-    ]
-    can_offload = bool(beside or (placement.colocated and placement.replicas))
-    for offload, recompute in product({False, can_offload}, (False, True)):
-        yield replace(recipe, train=replace(recipe.train, offload=offload, recompute=recompute))
-
-
-def _budgets(capacity: Capacity) -> list[int]:
-    """The size that a run would choose; or the recipe's own, with a half and a quarter of it."""
-    if not (stated := capacity.recipe.train.max_tokens_per_microbatch):
-        return [capacity.tokens]
-    least = max(SIZES[0], capacity.sizer.work.length(1))
-    return [stated, *(stated // part for part in (2, 4) if stated // part >= least)]
-
-
-def _bubble_and_time(recipe: Recipe, placement: Placement, sizer: Sizer) -> tuple[float, float]:
-    """The time counts the slowest stage's work. Its surcharges are rules of thumb, not measurements."""
-    layout, train = placement.layout, recipe.train
-    batches = sizer.pack(recipe, layout).batches
-    idle = (layout.pp - 1) / layout.vpp
-    tokens = batches.groups * sizer.work.length(batches.samples)
-    model = sizer.models["policy"]
-    layers: list[float] = [sum(layout.stage_layers[stage :: layout.pp]) for stage in range(layout.pp)]
-    layers[-1] += model.layers * model.forward_flops(0, 0, 1) / model.forward_flops(1, 0, 0)  # the head
-    rows: float = tokens
-    if model.expert_layers:
-        mixture = model.decoder_layers[model.expert_layers[0]].feed_forward
-        rows = tokens / layout.tp * layout.ep * mixture.experts_per_token / mixture.experts
-    surcharges = (
-        1 + 0.1 * math.log2(layout.tp),
-        1 + 0.05 * math.log2(layout.ep),
-        1 + 0.03 * (layout.vpp - 1) + 0.01 * math.log2(layout.pp),
-        1 + train.recompute / 3,
-        1 + 0.1 * train.offload,
-        1 + 256 / rows,  # a matrix product of few rows is slow
-    )
-    time = (batches.count + idle) * tokens * max(layers) / layout.tp * math.prod(surcharges)
-    return idle / (batches.count + idle), time
+def _with_budgets(recipe: Recipe, longest: int) -> list[Recipe]:
+    """If it states the size of a micro-batch, also with a half and a quarter of that."""
+    stated = recipe.train.max_tokens_per_microbatch or 0
+    smaller = [stated // part for part in (2, 4) if stated // part >= max(SIZES[0], longest)]
+    return [recipe, *(recipe.with_values({"train.max_tokens_per_microbatch": tokens}) for tokens in smaller)]
 
 
 def _divisors(number: int) -> list[int]:

@@ -27,10 +27,9 @@ class Workload:
     in_pairs: bool = False  # DPO's groups, which are never split
 
     @classmethod
-    def of(cls, recipe: Recipe, prompt_tokens: int, context: int) -> "Workload":
+    def of(cls, recipe: Recipe, prompt: int) -> "Workload":
         sets: list[SetSpec] = training_sets(recipe.with_both_sides)
-        prompt = min(prompt_tokens, context - 1)
-        reply = min(max((spec.max_tokens for spec in sets), default=recipe.rollout.max_new_tokens), context - prompt)
+        reply = max((spec.max_tokens for spec in sets), default=recipe.rollout.max_new_tokens)
         size = {"sft": 1, "dpo": 2}.get(recipe.algorithm.name, recipe.algorithm.group_size)
         return cls(
             prompt, reply, size, recipe.train.prompts_per_step, recipe.train.minibatches, recipe.algorithm.name == "dpo"
@@ -60,9 +59,22 @@ class Workload:
     def length(self, samples: int) -> int:
         return self.prompt + samples * self.reply
 
+    @property
+    def longest_unsplit(self) -> int:
+        """The tokens of a sample or a pair, which no micro-batch cuts."""
+        return self.length(1 + self.in_pairs)
+
     def cached_tokens(self, sequences: int) -> int:
         """In an engine, where siblings share their prompt."""
         return math.ceil(sequences / self.group_size) * self.prompt + sequences * self.reply
+
+
+def replies_per_step(recipe: Recipe) -> int:
+    """Those that the engines write. Of dynamic sampling, it counts the first round."""
+    if recipe.is_supervised or not recipe.generates:
+        return 0
+    dynamic = recipe.algorithm.dynamic_sampling
+    return math.ceil(recipe.new_per_step * (dynamic.oversample if dynamic.enabled else 1)) * recipe.algorithm.group_size
 
 
 class Pack(NamedTuple):

@@ -40,7 +40,7 @@ from rlcore.core.user_code import resolve_reference
 from rlcore.data.arrow import commit_of_data_set
 from rlcore.data.sources import is_on_the_hub, resolve_path
 from rlcore.engines.builtin.kv_cache import Shape
-from rlcore.engines.choice import check_engine_settings, check_vllm_settings, choose_engine
+from rlcore.engines.choice import KV_CACHE_GIB, check_engine_settings, check_vllm_settings, choose_engine
 from rlcore.families.architecture import Architecture
 from rlcore.families.layouts import check_has_experts, check_split
 from rlcore.formats import hf_folder
@@ -63,8 +63,6 @@ from rlcore.run.model_files import (
     verify_starting_checkpoints,
 )
 from rlcore.run.summary import with_length
-
-_KV_CACHE_GIB = 2.0  # except for vLLM on a GPU, which takes a share of the memory
 
 
 @dataclass(frozen=True)
@@ -206,7 +204,7 @@ def place_models(
         engine, engine_text = choose_engine(recipe.rollout, policy, machine, family, family in recipe.model.families)
         recipe = recipe.with_values({"rollout.engine": engine})
         if not recipe.rollout.kv_cache_gib and (engine == "builtin" or devices.kind == "cpu"):
-            recipe = recipe.with_values({"rollout.kv_cache_gib": _KV_CACHE_GIB})
+            recipe = recipe.with_values({"rollout.kv_cache_gib": KV_CACHE_GIB})
     placement = place(recipe, {role: model.architecture for role, model in models.items()}, devices)
     if recipe.model.dtype == "auto":
         recipe = recipe.with_values({"model.dtype": "bfloat16" if machine.has_fast_bfloat16 else "float32"})

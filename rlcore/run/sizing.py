@@ -34,7 +34,7 @@ def capacity_of(
     """`recipe` has its dtype and its engine chosen."""
     devices, policy = launcher.devices, models["policy"]
     architectures = {role: model.architecture for role, model in models.items()}
-    work = Workload.of(recipe, 1, policy.architecture.context)  # only the size of its groups counts
+    work = Workload.of(recipe, 1)  # only the size of its groups counts
     sizer = Sizer(architectures, policy.lora, work, getattr(torch, recipe.model.dtype).itemsize, devices.kind, trains)
     sharing = 1 if devices.kind == "cuda" else min(placement.size, max(devices.per_node or [placement.size]))
     return Capacity(sizer, recipe, placement, launcher.machine.memory_bytes / sharing)

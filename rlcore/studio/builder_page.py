@@ -152,23 +152,28 @@ def _memory_estimate(recipe: Recipe) -> None:
     devices = left.number_input("GPUs", 1, 4096, 1, key="devices")
     memory = right.number_input("GiB of each", 1, 1024, 80, key="memory")
     with problems_shown("No estimate"), st.spinner("Reading the model's config"):
-        from rlcore.commands.plan import Hardware, Planner, no_layout, shortage, table_of
+        from rlcore.commands.plan import Planner
+        from rlcore.commands.plan_report import batch_text, layouts_table, memory_table, remarks
+        from rlcore.planning.hardware import GIB, Hardware
 
         hardware, planner = Hardware(devices, memory), Planner.of(recipe)
-        if not (found := planner.options(hardware)):
-            raise UserError(no_layout(hardware))
-        best, work = found[0], planner.sizer.work
-        st.metric(
-            "Peak on the fullest GPU", f"{best.memory.peak / 2**30:.1f} of {hardware.room / 2**30:.1f} usable GiB"
-        )
-        st.caption(f"For prompts of {work.prompt} tokens and replies of {work.reply}, by `rlcore plan`.")
-        rows = table_of(found[:8], planner.sizer)
-        first = ["fits", "peak"]
-        st.dataframe(
-            rows,
-            column_order=first + [name for name in rows[0] if name not in first and any(row[name] for row in rows)],
-        )
-        if not best.fits:
-            return show_problem("It does not fit", shortage(planner, hardware, best))
-        st.caption("The first layout's overrides")
-        st.code(shlex.join(planner.overrides(best)), language=None, wrap_lines=True)
+        plan = planner.plan(hardware, shown=8)
+        label, shown = ("this recipe", plan.own) if plan.own else ("the best layout", plan.best)
+        peak = f"{shown.memory.peak / GIB:.1f} of {hardware.room / GIB:.1f} usable GiB"
+        st.metric(f"Peak on the fullest GPU, with {label}", peak)
+        st.caption(f"By `rlcore plan`, for {batch_text(planner)}. Times are estimated seconds on H100s, and sizes GiB.")
+        for remark in remarks(planner, plan):
+            show_text(remark)
+        _show_table(layouts_table(plan), first=["layout", "fits", "step"])
+        _show_table(memory_table(plan), first=["layout", "peak"])
+        if not plan.best.fits:
+            return show_problem("It does not fit", planner.shortage(hardware, plan.best))
+        if plan.best is not plan.own:
+            st.caption("The best layout's overrides")
+            st.code(shlex.join(planner.overrides(plan.best)), language=None, wrap_lines=True)
+
+
+def _show_table(rows: list[dict[str, str]], first: list[str]) -> None:
+    """Without the columns that are empty."""
+    others = [name for name in rows[0] if name not in first and any(row[name] for row in rows)]
+    st.dataframe(rows, column_order=first + others, hide_index=True)

@@ -5,12 +5,13 @@ import pytest
 
 from rlcore.cli.main import main
 from rlcore.cluster.placement import Devices
-from rlcore.commands.plan import Hardware, Planner
+from rlcore.commands.plan import Planner
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.load import recipe_to_plan
 from rlcore.core.layout import Layout
 from rlcore.families.registry import read_architecture
-from rlcore.planning.microbatch_size import SIZES, usable_bytes
+from rlcore.planning.hardware import Hardware, usable_bytes
+from rlcore.planning.microbatch_size import SIZES
 from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer
 from rlcore.run.models import balancer_for

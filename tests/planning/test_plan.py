@@ -7,11 +7,12 @@ import torch.distributed as dist
 
 from rlcore.cli.main import main
 from rlcore.cluster.placement import place
-from rlcore.commands.plan import Hardware, Planner
+from rlcore.commands.plan import Planner
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.load import recipe_to_plan
 from rlcore.core.layout import Layout
 from rlcore.families.registry import read_architecture
+from rlcore.planning.hardware import Hardware
 from rlcore.planning.memory import model_bytes, state_bytes
 from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from rlcore.commands.plan import Hardware
 from rlcore.core.batch import Counts, Share
+from rlcore.planning.hardware import Hardware
 from tests.support.workers import random_groups
 from tools.simulated_gpu.job import Job
 from tools.simulated_gpu.rank import planner_of, simulated_rank

@@ -1,8 +1,6 @@
 """Building one real trainer rank of a job on a simulated GPU."""
 
 import gc
-import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rlcore.cluster.placement import Devices, place
 from rlcore.cluster.worker import WorkerSetup
-from rlcore.commands.plan import Hardware, Planner
+from rlcore.commands.plan import Planner
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.compat.megatron import destroy_megatron_groups
 from rlcore.config.load import recipe_to_plan
@@ -28,7 +26,9 @@ from rlcore.families.slice_map import Slice
 from rlcore.formats.hf_folder import fetch_config
 from rlcore.formats.pretrained import Pretrained
 from rlcore.formats.stored_weights import StoredWeights
+from rlcore.planning.hardware import Hardware
 from rlcore.run.models import balancer_for
+from tools.planners import planner_for
 from tools.shapes import PUBLISHED, SHAPES
 from tools.simulated_gpu.gpu import Gpu
 from tools.simulated_gpu.job import Job
@@ -86,10 +86,7 @@ def planner_of(job: Job) -> Planner:
     if job.layers:
         config = config | {"num_hidden_layers": job.layers}
         config |= {"layer_types": kinds[: job.layers]} if (kinds := config.get("layer_types")) else {}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        recipe = recipe_to_plan(job.recipe, [*job.overrides, f"model.path={folder}"])
-        return Planner.of(recipe, job.prompt_tokens, job.reply_tokens)
+    return planner_for(config, job.recipe, job.overrides, job.prompt_tokens, job.reply_tokens)
 
 
 def _setup(planner: Planner, placement: Placement) -> WorkerSetup:
