@@ -53,10 +53,8 @@ def _nemo(name: str, seconds: float, shape: str, gpus: int, settings: str, limit
 
 def _prime(name: str, seconds: float, shape: str, gpus: int, tokens: int) -> Case:
     """From benchmarks/results/BENCHMARKS.md: one sequence on each GPU, with recompute."""
-    settings = (
-        f"algorithm.name=reinforce_pp {_batch(gpus, 1)} train.recompute=true parallel.shard_parameters={gpus > 1}"
-    )
-    settings += " model.config_overrides.max_position_embeddings=262144"
+    settings = f"algorithm.name=reinforce_pp algorithm.whiten=false {_batch(gpus, 1)} train.recompute=true"
+    settings += f" parallel.shard_parameters={gpus > 1} model.config_overrides.max_position_embeddings=262144"
     lengths = 1, tokens - 1, tokens - 1
     return Case("prime-rl", name, seconds, shape, gpus, settings, lengths, seconds=lambda option: option.time.update)
 
