@@ -5,10 +5,8 @@
 Each case names its source. The runs are not rlcore's, so an error also holds the difference between two systems.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import geometric_mean
 
 from rlcore.planning.hardware import GPUS, Hardware
 from rlcore.planning.option import Option
@@ -47,6 +45,7 @@ def _nemo(name: str, seconds: float, shape: str, gpus: int, settings: str, limit
     colocated = "train.offload=true rollout.vllm.gpu_memory_utilization=0.6"
     separate = "rollout.placement=separate rollout.max_staleness=1 rollout.vllm.gpu_memory_utilization=0.8"
     common = f"{separate if 'asynchronous' in name else colocated} algorithm.kl_coef=0.01 rollout.max_batch_size=1024"
+    common += f" train.max_tokens_per_microbatch={limit}"
     tokens = 100, limit - 100, mean
     return Case("NeMo-RL", f"{name}, {gpus} GPUs", seconds, shape, gpus, f"{common} {settings}", tokens)
 
@@ -69,6 +68,7 @@ _30B, _32B, _235B, _V3, _8B = "qwen3_30b_a3b", "qwen3_32b", "qwen3_235b_a22b", "
 _WIDE, _DEEP = _batch(64, 32, 4), f"{_batch(16, 32)} train.recompute=true"
 _DEEPSEEK = f"{_batch(32, 16)} train.recompute=true {_layout(1, 1, 16, 16, 32)}"
 _VERL = f"{_batch(96, 8, 3)} {_layout(8, 1, 8, 12, 32)} algorithm.kl_coef=0.001 train.recompute=true train.offload=true"
+_VERL += " optim.offload=true train.max_tokens_per_microbatch=11680"
 CASES = [
     # Release 0.6.
     _nemo("Qwen3-30B-A3B", 192, _30B, 32, f"{_WIDE} {_layout(1, 1, 8, 1, 2)}", 4096, 3203),
@@ -83,7 +83,7 @@ CASES = [
     _nemo("Qwen3-32B, asynchronous", 200, _32B, 64, f"{_WIDE} {_layout(4, 1, 1, 4, 4)}", 4096, 3252),
     _nemo("Llama-3.1-8B", 92.8, _8B, 16, f"{_WIDE} {_layout(1, 1, 1, 2, 1)} train.recompute=true", 4096, 1019),
     # From docs/perf/dpsk.md and its script, which runs vLLM without CUDA graphs.
-    Case("verl", "DeepSeek-V3, 96 H20", 1700, _V3, 96, f"{_VERL} optim.offload=true", (100, 8192, 1960), "H20", 96),
+    Case("verl", "DeepSeek-V3, 96 H20", 1700, _V3, 96, _VERL, (100, 8192, 1960), "H20", 96),
     _prime("the update of Qwen3-0.6B at 16k tokens, 1 GPU", 1.38, "qwen3_600m", 1, 16_384),
     _prime("the update of Qwen3-4B at 64k tokens, 8 GPUs", 18.10, "qwen3_4b", 8, 65_536),
     _miles("the sync of Qwen3-30B-A3B", 2.16, _30B, 32, _layout(4, 1, 8, 1, 8), 8),
@@ -91,19 +91,15 @@ CASES = [
 ]
 
 
-def main() -> None:
-    print("| System | Run | Published | Estimated | Error |\n|---|---|---|---|---|")
-    ratios = {}
+def table() -> str:
+    """As docs/planning.md has it."""
+    lines = ["| System | Run | Published seconds | Estimated | Error |", "|---|---|---|---|---|"]
     for case in CASES:
-        ratios[case] = (estimate := case.estimate()) / case.published
-        print(f"| {case.source} | {case.name} | {case.published:,.4g} | {estimate:,.3g} | {ratios[case] - 1:+.0%} |")
-    steps = [ratio for case, ratio in ratios.items() if case.source == "NeMo-RL"]
-    mean = geometric_mean(steps)
-    spread = math.exp(max(abs(math.log(ratio / mean)) for ratio in steps))
-    print(
-        f"\nNeMo-RL's steps: the estimates are {mean:.2f} of the published, and all within {spread:.2f} times of that"
-    )
+        estimate = case.estimate()
+        error = estimate / case.published - 1
+        lines.append(f"| {case.source} | {case.name} | {case.published:,.4g} | {estimate:,.3g} | {error:+.0%} |")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    main()
+    print(table())

@@ -85,6 +85,7 @@ def _settings(option: Option) -> Row:
         "recompute": recipe.train.recomputation == "full",
         "offload": recipe.train.offload,
         "host optim": recipe.optim.offload,
+        "critic's host optim": recipe.critic.optim.offload,
         "sharded": layout.shard_parameters,
     }
     row["with"] = ", ".join(name for name, is_on in savings.items() if is_on)
@@ -131,7 +132,7 @@ def _host_line(option: Option) -> str:
     recipe = option.recipe
     uses = {
         "offload": recipe.train.offload,
-        "the optimizer": recipe.optim.offload,
+        "the optimizer": recipe.optim.offload or recipe.critic.optim.offload,
         "a background checkpoint's copy": recipe.checkpoint.enabled and recipe.checkpoint.overlap,
     }
     names = " and ".join(name for name, is_on in uses.items() if is_on)

@@ -162,15 +162,16 @@ class Sizer:
         offloads, policy, tp = recipe.train.offload, self.models["policy"], placement.engine_tp
         stays = self._resident_peak(recipe, placement, 0) if placement.colocated and not offloads else 0
         weights = self.engine_weights(tp)
-        kv_cache = self._kv_cache(recipe, placement, room - stays - weights)
         # A sync needs the policy's weights beside the engine's, a bucket, and for vLLM the largest tensor.
         bucket = min(recipe.rollout.sync_bucket_mib * 2**20, self.engine_weights(1))
         in_transit = bucket + self.itemsize * policy.vocab * policy.hidden
-        beside_weights = kv_cache + in_transit
-        if placement.colocated:  # its cache is freed during a sync, and offloaded weights come back for it
-            sent = max(each.weights for each in self.state_of("policy", placement.layout)) if offloads else 0
-            beside_weights = max(kv_cache, sent + in_transit)
-        return EngineMemory(weights, kv_cache, stays + weights + beside_weights)
+        if not placement.colocated:
+            kv_cache = self._kv_cache(recipe, placement, room - weights - in_transit)
+            return EngineMemory(weights, kv_cache, weights + kv_cache + in_transit)
+        # The cache is freed during a sync, and offloaded weights come back for it.
+        kv_cache = self._kv_cache(recipe, placement, room - stays - weights)
+        sent = max(each.weights for each in self.state_of("policy", placement.layout)) if offloads else 0
+        return EngineMemory(weights, kv_cache, stays + weights + max(kv_cache, sent + in_transit))
 
     def engine_weights(self, tp: int) -> float:
         """On each rank of a replica. A family says which tensors every rank holds whole."""

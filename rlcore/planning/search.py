@@ -27,6 +27,7 @@ from rlcore.planning.option import Fit, Option, Rank, evaluate
 from rlcore.planning.step_time import Timer
 
 _ENGINES_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of the GPUs, where engines have their own
+_SAVINGS = "train.recompute", "train.offload", "optim.offload", "critic.optim.offload"
 _MOST_CP = 32
 _MOST_RUNNING = 1024  # replies in one of vLLM's replicas
 
@@ -154,12 +155,8 @@ class Search:
         sizer, has_critic = self.timer.sizer, "critic" in placement.others
         beside = {role for role, site in placement.others.items() if not site.first_rank}
         takes_turns = beside - {"reference" if sizer.lora else ""} or (placement.colocated and placement.replicas)
-        found = []
-        for recompute, offload, host in product((False, "selective", True), {False, bool(takes_turns)}, (False, True)):
-            train = replace(recipe.train, recompute=recompute, offload=offload)
-            values = {"train": train, "optim.offload": host, "critic.optim.offload": host and has_critic}
-            found.append(_Candidate(recipe.with_values(values), placement))
-        return found
+        choices = product((False, "selective", True), {False, bool(takes_turns)}, (False, True), {False, has_critic})
+        return [_Candidate(recipe.with_values(dict(zip(_SAVINGS, own, strict=True))), placement) for own in choices]
 
     def _with_engines(self, candidate: _Candidate) -> Iterator[_Candidate]:
         """With each size of a replica that divides the engines' GPUs."""
@@ -207,7 +204,7 @@ class Search:
             {
                 "parallel": ParallelConfig(threads=self.recipe.parallel.threads),
                 "rollout": replace(rollout, tp=1, ep=1, kv_cache_gib=None),
-                **dict.fromkeys(["train.recompute", "train.offload", "optim.offload", "critic.optim.offload"], False),
+                **dict.fromkeys(_SAVINGS, False),
             }
         )
 

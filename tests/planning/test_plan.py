@@ -6,7 +6,6 @@ import pytest
 import torch.distributed as dist
 
 from rlcore.cli.main import main
-from rlcore.cluster.placement import place
 from rlcore.commands.plan import Planner
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.load import recipe_to_plan
@@ -14,6 +13,7 @@ from rlcore.core.layout import Layout
 from rlcore.families.registry import read_architecture
 from rlcore.planning.hardware import Hardware
 from rlcore.planning.memory import model_bytes, state_bytes
+from rlcore.planning.option import Fit
 from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer
 from rlcore.run.resolve import check_kv_cache
@@ -96,9 +96,8 @@ def test_the_recommended_overrides_give_a_valid_run_that_fits(shape, more, capsy
     settings = [shape("qwen3_30b_a3b"), *more.split()]
     assert main(["plan", "gsm8k", *settings, "--devices", "32", "--memory", "80"]) == 0
     output = capsys.readouterr().out
-    assert re.search(
-        r"TP +PP +DP .* weights +gradients +optimizer +activations .* KV cache +peak +bubble +sync", output
-    )
+    assert re.search(r"layout +TP .* in flight +headroom .*generate +train +move +step +fits", output)
+    assert re.search(r"weights +gradients +optimizer +activations .* KV cache +peak", output)
     recipe = recipe_to_plan("gsm8k", [*settings, *output.splitlines()[-1].split()])
     assert_fits(planner := Planner.of(recipe), Hardware(32, 80))
     check_kv_cache(recipe, planner.sizer.models["policy"], 2 * planner.sizer.work.length(1))
@@ -106,10 +105,8 @@ def test_the_recommended_overrides_give_a_valid_run_that_fits(shape, more, capsy
 
 
 def assert_fits(planner, hardware):
-    placement = place(planner.recipe, planner.sizer.models, hardware.devices)
-    assert placement.size == hardware.count
-    sized = planner.sized(hardware.devices, hardware.memory_gib)
-    assert planner.sizer.fullest(sized.recipe, placement).peak <= hardware.room
+    option = planner.own_option(hardware)
+    assert option.placement.size == hardware.count and option.fit == Fit.YES
 
 
 @pytest.mark.parametrize(
@@ -136,34 +133,30 @@ def test_when_nothing_fits_it_says_what_would(shape, capsys, monkeypatch):
         r"lacks (\S+) GiB.* devices of (\d+) GiB; or (\d+) devices; or model.lora.rank=16", capsys.readouterr().err
     )
     planner, small = Planner.of(recipe_to_plan("gsm8k", [shape("qwen3_8b")])), Hardware(2, 24)
-    assert float(found[1]) == pytest.approx((planner.options(small)[0].memory.peak - small.room) / 2**30, abs=0.05)
+    assert float(found[1]) == pytest.approx((planner.plan(small, 1).best.memory.peak - small.room) / 2**30, abs=0.05)
     for remedy in ({"memory_gib": int(found[2])}, {"count": int(found[3])}):
-        assert planner.options(replace(small, **remedy))[0].fits
+        assert planner.plan(replace(small, **remedy), 1).best.fits
     assert main(["plan", "gsm8k", shape("qwen3_8b"), "rollout.placement=separate", "--devices=1", "--memory=80"]) == 2
     assert "needs devices of its own" in capsys.readouterr().err
     ppo = ["algorithm.name=ppo", "critic.placement=separate"]
-    assert main(["plan", "gsm8k", shape("qwen3_8b"), *ppo, "--devices=8", "--memory=80"]) == 2
+    assert main(["plan", "gsm8k", shape("qwen3_8b"), *ppo, "--devices=8", "--memory=40"]) == 2
     assert "a higher critic.parallel.tp" in capsys.readouterr().err
 
 
 def test_a_pair_over_the_budget_is_planned_whole():
-    work = Workload.of(recipe_to_plan("dpo", []), prompt_tokens=1000, context=8192)
+    work = Workload.of(recipe_to_plan("dpo", []), prompt=1000)
     assert work.microbatches(Layout(1, 1, (1,)), budget=1100).samples == 2
 
 
-def test_it_counts_the_host_memory_of_the_fullest_node(shape, capsys, monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
+def test_it_counts_the_host_memory_of_the_fullest_node(shape):
     def planned(*settings, devices=1):
-        assert main(["plan", "gpu_80gb", shape("qwen3_4b"), *settings, f"--devices={devices}", "--memory=80"]) == 0
-        output = capsys.readouterr().out
-        found = re.search(r"needs (\S+) GiB of host memory", output)
-        assert bool(found) == bool(re.search(r"sync +host", output))
-        return float(found[1]) if found else 0
+        planner = Planner.of(recipe_to_plan("gpu_80gb", [shape("qwen3_4b"), *settings]))
+        return planner.own_option(Hardware(devices, 80)).host_memory
 
     parameters = model_bytes(read_architecture(SHAPES["qwen3_4b"], "config.json"), 1)
-    copy = 14 * parameters / 2**30  # bf16 weights, fp32 master weights and two moments
-    assert planned() == pytest.approx(copy, abs=0.05)
-    assert planned("checkpoint.overlap=true") == pytest.approx(2 * copy, abs=0.05)
-    assert planned(devices=16) == 0  # they need no offload
-    assert planned("checkpoint.overlap=true", devices=16) == pytest.approx(copy / 2, rel=0.1)  # two nodes share it
+    copy = 14 * parameters  # bf16 weights, fp32 master weights and two moments
+    assert planned() == planned("optim.offload=true") == pytest.approx(copy)
+    assert planned("checkpoint.overlap=true") == pytest.approx(2 * copy)
+    assert planned("train.offload=false") == 0
+    assert planned("train.offload=false", "optim.offload=true", devices=16) == pytest.approx(6 * parameters)
+    assert planned(devices=16) == pytest.approx((8 * 2 + 6) * parameters), "each rank has all of the weights"
