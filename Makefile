@@ -102,6 +102,7 @@ bench: install install-vllm
 	$(BIN)/python -m tools.million_rows
 	$(BIN)/python -m tools.overlap
 	$(BIN)/python -m tools.planner_check
+	$(BIN)/python -m tools.planner_error
 	$(BIN)/python -m tools.prompt_sharing
 	$(BIN)/python -m tools.prompt_sharing --shape small_qwen3_5
 	$(BIN)/python -m tools.replica_balance

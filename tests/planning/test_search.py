@@ -152,7 +152,7 @@ def test_replies_that_exceed_the_context_are_refused(settings, lengths, message)
 def test_it_says_where_the_context_shortens_a_prompt_or_an_episode(run_plan):
     _, output = run_plan("qwen3_600m", "gsm8k rollout.max_new_tokens=40000 data.max_prompt_tokens=2000 --devices=1")
     assert "960 tokens x 8 replies of up to 40,000" in output and "prompts of at most 960 tokens, not 2,000" in output
-    episodes = ["workflow.name=retry", "workflow.max_tokens=99999"]
+    episodes = ["workflow.name=calculator", "workflow.max_tokens=99999"]
     planner = planner_for("qwen3_600m", "gsm8k", [*episodes, "data.max_prompt_tokens=960"])
     assert planner.sizer.work.reply == 40_000 and "at most 40,000 tokens after a prompt, not 99,999" in planner.note
 
