@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from rlcore.config.schema import Recipe
-from rlcore.config.sets import training_sets
 from rlcore.core.errors import UserError
 from rlcore.planning.workload import Workload
 
 USUAL_PROMPT_TOKENS = 512
-_MORE_CONTEXT = "or extend the context with model.config_overrides"
 
 
 def workload_within(
@@ -24,14 +22,14 @@ def workload_within(
     if work.length(1) <= context:
         return work, ""
     # A run gives every reply its whole limit, but ends an episode of several turns where the context ends.
-    turn = max((spec.sampling.max_new_tokens for spec in training_sets(recipe.with_both_sides)), default=work.reply)
+    turn = recipe.rollout.max_new_tokens
     least_reply = reply_tokens or (min(turn, context // 2) if recipe.is_supervised else turn)
     if (prompt_tokens or 1) + least_reply > context:
         key = "--reply-tokens" if reply_tokens else "rollout.max_new_tokens"
         room = f"a prompt of {prompt_tokens:,} tokens" if prompt_tokens else "a prompt"
         raise UserError(
             f"{key}={least_reply} leaves no room for {room} in the model's context of {context:,}; "
-            f"lower it, {_MORE_CONTEXT}"
+            "lower it, or extend the context with model.config_overrides"
         )
     prompt = min(work.prompt, context - least_reply)
     notes = []

@@ -141,10 +141,8 @@ class Search:
             dp, spare = divmod(gpus, tp * cp * pp)
             eps = [] if spare else _divisors(math.gcd(experts, gpus // pp))
             for ep, vpp, shard in product(eps, range(1, min(pp, 2) + 1), {False, cp * dp > 1}):
-                split = {"tp": tp, "cp": cp, "pp": pp, "dp": dp, "vpp": vpp, "ep": ep}
-                parallel = replace(
-                    self._plain_recipe.parallel, **split, sequence_parallel=tp > 1, shard_parameters=shard
-                )
+                parallel = replace(self._plain_recipe.parallel, tp=tp, cp=cp, pp=pp, dp=dp, vpp=vpp, ep=ep)
+                parallel = replace(parallel, sequence_parallel=tp > 1, shard_parameters=shard)
                 with suppress(UserError):
                     check_split(parallel, model)
                     yield parallel

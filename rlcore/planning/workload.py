@@ -28,8 +28,7 @@ class Workload:
 
     @classmethod
     def of(cls, recipe: Recipe, prompt: int) -> "Workload":
-        sets: list[SetSpec] = training_sets(recipe.with_both_sides)
-        reply = max((spec.max_tokens for spec in sets), default=recipe.rollout.max_new_tokens)
+        reply = max(spec.max_tokens for spec in _sets_of(recipe))
         size = {"sft": 1, "dpo": 2}.get(recipe.algorithm.name, recipe.algorithm.group_size)
         return cls(
             prompt, reply, size, recipe.train.prompts_per_step, recipe.train.minibatches, recipe.algorithm.name == "dpo"
@@ -67,6 +66,12 @@ class Workload:
     def cached_tokens(self, sequences: int) -> int:
         """In an engine, where siblings share their prompt."""
         return math.ceil(sequences / self.group_size) * self.prompt + sequences * self.reply
+
+
+def _sets_of(recipe: Recipe) -> list[SetSpec]:
+    """A plan reads no data, so its recipe may name none. The workflow counts all the same."""
+    named = recipe if recipe.data.path or recipe.data.sets else recipe.with_values({"data.path": "any"})
+    return training_sets(named.with_both_sides)
 
 
 def replies_per_step(recipe: Recipe) -> int:

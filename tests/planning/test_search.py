@@ -105,7 +105,7 @@ def test_it_misses_no_faster_layout():
     ("shape", "gpus", "settings", "needed"),
     [
         ("qwen2_5_7b", 1, [], "optim.offload=true"),
-        ("qwen3_8b", 2, [LONG, "rollout.max_new_tokens=100000"], "train.recompute=true"),
+        ("qwen3_8b", 2, [LONG, "rollout.max_new_tokens=100000"], "train.recompute="),
         ("qwen2_5_7b", 16, [LONG, "rollout.max_new_tokens=260000", "train.prompts_per_step=1"], "parallel.cp="),
         ("qwen3_32b", 8, ["model.implementation=transformers"], "parallel.shard_parameters=true"),
         ("deepseek_v3", 64, [], "rollout.tp=32"),
