@@ -1,19 +1,15 @@
-"""Compare the planner's peak with the measured one, and time the sync plan of a 70B model on 512 ranks.
+"""Compare the planner's peak with the measured one.
 
     python -m tools.planner_check
 
 The measure is the peak of PyTorch's allocations on the fullest rank, over its start and two whole steps on CPUs.
-Exits with 1 if a peak is off by over 20%, or if the sync plan takes 30 seconds or misses or repeats an element.
+Exits with 1 if a peak is off by over 20%.
 """
 
-import math
 import os
 import sys
 import tempfile
-import time
-from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +18,11 @@ from rlcore.cluster.worker import WorkerSetup
 from rlcore.commands.proofs.random_work import random_groups
 from rlcore.config.schema.running import RayConfig
 from rlcore.core.engine import Request, Sampling, Stream
-from rlcore.core.layout import Layout
 from rlcore.core.workers import Call, RankInfo
 from rlcore.engines.generation import generate
-from rlcore.families.registry import read_architecture
-from rlcore.families.slice_map import Region, SliceMap
 from rlcore.planning.memory import Sizer
 from rlcore.planning.workload import Workload
 from rlcore.run.models import balancer_for
-from rlcore.weights.sharding_manager import plan_sync
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup
 from tools.shapes import SHAPES, with_experts
@@ -118,37 +110,9 @@ def peaks_agree() -> bool:
     return max(map(abs, errors)) <= 0.2
 
 
-def sync_plan_is_whole() -> bool:
-    """Every engine rank gets each slice, and vLLM takes its own part. So the rollout's TP changes nothing."""
-    slice_map = SliceMap.of(read_architecture(SHAPES["llama3_70b"], "config.json"))
-    start = time.perf_counter()
-    buckets = plan_sync(slice_map, Layout(tp=8, dp=16, stage_layers=(20,) * 4), 32 * 2**20)
-    seconds, sent, regions = time.perf_counter() - start, Counter[int](), defaultdict[str, list[Region]](list)
-    for transfer in (transfer for bucket in buckets for transfer in bucket):
-        sent[transfer.sender] += 2 * transfer.piece.numel
-        regions[transfer.piece.hf_name].append(transfer.piece.hf_region)
-    is_whole = all(_tile(regions[name], shape) for name, shape in slice_map.hf_shapes.items())
-    print(
-        f"70B from TP8 x PP4 x DP16: planned in {seconds:.1f} s; every element {'exactly' if is_whole else 'NOT'} once"
-    )
-    print(f"the busiest sends {max(sent.values()) / 2**20:.0f} MiB; an engine rank gets {sent.total() / 2**30:.0f} GiB")
-    return is_whole and seconds < 30
-
-
-def _tile(regions: list[Region], shape: tuple[int, ...]) -> bool:
-    inside = all(
-        0 <= axis.start < axis.stop <= size for each in regions for axis, size in zip(each, shape, strict=True)
-    )
-    overlap = any(
-        all(a.start < b.stop and b.start < a.stop for a, b in zip(*pair, strict=True))
-        for pair in combinations(regions, 2)
-    )
-    return inside and not overlap and sum(math.prod(map(len, each)) for each in regions) == math.prod(shape)
-
-
 def main() -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return int(not all([sync_plan_is_whole(), peaks_agree()]))
+    return int(not peaks_agree())
 
 
 if __name__ == "__main__":

@@ -60,13 +60,19 @@ def join_world(device: torch.device, **rendezvous: Any) -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=COLLECTIVE_TIMEOUT, **rendezvous)
 
 
-def join_bridge(device: torch.device, store: dist.Store, rank: int, size: int) -> Any:
-    """A group across worlds. `new_group` only makes parts of one world, so this is a bare back end."""
+def join_bridge(device: torch.device, store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """A group across worlds. `new_group` only makes parts of one world, so this is put together from a back end."""
+    backend: Any
     if device.type == "cuda":
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = COLLECTIVE_TIMEOUT
-        return dist.ProcessGroupNCCL(store, rank, size, options)
-    return dist.ProcessGroupGloo(store, rank, size, COLLECTIVE_TIMEOUT)
+        kind, backend = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
+    else:
+        kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, COLLECTIVE_TIMEOUT)
+    bridge = dist.ProcessGroup(store, rank, size)
+    bridge._set_default_backend(kind)
+    bridge._register_backend(device, kind, backend)
+    return bridge
 
 
 _WORLDS = count()  # a program may train several times

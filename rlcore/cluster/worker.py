@@ -10,12 +10,14 @@ import resource
 import socket
 import sys
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
+import torch.distributed as dist
 
 from rlcore.algorithms.objectives import objectives_for
 from rlcore.compat.process_settings import keep_fewer_kernels, keep_fp32_exact, keep_freed_memory
@@ -32,10 +34,12 @@ from rlcore.engines.generation import Engine
 from rlcore.engines.replica import Replica
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
+from rlcore.formats.stored_weights import Read
 from rlcore.kernels.fusing import fuse_passes
 from rlcore.trainer.peak_flops import peak_flops
-from rlcore.weights.sharding_manager import ShardingManager
-from rlcore.weights.streams import checked_for_completeness
+from rlcore.weights.sharding_manager import ShardingManager, announced_needs
+from rlcore.weights.streams import Needs, WeightStream, checked_for_completeness
+from rlcore.weights.sync_plan import SyncPlan
 
 if TYPE_CHECKING:
     from rlcore.trainer.roles import Trainer
@@ -129,7 +133,13 @@ class Rank:
 
     @functools.cached_property
     def manager(self) -> ShardingManager:
-        return self._manager_of(self.slice_map)
+        """Every rank of a sync must ask for it at the same time."""
+        placement, group = self._setup.placement, self._info.bridge or dist.group.WORLD
+        needs = [Needs.everything(self.slice_map)]
+        if self._setup.recipe.rollout.engine == "vllm":  # only its own ranks know how it splits the model
+            own, replica = self.engine.needs if self.replica else None, placement.engine_ranks[: placement.engine_tp]
+            needs = announced_needs(own, replica, group, self.device)
+        return self._manager_for(self.slice_map, placement.engine_ranks, needs, group)
 
     def open_channel(self) -> ChannelAddress | None:
         assert self.replica
@@ -144,15 +154,14 @@ class Rank:
 
     def sync_weights(self, version: int) -> None:
         if not self.trainer:
-            stream = self.manager.receive(self._info.bridge)
-            return self.engine.load_weights(checked_for_completeness(stream, self.slice_map), version)
+            return self._load_engine(None, version)
         policy, offloads = self.trainer.use("policy"), self._setup.recipe.train.offload
         if not self.replica:
-            return self.manager.send(self.trainer.read_policy, self._info.bridge)
+            deque(self.manager.stream(self.trainer.read_policy), maxlen=0)
+            return
         if offloads:  # first, to make room for the engine's weights
             policy.offload_optimizer()
-        stream = self.manager.stream(self.trainer.read_policy)
-        self.engine.load_weights(checked_for_completeness(stream, self.slice_map), version)
+        self._load_engine(self.trainer.read_policy, version)
         if offloads:
             policy.offload()
 
@@ -209,15 +218,24 @@ class Rank:
         trainer_setup = TrainerSetup(
             own, recipe.train, objectives, recipe.rollout.temperature, setup.dtype, setup.kernels, recipe.model.path
         )
-        return Trainer(trainer_setup, self._info.device, self._manager_of, self._put_engine_to_sleep)
+        return Trainer(trainer_setup, self._info.device, self._gathered, self._put_engine_to_sleep)
 
     def _put_engine_to_sleep(self) -> None:
         if self.replica:
             self.engine.sleep()
 
-    def _manager_of(self, slice_map: SliceMap) -> ShardingManager:
+    def _load_engine(self, read: Read | None, version: int) -> None:
+        self.engine.load_weights(checked_for_completeness(self.manager.stream(read), self.engine.needs), version)
+
+    def _gathered(self, slice_map: SliceMap, read: Read) -> WeightStream:
+        """The trainer's first rank gets all slices, a few tensors at a time. The others only send."""
+        needs = [Needs.everything(slice_map, assembled=True)]
+        yield from self._manager_for(slice_map, range(1), needs, dist.group.WORLD).stream(read)
+
+    def _manager_for(self, slice_map: SliceMap, receivers: range, needs: list[Needs], group: Any) -> ShardingManager:
         setup, bucket_bytes = self._setup, int(self._setup.recipe.rollout.sync_bucket_mib * 2**20)
-        return ShardingManager(slice_map, setup.layout, setup.dtype, self._info.device, bucket_bytes)
+        plan = SyncPlan(slice_map, setup.layout, receivers, needs, setup.dtype, bucket_bytes)
+        return ShardingManager(plan, group, setup.dtype, self.device)
 
 
 def _build_engine(setup: WorkerSetup, device: torch.device) -> Engine:

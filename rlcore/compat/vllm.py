@@ -34,7 +34,7 @@ def cuda_arguments(device: torch.device) -> dict[str, Any]:
         # As with the variables above, these all-reduces need to see their peers' GPUs.
         "disable_custom_all_reduce": True,
         "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
-        "moe_backend": "triton",  # the others lay the experts' weights out anew, and a sync could not write into them
+        "moe_backend": "triton",  # the others lay the experts' weights out anew after every sync
         # That cache lies outside PyTorch's count of memory, and caps what the process may allocate while it is awake.
         "enable_extensible_kv_cache": False,
         # A compiled graph names its GPU by index, but vLLM's cache of graphs is keyed only by rank. Rank 1 is on
@@ -90,6 +90,7 @@ def _set_variables(device: torch.device) -> None:
         VLLM_HOST_IP="127.0.0.1",  # else it looks for a route to a public DNS server
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_FLOAT32_MATMUL_PRECISION="highest",  # vLLM applies this to the whole process, and so to the trainer
+        VLLM_RELOAD_MODE="direct",  # only that has a load plan, and needs no memory for a second copy of a layer
         RANK=str(dist.get_rank()),
         LOCAL_RANK=str(device.index or 0) if device.type == "cuda" else os.environ.get("LOCAL_RANK", "0"),
     )
@@ -186,17 +187,11 @@ def run_on_any_cpu() -> None:
         _use_the_runner_without_triton()
 
 
-@contextmanager
-def experts_unpacked(model: Any, device: torch.device) -> Iterator[None]:
-    """Load weights inside this. On CPUs vLLM pads and packs the experts once, and takes later weights for packed."""
-    layers = [module for module in model.modules() if hasattr(module, "w13_weight") and device.type == "cpu"]
-    for layer in layers:
-        (experts, hidden, _), channels = layer.w2_weight.shape, layer.moe_config.intermediate_size_per_partition
-        layer.w13_weight.data = layer.w13_weight.new_empty(experts, 2 * channels, hidden)
-        layer.w2_weight.data = layer.w2_weight.new_empty(experts, hidden, channels)
-    yield
-    for layer in layers:
-        layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+def repack_experts(model: Any, device: torch.device) -> None:
+    """Call it after a reload. On CPUs vLLM pads and packs the experts only once, and takes later weights for packed."""
+    for layer in model.modules() if device.type == "cpu" else ():
+        if hasattr(layer, "w13_weight"):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _let_cpu_experts_follow_their_map() -> None:

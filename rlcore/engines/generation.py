@@ -11,13 +11,15 @@ from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import NotFinite, RunError
 from rlcore.core.support import MAX_SUPPORT, Support
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
-from rlcore.weights.streams import WeightStream
+from rlcore.weights.streams import Needs, WeightStream
 
 Detokenize = Callable[[list[int]], str]
 
 
 class Engine(Protocol):
     """One rank's part of an engine. It batches the requests itself, and each ends in one completion or an abort."""
+
+    needs: Needs  # what this rank holds of the weights
 
     @property
     def has_work(self) -> bool: ...

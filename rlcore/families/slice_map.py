@@ -34,10 +34,16 @@ class Slice:
 
     @property
     def numel(self) -> int:
-        return math.prod(self.shape)
+        return numel_of(self.region)
 
     def dtype_in(self, model_dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if self.is_fixed else model_dtype
+
+    def narrowed(self, hf_region: Region) -> "Slice":
+        """The part of it that is this region of the Hugging Face tensor."""
+        index = index_within(self.hf_region, hf_region)
+        region = tuple(axis[part] for axis, part in zip(self.region, index, strict=True))
+        return Slice(self.hf_name, hf_region, self.key, self.index, region, self.is_fixed)
 
     def split(self, max_numel: int) -> Iterator["Slice"]:
         """Cut into runs of whole rows with at most `max_numel` elements, or one row where that is more."""
@@ -51,6 +57,20 @@ class Slice:
 
 def as_index(region: Region) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in region)
+
+
+def index_within(outer: Region, inner: Region) -> tuple[slice, ...]:
+    """Picks `inner` from a tensor that holds `outer`."""
+    return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in zip(outer, inner, strict=True))
+
+
+def overlap(first: Region, second: Region) -> Region:
+    """If they have nothing in common, one of its axes is empty."""
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+
+
+def numel_of(region: Region) -> int:
+    return math.prod(map(len, region))
 
 
 @dataclass(frozen=True)

@@ -159,12 +159,11 @@ class Sizer:
         return max(self._resident_peak(recipe, placement, first) for first in _first_ranks(placement))
 
     def engine(self, recipe: Recipe, placement: Placement, room: float = math.inf) -> EngineMemory:
-        offloads, policy, tp = recipe.train.offload, self.models["policy"], placement.engine_tp
+        offloads, tp = recipe.train.offload, placement.engine_tp
         stays = self._resident_peak(recipe, placement, 0) if placement.colocated and not offloads else 0
         weights = self.engine_weights(tp)
-        # A sync needs the policy's weights beside the engine's, a bucket, and for vLLM the largest tensor.
-        bucket = min(recipe.rollout.sync_bucket_mib * 2**20, self.engine_weights(1))
-        in_transit = bucket + self.itemsize * policy.vocab * policy.hidden
+        # A sync needs the policy's weights beside the engine's, and two buckets in each direction.
+        in_transit = min(4 * recipe.rollout.sync_bucket_mib * 2**20, 2 * weights) * (len(placement.sync_ranks) > 1)
         if not placement.colocated:
             kv_cache = self._kv_cache(recipe, placement, room - weights - in_transit)
             return EngineMemory(weights, kv_cache, weights + kv_cache + in_transit)

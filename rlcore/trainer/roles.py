@@ -30,9 +30,8 @@ from rlcore.trainer.pipeline import Pipeline
 from rlcore.trainer.role_model import RoleModel
 from rlcore.trainer.state import Written, write_state
 from rlcore.weights.saver import SHARD_BYTES, write_hf_weights, write_peft_adapter, write_small_files
-from rlcore.weights.sharding_manager import ShardingManager
 from rlcore.weights.shards import LocalShards
-from rlcore.weights.streams import whole_tensors
+from rlcore.weights.streams import WeightStream, whole_tensors
 
 
 @dataclass(frozen=True)
@@ -66,11 +65,13 @@ class Trainer:
         self,
         setup: TrainerSetup,
         device: torch.device,
-        manager_of: Callable[[SliceMap], ShardingManager],
+        gather: Callable[[SliceMap, Read], WeightStream],
         make_room: Callable[[], None],
     ) -> None:
-        """`make_room` is called before a model works, so that an engine on the same device can go to sleep."""
-        self._setup, self._manager_of, self._make_room = setup, manager_of, make_room
+        """`gather` streams weights to the first rank. `make_room` is called before a model works, so that an engine on
+        the same device can go to sleep.
+        """
+        self._setup, self._gather, self._make_room = setup, gather, make_room
         self._lora = setup.roles["policy"].source.lora if "policy" in setup.roles else None
         self._reference_factors: Factors = {}
         # Models on the same ranks differ at most in the layers per stage, so they share Megatron's groups.
@@ -126,9 +127,9 @@ class Trainer:
         self.use("policy")
         source, dtype, lora = self._setup.roles["policy"].source, self._setup.dtype, self._lora
         slice_map = SliceMap.of(source.architecture)
-        weights = self._manager_of(slice_map).stream(self.read_policy)
-        adapter = self._manager_of(lora.slice_map).stream(self.shards.view) if lora else iter(())
-        if torch.distributed.get_rank() > 0:  # it takes part in the broadcasts, and rank 0 writes
+        weights = self._gather(slice_map, self.read_policy)
+        adapter = self._gather(lora.slice_map, self.shards.view) if lora else iter(())
+        if torch.distributed.get_rank() > 0:  # it sends its part, and rank 0 writes
             deque(chain(weights, adapter), maxlen=0)
             return
         with writing(folder), new_folder(folder) as partial:

@@ -1,124 +1,131 @@
-"""The weight sync: streaming the policy's weights out of any layout, in Hugging Face's names, from rank to rank."""
+"""The weight sync: streaming the policy's weights out of any layout, in Hugging Face's names, from rank to rank.
 
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+Every rank goes through the rounds of the plan in order, and in each starts at most one send and one receive. The two
+ends of a transfer have it in the same round, so they need no tags and cannot deadlock.
+"""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlcore.core.bins import runs_within
-from rlcore.core.layout import Layout
-from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.core.errors import OutOfSync
 from rlcore.formats.stored_weights import Read
 from rlcore.weights.fetching import prepare_to_read
-from rlcore.weights.streams import WeightStream
+from rlcore.weights.messages import Message
+from rlcore.weights.streams import Needs, WeightStream
+from rlcore.weights.sync_plan import Bucket, SyncPlan
 
 
-@dataclass(frozen=True)
-class Transfer:
-    piece: Slice
-    sender: int
+class _Transfer(NamedTuple):
+    message: Message
+    buffer: Tensor
 
 
-Bucket = list[Transfer]
-
-
-def plan_sync(slice_map: SliceMap, layout: Layout, bucket_numel: int) -> list[Bucket]:
-    """Which rank sends which slice, in which bucket. Every rank makes the same plan.
-
-    It covers each element once. The slices of a Hugging Face tensor follow each other, so it can be put together.
-    """
-    replicas: dict[tuple[object, ...], list[int]] = defaultdict(list)
-    for rank in range(layout.world_size):
-        at = layout.coordinates(rank)
-        replicas[at.pp, at.tp, layout.expert_coordinates(at)].append(rank)
-    holders: dict[Slice, list[int]] = defaultdict(list)
-    for ranks in replicas.values():
-        for piece in slice_map.held_at(layout, layout.coordinates(ranks[0])):
-            holders[piece] += ranks
-    transfers, sent = [], [0] * layout.world_size
-    for whole in slice_map.in_order(list(holders)):
-        for piece in whole.split(bucket_numel):
-            sender = min(holders[whole], key=sent.__getitem__)  # spreads the work over the replicas
-            transfers.append(Transfer(piece, sender))
-            sent[sender] += piece.numel
-    same_dtype = groupby(transfers, key=lambda transfer: transfer.piece.is_fixed)
-    return [bucket for _, own in same_dtype for bucket in runs_within(bucket_numel, own, lambda sent: sent.piece.numel)]
+class _Arrival(NamedTuple):
+    round: int
+    message: Message
+    intact: Tensor
 
 
 class ShardingManager:
-    """Plans once. A sync only reads the trainer, and needs one bucket of extra memory.
+    """Carries out one rank's part of a plan. `group` has all senders and receivers, and all of them must build this.
 
-    Within a bucket, each sender has one span of the buffer. A rank of the receiving world fills that span and
-    broadcasts it: the sender itself, or else the engine rank to which it sends over the bridge, the process
-    group that spans the trainer and separate engines.
+    A sync only reads the trainer. It needs up to four buckets of extra memory: while one is on its way in each
+    direction, the rank packs the next and loads the one before.
     """
 
-    def __init__(
-        self, slice_map: SliceMap, layout: Layout, dtype: torch.dtype, device: torch.device, bucket_bytes: int
-    ) -> None:
-        self._buckets = plan_sync(slice_map, layout, bucket_bytes // dtype.itemsize)
-        self._dtype, self._device, self._trainers = dtype, device, layout.world_size
+    def __init__(self, plan: SyncPlan, group: dist.ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
+        def message_of(bucket: Bucket | None) -> Message | None:
+            return Message(bucket, dtype) if bucket and bucket.sender != bucket.receiver else None
 
-    def stream(self, read: Read) -> WeightStream:
-        """Among the trainer's ranks. Each gets every slice, and must read to the end."""
-        if self._trainers == 1:
-            yield from ((sent.piece, read(sent.piece)) for bucket in self._buckets for sent in bucket)
-            return
-        for bucket, spans, places in self._laid_out():
-            _fill_own(bucket, places, read)
-            _wait([dist.broadcast(span, src=sender, async_op=True) for sender, span in spans.items()])
-            yield from ((sent.piece, places[sent.piece]) for sent in bucket)
+        rounds = plan.rounds_of(group.rank())
+        self._to_read = [each.outgoing.pieces if each.outgoing else [] for each in rounds]
+        self._outgoing = [message_of(each.outgoing) for each in rounds]
+        self._incoming = [message_of(each.incoming) for each in rounds]
+        self._group, self._device, self._syncs = group, device, 0
+        if group.size() > 1:  # NCCL makes its communicator in the group's first call, which every rank must join
+            group.allreduce([torch.zeros(1, device=device)]).wait()
 
-    def send(self, read: Read, bridge: Any) -> None:
-        """On the trainer's ranks, while separate engines `receive`."""
-        rank = dist.get_rank()
-        relay = self._trainers + rank % (bridge.size() - self._trainers)
-        for bucket, spans, places in self._laid_out():
-            _fill_own(bucket, places, read)
-            if rank in spans:
-                bridge.send([spans[rank]], relay, 0).wait()
+    def stream(self, read: Read | None) -> WeightStream:
+        """The slices that this rank needs, if any. All ranks must read to the end; only the trainer's have `read`."""
+        self._syncs += 1
+        arrivals: list[_Arrival] = []
+        for number, incoming, own in self._rounds(read):
+            yield from own
+            if incoming:
+                message, buffer = incoming
+                arrivals.append(_Arrival(number, message, message.intact_parts(buffer, self._syncs)))
+                yield from message.slices(buffer)
+        _check(arrivals)  # only now: it waits for the device, and no peer is left waiting for this rank
 
-    def receive(self, bridge: Any) -> WeightStream:
-        rank, engines = dist.get_rank(), dist.get_world_size()
-        for bucket, spans, places in self._laid_out():
-            _wait([bridge.recv([part], sender, 0) for sender, part in spans.items() if sender % engines == rank])
-            if engines > 1:
-                _wait([dist.broadcast(part, src=sender % engines, async_op=True) for sender, part in spans.items()])
-            yield from ((sent.piece, places[sent.piece]) for sent in bucket)
+    def _rounds(self, read: Read | None) -> Iterator[tuple[int, _Transfer | None, WeightStream]]:
+        """Starts each round, and then gives what the round before has brought, and what this one keeps on the rank."""
+        rounds = zip(self._to_read, self._with_buffers(self._outgoing), self._with_buffers(self._incoming), strict=True)
+        under_way: list[Any] = []
+        arriving = None
+        for number, (pieces, outgoing, incoming) in enumerate([*rounds, (None, None, None)]):
+            own: WeightStream = iter(())
+            if read and pieces is not None:
+                prepare_to_read(read, pieces)
+                if outgoing:
+                    outgoing.message.pack(outgoing.buffer, read, self._syncs)
+                else:
+                    own = ((piece, read(piece)) for piece in pieces)
+            started = self._start(outgoing, incoming)
+            for work in under_way:
+                work.wait()
+            yield number - 1, arriving, own
+            under_way, arriving = started, incoming
 
-    def _laid_out(self) -> Iterator[tuple[Bucket, dict[int, Tensor], dict[Slice, Tensor]]]:
-        """Each bucket with its senders' spans and its slices' places, in one buffer that all buckets share."""
-        dtypes = [bucket[0].piece.dtype_in(self._dtype) for bucket in self._buckets]
-        counts = [sum(sent.piece.numel for sent in bucket) for bucket in self._buckets]
-        sizes = [count * dtype.itemsize for count, dtype in zip(counts, dtypes, strict=True)]
-        memory = torch.empty(max(sizes), dtype=torch.uint8, device=self._device)
-        for bucket, dtype, size in zip(self._buckets, dtypes, sizes, strict=True):
-            buffer = memory[:size].view(dtype)
-            by_sender: dict[int, list[Slice]] = defaultdict(list)
-            for sent in bucket:
-                by_sender[sent.sender].append(sent.piece)
-            spans, places, end = {}, {}, 0
-            for sender, pieces in by_sender.items():
-                start = end
-                for piece in pieces:
-                    places[piece] = buffer[end : end + piece.numel].view(piece.shape)
-                    end += piece.numel
-                spans[sender] = buffer[start:end]
-            yield bucket, spans, places
+    def _with_buffers(self, messages: Sequence[Message | None]) -> list[_Transfer | None]:
+        """The messages take turns in two buffers."""
+        sizes = [message.nbytes for message in messages if message]
+        memory = (torch.empty(max(sizes[turn::2]), dtype=torch.uint8, device=self._device) for turn in range(2))
+        buffers = cycle(memory)
+        return [_Transfer(message, next(buffers)[: message.nbytes]) if message else None for message in messages]
+
+    def _start(self, outgoing: _Transfer | None, incoming: _Transfer | None) -> list[Any]:
+        """On GPUs, as one batch. NCCL would otherwise finish one before it begins the other, and PyTorch would make a
+        communicator for each pair of ranks. `batch_isend_irecv` does the same, but only within one world.
+        """
+        group, started = self._group, []
+        is_batch = self._device.type == "cuda" and bool(outgoing or incoming)
+        if is_batch:
+            group._start_coalescing(self._device)
+        if incoming:
+            started.append(group.recv([incoming.buffer], incoming.message.bucket.sender, 0))
+        if outgoing:
+            started.append(group.send([outgoing.buffer], outgoing.message.bucket.receiver, 0))
+        return [group._end_coalescing(self._device)] if is_batch else started
 
 
-def _fill_own(bucket: Bucket, places: dict[Slice, Tensor], read: Read) -> None:
-    own = [sent.piece for sent in bucket if sent.sender == dist.get_rank()]
-    prepare_to_read(read, own)
-    for piece in own:
-        places[piece].copy_(read(piece))
+def _check(arrivals: list[_Arrival]) -> None:
+    flags = torch.stack([arrival.intact for arrival in arrivals]).tolist() if arrivals else []
+    for (number, message, _), intact in zip(arrivals, flags, strict=True):
+        if not all(intact):
+            raise OutOfSync(
+                f"the weight sync changed a bucket on its way: the checksums of round {number} "
+                + message.describe_damage(intact)
+            )
 
 
-def _wait(transfers: list[Any]) -> None:
-    for transfer in transfers:
-        transfer.wait()
+def announced_needs(own: Needs | None, replica: range, group: dist.ProcessGroup, device: torch.device) -> list[Needs]:
+    """The ranks of one replica tell the whole group what they need."""
+
+    def broadcast(tensor: Tensor, root: int) -> Tensor:
+        group.broadcast(tensor := tensor.to(device), root).wait()
+        return tensor.cpu()
+
+    def needs_of(root: int) -> Needs:
+        data = bytearray(pickle.dumps(own if root == group.rank() else None))
+        size = int(broadcast(torch.tensor([len(data)]), root))
+        arrived = broadcast(torch.frombuffer(data.ljust(size), dtype=torch.uint8), root)
+        needs: Needs = pickle.loads(arrived.numpy())
+        return needs
+
+    return [needs_of(root) for root in replica]

@@ -1,55 +1,63 @@
-"""What receivers do with a stream of slices."""
+"""What receivers ask of a stream of slices, and what they do with it."""
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import groupby
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rlcore.core.errors import OutOfSync
-from rlcore.families.slice_map import Slice, SliceMap, as_index
-from rlcore.layers.tensors import Shape
+from rlcore.families.slice_map import Region, Slice, SliceMap, as_index, numel_of
 
 WeightStream = Iterator[tuple[Slice, Tensor]]  # a tensor is valid until the next is taken
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 
-def checked_for_completeness(stream: WeightStream, slice_map: SliceMap) -> WeightStream:
-    """Fails at its end, unless it held every tensor of the model exactly once."""
-    missing = {name: math.prod(shape) for name, shape in slice_map.hf_shapes.items()}
+@dataclass(frozen=True)
+class Needs:
+    """The parts of the Hugging Face tensors that one rank must receive. They may come in any order."""
+
+    regions: dict[str, tuple[Region, ...]]  # those of one tensor do not overlap
+    # It must put these tensors together before it can use them, so they come a few at a time, in the slice map's order.
+    assembled: frozenset[str] = frozenset()
+
+    @classmethod
+    def everything(cls, slice_map: SliceMap, *, assembled: bool = False) -> "Needs":
+        regions: dict[str, tuple[Region, ...]] = {
+            name: (tuple(map(range, shape)),) for name, shape in slice_map.hf_shapes.items()
+        }
+        return cls(regions, frozenset(regions if assembled else ()))
+
+
+def checked_for_completeness(stream: WeightStream, needs: Needs) -> WeightStream:
+    """Fails at its end, unless it held all that was needed exactly once."""
+    missing = {name: sum(map(numel_of, regions)) for name, regions in needs.regions.items()}
+    seen, repeated = set(), set()
     for piece, values in stream:
-        missing[piece.hf_name] -= piece.numel
+        missing[piece.hf_name] = missing.get(piece.hf_name, 0) - values.numel()
+        if (place := (piece.hf_name, piece.hf_region)) in seen:
+            repeated.add(piece.hf_name)
+        seen.add(place)
         yield piece, values
-    if wrong := [name for name, count in missing.items() if count]:
+    if wrong := [name for name, count in missing.items() if count or name in repeated]:
         raise OutOfSync(f"the weight sync did not deliver exactly one copy of {', '.join(wrong[:5])}")
 
 
-def whole_tensors(stream: WeightStream, slice_map: SliceMap) -> NamedTensors:
-    """Put the slices together into new Hugging Face tensors, in the CPU's memory."""
-    return _assembled(stream, slice_map, lambda shape, dtype: torch.empty(shape, dtype=dtype))
-
-
-def whole_tensors_in_turn(
-    stream: WeightStream, slice_map: SliceMap, dtype: torch.dtype, device: torch.device
+def whole_tensors(
+    stream: WeightStream, slice_map: SliceMap, names: Iterable[str] | None = None, device: torch.device | str = "cpu"
 ) -> NamedTensors:
-    """Likewise, but in one buffer on the device: each is valid until the next is taken."""
-    buffer = torch.empty(max(map(math.prod, slice_map.hf_shapes.values())), dtype=dtype, device=device)
-
-    def room(shape: Shape, own: torch.dtype) -> Tensor:
-        """Only the small fixed tensors have another dtype."""
-        return buffer[: math.prod(shape)].view(shape) if own == dtype else buffer.new_empty(shape, dtype=own)
-
-    return _assembled(stream, slice_map, room)
-
-
-def _assembled(stream: WeightStream, slice_map: SliceMap, room: Callable[[Shape, torch.dtype], Tensor]) -> NamedTensors:
-    for (name, dtype), pieces in groupby(stream, key=lambda item: (item[0].hf_name, item[1].dtype)):
-        whole = room(slice_map.hf_shapes[name], dtype)
-        missing = whole.numel()
-        for piece, values in pieces:
-            whole[as_index(piece.hf_region)].copy_(values)
-            missing -= piece.numel
-        if missing:  # whatever was in that memory would pass for this tensor's values
-            raise OutOfSync(f"the weight sync did not deliver {name} whole")
-        yield name, whole
+    """Put the slices together into new Hugging Face tensors: all of them in the slice map's order, or `names`."""
+    waiting = deque(slice_map.hf_shapes if names is None else names)
+    missing = {name: math.prod(slice_map.hf_shapes[name]) for name in waiting}
+    begun: dict[str, Tensor] = {}
+    for piece, values in stream:
+        if (name := piece.hf_name) not in begun:
+            begun[name] = torch.empty(slice_map.hf_shapes[name], dtype=values.dtype, device=device)
+        begun[name][as_index(piece.hf_region)].copy_(values)
+        missing[name] -= piece.numel
+        while waiting and not missing[waiting[0]]:
+            yield waiting[0], begun.pop(waiting.popleft())
+    if waiting:
+        raise OutOfSync(f"the weight sync did not deliver {waiting[0]} whole")

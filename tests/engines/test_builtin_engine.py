@@ -12,7 +12,6 @@ from rlcore.engines.builtin.decoder import Decoder, decoder_cases
 from rlcore.engines.builtin.engine import BuiltinEngine
 from rlcore.engines.builtin.sampling import sample_tokens
 from rlcore.engines.generation import generate
-from rlcore.families.slice_map import SliceMap
 from rlcore.kernels import passes
 from rlcore.kernels.fusing import fuse_passes
 from rlcore.layers.decoding import Decode, Prefill
@@ -175,9 +174,7 @@ def test_nothing_of_the_old_weights_survives_an_update(engine_for, tmp_path):
 def test_an_engine_does_not_serve_after_an_incomplete_sync(engine_for, tiny_model):
     engine = engine_for()
     with pytest.raises(RunError, match=r"model\.norm\.weight"):
-        engine.load_weights(
-            checked_for_completeness(stream(tiny_model)[:-1], SliceMap.of(engine._decoder.model)), version=1
-        )
+        engine.load_weights(checked_for_completeness(stream(tiny_model)[:-1], engine.needs), version=1)
     with pytest.raises(RunError, match="before a complete weight sync"):
         generate(engine, requests())
 

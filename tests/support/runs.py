@@ -30,8 +30,8 @@ STUCK_SYNC = """
 from rlcore.algorithms.policy_losses import clipped
 from rlcore.weights.sharding_manager import ShardingManager
 
-send, first = ShardingManager.send, {}
-ShardingManager.send = lambda self, read, to: send(self, lambda piece: first.setdefault(piece, read(piece).clone()), to)
+stream, first = ShardingManager.stream, {}
+ShardingManager.stream = lambda self, read: stream(self, lambda piece: first.setdefault(piece, read(piece).clone()))
 """
 REWARD = """
 def lowercase(response):

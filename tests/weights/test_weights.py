@@ -7,12 +7,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from rlcore.core.files import new_folder
-from rlcore.core.layout import Layout
 from rlcore.families.slice_map import SliceMap, as_index
 from rlcore.formats.lora_weights import dithered_to_bfloat16
 from rlcore.models.gpt import build_chunks
 from rlcore.models.megatron_config import Training, initialize_megatron, transformer_config
-from rlcore.weights.sharding_manager import plan_sync
 from rlcore.weights.shards import LocalShards
 from rlcore.weights.streams import whole_tensors
 from tests.support import oracle, tiny
@@ -41,19 +39,6 @@ def test_every_element_is_written_exactly_once(cpu_ranks, tmp_path, tied):
     for rank, writes in enumerate(cpu_ranks(4).run(_writes_per_element, setup)):
         padded_row = 48 * (rank % 2)  # 101 rows become 2 x 51
         assert set(writes) <= {0, 1} and writes[0] == padded_row
-
-
-def test_the_plan_is_bounded_complete_and_spread(tiny_model):
-    model, layout = SliceMap.of(pretrained(tiny_model).architecture), Layout(tp=2, dp=2, stage_layers=(3, 2))
-    sends = {name: torch.zeros(shape) for name, shape in model.hf_shapes.items()}
-    by_rank = Counter()
-    for bucket in plan_sync(model, layout, bucket_numel=500):
-        assert sum(sent.piece.numel for sent in bucket) <= 500
-        for sent in bucket:
-            sends[sent.piece.hf_name][as_index(sent.piece.hf_region)] += 1
-            by_rank[sent.sender] += sent.piece.numel
-    assert all((counts == 1).all() for counts in sends.values())
-    assert len(by_rank) == 8 and max(by_rank.values()) < 1.6 * min(by_rank.values())
 
 
 def _sync_and_save(setup, folder):

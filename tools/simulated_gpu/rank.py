@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FakeProcessGroup
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rlcore.cluster.placement import Devices, place
@@ -66,7 +67,7 @@ def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[Simulated
         raise UserError(f"--rank {job.rank} is none of the trainer's, which are 0 to {placement.trainer_ranks[-1]}")
     setup = _setup(planner, placement if with_engine or not placement.colocated else replace(placement, replicas=0))
     share, layout = _share(planner, setup, job.rank), placement.layout
-    bridge = None if placement.colocated else dist.ProcessGroup(FakeStore(), job.rank, len(placement.sync_ranks))
+    bridge = None if placement.colocated else _bridge(job.rank, len(placement.sync_ranks))
     dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=layout.world_size)
     try:
         with Gpu() as gpu:
@@ -77,6 +78,14 @@ def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[Simulated
         destroy_megatron_groups()
         dist.destroy_process_group()
         gc.collect()
+
+
+def _bridge(rank: int, size: int) -> dist.ProcessGroup:
+    bridge = dist.ProcessGroup(FakeStore(), rank, size)
+    bridge._register_backend(
+        DEVICE, dist.ProcessGroup.BackendType.CUSTOM, FakeProcessGroup._create_internal(rank, size)
+    )
+    return bridge
 
 
 def planner_of(job: Job) -> Planner:

@@ -16,7 +16,8 @@ from rlcore.engines.builtin.sampling import sample_tokens
 from rlcore.engines.generation import Detokenize, Generation
 from rlcore.families.any_decoder.architecture import AnyDecoder
 from rlcore.families.architecture import Architecture
-from rlcore.families.slice_map import Slice
+from rlcore.families.slice_map import Slice, SliceMap
+from rlcore.weights.streams import Needs
 
 
 def decoder_for(model: Architecture, usable_vocab: int, dtype: torch.dtype, device: torch.device) -> Decoder:
@@ -36,6 +37,7 @@ class BuiltinEngine:
 
     def __init__(self, decoder: Decoder, detokenize: Detokenize, max_batch_size: int, cache_bytes: int) -> None:
         self._decoder, self._detokenize = decoder, detokenize
+        self.needs = Needs.everything(SliceMap.of(decoder.model))
         self._max_batch_size = max_batch_size
         self._max_cache_tokens = cache_bytes // decoder.model.kv_bytes(decoder.dtype.itemsize)
         self._batch = _empty_batch(decoder)

@@ -7,12 +7,11 @@ import torch
 
 from rlcore.compat.vllm import (
     PeakMemory,
-    experts_unpacked,
     leave_process_groups_to_us,
     shut_down_vllm,
     starting_vllm,
 )
-from rlcore.compat.vllm_models import DERIVED_WEIGHTS, use_native_model_classes
+from rlcore.compat.vllm_models import use_native_model_classes
 from rlcore.compat.vllm_outputs import bound_sampling_masks
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
@@ -20,9 +19,10 @@ from rlcore.core.errors import OutOfSync, RunError, UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.engines.generation import Detokenize, DrawnToken, Generation
 from rlcore.engines.vllm.arguments import engine_arguments, layers_as_declared
+from rlcore.engines.vllm.loading import WeightLoader
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.pretrained import Pretrained
-from rlcore.weights.streams import WeightStream, whole_tensors_in_turn
+from rlcore.weights.streams import WeightStream
 
 
 class VllmEngine:
@@ -31,8 +31,7 @@ class VllmEngine:
     def __init__(
         self, recipe: Recipe, source: Pretrained, longest_sequence: int, device: torch.device, detokenize: Detokenize
     ) -> None:
-        self._slice_map, self._device, self._detokenize = SliceMap.of(source.architecture), device, detokenize
-        self._dtype = getattr(torch, recipe.model.dtype)
+        self._device, self._detokenize = device, detokenize
         with starting_vllm(device), layers_as_declared(source.architecture):
             with heavy_imports():
                 from vllm import EngineArgs, LLMEngine
@@ -51,6 +50,9 @@ class VllmEngine:
                 raise UserError(f"vLLM refuses its settings, which rollout.vllm can change: {error}") from None
         leave_process_groups_to_us(self._vllm)
         (self._model,) = self._vllm.apply_model(lambda model: model)
+        slice_map, dtype = SliceMap.of(source.architecture), getattr(torch, recipe.model.dtype)
+        self._loader = WeightLoader(self._model, self._vllm.vllm_config, slice_map, dtype, device)
+        self.needs = self._loader.needs
         self._peak = PeakMemory(device)
         self._waiting: list[Generation] = []
         self._running: dict[str, Generation] = {}
@@ -80,24 +82,13 @@ class VllmEngine:
         # vLLM's allocator unmaps memory as it frees it. For memory that is asleep, and so unmapped already, that fails.
         self._wake("weights")
         self._wake("kv_cache")
-        del self._model
+        del self._model, self._loader
         shut_down_vllm(vars(self).pop("_vllm"))
 
-    @torch.no_grad()
     def load_weights(self, stream: WeightStream, version: int) -> None:
-        from vllm.config import set_current_vllm_config
-        from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
-
         self._forget_weights()
         self._wake("weights")
-        tensors = whole_tensors_in_turn(stream, self._slice_map, self._dtype, self._device)
-        with experts_unpacked(self._model, self._device):
-            loaded = self._model.load_weights((self._slice_map.model.saved_name(name), own) for name, own in tensors)
-        needed = (name for name, _ in self._model.named_parameters() if not name.endswith(DERIVED_WEIGHTS))
-        if missed := [name for name in needed if name not in loaded]:
-            raise OutOfSync(f"the weight sync left vLLM's {', '.join(missed[:5])} without values")
-        with set_current_vllm_config(self._vllm.vllm_config):
-            finalize_model_weights(self._model)  # refreshes, in place, what some layers derive from their weights
+        self._loader.load(stream)
         if not self._vllm.reset_prefix_cache():
             raise OutOfSync("vLLM could not clear its prefix cache after the weight sync")
         self._version = version

@@ -76,14 +76,16 @@ def test_qwen2_with_heads_of_another_size(vllm_ranks, recipe, family_model, tmp_
 
 
 def _train_without(workaround, recipe):
-    with patch(f"rlcore.engines.vllm.engine.{workaround}"), pytest.raises(RunError) as error:
+    with patch(f"rlcore.engines.vllm.{workaround}"), pytest.raises(RunError) as error:
         train(recipe, "tiny")
     return str(error.value)
 
 
-@pytest.mark.parametrize(("family", "workaround"), [("qwen3", "layers_as_declared"), ("qwen3_moe", "experts_unpacked")])
+@pytest.mark.parametrize(
+    ("family", "workaround"), [("qwen3", "engine.layers_as_declared"), ("qwen3_moe", "loading.repack_experts")]
+)
 def test_vllm_needs_its_workaround(vllm_ranks, on_gpus, recipe, family_model, tmp_path, family, workaround):
-    if workaround == "experts_unpacked" and on_gpus:
+    if family == "qwen3_moe" and on_gpus:
         pytest.skip("only CPUs have the fault")
     model = family_model(family, **SIZES | ({"moe_intermediate_size": 32} if "moe" in family else {}))
     loaded = load_recipe(str(recipe), [f"model.path={model}", "eval.sets={}", f"run.dir={tmp_path / 'run'}"])
