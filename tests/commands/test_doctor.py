@@ -66,7 +66,7 @@ def doctor(capsys, monkeypatch):
 )
 def test_it_names_the_cause(cpu_ranks, tiny_recipe, tmp_path, doctor, settings, sign, state, evidence):
     (tmp_path / "mine.py").write_text(REWARDS)
-    (tmp_path / "stuck.py").write_text(STUCK_SYNC.replace("send", "stream").replace(", to", ""))
+    (tmp_path / "stuck.py").write_text(STUCK_SYNC)
     settings = settings.replace("=mine.py", f"={tmp_path}/mine.py").replace("=stuck.py", f"={tmp_path}/stuck.py")
     cpu_ranks(1).run(_train_to_its_end, load_recipe(str(tiny_recipe), [*settings.split(), f"run.dir={tmp_path}/run"]))
     report = json.loads(doctor(tmp_path / "run", "--json").out)

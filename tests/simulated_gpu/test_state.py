@@ -56,21 +56,22 @@ def _sync(job):
             streamed = sum(values.numel() for _, values in rank.worker.manager.stream(rank.worker.read_policy))
         with rank.gpu.traced() as sync:
             rank.worker.sync_weights(1)
-        assert streamed == model_bytes(rank.setup.source.architecture, 1)
+        assert streamed == model_bytes(rank.setup.source.architecture, 1) * rank.placement.colocated
         return alone, sync, rank.setup.recipe.rollout.sync_bucket_mib * MIB
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_the_weight_stream_takes_one_bucket_and_reaches_an_engine_without_a_wait(simulating, name):
+def test_the_weight_stream_takes_four_buckets_and_waits_only_for_its_checksums(simulating, name):
     alone, sync, bucket = simulating(_sync, JOBS[name])
-    assert 0 < alone.peak - alone.start <= bucket
-    assert len(sync.kernels) > len(alone.kernels) and not sync.waits
+    assert 0 < alone.peak - alone.start <= 4 * bucket
+    assert len(sync.kernels) > len(alone.kernels) and set(sync.collectives) <= {"send", "recv_"}
+    assert [wait.line.function for wait in sync.waits.elements()] == ["_check"] * ("recv_" in sync.collectives)
 
 
-def test_weights_go_to_separate_engines_from_one_bucket(simulating):
+def test_weights_go_to_separate_engines_from_two_buckets(simulating):
     _, sync, bucket = simulating(_sync, Job("gsm8k_grpo", gpus=4, rank=1, layers=2))
     assert not sync.waits and set(sync.collectives) == {"send"}
-    assert 0 < sync.peak - sync.start <= bucket
+    assert 0 < sync.peak - sync.start <= 2 * bucket
 
 
 def _saved(job, folder):
