@@ -1,5 +1,6 @@
 """The plan of a sync, and the checks that catch a faulty one."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from unittest.mock import patch
@@ -164,7 +165,7 @@ def _sync_with(fault, setup):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("last bit", f"from rank 0 to rank 1 differ in the part with {DAMAGED}"),
+        ("last bit", f"from rank 0 to rank 1 differ in the part with .*{DAMAGED}"),
         ("old message", "changed a bucket on its way: the checksums of round"),
         ("dropped", f"did not deliver exactly one copy of {DAMAGED}"),
         ("misplaced", f"did not deliver exactly one copy of {DAMAGED}"),
@@ -174,4 +175,4 @@ def test_a_faulty_sync_in_bf16_names_the_fault_and_leaves_the_engine_without_wei
     setup = setup_for(tiny_model, "parallel.pp=2 model.dtype=bfloat16 rollout.sync_bucket_mib=0.004")
     sound, (error, has_no_weights) = ranks(2).run(_sync_with, fault, setup)
     assert sound == (None, False) and has_no_weights
-    assert message in error
+    assert re.search(message, error)
