@@ -60,10 +60,10 @@ def measure(model: Architecture, case: Case) -> tuple[dict[str, str], bool]:
     began = time.process_time()
     plan = SyncPlan(slice_map, layout, engines, needs, torch.bfloat16, BUCKET_MIB * 2**20)
     rounds = plan.rounds_of(engines[-1])
-    messages = [Message(bucket, torch.bfloat16) for each in rounds for bucket in each if bucket]
+    _, incoming = ([Message(bucket, torch.bfloat16) for bucket in own if bucket] for own in zip(*rounds, strict=True))
     seconds, traffic = time.process_time() - began, plan.traffic()
     # With the padding and the checksums, for the rank whose messages were laid out.
-    on_the_wire = sum(message.nbytes for message in messages if message.bucket.receiver == engines[-1])
+    on_the_wire = sum(message.nbytes for message in incoming)
     held, received = held_bytes(model, case.tp), max(on_the_wire, *traffic.received.values())
     spread = max(traffic.sent.values()) * case.trainers / traffic.sent.total()
     row = {

@@ -134,8 +134,8 @@ class Rank:
     @functools.cached_property
     def manager(self) -> ShardingManager:
         """Every rank of a sync must ask for it at the same time."""
-        placement, group = self._setup.placement, self._info.bridge or dist.group.WORLD
-        needs = [Needs.everything(self.slice_map)]
+        group: Any = self._info.bridge or dist.group.WORLD
+        placement, needs = self._setup.placement, [Needs.everything(self.slice_map)]
         if self._setup.recipe.rollout.engine == "vllm":  # only its own ranks know how it splits the model
             own, replica = self.engine.needs if self.replica else None, placement.engine_ranks[: placement.engine_tp]
             needs = announced_needs(own, replica, group, self.device)

@@ -21,7 +21,7 @@ class FetchingRead:
 
 
 def prepare_to_read(read: Read, pieces: Sequence[Slice]) -> None:
-    """Call it before each round of reads, with this rank's `pieces` of that round. They must be of `SliceMap.held_at`.
+    """Call it before each round of reads, with this rank's `pieces` of that round. They lie in `SliceMap.held_at`.
 
     With sharded parameters this is a collective, so every trainer rank calls it in every round, also with no pieces.
     The rank then keeps those pieces until the next call.

@@ -125,7 +125,7 @@ def announced_needs(own: Needs | None, replica: range, group: dist.ProcessGroup,
         data = bytearray(pickle.dumps(own if root == group.rank() else None))
         size = int(broadcast(torch.tensor([len(data)]), root))
         arrived = broadcast(torch.frombuffer(data.ljust(size), dtype=torch.uint8), root)
-        needs: Needs = pickle.loads(arrived.numpy())
+        needs: Needs = pickle.loads(arrived.numpy().data)
         return needs
 
     return [needs_of(root) for root in replica]

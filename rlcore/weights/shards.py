@@ -70,7 +70,6 @@ class LocalShards:
     def locate(self, piece: Slice) -> tuple[Tensor, int]:
         """The parameter that holds the piece, and where the piece begins in it, when it is flattened."""
         parameter, view = self.find(piece)
-        assert view.is_contiguous(), "a slice is whole rows of a parameter"
         return parameter, int(view.storage_offset() - (0 if view.is_meta else parameter.storage_offset()))
 
     def find(self, piece: Slice) -> tuple[Tensor, Tensor]:
@@ -97,7 +96,7 @@ class Shard:
         shape, offset = tuple(map(len, self.place.region)), self.start - start
         position, stop = max(0, -offset), min(math.prod(shape), values.numel() - offset)
         while position < stop:
-            region = _next_block(shape, position, stop)
+            region = next_block(shape, position, stop)
             numel = math.prod(map(len, region))
             own = tuple(axis[part.start : part.stop] for axis, part in zip(self.place.region, region, strict=True))
             block = values.view(-1)[offset + position : offset + position + numel]
@@ -122,11 +121,11 @@ def _shard(entry: Any, vocab: int) -> Shard:
     return Shard(Place(entry.key, tuple(index), region, whole), entry.data.storage_offset(), entry.replica_id)
 
 
-def _next_block(shape: Shape, start: int, stop: int) -> Region:
+def next_block(shape: Shape, start: int, stop: int) -> Region:
     """The first block of the flat range from `start` to `stop`: whole rows, or else a part of one."""
     width = math.prod(shape[1:])
     row, column = divmod(start, width)
     if column or stop - start < width:
-        return (range(row, row + 1), *_next_block(shape[1:], column, min(width, column + stop - start)))
+        return (range(row, row + 1), *next_block(shape[1:], column, min(width, column + stop - start)))
     rows = min((stop - start) // width, max(1, CHUNK_NUMEL // width))
     return (range(row, row + rows), *map(range, shape[1:]))

@@ -131,12 +131,13 @@ class SyncPlan:
 
     def _needed_bytes(self, lot: _Lot) -> Counter[int]:
         """By a rank's place in its replica. Most slices are alike but for their names, so each case is done once."""
+        regions_by_place = [own.regions for own in self._needs]
         cases = Counter(
-            (piece.hf_region, self._itemsize(piece), *(own.regions.get(piece.hf_name, ()) for own in self._needs))
+            (piece.hf_region, self._itemsize(piece), tuple(own.get(piece.hf_name, ()) for own in regions_by_place))
             for piece in lot.pieces
         )
         nbytes = Counter[int]()
-        for (held, itemsize, *by_place), count in cases.items():
+        for (held, itemsize, by_place), count in cases.items():
             for place, regions in enumerate(by_place):
                 nbytes[place] += count * itemsize * sum(numel_of(overlap(held, region)) for region in regions)
         return +nbytes
@@ -173,12 +174,19 @@ class SyncPlan:
 
 
 def estimated_needs(slice_map: SliceMap, tp: int, ep: int) -> list[Needs]:
-    """For planning without an engine: vLLM splits the layers of a family as the trainer does."""
-    layout, replica = Layout(tp, 1, (slice_map.model.layers,), ep=ep, expert_tp=tp // ep), []
+    """For planning without an engine. vLLM splits a family's layers as the trainer does, but never a KV head."""
+    model, replica = slice_map.model, []
+    keys_and_values = tuple(
+        f"{own}.{end}" for own in (model.names.key, model.names.value) for end in ("weight", "bias")
+    )
+    layout, head_rows = Layout(tp, 1, (model.layers,), ep=ep, expert_tp=tp // ep), model.head_dim
     for rank in range(tp):
         regions = defaultdict[str, tuple[Region, ...]](tuple)
         for piece in slice_map.held_at(layout, layout.coordinates(rank)):
-            regions[piece.hf_name] += (piece.hf_region,)
+            rows, *columns = piece.hf_region
+            if len(rows) < head_rows and piece.hf_name.endswith(keys_and_values):
+                rows = range(first := rows.start // head_rows * head_rows, first + head_rows)
+            regions[piece.hf_name] += ((rows, *columns),)
         replica.append(Needs(dict(regions)))
     return replica
 

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from rlcore.core.errors import OutOfSync
 from rlcore.core.layout import Layout
@@ -125,6 +127,33 @@ def _exchange(layout, tp, ep):
 @pytest.mark.parametrize(("tp", "ep"), [(4, 1), (2, 2)])
 def test_slices_arrive_bit_for_bit_in_bf16_and_in_fp32(ranks, tp, ep):
     assert ranks(4).run(_exchange, Layout(1, 2, (1, 1), ep=2), tp, ep) == [[]] * 4
+
+
+def _columns_and_wholes(setup):
+    """Each rank asks for some columns of every tensor. Returns how many tensors differ from the stored ones."""
+    worker, rank = build(setup), dist.get_rank()
+    if setup.source.lora:  # a new adapter changes nothing
+        for weight in (each for each in worker.models["policy"].chunks.parameters() if each.requires_grad):
+            weight.detach().copy_(torch.linspace(-1, 1, weight.numel()).view(weight.shape))
+    everything = Needs.everything(worker.slice_map).regions
+    needs = [
+        Needs({name: ((*own[:-1], own[-1][start:stop]),) for name, (own,) in everything.items()})
+        for start, stop in pairwise([0, 5, 6, 1000])
+    ]
+    manager = worker._manager_for(worker.slice_map, range(3), needs, dist.group.WORLD)
+    stream = checked_for_completeness(manager.stream(worker.read_policy), needs[rank])
+    arrived = [(piece, values.clone()) for piece, values in stream]
+    whole = dict(whole_tensors(worker.manager.stream(worker.read_policy), worker.slice_map, device=own_device()))
+    for piece, values in arrived:
+        torch.testing.assert_close(values, whole[piece.hf_name][as_index(piece.hf_region)], msg=piece.hf_name)
+    stored = load_file(setup.source.folder / "model.safetensors")
+    return sum(not whole[name].cpu().equal(tensor) for name, tensor in stored.items())
+
+
+@pytest.mark.parametrize(("more", "changed"), [("", 0), ("model.lora.rank=2", 5 * 7)])
+def test_sharded_and_merged_weights_can_be_cut_into_columns(ranks, tiny_model, more, changed):
+    setup = setup_for(tiny_model, f"parallel.dp=3 parallel.shard_parameters=true rollout.sync_bucket_mib=0.2 {more}")
+    assert ranks(3).run(_columns_and_wholes, setup) == [changed] * 3
 
 
 DAMAGED = "model.layers.1.mlp.up_proj.weight"
