@@ -105,6 +105,7 @@ bench: install install-vllm
 	$(BIN)/python -m tools.planner_error
 	$(BIN)/python -m tools.prompt_sharing
 	$(BIN)/python -m tools.prompt_sharing --shape small_qwen3_5
+	$(BIN)/python -m tools.recompute_cost
 	$(BIN)/python -m tools.replica_balance
 	$(BIN)/python -m tools.scaling
 	$(BIN)/python -m tools.sync_plan

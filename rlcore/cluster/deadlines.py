@@ -35,7 +35,7 @@ MEMORY_ADVICE = {
     "start": f"{_SPLIT}, or set train.offload=true, model.lora.rank or rollout.placement=separate",
     "rollout": "lower rollout.kv_cache_gib or rollout.max_batch_size, raise rollout.tp, or set train.offload=true",
     "forward": f"{_SMALLER} set train.offload=true, or {_SPLIT}",
-    "update": f"{_SMALLER} set train.recompute=true or train.offload=true, or {_SPLIT}",
+    "update": f"{_SMALLER} set train.recompute=selective or true, or train.offload=true, or {_SPLIT}",
     "weight_sync": "lower rollout.sync_bucket_mib or rollout.kv_cache_gib, or set train.offload=true",
     "save": "set checkpoint.overlap=false, or lower rollout.sync_bucket_mib",
 }

@@ -73,6 +73,7 @@ class Activations(NamedTuple):
 
     kept: float  # from the forward pass until the backward pass
     working: float = 0  # on top of that, while the sublayer runs
+    recomputable: float = 0  # the part of `kept` that it marks for selective recompute
 
 
 class CacheShape(NamedTuple):

@@ -20,6 +20,7 @@ from rlcore.kernels.cases import Norming
 from rlcore.kernels.passes import passes_for
 from rlcore.layers.context_parallel import ContextSplit
 from rlcore.layers.kind import SharedByLayers
+from rlcore.layers.recompute import mark_recomputable
 
 _PLAIN_LINEAR = {"init_method": lambda weight: None, "bias": False, "skip_bias_add": True, "is_expert": False}
 
@@ -90,6 +91,7 @@ class RMSNorm(torch.nn.Module):
     def of_sum(self, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         """The new residual stream, and its norm. The gradients of both meet in one kernel."""
         summed, normed = _Norm.apply(hidden, update, self.weight, self.norming)
+        mark_recomputable(normed, self.forward, summed)
         return summed, normed
 
 

@@ -12,7 +12,6 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.enums import ModelType
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from rlcore.core.forest import Forest
 from rlcore.core.support import Candidates
@@ -24,6 +23,7 @@ from rlcore.families.lora import Lora
 from rlcore.kernels.logit_scaling import LogitScaling
 from rlcore.layers.tensors import VALUE_HEAD
 from rlcore.layers.training import Adapter, PackStructure
+from rlcore.models.any_decoder_recompute import recompute_selectively, recompute_whole
 from rlcore.models.gpt import ValueHead
 from rlcore.models.logprobs import VocabShard, logprobs_and_entropy
 from rlcore.models.megatron_config import shards_parameters
@@ -54,9 +54,9 @@ class TransformersChunk(MegatronModule):
             release_weights(self)
         if lora:
             self._add_adapters(lora)
-        if config.recompute_granularity:
+        if recompute := {"selective": recompute_selectively, "full": recompute_whole}.get(config.recompute_granularity):
             for layer in layers_of(self.network):
-                layer.forward = partial(_recomputed, layer.forward)
+                recompute(layer)
 
     def set_input_tensor(self, _: Any) -> None:
         """Megatron's schedule calls this. The only stage gets nothing from another."""
@@ -106,7 +106,7 @@ class TransformersChunk(MegatronModule):
         head, group = self.network.get_output_embeddings(), parallel_state.get_tensor_model_parallel_group()
         # DDP reduces this model's gradients only at the end, so it waits for no placeholder from the head.
         shard = VocabShard(0, usable_vocab, temperature, group, gives_placeholder=False, scaling=self._scaling)
-        scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
+        scored, recomputes = hidden.squeeze(1).index_select(0, positions), self.config.recompute_granularity == "full"
         return logprobs_and_entropy(
             scored, head.weight, targets, shard, bias=head.bias, recomputes=recomputes, candidates=candidates
         )
@@ -155,12 +155,6 @@ class TransformersChunk(MegatronModule):
             linear.adapter = Adapter(lora.rank, a.shape[1], b.shape[0], lora.scale, linear.weight)
             linear.register_forward_hook(_adapted)
             self._rules |= {linear.adapter.a: (a.key, 0), linear.adapter.b: (b.key, 0)}
-
-
-def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **options)
-    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 def _adapted(linear: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Megatron-Core's `GPTModel`, built from an architecture's layers for a layout."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,6 +25,7 @@ from rlcore.core.support import Candidates
 from rlcore.families.architecture import Architecture
 from rlcore.families.lora import Lora
 from rlcore.layers.kind import Layer, Sublayer
+from rlcore.layers.recompute import recomputing_selectively
 from rlcore.layers.tensors import LAYERS, VALUE_HEAD
 from rlcore.layers.training import PackStructure, RMSNorm, SublayerSpec, linear_modules
 from rlcore.models.adapters import add_adapters
@@ -66,10 +68,18 @@ class DecoderLayer(TransformerLayer):
             release_weights(self if self.config.use_cpu_initialization else self.to(torch.cuda.current_device()))
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, None]:
-        hidden, normed = _summed_and_normed(self.input_layernorm, hidden_states, None)
-        update = _with_bias(*self.self_attention(normed, packed_seq_params=packed_seq_params))
+        run = recomputing_selectively if self.config.recompute_granularity == "selective" else operator.call
+        hidden, update = run(partial(self._mixer, packed_seq_params), hidden_states)
+        return run(self._feed_forward, hidden, update), None
+
+    def _mixer(self, pack: PackStructure, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual stream, and what is still to be added to it."""
+        hidden, normed = _summed_and_normed(self.input_layernorm, hidden, None)
+        return hidden, _with_bias(*self.self_attention(normed, packed_seq_params=pack))
+
+    def _feed_forward(self, hidden: Tensor, update: Tensor) -> Tensor:
         hidden, normed = _summed_and_normed(self.pre_mlp_layernorm, hidden, update)
-        return hidden + _with_bias(*self.mlp(normed)), None
+        return hidden + _with_bias(*self.mlp(normed))
 
 
 def _summed_and_normed(norm: Any, hidden: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -118,7 +128,7 @@ class PackedGPT(GPTModel):
         is_embedding = tied and self.pre_process  # then the weight gets another gradient later in the backward pass
         start = self.tp_group.rank() * len(weight)
         shard = VocabShard(start, usable_vocab, temperature, self.tp_group, gives_placeholder=not is_embedding)
-        scored, recomputes = hidden.squeeze(1).index_select(0, positions), bool(self.config.recompute_granularity)
+        scored, recomputes = hidden.squeeze(1).index_select(0, positions), self.config.recompute_granularity == "full"
         return logprobs_and_entropy(scored, weight, targets, shard, recomputes=recomputes, candidates=candidates)
 
     def uses(self) -> list[Use]:
@@ -145,8 +155,10 @@ def build_chunks(
 ) -> torch.nn.ModuleList:
     """A `PackedGPT` for each of this rank's pipeline stages. Their weights are not initialised."""
     chunks = torch.nn.ModuleList()
-    # Transformer Engine fuses a norm into the next linear layer, but an adapter needs the norm's output.
-    modules = linear_modules(transformer_engine=kernels_of(config) == "transformer_engine" and not lora)
+    # Transformer Engine fuses a norm into the next linear layer, but an adapter needs the norm's output, and
+    # selective recompute must drop it.
+    needs_norms = bool(lora) or config.recompute_granularity == "selective"
+    modules = linear_modules(transformer_engine=kernels_of(config) == "transformer_engine" and not needs_norms)
     specs = {sublayer: sublayer.megatron_spec(modules) for sublayer in model.sublayers}
     if device.type == "cpu":  # a kind of layer may just have imported more of Megatron
         redirect_cuda_to_cpu()

@@ -10,18 +10,24 @@ from megatron.core.transformer import TransformerConfig
 from rlcore.compat.megatron import destroy_megatron_groups, replace_gradient_kernel
 from rlcore.compat.megatron_cpu import redirect_cuda_to_cpu, replace_linear_product
 from rlcore.core.errors import UserError
-from rlcore.core.layout import Coordinates, Layout
+from rlcore.core.layout import Coordinates, Layout, Recomputation
 from rlcore.core.workers import COLLECTIVE_TIMEOUT
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import layers_differ
 from rlcore.kernels.passes import passes_for
+
+_RECOMPUTE: dict[Recomputation, dict[str, Any]] = {
+    "none": {},
+    "selective": {"recompute_granularity": "selective", "recompute_modules": []},  # the layers choose, not Megatron
+    "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+}
 
 
 @dataclass(frozen=True)
 class Training:
     """The settings that only a trained model has."""
 
-    recompute: bool = False
+    recomputation: Recomputation = "none"
     load_balancing_coef: float = 0.0
     overlap: bool = False  # of the DP collectives with the passes
 
@@ -29,7 +35,6 @@ class Training:
 def transformer_config(
     model: Architecture, layout: Layout, dtype: torch.dtype, device: torch.device, training: Training
 ) -> TransformerConfig:
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     config = TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
@@ -60,7 +65,7 @@ def transformer_config(
         **_pipeline(layout),
         **_layer_settings(model),
         **_expert_parallelism(model, layout, training),
-        **(recompute if training.recompute else {}),
+        **_RECOMPUTE[training.recomputation],
     )
     vars(config)["shard_parameters"] = layout.shard_parameters
     return config

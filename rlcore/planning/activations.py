@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
-from rlcore.core.layout import Layout
+from rlcore.core.layout import Layout, Recomputation
 from rlcore.core.tiles import KEPT_LOGITS, chunk_width
 from rlcore.families.architecture import Architecture
-from rlcore.layers.kind import Activations, Layer, MicroBatchShape
+from rlcore.layers.kind import Activations, Layer, MicroBatchShape, Sublayer
 from rlcore.planning.workload import Microbatches, Workload
 
 
@@ -23,12 +23,16 @@ class PassMemory(ABC):
     work: Workload
     batches: Microbatches
     itemsize: int
-    recompute: bool
+    recomputation: Recomputation
     has_lora: bool
 
     @abstractmethod
     def on_stage(self, stage: int) -> float:
         """The most bytes at any moment, on that pipeline rank."""
+
+    @property
+    def _recomputes_layers(self) -> bool:
+        return self.recomputation == "full"
 
     @cached_property
     def _batch(self) -> MicroBatchShape:
@@ -63,7 +67,7 @@ class PassMemory(ABC):
     def _logits(self, device_type: str) -> tuple[int, int]:
         """How many a chunk has, and the most that exist at once: those that are kept, and one further chunk."""
         chunk = self._scored * min(self._vocab_rows, chunk_width(device_type, self._scored))
-        kept = 0 if self.recompute else KEPT_LOGITS[device_type]
+        kept = 0 if self._recomputes_layers else KEPT_LOGITS[device_type]
         return chunk, min(self._scored * self._vocab_rows, kept + chunk)
 
 
@@ -72,7 +76,15 @@ class _LayerByLayer(PassMemory):
 
     @abstractmethod
     def _layer(self, layer: Layer) -> Activations:
-        """With its norms. Each keeps its input, and the linear layer after it keeps its output."""
+        """With its norms."""
+
+    def _with_norms(self, sublayer: Sublayer, own: Activations) -> Activations:
+        """Each norm keeps its input. The sublayer keeps the output of the norm before it, which is recomputable."""
+        normed = self._hidden_states
+        kept = own.kept + (3 if sublayer.output_norm else 2) * normed
+        if self.recomputation != "selective":
+            return Activations(kept, own.working)
+        return Activations(kept - own.recomputable - normed, own.working + own.recomputable)
 
     def _layers_on(self, stage: int) -> list[tuple[int, Activations]]:
         """Each distinct layer of the stage, with its count."""
@@ -97,12 +109,12 @@ class GpuPassMemory(_LayerByLayer):
     def on_stage(self, stage: int) -> float:
         layout, hidden_states = self.layout, self._hidden_states
         is_first, is_last, layers = stage == 0, stage == layout.pp - 1, self._layers_on(stage)
-        kept = sum(count * (hidden_states if self.recompute else layer.kept) for count, layer in layers)
+        kept = sum(count * (hidden_states if self._recomputes_layers else layer.kept) for count, layer in layers)
         kept += layout.vpp * (hidden_states + self._tables)  # a stage's output waits for its gradient
         held = self._in_flight(stage) * kept
         if layout.sequence_parallel:  # Megatron keeps one buffer for gathering the hidden states of all TP ranks
             held += layout.tp * hidden_states
-        in_a_layer = max(layer.working + (layer.kept if self.recompute else 0) for _, layer in layers)
+        in_a_layer = max(layer.working + (layer.kept if self._recomputes_layers else 0) for _, layer in layers)
         peaks = [in_a_layer + hidden_states]
         if is_last:
             peaks.append(self._head)
@@ -111,11 +123,10 @@ class GpuPassMemory(_LayerByLayer):
         return held + max(peaks)
 
     def _layer(self, layer: Layer) -> Activations:
-        mixer, feed_forward = (sublayer.gpu_activations(self._batch) for sublayer in layer)
-        norms = sum(3 if sublayer.output_norm else 2 for sublayer in layer)
-        kept = norms * self._hidden_states + mixer.kept + feed_forward.kept
-        # By the mixer's backward pass, the feed-forward has freed what it kept.
-        return Activations(kept, max(feed_forward.working, mixer.working - feed_forward.kept))
+        mixer, feed_forward = (self._with_norms(each, each.gpu_activations(self._batch)) for each in layer)
+        # By the mixer's backward pass, the feed-forward has freed what it kept, and two gradients have come.
+        in_the_mixer = mixer.working - feed_forward.kept + 2 * self._hidden_states
+        return Activations(mixer.kept + feed_forward.kept, max(feed_forward.working, in_the_mixer))
 
     @cached_property
     def _tables(self) -> float:
@@ -138,15 +149,13 @@ class CpuPassMemory(_LayerByLayer):
 
     def on_stage(self, stage: int) -> float:
         layers = self._layers_on(stage)
-        kept = sum(count * (self._hidden_states if self.recompute else layer.kept) for count, layer in layers)
-        in_a_layer = max(layer.kept * (1.5 if self.recompute else 0.5) + layer.working for _, layer in layers)
+        kept = sum(count * (self._hidden_states if self._recomputes_layers else layer.kept) for count, layer in layers)
+        in_a_layer = max(layer.kept * (1.5 if self._recomputes_layers else 0.5) + layer.working for _, layer in layers)
         return self._in_flight(stage) * kept + max(in_a_layer, self._at_the_ends(stage))
 
     def _layer(self, layer: Layer) -> Activations:
-        mixer, feed_forward = (sublayer.cpu_activations(self._batch) for sublayer in layer)
-        norms = sum(3 if sublayer.output_norm else 2 for sublayer in layer)
-        kept = norms * self._hidden_states + mixer.kept + feed_forward.kept
-        return Activations(kept, max(mixer.working, feed_forward.working))
+        mixer, feed_forward = (self._with_norms(each, each.cpu_activations(self._batch)) for each in layer)
+        return Activations(mixer.kept + feed_forward.kept, max(mixer.working, feed_forward.working))
 
     def _at_the_ends(self, stage: int) -> float:
         """Chunks of logits, or the placeholder of the head's or the embedding's gradient."""

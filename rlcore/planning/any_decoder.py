@@ -18,8 +18,8 @@ class AnyDecoderPassMemory(PassMemory):
 
     def on_stage(self, stage: int) -> float:
         layer, layers = self._layer, self.model.layers
-        kept = layers * (self._hidden_states if self.recompute else layer.kept)
-        in_a_layer = layer.working + (layer.kept if self.recompute else 0)
+        kept = layers * (self._hidden_states if self._recomputes_layers else layer.kept)
+        in_a_layer = layer.working + (layer.kept if self._recomputes_layers else 0)
         return kept + max(in_a_layer, self._head, self._vocab_gradient + 2 * self._hidden_states)
 
     @cached_property
@@ -36,9 +36,18 @@ class AnyDecoderPassMemory(PassMemory):
             keys = min(batch.context, KEPT_CONTEXT)
         scores = batch.tokens * model.heads * keys * (4 + self.itemsize)
         kept = batch.tokens * (products + norms) / model.layers + scores
+        dropped = batch.tokens * self._recomputable / model.layers if self.recomputation == "selective" else 0
         whole_pack = 2 * batch.gathered(model.kv_bytes(1) / model.layers)  # keys and values, with their gradients
         gradient = 0 if self.has_lora else self.itemsize * model.largest_in_a_layer
-        return Activations(kept, max(kept / 2, 2 * scores) + whole_pack + gradient)
+        return Activations(kept - dropped, max(kept / 2, 2 * scores) + whole_pack + gradient + dropped)
+
+    @property
+    def _recomputable(self) -> float:
+        """Of one token in all layers: what norms keep beside their inputs, and what lies between an MLP's products."""
+        model = self.model
+        inner = sum(count * max(0, inputs - model.hidden) for count, inputs, _ in model.products)
+        outputs = sum(count * outputs for count, _, outputs in model.products)
+        return self.itemsize * inner + outputs + (8 - self.itemsize) * model.normed_columns
 
     @cached_property
     def _head(self) -> float:

@@ -244,9 +244,9 @@ class Sizer:
             kind = partial(AnyDecoderPassMemory, device_type=self.device)
         if self._is_trained(role):
             has_lora = role == "policy" and bool(self.lora)
-            return kind(model, layout, *pack, self.itemsize, recipe.train.recompute, has_lora)
+            return kind(model, layout, *pack, self.itemsize, recipe.train.recomputation, has_lora)
         # An upper bound for a forward pass: one micro-batch, with recomputed layers and no gradients for the weights.
-        return kind(model, layout, pack.work, replace(pack.batches, count=1), self.itemsize, True, True)
+        return kind(model, layout, pack.work, replace(pack.batches, count=1), self.itemsize, "full", True)
 
     def _is_trained(self, role: Role) -> bool:
         return self.trains and role in _TRAINED

@@ -77,7 +77,7 @@ def warn_of_long_samples(capacity: Capacity, longest: int) -> None:
     if not longest or (capacity.fits_safely(longest) if is_on_gpus else capacity.fits(longest)):
         return
     recipe, placement = capacity.recipe, capacity.placement
-    remedies = [] if recipe.train.recompute else ["set train.recompute=true"]
+    remedies = [] if recipe.train.recomputation == "full" else ["set train.recompute=true"]
     if is_on_gpus:
         if not recipe.train.offload and any(not site.first_rank for site in placement.others.values()):
             remedies.append("set train.offload=true")

@@ -185,12 +185,13 @@ class Trainer:
 
     def _build(self, role: Role, device: torch.device) -> RoleModel:
         setup, own, train = self._setup, self._setup.roles[role], self._setup.train
-        training = Training()
+        # Selective recompute decides the kind of linear layers, and a reference must be built like its policy.
+        training = Training("selective" if train.recomputation == "selective" else "none")
         if own.optim:
             overlap = own.layout.copies > 1 and (device.type == "cuda" if train.overlap is None else train.overlap)
             # Overlap needs exactly one gradient for every parameter, and transformers' modules may leave some unused.
             overlap &= own.source.architecture.implementation == "family"
-            training = Training(train.recompute, train.load_balancing_coef if role == "policy" else 0.0, overlap)
+            training = Training(train.recomputation, train.load_balancing_coef if role == "policy" else 0.0, overlap)
         pipeline = Pipeline(own.source, own.layout, self._at, setup.dtype, device, setup.kernels)
         return RoleModel(pipeline, own.optim, training, train.seed)
 

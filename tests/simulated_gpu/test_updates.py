@@ -43,6 +43,12 @@ JOBS = {
     "DeepSeek-V3": job("model=deepseek_v3 parallel.tp=4 parallel.ep=64", gpus=64, layers=4),
     "GLM-4.5-Air": job("model=glm4_5_air parallel.tp=2 parallel.ep=8", gpus=8, layers=2),
 }
+_SELECTIVE = "train.recompute=selective"
+JOBS |= {
+    "8B, selective": job(f"{_8B} {_SELECTIVE} parallel.sequence_parallel=true", gpus=8, layers=8),
+    "30B-A3B, selective": job(f"{_EP8} {_SELECTIVE}", gpus=8, layers=4),
+    "DeepSeek-V3, selective": job(f"model=deepseek_v3 parallel.tp=4 parallel.ep=64 {_SELECTIVE}", gpus=64, layers=4),
+}
 _LONG = "train.recompute=true train.prompts_per_step=256"
 REAL_SIZES = {
     "Qwen3.5-27B": job(f"model=qwen3_5_27b parallel.tp=4 parallel.pp=2 {_LONG}", gpus=16),

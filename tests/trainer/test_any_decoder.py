@@ -123,5 +123,7 @@ def test_the_planner_does_not_underestimate_activations(cpu_ranks, any_model, ki
     setup = setup_for(any_model(kind), FORCED)
     (kept,) = cpu_ranks(1).run(_kept_bytes, setup, random_groups([(40, [160])]))
     work, model = Workload(40, 160, 1, 1, 1), setup.source.architecture
-    planned = AnyDecoderPassMemory(model, setup.layout, work, Microbatches(1, 1, 1), 4, False, False, "cpu").on_stage(0)
+    planned = AnyDecoderPassMemory(model, setup.layout, work, Microbatches(1, 1, 1), 4, "none", False, "cpu").on_stage(
+        0
+    )
     assert kept <= planned <= 3 * kept, planned / kept

@@ -53,10 +53,10 @@ class GatedMlp(FeedForward):
         width = batch.itemsize * self.ffn / batch.layout.tp
         placeholder = 0 if batch.has_lora else 2 * width * self.hidden  # for DDP, in place of the weight's gradient
         inner = batch.tokens * width
-        return Activations(3 * inner, max(2 * inner, placeholder - inner + batch.tokens * batch.hidden_bytes))
+        return Activations(3 * inner, max(2 * inner, placeholder - inner + batch.tokens * batch.hidden_bytes), inner)
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
-        return Activations(self.gpu_activations(batch).kept)
+        return self.gpu_activations(batch)._replace(working=0)
 
     def kernel_cases(self, layout: Layout) -> list[Case]:
         return [Gate(self.ffn // layout.tp, self.activation)]

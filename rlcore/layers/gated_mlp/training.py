@@ -11,6 +11,7 @@ from rlcore.compat.megatron import mlp_spec
 from rlcore.kernels.cases import Activation
 from rlcore.kernels.passes import passes_for
 from rlcore.layers.gated_mlp.kind import GatedMlp
+from rlcore.layers.recompute import recomputable
 from rlcore.layers.training import Modules, SublayerSpec
 
 
@@ -28,12 +29,17 @@ class SwiGLU(MegatronModule):
     """[..., 2 * ffn] to [..., ffn]. Megatron's unfused version keeps two more tensors of the output's size."""
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
-        return _Gated.apply(gate_and_up, "silu")
+        return _gated(gate_and_up, "silu")
 
 
 class GeGLU(MegatronModule):
     def forward(self, gate_and_up: Tensor) -> Tensor:
-        return _Gated.apply(gate_and_up, "gelu_tanh")
+        return _gated(gate_and_up, "gelu_tanh")
+
+
+def _gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    inner: Tensor = recomputable(lambda own: _Gated.apply(own, activation), gate_and_up)
+    return inner
 
 
 class _Gated(torch.autograd.Function):

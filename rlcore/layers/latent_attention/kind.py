@@ -92,7 +92,9 @@ class LatentAttention(Mixer):
         latents = 2 * batch.hidden_bytes * (self.query_rank + self.kv_rank) / self.hidden
         kept = latents + width * (4 * self.key_dim + self.value_dim)  # the kernel's inputs and its output, twice
         whole_pack = 2 * batch.gathered(self.gathered_channels(batch.layout))  # with their gradients
-        return Activations(batch.tokens * kept, batch.tokens * width * (4 * self.key_dim - self.value_dim) + whole_pack)
+        working = width * (4 * self.key_dim - self.value_dim)
+        recomputable = latents / 2 + width * ((3 if self.query_rank else 2) * self.key_dim + self.value_dim)
+        return Activations(batch.tokens * kept, batch.tokens * working + whole_pack, batch.tokens * recomputable)
 
     def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
         return {(self.rope, self.rope_dim): batch.tokens * 4 * self.rope_dim}

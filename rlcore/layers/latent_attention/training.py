@@ -4,6 +4,7 @@ Every TP rank has all of the projections down to the latents, and its own heads 
 `MLASelfAttention` can replicate a projection only with Transformer Engine, and its RoPE knows no forest's positions.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from rlcore.kernels.cases import Scoring
 from rlcore.layers.latent_attention.heads import keys_and_values, query_parts, turned
 from rlcore.layers.latent_attention.kind import LatentAttention
+from rlcore.layers.recompute import recomputable
 from rlcore.layers.training import (
     ColumnLinear,
     PackStructure,
@@ -48,10 +50,10 @@ class ForestLatentAttention(MegatronModule):
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: PackStructure, **_: Any) -> tuple[Tensor, Any]:
         pack, kind = packed_seq_params, self._kind
-        source = self.q_latent_norm(self.linear_q_down_proj(hidden_states)) if kind.query_rank else hidden_states
-        content, rest = query_parts(kind, self.linear_q_up_proj(source)[0])
-        query = torch.cat([content, turned(kind, rest, pack.positions, pack)], -1)
-        del content, rest  # the projection behind them is as large as the queries
+        if kind.query_rank:  # a product from a latent is cheap
+            query = recomputable(partial(self._query, pack), self.q_latent_norm(self.linear_q_down_proj(hidden_states)))
+        else:
+            query = self._query(pack, hidden_states)
 
         latent, shared_key = self.linear_kv_down_proj(hidden_states).split([kind.kv_rank, kind.rope_dim], -1)
         # Each TP rank uses the shared key for other heads. Both branches sum their gradients.
@@ -60,8 +62,16 @@ class ForestLatentAttention(MegatronModule):
         else:
             shared_key = tensor_parallel.copy_to_tensor_model_parallel_region(shared_key)
         shared_key, latent = turned(kind, shared_key, pack.positions, pack), self.kv_latent_norm(latent.contiguous())
-        key, value = keys_and_values(kind, self.linear_kv_up_proj(latent)[0], shared_key)
+        key, value = recomputable(self._key_and_value, latent, shared_key)
 
         context = pack.context.attend(query, key, value, Scoring(kind.scale))
-        output, bias = self.linear_proj(context[..., : kind.value_dim].flatten(1).unsqueeze(1))
+        unpadded = recomputable(lambda padded: padded[..., : kind.value_dim].flatten(1), context)
+        output, bias = self.linear_proj(unpadded.unsqueeze(1))
         return output, bias
+
+    def _query(self, pack: PackStructure, source: Tensor) -> Tensor:
+        content, rest = query_parts(self._kind, self.linear_q_up_proj(source)[0])
+        return torch.cat([content, turned(self._kind, rest, pack.positions, pack)], -1)
+
+    def _key_and_value(self, latent: Tensor, shared_key: Tensor) -> tuple[Tensor, Tensor]:
+        return keys_and_values(self._kind, self.linear_kv_up_proj(latent)[0], shared_key)

@@ -17,6 +17,7 @@ from torch.nn.functional import grouped_mm
 from rlcore.compat.megatron import gradient_placeholder
 from rlcore.core.devices import on_device
 from rlcore.kernels.passes import passes_for
+from rlcore.layers.recompute import recomputable
 from rlcore.layers.training import Adapter
 
 _ALIGNMENT = 16  # bytes, of every row of a grouped product
@@ -43,7 +44,7 @@ class GroupedExperts(MegatronModule):
     def forward(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`hidden` [tokens, hidden] and the router's `weights` [tokens] go by expert; `counts` is on the CPU."""
         sizes: list[int] = counts.tolist()
-        inner = _weighted(self.activation(self.experts.linear_fc1(hidden, sizes)), weights)
+        inner = recomputable(_weighted, self.activation(self.experts.linear_fc1(hidden, sizes)), weights)
         return self.experts.linear_fc2(inner, sizes), None
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:

@@ -91,13 +91,19 @@ class MixtureOfExperts(FeedForward):
         placeholder = 0 if batch.has_lora else self.experts / layout.ep * 2 * width * self.hidden
         returning = (6 if layout.expert_tp > 1 else 4) * inputs  # with TP, the experts' outputs are summed in fp32
         kept = inputs + 4 * inner + router + self._shared_activations(batch)
-        return Activations(kept, max(returning, inputs + placeholder))
+        return Activations(kept, max(returning, inputs + placeholder), self._recomputable(batch))
 
     def cpu_activations(self, batch: MicroBatchShape) -> Activations:
         routed = batch.itemsize * (2 * self.hidden * batch.layout.expert_tp + 5 * self.ffn)
         router = 4 * (self.hidden + 3 * self.experts)
         kept = batch.tokens * (self.experts_per_token * routed + router) / batch.layout.tp
-        return Activations(kept + self._shared_activations(batch))
+        return Activations(kept + self._shared_activations(batch), 0, self._recomputable(batch))
+
+    def _recomputable(self, batch: MicroBatchShape) -> float:
+        """The activations' results, with and without the router's weights, and what fp32 adds to the router's input."""
+        inner = batch.itemsize * (2 * self.experts_per_token * self.ffn + self.shared_ffn)
+        router = (4 - batch.itemsize) * self.hidden
+        return batch.tokens * (inner + router) / batch.layout.tp
 
     def _shared_activations(self, batch: MicroBatchShape) -> float:
         inner = batch.itemsize * self.shared_ffn / batch.layout.tp

@@ -14,6 +14,7 @@ from rlcore.layers.gated_mlp.training import mlp_submodules
 from rlcore.layers.mixture_of_experts.experts import GroupedExperts
 from rlcore.layers.mixture_of_experts.kind import MixtureOfExperts
 from rlcore.layers.mixture_of_experts.routing import route
+from rlcore.layers.recompute import recomputable
 from rlcore.layers.training import ColumnLinear, PackStructure, RMSNorm, RowLinear, SublayerSpec
 
 
@@ -47,6 +48,7 @@ class Router(TopKRouter):
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """From [this rank's tokens, 1, hidden] to [tokens, experts] twice: the weights, and the chosen experts."""
+        hidden = recomputable(Tensor.float, hidden)
         experts, top, scores = route(self._kind, hidden.squeeze(1), self.weight, self.expert_bias)
         weights = torch.zeros_like(scores).scatter(1, experts, top)
         chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, experts, True)

@@ -98,7 +98,8 @@ class SoftmaxAttention(Mixer):
         if self.gated:
             kept += 2 * query  # the gate's sigmoid, and the gated output
         whole_pack = 2 * batch.gathered(self.gathered_channels(batch.layout))  # with their gradients
-        return Activations(batch.tokens * kept, batch.tokens * (projection + query) + whole_pack)
+        working, recomputable = projection + query, self.qk_norm * projection + self.gated * query
+        return Activations(batch.tokens * kept, batch.tokens * working + whole_pack, batch.tokens * recomputable)
 
     def table_bytes(self, batch: MicroBatchShape) -> dict[Hashable, float]:
         return {(self.rope, self.head_dim): batch.tokens * 4 * self.rope.channels(self.head_dim)}

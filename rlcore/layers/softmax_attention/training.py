@@ -14,6 +14,7 @@ from torch import Tensor
 from rlcore.kernels.cases import Norming, Scoring
 from rlcore.kernels.passes import passes_for
 from rlcore.kernels.plain import HeadNorms
+from rlcore.layers.recompute import mark_recomputable, recomputable
 from rlcore.layers.softmax_attention.gates import gated, split_gates
 from rlcore.layers.softmax_attention.kind import SoftmaxAttention
 from rlcore.layers.softmax_attention.replicated_heads import ReplicatedHead
@@ -49,11 +50,20 @@ class ForestAttention(SelfAttention):
         pack, kind = packed_seq_params, self._kind
         qkv, gates = split_gates(kind, self._projection(hidden_states))
         turns = pack.cached((kind.rope, kind.head_dim), lambda: kind.rope.turns(pack.positions, kind.head_dim))
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight, self.q_layernorm.norming) if kind.qk_norm else ()
-        query, key, value = _Rotation.apply(qkv, turns, *norms)
+        query, key, value = self._rotated(qkv, turns)
+        if kind.qk_norm:  # only then does the backward pass keep the projection anyway
+            mark_recomputable((query, key, value), self._rotated, qkv, turns)
         context = pack.context.attend(query, key, value, self._scoring)
-        output, bias = self.linear_proj(gated(context, gates).unsqueeze(1))
+        mixed = context.flatten(1) if gates is None else recomputable(gated, context, gates)
+        output, bias = self.linear_proj(mixed.unsqueeze(1))
         return output, bias
+
+    def _rotated(self, qkv: Tensor, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        norms = (
+            (self.q_layernorm.weight, self.k_layernorm.weight, self.q_layernorm.norming) if self._kind.qk_norm else ()
+        )
+        query, key, value = _Rotation.apply(qkv, turns, *norms)
+        return query, key, value
 
     def _projection(self, hidden_states: Tensor) -> Tensor:
         projection: Tensor = self.linear_qkv(hidden_states)[0]

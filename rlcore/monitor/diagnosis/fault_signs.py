@@ -186,7 +186,8 @@ def _remedy(phase: str, recipe: Recipe) -> tuple[str, dict[str, object]]:
         return "The engines need more devices.", {"rollout.replicas": 2 * (rollout.replicas or 1)}
     # A run's recipe holds its size as a number, which a new run would take as stated.
     sized_anew: dict[str, object] = {"train.max_tokens_per_microbatch": None}
-    if recipe.train.recompute:
-        return "If the memory allows it, keep the activations.", {"train.recompute": False} | sized_anew
+    if recipe.train.recomputation == "full":  # selective recompute takes too little time to be worth a word
+        advice = "If the memory allows it, keep the activations that are costly to compute."
+        return advice, {"train.recompute": "selective"} | sized_anew
     advice = "If you have set the size of a micro-batch, let the memory decide it. `rlcore plan` compares layouts."
     return advice, sized_anew
