@@ -75,8 +75,6 @@ def simulated(overrides: str, setting: str) -> Cost:
     own = f"{_PACK} {overrides} train.recompute={setting}".split()
     update = simulate_update(Job("gsm8k", tuple(own), layers=12, prompt_tokens=193, reply_tokens=8000))
     seconds = sum(speeds.seconds(kernel) for speeds in (SLOW, FAST) for kernel in update.pass_kernels) / 2
-    print(
-        f"      {setting} planned/real {update.planned.activations / update.activations:.3f} {update.tokens}"
     return Cost(update.activations, seconds)
 
 
