@@ -255,8 +255,8 @@ class ShardedParameters:
         """The sums over TP and over stages take only this rank's parts, which its peers there hold too."""
         whole = {parameter: vars(parameter)["main_grad"] for parameter in self.unit_of}
         own = {each.weights.parameter: each.gradient for each in self.trained_ranges()}
-        for parameter, gradient in whole.items():
-            vars(parameter)["main_grad"] = own[parameter] if parameter in own else gradient.new_empty(0)
+        for parameter, unit in self.unit_of.items():
+            vars(parameter)["main_grad"] = own.get(parameter, unit.gradient[:0])
         try:
             reduce_gradients(*args, **options)
         finally:

@@ -13,6 +13,7 @@ from torch._C import DispatchKey
 from torch._C._distributed_c10d import FakeWork
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from tools.simulated_gpu import memory, rules
@@ -26,7 +27,7 @@ aten = torch.ops.aten
 _LAUNCH_NOTHING = ("_unsafe_view", "set_", "resize_", "is_pinned", "detach_")
 # The host must see the data to know the shape of their result.
 _SHAPED_BY_DATA = ("nonzero", "masked_select", "bincount", "_unique2", "unique_dim", "unique_consecutive")
-_FILLED_BYTES = 2**20  # a larger copy to the host is left untouched, so that it takes no real memory
+_FILLED_BYTES = 2**20  # a larger copy to the host, or pinned tensor of zeros, stays untouched and takes no memory
 
 
 class Wait(NamedTuple):
@@ -71,6 +72,8 @@ class Gpu(TorchDispatchMode):
         self._trace.kernels.append(triton_kernel(name, arguments, self._values))
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:  # FSDP's part of a parameter; it repeats the operation on the tensor inside
+            return NotImplemented
         if op is torch.ops.prim.device.default:
             return args[0].fake_device
         kwargs = dict(kwargs or {})
@@ -138,6 +141,8 @@ class Gpu(TorchDispatchMode):
         return self._faked(aten.empty.memory_format, (other.shape,), {"dtype": other.dtype, "device": DEVICE})
 
     def _on_host(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op is aten.zero_.default and args[0].nbytes > _FILLED_BYTES and args[0].untyped_storage() in self.pinned:
+            return args[0]
         if not kwargs.get("pin_memory"):
             return op(*args, **kwargs)
         result = op(*args, **kwargs | {"pin_memory": False})

@@ -79,6 +79,7 @@ def _driver() -> None:
         stream=contextlib.nullcontext,
         default_generators=(_Generator(),) * (DEVICE.index + 1),
     )
+    vars(torch.accelerator).update(current_stream=lambda device=None: stream)
     vars(torch.cuda.random).update(
         _lazy_init=lambda: None, _lazy_call=lambda call, **_: None, current_device=lambda: DEVICE.index
     )
