@@ -109,6 +109,7 @@ bench: install install-vllm
 	$(BIN)/python -m tools.replica_balance
 	$(BIN)/python -m tools.scaling
 	$(BIN)/python -m tools.sync_plan
+	$(BIN)/python -m tools.sharded_state
 	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
 	$(BIN)/python -m tools.time_to_accuracy $(TRL)
 ifdef GSM8K

@@ -133,7 +133,8 @@ class PackedGPT(GPTModel):
 
     def uses(self) -> list[Use]:
         """In the order of a forward pass."""
-        uses = [Use.of(module) for module in [*([self.embedding] if self.pre_process else []), *self.decoder.layers]]
+        uses = [Use.of(self.embedding)._replace(is_read_backward=False)] if self.pre_process else []
+        uses += map(Use.of, self.decoder.layers)
         if not self.post_process:
             return uses
         head = list(self.output_layer.parameters()) or [self.shared_embedding_or_output_weight()]

@@ -14,6 +14,7 @@ class Use(NamedTuple):
 
     parameters: list[Tensor]
     methods: Sequence[tuple[Any, str]]  # an object, and the name of its method
+    is_read_backward: bool = True  # the backward pass needs their values too
 
     @classmethod
     def of(cls, module: torch.nn.Module) -> "Use":

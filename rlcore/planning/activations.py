@@ -13,6 +13,7 @@ from rlcore.core.layout import Layout, Recomputation
 from rlcore.core.tiles import KEPT_LOGITS, chunk_width
 from rlcore.families.architecture import Architecture
 from rlcore.layers.kind import Activations, Layer, MicroBatchShape, Sublayer
+from rlcore.planning.gathering import Gathered, gathered
 from rlcore.planning.workload import Microbatches, Workload
 
 
@@ -50,6 +51,10 @@ class PassMemory(ABC):
     @cached_property
     def _hidden_states(self) -> float:
         return self._batch.tokens * self._batch.hidden_bytes
+
+    @cached_property
+    def _gathered(self) -> Gathered:
+        return gathered(self.model, self.layout, self.itemsize, has_gradients=not self.has_lora)
 
     @cached_property
     def _scored(self) -> int:
@@ -115,11 +120,12 @@ class GpuPassMemory(_LayerByLayer):
         if layout.sequence_parallel:  # Megatron keeps one buffer for gathering the hidden states of all TP ranks
             held += layout.tp * hidden_states
         in_a_layer = max(layer.working + (layer.kept if self._recomputes_layers else 0) for _, layer in layers)
-        peaks = [in_a_layer + hidden_states]
+        whole = self._gathered
+        peaks = [in_a_layer + hidden_states + whole.in_a_layer, hidden_states + whole.in_a_collective * is_last]
         if is_last:
-            peaks.append(self._head)
+            peaks.append(self._head + whole.in_the_head)
         if is_first:
-            peaks.append(self._vocab_gradient + 2 * hidden_states - kept / layout.vpp)
+            peaks.append(self._vocab_gradient + 2 * hidden_states - kept / layout.vpp + whole.in_the_embedding)
         return held + max(peaks)
 
     def _layer(self, layer: Layer) -> Activations:
@@ -151,7 +157,7 @@ class CpuPassMemory(_LayerByLayer):
         layers = self._layers_on(stage)
         kept = sum(count * (self._hidden_states if self._recomputes_layers else layer.kept) for count, layer in layers)
         in_a_layer = max(layer.kept * (1.5 if self._recomputes_layers else 0.5) + layer.working for _, layer in layers)
-        return self._in_flight(stage) * kept + max(in_a_layer, self._at_the_ends(stage))
+        return self._in_flight(stage) * kept + max(in_a_layer, self._at_the_ends(stage)) + max(self._gathered)
 
     def _layer(self, layer: Layer) -> Activations:
         mixer, feed_forward = (self._with_norms(each, each.cpu_activations(self._batch)) for each in layer)

@@ -20,7 +20,10 @@ class AnyDecoderPassMemory(PassMemory):
         layer, layers = self._layer, self.model.layers
         kept = layers * (self._hidden_states if self._recomputes_layers else layer.kept)
         in_a_layer = layer.working + (layer.kept if self._recomputes_layers else 0)
-        return kept + max(in_a_layer, self._head, self._vocab_gradient + 2 * self._hidden_states)
+        whole, at_the_end = self._gathered, self._vocab_gradient + 2 * self._hidden_states
+        in_the_head = max(self._head + whole.in_the_head, whole.in_a_collective)
+        in_the_body = whole.embedding + in_a_layer + whole.in_a_layer
+        return kept + max(in_the_head, in_the_body, at_the_end + whole.in_the_embedding)
 
     @cached_property
     def _layer(self) -> Activations:

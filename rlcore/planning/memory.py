@@ -1,7 +1,6 @@
 """The memory that a placement needs: weights, gradients, optimizer state, activations, the engine, and the host's."""
 
 import math
-import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -32,7 +31,7 @@ class State(NamedTuple):
 
 
 def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize: int) -> list[State]:
-    """For each pipeline rank. Gradients are fp32. With sharded parameters, `gathered_bytes` come on top in a pass."""
+    """For each pipeline rank. Gradients are fp32. What a pass gathers of sharded parameters counts with the pass."""
     rules = model.tensor_rules()
     own, fixed = [rule for rule in rules if not rule.fixed], [rule for rule in rules if rule.fixed]
     if model.head == "new score":  # it has no source, and so no rule
@@ -56,24 +55,6 @@ def state_bytes(model: Architecture, lora: Lora | None, layout: Layout, itemsize
 
 def _copies(rule: TensorRule, layout: Layout) -> int:
     return layout.expert_copies if rule.experts else layout.copies
-
-
-def gathered_bytes(model: Architecture, layout: Layout, itemsize: int, *, has_gradients: bool) -> int:
-    """The most that a pass holds of sharded parameters beside the rank's own parts: the layer at work, and the next.
-
-    Weights arrive in one buffer and are copied into another. Gradients are fp32, and are copied for their reduction.
-    """
-    if not layout.shard_parameters:
-        return 0
-    rules = [rule for rule in model.tensor_rules() if not rule.fixed and _copies(rule, layout) > 1]
-    in_layers = [rule for rule in rules if rule.layers or re.search(r"\.\d+\.", rule.key)]
-    stages = range(layout.pp)
-    layer = sum(sum(_elements_held(in_layers, model, layout, stage)) for stage in stages) // model.layers
-    table = model.padded_vocab(layout.tp) * model.hidden // layout.tp if layout.copies > 1 else 0
-    per_element = itemsize + (8 if has_gradients else itemsize)
-    in_turn = max(layer, table) * per_element + layer * (itemsize + 4 * has_gradients)
-    # In transformers' module, the embedding stays for the whole pass.
-    return in_turn + (table * (itemsize + 4 * has_gradients) if model.implementation == "transformers" else 0)
 
 
 def offloads_optimizer(recipe: Recipe, role: Role) -> bool:
@@ -271,7 +252,7 @@ class Sizer:
     ) -> Memory:
         states = {role: self._on_device(recipe, role, state) for role, state in states.items()}
         resident = {role: sum(state) for role, state in states.items()}
-        passes = {role: own.on_stage(stage) + self._gathered(role, own.layout) for role, own in estimates.items()}
+        passes = {role: own.on_stage(stage) for role, own in estimates.items()}
         policy = states.get("policy", State(0, 0, 0))
         activations = max(passes.values())
         in_turn = max(resident[role] + passes[role] for role in resident)
@@ -292,10 +273,6 @@ class Sizer:
             if site.first_rank == first_rank
         ]
         return max(max(stage) if recipe.train.offload else sum(stage) for stage in zip(*by_role, strict=True))
-
-    def _gathered(self, role: Role, layout: Layout) -> int:
-        has_gradients = self._is_trained(role) and not (role == "policy" and self.lora)
-        return gathered_bytes(self.models[role], layout, self.itemsize, has_gradients=has_gradients)
 
     def _kv_cache(self, recipe: Recipe, placement: Placement, left: float) -> float:
         if stated := recipe.rollout.kv_cache_gib:

@@ -89,8 +89,9 @@ class Unit(_Caller):
             if start < stop:
                 yield FlatRange(parameter, start - place, flat[start - first : stop - first])
 
-    def forward(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
-        output = super().forward(function, *tensors)
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Its hook follows FSDP's, so the gradient gets its memory only when the gather has freed its buffer."""
+        output = super().run(function, *args, **kwargs)
         if self._gathered[0].requires_grad:
             for tensor in (each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad):
                 tensor.register_hook(self._begin_backward)
@@ -226,8 +227,9 @@ class ShardedParameters:
                 for unit in own:
                     method = partial(unit.run, method)
                 setattr(owner, name, method)
-            for unit in own:  # an empty list would let FSDP guess
-                unit._fsdp.set_modules_to_backward_prefetch(before or [unit])
+            for unit in own:  # of a tied embedding's two uses, the head's comes last and decides
+                unit._fsdp.set_unshard_in_backward(use.is_read_backward)
+                unit._fsdp.set_modules_to_backward_prefetch(before or [unit])  # an empty list would let FSDP guess
 
     def _units_for(self, use: Use) -> list[Unit]:
         """Experts have fewer copies than the rest of a layer. A tied embedding is one unit with two uses."""

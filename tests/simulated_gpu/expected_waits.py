@@ -27,6 +27,8 @@ def expected_waits(update):
         (_ROLE_MODEL, "RoleModel._add_routing", "item"): packs * layers,
         # The host decides whether to clip or to skip the step.
         ("megatron/core/optimizer/clip_grads.py", "get_grad_norm_fp32", "item"): 2,  # experts have their own optimizer
+        # With `optim.offload`, the state is back in host memory when the step ends.
+        ("rlcore/trainer/adam.py", "WindowedAdam._streamed", "synchronize"): 1,
         # A model leaves the GPU: its optimizer's state, and its weights.
         ("rlcore/trainer/offload.py", "Offload._copy_to_host", "synchronize"): 2,
     }

@@ -25,6 +25,7 @@ from tools.simulated_gpu.values import Values
 aten = torch.ops.aten
 
 _LAUNCH_NOTHING = ("_unsafe_view", "set_", "resize_", "is_pinned", "detach_")
+_READ_NOTHING = ("new_empty", "empty_like")
 # The host must see the data to know the shape of their result.
 _SHAPED_BY_DATA = ("nonzero", "masked_select", "bincount", "_unique2", "unique_dim", "unique_consecutive")
 _FILLED_BYTES = 2**20  # a larger copy to the host, or pinned tensor of zeros, stays untouched and takes no memory
@@ -97,7 +98,7 @@ class Gpu(TorchDispatchMode):
             return self._on_host(op, args, kwargs)
         if op.is_view or op._opname in _LAUNCH_NOTHING:
             return self._faked(op, args, kwargs)
-        rules.check_present(op, on_gpu)
+        rules.check_present(op, [] if op._opname in _READ_NOTHING else on_gpu)
         if on_host and op is aten.copy_.default:
             return self._copy(*args, **kwargs)
         if on_host and op is aten._to_copy.default:

@@ -2,10 +2,11 @@
 
 import gc
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -70,7 +71,7 @@ def simulated_rank(job: Job, *, with_engine: bool = False) -> Iterator[Simulated
     bridge = None if placement.colocated else _bridge(job.rank, len(placement.sync_ranks))
     dist.init_process_group("fake", store=FakeStore(), rank=job.rank, world_size=layout.world_size)
     try:
-        with Gpu() as gpu:
+        with Gpu() as gpu, _with_values(setup):
             rank = SimulatedRank(gpu, setup(RankInfo(DEVICE, job.rank, bridge)), setup, planner, placement, share)
             rank.expect(share.microbatches[0])
             yield rank
@@ -86,6 +87,13 @@ def _bridge(rank: int, size: int) -> dist.ProcessGroup:
         DEVICE, dist.ProcessGroup.BackendType.CUSTOM, FakeProcessGroup._create_internal(rank, size)
     )
     return bridge
+
+
+def _with_values(setup: WorkerSetup) -> AbstractContextManager[object]:
+    """transformers takes a fake tensor for a sign of tracing, and would then mask the attention in another way."""
+    if all(source.architecture.implementation == "family" for source in setup.sources.values()):
+        return nullcontext()
+    return patch("transformers.masking_utils.is_tracing", return_value=False)
 
 
 def planner_of(job: Job) -> Planner:

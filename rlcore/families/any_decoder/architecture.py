@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -73,16 +74,20 @@ class AnyDecoder(Architecture):
             keep_recurrent_layers_plain()
         kind, config = language_model_of(parse_config(self.config_json))
         module = build(kind, config, self.findings.attention, dtype, "cpu")
+        paths = defaultdict(list)  # several modules may share a parameter
+        for path, parameter in module.named_parameters(remove_duplicate=False):
+            paths[parameter].append(path)
         for rule in self.rules:
-            path, _, name = rule.key.rpartition(".")
-            owner = module.get_submodule(path)
+            owner, _, name = rule.key.rpartition(".")
             if rule.fixed:
-                hold_in_float32(owner, name, device)
-            else:
-                tensor = getattr(owner, name)
-                tensor.data = torch.empty(tensor.shape, dtype=dtype, device=device)
-                if on_weight:
-                    on_weight(tensor)
+                hold_in_float32(module.get_submodule(owner), name, device)
+                continue
+            old = module.get_parameter(rule.key)
+            weight = torch.nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device))
+            for owner, _, name in (path.rpartition(".") for path in paths.pop(old)):
+                setattr(module.get_submodule(owner), name, weight)
+            if on_weight:
+                on_weight(weight)
         return module.to(device)
 
     def tensor_rules(self) -> list[TensorRule]:
