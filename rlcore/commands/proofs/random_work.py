@@ -30,7 +30,7 @@ def random_groups(count: int, prompt: int, samples: int, reply: int, vocab: int)
     def sample(key: int) -> TrainSample:
         ids = generator.integers(vocab, size=reply, dtype=np.int32)
         trajectory = Trajectory(ids, ones > 0, -ones, np.zeros(reply, np.int32), "length")
-        return TrainSample(key, trajectory, ones * (-1) ** key, None, -ones, ones, ones)
+        return TrainSample(key, trajectory, ones * (-1) ** key, reference_logprobs=-ones, values=ones, returns=ones)
 
     prompts = generator.integers(vocab, size=(count, prompt), dtype=np.int32)
     return [
