@@ -43,7 +43,7 @@ def _bytes_of(tensors: Iterable[Any]) -> int:
 
 
 def _held_on_rank(worker: Any) -> Held:
-    (group,) = random_groups(1, 16, 2, 24, VOCAB)
+    (group,) = random_groups(1, 2, 2, 2, VOCAB)
 
     def update() -> None:
         worker.compute_gradients(Share([[group]], Counts.of([group])))

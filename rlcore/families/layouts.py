@@ -15,7 +15,7 @@ def check_split(parallel: SplitConfig, model: Architecture, key: str = "parallel
     if model.implementation == "transformers" and (split := [name for name, size in degrees.items() if size > 1]):
         raise UserError(
             f"{key}.{split[0]}={degrees[split[0]]} needs a family that says how {whose} layers are split, but it runs "
-            f"as transformers' module, of which every rank holds a whole copy; use {key}.dp"
+            f"as transformers' module; use {key}.dp, and for a large model {key}.shard_parameters=true"
         )
     for name, degree in {"tp": parallel.tp, "ep": parallel.ep, "expert_tp": parallel.expert_tp}.items():
         _check_divides(f"{key}.{name}", degree, whose, [size for size in model.split_sizes() if size.degree == name])

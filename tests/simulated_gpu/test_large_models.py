@@ -35,7 +35,7 @@ MORE = {
     "LoRA": job(f"{_8B} model.lora.rank=16 train.recompute=true", gpus=8, layers=4),
     "TP2 x PP2": job(f"{_8B} parallel.tp=2 parallel.pp=2", gpus=8, layers=4),
     "CP4, critic, offload": job(f"{_8B} parallel.cp=4 algorithm.name=ppo train.offload=true", gpus=8, layers=2),
-    "experts": job(f"model=qwen3_30b_a3b {_SHARDED} parallel.ep=2 train.recompute=true", gpus=8, layers=3),
+    "experts": job(f"model=qwen3_30b_a3b {_SHARDED} parallel.ep=4 train.recompute=true", gpus=8, layers=3),
     "7B, whole": job("model=qwen2_5_7b optim.offload=true train.recompute=true"),
 }
 

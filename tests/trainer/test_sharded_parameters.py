@@ -53,7 +53,10 @@ def test_a_critic_with_an_idle_rank(ranks, tiny_model, tiny_classifier):
         ("lfm2", "parallel.dp=2"),  # a forward pass for each sequence, of which the ranks have different numbers
         accept("lfm2", "parallel.dp=3 train.recompute=true"),
         accept("gpt2", "parallel.cp=2"),
-        *(accept(kind, "parallel.dp=2") for kind in ("gemma4", "gpt_oss", "deepseek_v3", "apertus", "bloom", "zamba2")),
+        *(
+            accept(kind, "parallel.dp=2")
+            for kind in ("gemma4", "gpt_oss", "deepseek_v3", "apertus", "bloom", "zamba2", "llama4_text")
+        ),
     ],
 )
 def test_a_transformers_model(ranks, any_model, kind, overrides):

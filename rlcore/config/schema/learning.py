@@ -234,7 +234,7 @@ class TrainConfig:
     )
     """Keep only the working model or engine on a shared device."""
     overlap: bool | None = setting(None, resume="free")
-    """Overlap the DP collectives with the passes; null does so on GPUs."""
+    """Overlap the DP collectives with the passes; null does so on GPUs. Those of sharded parameters always overlap."""
     deterministic: bool = setting(False, resume="free")
     """PyTorch's deterministic algorithms, and on GPUs fixed ones in cuBLAS and NCCL; it does not reach vLLM's own
     kernels."""
@@ -263,7 +263,7 @@ class OptimConfig:
     schedule: str = setting("constant", one_of("constant", "linear", "cosine"))
     """`linear` and `cosine` start at the peak, and would reach 0 one step after the last."""
     offload: bool = setting(False, resume="free")
-    """Keep the master weights and Adam's state in host memory."""
+    """Keep the master weights and Adam's state in host memory, and pass them through the device in each step."""
 
 
 @dataclass(frozen=True)

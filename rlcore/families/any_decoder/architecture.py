@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rlcore.core.layout import Layout
 from rlcore.families.any_decoder import attention
@@ -22,6 +23,12 @@ from rlcore.families.deepseek import as_transformers_knows
 from rlcore.kernels import cases
 from rlcore.layers.kind import Layer, SplitSize
 from rlcore.layers.tensors import VALUE_HEAD, Shape, TensorRule
+
+
+def _without_values(_owner: torch.nn.Module, _name: str, parameter: torch.Tensor | None) -> None:
+    """Memory that nothing has touched costs the host nothing, but Llama 4, for one, fills its experts with zeros."""
+    if parameter is not None and parameter.ndim > 1:
+        parameter.data = torch.empty_like(parameter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +80,8 @@ class AnyDecoder(Architecture):
         if device.type == "cpu":
             keep_recurrent_layers_plain()
         kind, config = language_model_of(parse_config(self.config_json))
-        module = build(kind, config, self.findings.attention, dtype, "cpu")
+        with register_module_parameter_registration_hook(_without_values):
+            module = build(kind, config, self.findings.attention, dtype, "cpu")
         paths = defaultdict(list)  # several modules may share a parameter
         for path, parameter in module.named_parameters(remove_duplicate=False):
             paths[parameter].append(path)
