@@ -107,6 +107,8 @@ bench: install install-vllm
 	$(BIN)/python -m tools.prompt_sharing --shape small_qwen3_5
 	$(BIN)/python -m tools.recompute_cost
 	$(BIN)/python -m tools.replica_balance
+	$(BIN)/python -m tools.routing_replay
+	$(VLLM_VENV)/bin/python -m tools.routing_replay --engine vllm
 	$(BIN)/python -m tools.scaling
 	$(BIN)/python -m tools.sync_plan
 	$(BIN)/python -m tools.sharded_state

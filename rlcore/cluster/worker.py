@@ -23,11 +23,11 @@ from rlcore.algorithms.objectives import objectives_for
 from rlcore.compat.process_settings import keep_fewer_kernels, keep_fp32_exact, keep_freed_memory
 from rlcore.config.schema import Recipe
 from rlcore.core.code_snapshot import CodeSnapshot
-from rlcore.core.engine import ChannelAddress
 from rlcore.core.errors import UserError
 from rlcore.core.imports import heavy_imports
 from rlcore.core.layout import Layout, Placement
 from rlcore.core.roles import ROLES, Role
+from rlcore.core.sockets import ServerAddress
 from rlcore.core.user_code import reduced_with_classes
 from rlcore.core.workers import RankInfo, Worker
 from rlcore.engines.generation import Engine
@@ -141,7 +141,7 @@ class Rank:
             needs = announced_needs(own, replica, group, self.device)
         return self._manager_for(self.slice_map, placement.engine_ranks, needs, group)
 
-    def open_channel(self) -> ChannelAddress | None:
+    def open_channel(self) -> ServerAddress | None:
         assert self.replica
         return self.replica.open_channel()
 
@@ -247,7 +247,7 @@ def _build_engine(setup: WorkerSetup, device: torch.device) -> Engine:
     if rollout.engine == "vllm":
         return VllmEngine(setup.recipe, source, setup.longest_sequence, device, detokenize)
     assert rollout.kv_cache_gib
-    decoder = decoder_for(source.architecture, source.usable_vocab, setup.dtype, device)
+    decoder = decoder_for(source.architecture, source.usable_vocab, setup.dtype, device, rollout.replay_routing)
     return BuiltinEngine(decoder, detokenize, rollout.max_batch_size, int(rollout.kv_cache_gib * 2**30))
 
 

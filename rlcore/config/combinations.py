@@ -174,6 +174,11 @@ def _check_store(recipe: Recipe) -> None:
         raise UserError("buffer.store must be a .jsonl file or a database URL, such as sqlite:///groups.db")
     if recipe.has_both_sides:
         return
+    if recipe.rollout.replay_routing:
+        raise UserError(
+            f"rollout.replay_routing=true does not go with run.mode={recipe.run.mode}: routes go straight from the "
+            "engines to the trainer, and a store does not keep them; set it to false"
+        )
     if not store:
         raise UserError(f"run.mode={recipe.run.mode} needs buffer.store: a .jsonl file or a database URL")
     if recipe.reads_store and recipe.sft.steps and not (recipe.sft.path or recipe.data.path):

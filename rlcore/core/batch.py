@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlcore.core.forest import Forest
+from rlcore.core.routes import RouteSpan
 from rlcore.core.trajectory import TokenIds, TokenValues, Trajectory
 
 
@@ -25,6 +26,7 @@ class TrainSample:
     values: TokenValues | None = None  # the critic's, at the step's start
     returns: TokenValues | None = None  # what the critic should have said
     stale: NDArray[np.bool_] | None = None  # other weights than those of the step's start drew it; None if none is
+    routes: tuple[RouteSpan, ...] = ()  # that the policy replays, by position; some may be other samples'
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,13 @@ def annotated(groups: Sequence[TrainGroup], field: str, by_key: Mapping[int, Any
     return [replace(group, samples=tuple(map(filled, group.samples))) for group in groups]
 
 
-def without_supports(groups: Sequence[TrainGroup]) -> list[TrainGroup]:
-    """A copy whose log-probs are over the whole vocabulary."""
+def over_whole_vocabulary(groups: Sequence[TrainGroup], *, keep_routes: bool) -> list[TrainGroup]:
+    """A copy without the engine's supports."""
 
     def freed(sample: TrainSample) -> TrainSample:
-        return replace(sample, trajectory=replace(sample.trajectory, support=None))
+        return replace(
+            sample, trajectory=replace(sample.trajectory, support=None), routes=sample.routes if keep_routes else ()
+        )
 
     return [replace(group, samples=tuple(map(freed, group.samples))) for group in groups]
 

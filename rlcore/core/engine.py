@@ -8,6 +8,7 @@ import pickle
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rlcore.core.routes import Routes, RouteSpan
 from rlcore.core.trajectory import TokenIds, Trajectory
 
 
@@ -29,6 +30,7 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     records_support: bool = False  # the trainer needs to know which tokens those two have left
+    routes_from: int | None = None  # the first position whose experts the trainer needs; None for none
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Request:
 class Completion:
     request_id: int
     trajectory: Trajectory  # holds the stop token, or the token that completed a stop string
+    routes: Routes | RouteSpan | None = None  # the engine gives the routes; its replica keeps them, and sends the span
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Command:
     submit: list[Request] = field(default_factory=list)
     abort: list[int] = field(default_factory=list)  # the ids of requests; they get no completion
     pause: bool = False  # end the call `Worker.generate`; unfinished requests go on in the next
+    release: list[int] = field(default_factory=list)  # requests whose routes may go; this also works during a pause
 
 
 class Progress(NamedTuple):
@@ -61,12 +65,6 @@ class Progress(NamedTuple):
     busy_seconds: float  # that it has spent on decode steps since its channel was opened
     has_paused: bool
     stop_status: int | None  # set if a signal has asked the replica's node to stop
-
-
-class ChannelAddress(NamedTuple):
-    host: str
-    port: int
-    secret: bytes  # the first bytes that the controller must send; until then, the replica unpickles nothing
 
 
 HEADER_BYTES = 8  # a message on a channel is its length, and then its pickle

@@ -1,4 +1,4 @@
-"""The small servers that a rank runs for the controller."""
+"""The small servers that a rank runs for the controller and for other ranks."""
 
 import hmac
 import secrets
@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 _SECRET_SECONDS = 10.0  # that a new connection has to give the secret
 
@@ -20,6 +21,12 @@ def close_now(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
     connection.close()
+
+
+class ServerAddress(NamedTuple):
+    host: str
+    port: int
+    secret: bytes  # the first bytes that a client must send; until then, the server reads nothing else
 
 
 class PrivateServer:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from rlcore.core.routes import HeldRoutes
 from rlcore.core.support import Support
 
 TokenIds = NDArray[np.int32]
@@ -28,6 +29,7 @@ class Trajectory:
     finish_reason: FinishReason
     replica: int = 0  # of the engine that drew it
     support: Support | None = None  # None if every token was drawn from the whole vocabulary
+    routes: HeldRoutes | None = None  # the experts that the engine chose, for the prompt too
 
     @property
     def scored(self) -> int:

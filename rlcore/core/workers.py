@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from rlcore.core.batch import LossReport, Share
-from rlcore.core.engine import ChannelAddress
 from rlcore.core.roles import ObjectiveName, Role
+from rlcore.core.sockets import ServerAddress
 from rlcore.core.stop import StopRequest
 from rlcore.core.trajectory import TokenValues
 
@@ -44,7 +44,7 @@ class Worker(Protocol):
     Of the ranks that get the same share of a batch, one returns the result and the others an empty one.
     """
 
-    def open_channel(self) -> ChannelAddress | None:
+    def open_channel(self) -> ServerAddress | None:
         """The first rank of each engine replica begins to listen for the controller. The others return None."""
 
     def generate(self) -> None:

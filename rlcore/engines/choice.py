@@ -6,6 +6,7 @@ from rlcore.core.machine import Machine
 from rlcore.engines.vllm.settings import TESTED_RELEASE, check_arguments, is_tested
 from rlcore.families.architecture import Architecture
 from rlcore.layers.kind import SplitSize
+from rlcore.layers.latent_attention.kind import LatentAttention
 
 KV_CACHE_GIB = 2.0  # unless the recipe states a size; vLLM on a GPU takes a share of the memory instead
 _VOCAB_PADDING = 64
@@ -20,7 +21,7 @@ def choose_engine(
     if rollout.engine == "builtin":
         check_engine_settings(rollout, model)
         return "builtin", "built-in"
-    if obstacle := _vllm_obstacle(model, machine):
+    if obstacle := _vllm_obstacle(rollout, model, machine):
         if setting:
             raise UserError(
                 f"{setting} needs vLLM, but {obstacle}; drop the setting, or install vLLM: {_HOW_TO_INSTALL}"
@@ -57,13 +58,15 @@ def _setting_that_needs_vllm(rollout: RolloutConfig) -> str | None:
     return next((setting for setting, is_set in settings.items() if is_set), None)
 
 
-def _vllm_obstacle(model: Architecture, machine: Machine) -> str | None:
+def _vllm_obstacle(rollout: RolloutConfig, model: Architecture, machine: Machine) -> str | None:
     if not machine.vllm_version:
         return "vLLM is not installed"
     device_kind, built_for = machine.device_kind, "cpu" if "cpu" in machine.vllm_version else "cuda"
     if built_for != device_kind:
         return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
     if device_kind == "cpu":
+        if rollout.replay_routing and any(isinstance(sublayer, LatentAttention) for sublayer in model.sublayers):
+            return "on CPUs vLLM has no prefix cache for latent attention, and rollout.replay_routing needs one"
         return next(filter(None, (sublayer.vllm_cpu_obstacle() for sublayer in model.sublayers)), None)
     return None
 
@@ -97,6 +100,10 @@ def check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
             f"rollout.temperature={rollout.temperature} must be at least 0.01, to which vLLM would raise it"
         )
     check_arguments(rollout.vllm)
+    if rollout.replay_routing and not rollout.vllm.get("enable_prefix_caching", True):
+        raise UserError(
+            "rollout.replay_routing=true needs vLLM's prefix cache; remove rollout.vllm.enable_prefix_caching"
+        )
 
 
 def _check_expert_parallelism(rollout: RolloutConfig, model: Architecture) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import NotFinite, RunError
+from rlcore.core.routes import ExpertIds, Routes
 from rlcore.core.support import MAX_SUPPORT, Support
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 from rlcore.weights.streams import Needs, WeightStream
@@ -75,6 +76,8 @@ class Generation:
         self._logprobs: list[float] = []
         self._versions: list[int] = []
         self._support_sizes, self._support_others = array("H"), array("i")
+        self.next_route = request.sampling.routes_from  # the first position whose experts it lacks
+        self._experts, self._no_experts = bytearray(), np.empty((0, 0, 0), np.uint8)  # the second has their shape
         self._set_context(request.prompt_ids)
 
     def _set_context(self, ids: TokenIds) -> None:
@@ -120,6 +123,23 @@ class Generation:
                 return "stop"
         return "length" if len(self.ids) == sampling.max_new_tokens else None
 
+    def add_routes(self, start: int, experts: ExpertIds) -> None:
+        """Of the positions from `start`. One that has routes keeps them: with those, it predicted the next token."""
+        if self.next_route is not None:
+            assert start <= self.next_route, "the engine has left out some routes"
+            new = experts[self.next_route - start :]
+            self._experts += new.tobytes()
+            self.next_route += len(new)
+            if not self._no_experts.shape[1]:
+                self._no_experts = experts[:0].copy()
+
+    def _routes(self) -> Routes | None:
+        if (start := self.request.sampling.routes_from) is None:
+            return None
+        experts = np.frombuffer(self._experts, self._no_experts.dtype).reshape(-1, *self._no_experts.shape[1:])
+        assert len(experts) >= self.position - start, "the engine has left out some routes"
+        return Routes(start, experts[: self.position - start])
+
     def completion(self, reason: FinishReason) -> Completion:
         support = Support(np.array(self._support_sizes, np.uint16), np.array(self._support_others, np.int32))
         trajectory = Trajectory(
@@ -130,4 +150,4 @@ class Generation:
             finish_reason=reason,
             support=support if self.request.sampling.records_support else None,
         )
-        return Completion(self.request.id, trajectory)
+        return Completion(self.request.id, trajectory, self._routes())

@@ -13,14 +13,17 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
-from rlcore.core.engine import HEADER_BYTES, ChannelAddress, Command, Completion, Progress, encode_message
-from rlcore.core.sockets import PrivateServer, close_now
+from rlcore.core.engine import HEADER_BYTES, Command, Completion, Progress, encode_message
+from rlcore.core.routes import Routes
+from rlcore.core.sockets import PrivateServer, ServerAddress, close_now
 from rlcore.core.workers import COLLECTIVE_TIMEOUT, TICK_SECONDS, RankInfo
 from rlcore.engines.generation import Engine
+from rlcore.engines.route_server import RouteServer
 
 
 class Replica:
@@ -34,7 +37,7 @@ class Replica:
             self._group, _ = dist.new_subgroups(tp, timeout=COLLECTIVE_TIMEOUT, backend="gloo")
             self._is_first = dist.get_rank(self._group) == 0
 
-    def open_channel(self) -> ChannelAddress | None:
+    def open_channel(self) -> ServerAddress | None:
         if self._channel:
             self._channel.close()
         self._channel, self._busy_seconds = _Channel(self._info.address) if self._is_first else None, 0.0
@@ -82,18 +85,20 @@ class Replica:
 
     def _report(self, completions: list[Completion], *, has_paused: bool) -> None:
         if self._channel:
+            completions = list(map(self._channel.without_routes, completions))
             self._channel.send(Progress(completions, self._busy_seconds, has_paused, self._info.stop.status))
 
 
 class _Channel:
-    """The replica's end of its connection to the controller."""
+    """The replica's end of its connection to the controller, and the routes that it keeps for that controller."""
 
     def __init__(self, host: str) -> None:
         self._connection: socket.socket | None = None
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self.routes: RouteServer | None = None  # until the engine gives some, no port is open for them
         self._sender = ThreadPoolExecutor(1, "channel")
         self._server = PrivateServer(host, self._read)
-        self.address = ChannelAddress(host, self._server.port, self._server.secret)
+        self.address = ServerAddress(host, self._server.port, self._server.secret)
 
     def receive(self, timeout: float) -> list[Command]:
         """Those that have arrived. The ones after a pause stay for the next `generate`."""
@@ -102,6 +107,15 @@ class _Channel:
             while not (commands and commands[-1].pause):
                 commands.append(self._commands.get(timeout=0 if commands else timeout))
         return commands
+
+    def without_routes(self, completion: Completion) -> Completion:
+        """They stay here, and the completion says where that is."""
+        if not isinstance(completion.routes, Routes):
+            return completion
+        if self.routes is None:
+            self.routes = RouteServer(self.address.host)
+        version = int(completion.trajectory.versions[0])
+        return replace(completion, routes=self.routes.keep(completion.request_id, completion.routes, version))
 
     def send(self, progress: Progress) -> None:
         if self._connection:
@@ -120,6 +134,12 @@ class _Channel:
         try:
             with connection.makefile("rb") as stream:
                 while (size := int.from_bytes(stream.read(HEADER_BYTES))) and len(body := stream.read(size)) == size:
-                    self._commands.put(pickle.loads(body))
+                    command: Command = pickle.loads(body)
+                    if command.release and self.routes is not None:
+                        self.routes.release(command.release)
+                    if command.submit or command.abort or command.pause:
+                        self._commands.put(command)
         finally:
+            if self.routes is not None:  # nobody else would release them
+                self.routes.close()
             self._commands.put(Command(pause=True))  # the controller is gone, so nobody else will end `generate`

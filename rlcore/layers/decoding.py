@@ -33,6 +33,7 @@ class Step(SharedByLayers):
     positions: Tensor  # [tokens]
     prompts: Sequence[LayerCache]  # by layer
     replies: Sequence[LayerCache]
+    experts: list[Tensor] | None = None  # if it is a list, each router adds its choice [tokens, experts per token]
 
 
 @dataclass(kw_only=True)

@@ -45,6 +45,8 @@ class PackStructure(PackedSeqParams, SharedByLayers):
     positions: Tensor  # [own tokens]: the forest's, on the device
     sample_counts: Tensor  # [own tokens]: how many samples contain each token; 0 for padding
     loss_share: float = 0.0  # of the mini-batch's load-balancing loss
+    # By layer, the engine's experts [the router's tokens, experts per token]; -1 for a token that routes freely.
+    routes: dict[int, Tensor] = field(default_factory=dict)
     routing: Routing = field(default_factory=Routing)
 
 

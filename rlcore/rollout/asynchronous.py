@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import defaultdict, deque
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -154,7 +155,8 @@ class AsynchronousSource:
         for key, (ids, turn) in enumerate(turns):
             if tokens < _ENOUGH_TOKENS:
                 prompts[ids.tobytes()] = ids
-                samples[ids.tobytes()].append(TrainSample(key, turn))
+                routes = turn.routes if turn.versions[0] == version else None  # older ones are not what it last used
+                samples[ids.tobytes()].append(TrainSample(key, replace(turn, routes=routes)))
                 tokens += int(np.count_nonzero(turn.versions == version))
         if samples:
             self._guard_is_due_at = version + GUARD_EVERY

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import pickle
 import threading
-from collections import defaultdict
+import weakref
+from collections import defaultdict, deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,8 +14,8 @@ from statistics import fmean
 
 from rlcore.core.engine import (
     HEADER_BYTES,
-    ChannelAddress,
     Command,
+    Completion,
     Progress,
     Request,
     Sampling,
@@ -22,6 +23,8 @@ from rlcore.core.engine import (
     encode_message,
 )
 from rlcore.core.errors import RankFailure
+from rlcore.core.routes import HeldRoutes, RouteSpan
+from rlcore.core.sockets import ServerAddress
 from rlcore.core.stop import StopRequest
 from rlcore.core.trajectory import TokenIds, Trajectory
 from rlcore.core.workers import Call, RunningCall, Worker, WorkerGroup
@@ -92,6 +95,7 @@ class Replicas:
         self._ids, self._turns = itertools.count(), dict[int, _Turn]()
         self._replica_of_prompt: dict[int, tuple[int, int]] = {}  # with the number of its unfinished requests there
         self._lock, self._unsent = threading.Lock(), list[_Turn]()
+        self._unreleased, self._release_is_due = deque[tuple[int, int]](), False  # replicas and their requests' ids
         self._call: RunningCall[None] | None = None
         self.failure: RankFailure | None = None  # set when a channel breaks
         for first, address in list(enumerate(ranks.call_all(Worker.open_channel).result()))[::tp]:
@@ -156,7 +160,7 @@ class Replicas:
             replica.writer.transport.abort()
         await asyncio.gather(*self._readers, return_exceptions=True)
 
-    async def _connect(self, address: ChannelAddress, ranks: range) -> None:
+    async def _connect(self, address: ServerAddress, ranks: range) -> None:
         try:
             connecting = asyncio.open_connection(address.host, address.port, limit=2**24)
             reader, writer = await asyncio.wait_for(connecting, _CONNECT_SECONDS)
@@ -178,10 +182,34 @@ class Replicas:
                 replica.note(progress)
                 self._stop.ask(progress.stop_status)
                 for completion in progress.completions:
-                    if turn := self._forget(completion.request_id):
-                        with suppress(InvalidStateError):  # another thread has just cancelled it
-                            turn.result.set_result(replace(completion.trajectory, replica=number))
+                    self._complete(completion, number)
         self.failure = RankFailure(f"the connection to the engine on rank {replica.ranks[0]} has broken")
+
+    def _complete(self, completion: Completion, number: int) -> None:
+        routes = None
+        if isinstance(completion.routes, RouteSpan):  # also for an aborted request, whose routes then go at once
+            routes = HeldRoutes([completion.routes])
+            weakref.finalize(routes, self._release_soon, number, completion.request_id).atexit = False
+        if turn := self._forget(completion.request_id):
+            with suppress(InvalidStateError):  # another thread has just cancelled it
+                turn.result.set_result(replace(completion.trajectory, replica=number, routes=routes))
+
+    def _release_soon(self, number: int, request_id: int) -> None:
+        """The garbage collector may call this in any thread and at any point, so it takes no lock."""
+        self._unreleased.append((number, request_id))
+        if not self._release_is_due:
+            self._release_is_due = True
+            with suppress(RuntimeError):  # the loop has closed, and with it the channels
+                self._loop.call_soon_threadsafe(self._send_releases)
+
+    def _send_releases(self) -> None:
+        self._release_is_due = False
+        commands: dict[int, Command] = defaultdict(Command)
+        while self._unreleased:
+            number, request_id = self._unreleased.popleft()
+            commands[number].release.append(request_id)
+        for number, command in commands.items():
+            self._send(number, command)
 
     def _send_requests(self) -> None:
         with self._lock:

@@ -128,7 +128,9 @@ class DataReader:
         stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
         sampling = Sampling(own.max_new_tokens, own.temperature, stop_ids, tuple(rollout.stop), own.top_k, own.top_p)
         if not spec.is_held_out:
-            sampling = replace(sampling, records_support=own.top_k > 0)
+            sampling = replace(
+                sampling, records_support=own.top_k > 0, routes_from=0 if rollout.replay_routing else None
+            )
         return TaskSet(_read_block(parser, block), parser, workflow, rule, sampling)
 
     def _examples(self, objective: Literal["sft", "dpo"], block: DataBlock) -> RowSet[Example]:

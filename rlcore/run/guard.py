@@ -65,6 +65,10 @@ class LogprobGuard:
         by_replica: dict[int, list[_Compared]] = defaultdict(list)
         tokens, total, has_older_tokens = 0, 0.0, False
         for sample in (sample for sample in samples_of(batch) if sample.key in trainers):
+            has_older_tokens |= sample.stale is not None
+            # After a sync the engine has routed the whole sequence anew, but the trainer replays the older routes.
+            if any(span.version != version for span in sample.routes):
+                continue
             drawn = sample.trajectory
             is_compared = drawn.mask & (drawn.versions == version)
             gaps = np.abs(trainers[sample.key] - drawn.logprobs)
@@ -72,7 +76,6 @@ class LogprobGuard:
             by_replica[drawn.replica].append(_Compared(drawn, trainers[sample.key], version, outliers))
             gaps = gaps[is_compared]
             tokens, total = tokens + len(gaps), total + float(np.exp(gaps, dtype=np.float64).sum())
-            has_older_tokens |= sample.stale is not None
         everything = [each for own in by_replica.values() for each in own]
         self._check(everything, "the engine", _MIN_TOKENS_AMONG_OLDER if has_older_tokens else 0)
         if not self.only_warns:  # one wrong replica of many would hide in the whole batch's allowance

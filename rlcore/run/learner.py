@@ -21,8 +21,8 @@ from rlcore.core.batch import (
     TrainSample,
     annotated,
     mean_metrics,
+    over_whole_vocabulary,
     samples_of,
-    without_supports,
 )
 from rlcore.core.errors import NotFinite, UserError
 from rlcore.core.roles import ROLES, ObjectiveName, Role
@@ -33,6 +33,7 @@ from rlcore.monitor.metrics import Metrics, staleness_metrics
 from rlcore.rollout.source import State
 from rlcore.run.guard import LogprobGuard
 from rlcore.run.models import Ready, RemoteModel
+from rlcore.run.route_choice import replayed_ratio, with_routes
 
 MAX_SKIPS_IN_A_ROW = 10
 Models = Mapping[Role, RemoteModel]
@@ -61,6 +62,7 @@ class AdvantageEstimator:
     max_new_tokens: int
     formula: Formula
     models: Models
+    replays_routing: bool = False
     kl_coef: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -76,6 +78,9 @@ class AdvantageEstimator:
         metrics = staleness_metrics(groups, version)
         if not batch:
             return batch, metrics
+        batch = with_routes(batch)
+        if self.replays_routing:
+            metrics["actor/replayed_ratio"] = replayed_ratio(batch)
         # The policy's own log-probs are needed this early only for a KL in the reward.
         roles = [role for role in self.models if ROLES[role].column and (role != "policy" or self.kl_coef)]
         batch = _with_outputs(batch, self.models, roles)
@@ -213,7 +218,7 @@ class Learner:
     def _run_guard(self) -> None:
         """Before the first update of the policy, which a wrong weight sync would spoil."""
         error = self._guard.check(self._batch, self._old_logprobs, self._version)
-        if replies := self._recent_replies():
+        if replies := with_routes(self._recent_replies()):
             error = self._guard.check(replies, self._models["policy"].forward(replies).result(), self._version)
         if error is not None:
             self._metrics["actor/logprob_error"] = error
@@ -243,8 +248,9 @@ def _with_outputs(batch: list[TrainGroup], models: Models, roles: Sequence[Role]
     in_order = sorted(roles, key=lambda role: (not models[role].has_own_ranks, role == "policy"))
     running: dict[str, Future[dict[int, TokenValues]]] = {}
     for role in in_order:
+        # The policy's pass is for the KL, so it gives the old log-probs only if no token has a support.
         if role == "policy" and any(each.trajectory.support for each in samples_of(batch)):
-            running["full_logprobs"] = models[role].forward(without_supports(batch))  # these are for the KL
+            running["full_logprobs"] = models[role].forward(over_whole_vocabulary(batch, keep_routes=True))
         else:
             running[str(ROLES[role].column)] = models[role].forward(batch)
     for column, outputs in running.items():

@@ -11,7 +11,7 @@ import numpy as np
 from rlcore.algorithms.objectives import needs_advantages
 from rlcore.chat.format import ChatFormat, Message
 from rlcore.config.schema import Recipe
-from rlcore.core.batch import Counts, LossReport, Share, TrainGroup, TrainSample, without_supports
+from rlcore.core.batch import Counts, LossReport, Share, TrainGroup, TrainSample, over_whole_vocabulary
 from rlcore.core.errors import first_line
 from rlcore.core.forest import shared_length
 from rlcore.core.layout import Layout
@@ -86,7 +86,9 @@ class RemoteModel:
 
     def _shares(self, groups: Sequence[TrainGroup], backward_cost: int = 0) -> list[Share]:
         """One for each DP rank."""
-        shares = self.balancer.shares(groups if self.role == "policy" else without_supports(groups))
+        if self.role != "policy":  # only the policy follows the engine's choices
+            groups = over_whole_vocabulary(groups, keep_routes=False)
+        shares = self.balancer.shares(groups)
         batches = (batch for share in shares for batch in share.microbatches)
         self.flops += (1 + backward_cost) * sum(map(self.balancer.flops, batches))
         return shares

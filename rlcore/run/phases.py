@@ -65,6 +65,10 @@ def phases_of(run: ResolvedRun, runtime: Runtime, folder: RunFolder, stop: StopR
     roles = sorted(runtime.models, key=lambda role: role == "policy")
     optimizers = {role: attrgetter(block)(recipe) for role in roles if (block := ROLES[role].optimizer)}
     estimator = AdvantageEstimator(
-        recipe.algorithm, recipe.rollout.max_new_tokens, run.algorithm.estimator, runtime.models
+        recipe.algorithm,
+        recipe.rollout.max_new_tokens,
+        run.algorithm.estimator,
+        runtime.models,
+        recipe.rollout.replay_routing,
     )
     return [*phases, Phase(steps, source, train, "reinforcement", optimizers, estimator, recipe.critic.warmup_steps)]

@@ -292,12 +292,15 @@ def _described(layout: Layout) -> str:
 def check_policy_layout(recipe: Recipe, policy: Architecture) -> None:
     check_split(recipe.parallel, policy)
     check_has_experts(recipe.parallel, policy)
-    if (coefficient := recipe.train.load_balancing_coef) and policy.implementation == "transformers":
-        raise UserError(
-            f"train.load_balancing_coef={coefficient} needs a family; this model runs as transformers' module"
-        )
-    if coefficient and not policy.expert_layers:
-        raise UserError(f"train.load_balancing_coef={coefficient} has no effect: this model has no experts")
+    about_routers = {
+        f"train.load_balancing_coef={recipe.train.load_balancing_coef}": recipe.train.load_balancing_coef,
+        "rollout.replay_routing=true": recipe.rollout.replay_routing,
+    }
+    for setting in filter(about_routers.get, about_routers):
+        if policy.implementation == "transformers":
+            raise UserError(f"{setting} needs a family; this model runs as transformers' module")
+        if not policy.expert_layers:
+            raise UserError(f"{setting} has no effect: this model has no experts")
 
 
 def check_for_a_cluster(recipe: Recipe, policy: Architecture) -> None:

@@ -31,6 +31,7 @@ from rlcore.run.log import RunLog
 from rlcore.run.meter import StepMeter
 from rlcore.run.phases import Phase, phases_of
 from rlcore.run.resolve import ResolvedRun
+from rlcore.run.route_choice import with_routes
 from rlcore.run.runtime import Runtime
 
 
@@ -131,7 +132,9 @@ class Session:
             raise UserError(f"logprobs(model={model!r}): this recipe's models are {', '.join(known)}")
         batch = as_batch(groups)
         written = [replace(each, samples=tuple(own for own in each.samples if own.trajectory.scored)) for each in batch]
-        outputs = self._runtime.models[model].forward([group for group in written if group.samples]).result()
+        outputs = (
+            self._runtime.models[model].forward(with_routes([group for group in written if group.samples])).result()
+        )
         nothing = np.zeros(0, np.float32)
         return [
             [outputs[each.key][each.trajectory.mask] if each.key in outputs else nothing for each in group.samples]

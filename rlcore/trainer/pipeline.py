@@ -1,6 +1,7 @@
 """Running a share of a batch through one model, with Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,12 +9,13 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from rlcore.core.batch import MicroBatch, Share
+from rlcore.core.batch import MicroBatch, Share, samples_of
 from rlcore.core.layout import Coordinates, Layout
 from rlcore.formats.pretrained import Pretrained
 from rlcore.layers.training import Routing
 from rlcore.models.gpt import PackedGPT
-from rlcore.trainer.packing import pack
+from rlcore.trainer.packing import Pack, pack
+from rlcore.trainer.route_client import RouteClient
 
 Report = TypeVar("Report")
 
@@ -46,8 +48,8 @@ class Pipeline:
         last: PackedGPT = chunks[-1].module if backward else chunks[-1]
         model, routings = self.source.architecture, []
 
-        def forward_step(microbatches: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-            packed = pack(next(microbatches), self.layout, self.device, model.shares_prefixes)
+        def forward_step(packs: Iterator[Pack], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+            packed = next(packs)
             if model.expert_layers:
                 weight = 1 / max(1, share.totals.tokens) / len(model.expert_layers) if backward else 0.0
                 packed.structure.loss_share = packed.scored * weight
@@ -62,10 +64,10 @@ class Pipeline:
             return chunk(packed.ids, None, None, packed_seq_params=packed.structure), loss_step
 
         microbatches = self._padded(share.microbatches)
-        with torch.set_grad_enabled(backward):
+        with torch.set_grad_enabled(backward), self._packs(microbatches) as packs:
             reports: list[Report] = get_forward_backward_func()(
                 forward_step_func=forward_step,
-                data_iterator=[iter(microbatches) for _ in chunks],
+                data_iterator=packs,
                 model=list(chunks),
                 num_microbatches=len(microbatches),
                 seq_length=self.layout.tp * self.layout.cp,  # unused: the stages tell each other every pack's length
@@ -73,6 +75,19 @@ class Pipeline:
                 forward_only=not backward,
             )
         return reports if self.at.tp == self.at.cp == 0 else [], routings
+
+    @contextmanager
+    def _packs(self, microbatches: list[MicroBatch]) -> Iterator[list[Iterator[Pack]]]:
+        """For each of this rank's stages."""
+        model, stages = self.source.architecture, self.layout.chunks(self.at.pp)
+        packs: list[Iterator[Pack]] = [
+            (pack(each, self.layout, self.device, model.shares_prefixes) for each in microbatches) for _ in stages
+        ]
+        if not any(sample.routes for each in microbatches for sample in samples_of(each)):
+            yield packs
+            return
+        with closing(RouteClient(model, self.at.tp, self.layout.tp)) as client:
+            yield list(map(client.with_routes, packs, stages))
 
     def _padded(self, microbatches: list[MicroBatch]) -> list[MicroBatch]:
         """An idle rank still takes part in the gradient reduction, and an interleaved schedule runs whole rounds."""

@@ -9,6 +9,7 @@ import numpy as np
 from rlcore.chat import thoughts
 from rlcore.chat.format import ChatFormat, Message
 from rlcore.chat.observations import NewMessages
+from rlcore.core.routes import HeldRoutes
 from rlcore.core.support import Support
 from rlcore.core.trajectory import FinishReason, TokenIds, Trajectory
 from rlcore.data.tasks import Task
@@ -40,7 +41,9 @@ class TokenLog:
             own = slice(at - start, at - start + len(turn.ids))
             whole.mask[own], whole.logprobs[own], whole.versions[own] = turn.mask, turn.logprobs, turn.versions
         replica = self.turns[-1][1].replica if self.turns else 0
-        return replace(whole, finish_reason=finish_reason, replica=replica, support=self._support(start))
+        held = [turn.routes for _, turn in self.turns if turn.routes]
+        routes = HeldRoutes(parts=held) if held else None
+        return replace(whole, finish_reason=finish_reason, replica=replica, support=self._support(start), routes=routes)
 
     def _support(self, start: int) -> Support | None:
         parts, end = [], start

@@ -116,6 +116,8 @@ class EpisodeState:
             self.limit_hit = "workflow.max_tokens or the model's context" if room < 1 else "workflow.max_turns"
             raise LimitReached(f"{self.limit_hit} allows no further turn")
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        if sampling.routes_from is not None and tokens.turns:  # the earlier turns have those of all that they read
+            sampling = replace(sampling, routes_from=tokens.end - 1)
         replica = tokens.turns[-1][1].replica if tokens.turns else None
         self._own_seconds, self._own_since = self.own_seconds, None
         self._turn = self.generate(tokens.ids, sampling, self.stream._replace(turn=len(tokens.turns)), replica)

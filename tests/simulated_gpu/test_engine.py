@@ -22,10 +22,8 @@ def _shapes_and_waits(job):
             for step, joining in enumerate([waiting[:3], [], waiting[3:], []]):  # the last goes on from a cached prompt
                 logits = batch.advance(joining)
                 shapes.append((len(logits), logits.device.type))
-                for sequence in batch.running:
-                    sequence.append(
-                        DrawnToken(step * sequence.request.id, 0.0), 0, str
-                    )  # the first two part after a token
+                for sequence in batch.running:  # the first two part after a token
+                    sequence.append(DrawnToken(step * sequence.request.id, 0.0), 0, str)
         return shapes, [wait.cause for wait in trace.waits.elements()]
 
 

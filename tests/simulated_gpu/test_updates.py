@@ -1,10 +1,16 @@
 """Whole updates of the real trainer rank. The simulation raises an error for a tensor on the wrong device."""
 
+from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from rlcore.core.batch import Counts, Share
+from rlcore.core.routes import Routes
+from rlcore.core.support import Support
+from rlcore.engines.route_server import RouteServer
 from tests.simulated_gpu.expected_waits import assert_only_expected_waits, expected_waits, place_of
 from tests.simulated_gpu.planned_memory import assert_planned
 from tests.support.workers import random_groups
@@ -118,6 +124,28 @@ def _outputs_of_uneven_shares(job):
 def test_uneven_replies_and_empty_packs_run(simulating, name):
     lengths = simulating(_outputs_of_uneven_shares, replace(JOBS[name], layers=1))
     assert lengths == [[1, 3, 9, 700], [1, 3, 9, 700], []]
+
+
+def _waits_with_and_without_the_engines_choices(job):
+    (group,) = random_groups([(5, [700, 3])])
+    with closing(RouteServer("127.0.0.1")) as server, simulated_rank(job) as rank:
+        first, waits = group.samples[0], []
+        span = server.keep(0, Routes(0, np.tile(np.arange(8, dtype=np.uint8), (704, 1, 1))), 0)
+        support = Support(np.full(700, 2, np.uint16), np.arange(150_000, 150_700, dtype=np.int32))
+        chosen = replace(first, routes=(span,), trajectory=replace(first.trajectory, support=support))
+        for sample in (first, first, chosen):  # the first pass uploads RoPE's frequencies
+            groups = [replace(group, samples=(sample, group.samples[1]))]
+            with rank.gpu.traced() as trace:
+                rank.worker.compute_gradients(Share([groups], Counts.of(groups)))
+            waits.append(Counter(map(place_of, trace.waits.elements())))
+        return waits[1:]
+
+
+def test_supports_and_routes_add_no_wait(simulating):
+    without, with_them = simulating(
+        _waits_with_and_without_the_engines_choices, replace(JOBS["30B-A3B, EP8"], layers=1)
+    )
+    assert with_them == without
 
 
 def test_recomputed_expert_layers_leave_no_hidden_states_behind(update_of):

@@ -1,10 +1,15 @@
 """Driving an engine without a trainer."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 
+from rlcore.compat.vllm import starting_vllm
 from rlcore.core.engine import Request, Sampling, Stream
 from rlcore.families.slice_map import SliceMap
 from tests.support import tiny
+from tests.support.pool import own_device
 from tests.support.workers import pretrained
 
 UNTIL_A_DIGIT = Sampling(40, 1.0, stop_ids=frozenset(range(7, 10)))
@@ -37,3 +42,24 @@ def finish(engine, count):
 
 def ids_of(trajectories):
     return [trajectory.ids.tolist() for trajectory in trajectories]
+
+
+@contextmanager
+def async_scheduling():
+    """On GPUs, vLLM schedules a step while the one before still runs. Its CPU platform switches that off."""
+    if own_device().type == "cuda":
+        yield
+        return
+    with starting_vllm(own_device()):
+        from vllm.platforms.cpu import CpuPlatform
+
+    check_config, configs = CpuPlatform.check_and_update_config, []
+
+    def switch_it_on(config):
+        check_config(config)
+        config.scheduler_config.async_scheduling = True
+        configs.append(config)
+
+    with patch.object(CpuPlatform, "check_and_update_config", staticmethod(switch_it_on)):
+        yield
+    assert configs[0].max_concurrent_batches == 2

@@ -61,7 +61,7 @@ NAMES = list(FIELDS)
 CLASSIFIERS = [name for name in NAMES if name not in ("qwen3_5_moe", "glm4_moe")]  # transformers has none for these
 
 
-def save_family(folder, family, classifier=False, **changes):
+def save_family(folder, family, classifier=False, seed=0, **changes):
     fields = SHARED | FIELDS[family] | changes
     if family == "gemma3":
         fields = {"text_config": fields, "vision_config": _VISION, "mm_tokens_per_image": 4, "eos_token_id": tiny.EOS}
@@ -69,7 +69,7 @@ def save_family(folder, family, classifier=False, **changes):
         outer = {name: fields[name] for name in ("eos_token_id", "tie_word_embeddings")}
         fields = {"text_config": fields, "vision_config": _QWEN_VISION | {"out_hidden_size": 8}, **outer}
     config = AutoConfig.for_model(family, **copy.deepcopy(fields), **{"num_labels": 1} if classifier else {})
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     kind = AutoModelForImageTextToText if "text_config" in fields else AutoModelForCausalLM
     model = (AutoModelForSequenceClassification if classifier else kind).from_config(config)
     for name, bias in model.named_buffers():

@@ -61,10 +61,13 @@ class Batch:
         self._branch_out()
         hidden = [self._decode()] if self._replies else []
         self._prompts += prefill(self._decoder, self.cache, self._prompts, new.values())
-        last_hidden = {prompt.key: prompt.last_hidden for prompt in self._prompts}
+        prompts = {prompt.key: prompt for prompt in self._prompts}
         for reply in _grouped(joining, lambda sequence: sequence.context_key):
             self._replies.append(reply)
-            hidden.append(last_hidden[reply[0].context_key][None])
+            hidden.append((prompt := prompts[reply[0].context_key]).last_hidden[None])
+            if prompt.experts is not None:
+                for sequence in reply:
+                    sequence.add_routes(0, prompt.experts)
         logits = self._decoder.logits(torch.cat(hidden))
         rows = np.repeat(np.arange(len(logits)), [len(reply) for reply in self._replies])
         return logits if len(rows) == len(logits) else logits.index_select(0, on_device(rows, logits.device))
@@ -101,8 +104,14 @@ class Batch:
             prompt_lengths=[len(prompt.ids) for prompt in self._prompts],
             prompt_rows=[rows[reply[0].context_key] for reply in self._replies],
             reply_lengths=[_cached_length(reply) for reply in self._replies],
+            experts=[] if self._decoder.records_routes else None,
         )
-        return self._decoder.hidden_states(ids, step)
+        hidden = self._decoder.hidden_states(ids, step)
+        if step.experts:
+            for reply, experts in zip(self._replies, self._decoder.chosen_experts(step), strict=True):
+                for sequence in reply:
+                    sequence.add_routes(sequence.position, experts[None])
+        return hidden
 
 
 def _cached_length(reply: Reply) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rlcore.core.layout import Layout
+from rlcore.core.routes import ExpertIds, expert_dtype
 from rlcore.families.architecture import Architecture
 from rlcore.families.slice_map import Slice, as_index
 from rlcore.kernels.cases import Attention, CachedAttention, Case, Norming
@@ -34,9 +35,17 @@ class _Loaded(NamedTuple):
 class Decoder:
     """It never reads a checkpoint: all its weights come through `load`."""
 
-    def __init__(self, model: Architecture, usable_vocab: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Architecture,
+        usable_vocab: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        records_routes: bool = False,
+    ) -> None:
         self.model, self.dtype, self.device = model, dtype, device
         self.cache_shapes = [layer.mixer.cache_shape() for layer in model.decoder_layers]
+        self.records_routes = records_routes
         self._usable_vocab = usable_vocab
         self._loaded: _Loaded | None = None
 
@@ -74,10 +83,18 @@ class Decoder:
             hidden *= torch.tensor(self.model.embedding_scale, dtype=self.dtype)  # rounded, as in transformers
         for number, (norm, sublayer) in enumerate(self._loaded.sublayers, 1):
             hidden, normed = norm.of_sum(hidden, update)
-            if wanted is not None and number == len(self._loaded.sublayers):  # it treats each token alone
-                hidden, normed = hidden[wanted], normed[wanted]
+            # The last sublayer treats each token alone, so it skips the others, unless their routes are asked for.
+            if wanted is not None and number == len(self._loaded.sublayers) and step.experts is None:
+                hidden, normed, wanted = hidden[wanted], normed[wanted], None
             update = sublayer(normed, step)
-        return self._loaded.final_norm.of_sum(hidden, update)[1]
+        normed = self._loaded.final_norm.of_sum(hidden, update)[1]
+        return normed if wanted is None else normed[wanted]
+
+    def chosen_experts(self, step: Prefill | Decode) -> ExpertIds:
+        """After `hidden_states`, for a step that has asked for them."""
+        assert step.experts
+        experts = max(layer.feed_forward.experts for layer in self.model.decoder_layers)
+        return torch.stack(step.experts, 1).cpu().numpy().astype(expert_dtype(experts))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, usable vocabulary]"""

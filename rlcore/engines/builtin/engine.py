@@ -20,10 +20,12 @@ from rlcore.families.slice_map import Slice, SliceMap
 from rlcore.weights.streams import Needs
 
 
-def decoder_for(model: Architecture, usable_vocab: int, dtype: torch.dtype, device: torch.device) -> Decoder:
+def decoder_for(
+    model: Architecture, usable_vocab: int, dtype: torch.dtype, device: torch.device, records_routes: bool = False
+) -> Decoder:
     if isinstance(model, AnyDecoder):
         return TransformersDecoder(model, usable_vocab, dtype, device)
-    return Decoder(model, usable_vocab, dtype, device)
+    return Decoder(model, usable_vocab, dtype, device, records_routes)
 
 
 def _empty_batch(decoder: Decoder) -> Batch | LoneBatch:

@@ -10,6 +10,7 @@ from torch import Tensor
 from rlcore.core.bins import runs_within
 from rlcore.core.devices import on_device
 from rlcore.core.forest import Forest, Indices, shared_length
+from rlcore.core.routes import ExpertIds
 from rlcore.core.trajectory import TokenIds
 from rlcore.engines.builtin.decoder import Decoder
 from rlcore.engines.builtin.kv_cache import KVCache
@@ -22,6 +23,7 @@ class Prompt(NamedTuple):
     ids: TokenIds
     key: bytes  # of the ids. Sorted by it, the prompts that share the longest prefix are neighbours
     last_hidden: Tensor  # [hidden]: every reply's first token is drawn from it
+    experts: ExpertIds | None  # of all its tokens, if the decoder records them
 
 
 def prefill(decoder: Decoder, cache: KVCache, cached: list[Prompt], contexts: Collection[TokenIds]) -> list[Prompt]:
@@ -48,9 +50,25 @@ def _forward_pass(decoder: Decoder, cache: KVCache, cached: list[Prompt], contex
         forest=forest,
         rows=range(len(cached), len(cached) + len(contexts)),
         cached_in=cached_in,
+        experts=[] if decoder.records_routes else None,
     )
     last = decoder.hidden_states(ids, step, wanted=on_device(np.searchsorted(computed, ends), decoder.device))
-    return [Prompt(context, context.tobytes(), hidden) for context, hidden in zip(contexts, last, strict=True)]
+    experts = _experts_by_path(decoder.chosen_experts(step), step, cached) if step.experts else [None] * len(contexts)
+    return [
+        Prompt(each, each.tobytes(), hidden, own) for each, hidden, own in zip(contexts, last, experts, strict=True)
+    ]
+
+
+def _experts_by_path(computed: ExpertIds, step: Prefill, cached: list[Prompt]) -> list[ExpertIds]:
+    """A token that comes from the cache has the experts with which it went in."""
+    forest, cached_in = step.forest, step.cached_in
+    experts = np.empty((len(forest), *computed.shape[1:]), computed.dtype)
+    experts[cached_in < 0] = computed
+    for row in np.unique(cached_in[cached_in >= 0]):
+        earlier = cached[row].experts
+        assert earlier is not None
+        experts[cached_in == row] = earlier[forest.positions[cached_in == row]]
+    return [experts[forest.path_to(segment)] for segment in forest.last_segments]
 
 
 def _cached_in(forest: Forest, contexts: list[TokenIds], cached: list[Prompt]) -> Indices:

@@ -75,6 +75,7 @@ def engine_arguments(recipe: Recipe, source: Pretrained, longest_sequence: int, 
         "generation_config": "vllm",  # the model's own file must not change the sampling
         "logprobs_mode": "processed_logprobs",  # the raw ones ignore the temperature
         "return_sampling_mask": rollout.top_k > 0,
+        "aux_output_config": {"enable_return_routed_experts": rollout.replay_routing, "compact_layers": True},
         "masked_token_ids": list(range(source.usable_vocab, source.architecture.vocab)),  # rows beyond the tokenizer
         "distributed_executor_backend": "external_launcher",  # in this process, on the process group that it has
         "tensor_parallel_size": rollout.tp,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlcore.compat.vllm import (
@@ -12,11 +13,17 @@ from rlcore.compat.vllm import (
     starting_vllm,
 )
 from rlcore.compat.vllm_models import use_native_model_classes
-from rlcore.compat.vllm_outputs import bound_sampling_masks
+from rlcore.compat.vllm_outputs import (
+    bound_sampling_masks,
+    finish_steps_in_flight,
+    return_routes_on_every_rank,
+    routes_so_far,
+)
 from rlcore.config.schema import Recipe
 from rlcore.core.engine import Completion, Request
 from rlcore.core.errors import OutOfSync, RunError, UserError
 from rlcore.core.imports import heavy_imports
+from rlcore.core.routes import ExpertIds
 from rlcore.engines.generation import Detokenize, DrawnToken, Generation
 from rlcore.engines.vllm.arguments import engine_arguments, layers_as_declared
 from rlcore.engines.vllm.loading import WeightLoader
@@ -41,6 +48,8 @@ class VllmEngine:
                 use_native_model_classes()
                 if recipe.rollout.top_k:
                     bound_sampling_masks()
+                if recipe.rollout.replay_routing:
+                    return_routes_on_every_rank()
             try:
                 arguments = EngineArgs(**engine_arguments(recipe, source, longest_sequence, device))
                 # The context chooses the defaults. That of `vllm.LLM` sizes a step for the device, such as 16,384
@@ -54,6 +63,7 @@ class VllmEngine:
         self._loader = WeightLoader(self._model, self._vllm.vllm_config, slice_map, dtype, device)
         self.needs = self._loader.needs
         self._peak = PeakMemory(device)
+        self._returns_routes = recipe.rollout.replay_routing
         self._waiting: list[Generation] = []
         self._running: dict[str, Generation] = {}
         self._asleep: set[str] = set()  # vLLM's tags
@@ -129,6 +139,9 @@ class VllmEngine:
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
+            routed_experts_prompt_start=len(sequence.context) - 1
+            if sequence.next_route is None
+            else sequence.next_route,
         )
         self._vllm.add_request(key, {"type": "token", "prompt_token_ids": sequence.context.tolist()}, settings)
         self._running[key] = sequence
@@ -137,11 +150,19 @@ class VllmEngine:
         sequence = self._running[output.request_id]
         for token in _new_tokens(output):
             if reason := sequence.append(token, version, self._detokenize):
+                self._take_routes(output.request_id, output.outputs[0].routed_experts)
                 self._withdraw([output.request_id])
                 return sequence.completion(reason)
         if output.finished:
             raise RunError(f"vLLM ended a reply after {len(sequence.ids)} tokens: {output.outputs[0].finish_reason}")
         return None
+
+    def _take_routes(self, key: str, at_the_end: ExpertIds | None = None) -> None:
+        """vLLM gives them only with a request that it ends itself, and not at a stop string or a sync."""
+        sequence = self._running[key]
+        chunks = routes_so_far(self._vllm, key) if at_the_end is None else [at_the_end]
+        if chunks and sequence.next_route is not None:
+            sequence.add_routes(sequence.next_route, np.concatenate(chunks))
 
     def _withdraw(self, keys: list[str]) -> list[Generation]:
         self._vllm.abort_request(keys)
@@ -149,7 +170,11 @@ class VllmEngine:
 
     def _forget_weights(self) -> None:
         self._version = None
+        for key in self._running:
+            self._take_routes(key)
         unfinished = self._withdraw(list(self._running))
+        if self._returns_routes:
+            finish_steps_in_flight(self._vllm)
         for sequence in unfinished:
             sequence.restart()
         self._waiting = unfinished + self._waiting

@@ -18,6 +18,8 @@ _SET_BY_KEY = {
     "max_num_seqs": "rollout.max_batch_size",
     "max_model_len": "rollout.max_new_tokens",
     "return_sampling_mask": "rollout.top_k",
+    "enable_return_routed_experts": "rollout.replay_routing",
+    "aux_output_config": "rollout.replay_routing",
 }
 # Patterns of the other arguments that cannot be set, by the reason.
 _FIXED = {

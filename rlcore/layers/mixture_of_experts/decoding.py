@@ -26,9 +26,11 @@ class ExpertsDecoder:
         self._experts = [(expert.linear(EXPERT_GATE_UP), expert.linear(EXPERT_DOWN)) for expert in experts]
         self._shared = _shared_expert(kind, weights) if kind.shared_ffn else torch.zeros_like
 
-    def __call__(self, hidden: Tensor, _step: Step) -> Tensor:
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         kind = self._kind
         chosen, weights, _ = route(kind, hidden, self._router, self._bias)
+        if step.experts is not None:
+            step.experts.append(chosen)
         output, counts = self._shared(hidden), chosen.flatten().bincount().tolist()
         for expert, choices in enumerate(chosen.flatten().argsort(stable=True).split(counts)):
             if len(choices):

@@ -14,13 +14,18 @@ class Routes(NamedTuple):
     scores: Tensor  # [tokens, experts]
 
 
-def route(kind: MixtureOfExperts, hidden: Tensor, router: Tensor, bias: Tensor | None) -> Routes:
+def route(
+    kind: MixtureOfExperts, hidden: Tensor, router: Tensor, bias: Tensor | None, given: Tensor | None = None
+) -> Routes:
+    """`given` [tokens, experts_per_token] replaces the choice, except where it is -1. The weights are this router's."""
     logits = hidden.float() @ router.float().T
     scores = logits.sigmoid() if kind.sigmoid else logits.softmax(-1)
     ranks = scores.detach() if bias is None else scores.detach() + bias
     if kind.sigmoid and kind.sigmoid.groups_per_token < kind.sigmoid.groups:
         ranks = _within_best_groups(ranks, kind.sigmoid)
     experts = ranks.topk(kind.experts_per_token).indices
+    if given is not None:
+        experts = experts.where(given < 0, given.long())
     weights = scores.gather(1, experts)
     if kind.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)  # sigmoids may all be 0

@@ -49,11 +49,13 @@ class Router(TopKRouter):
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """From [this rank's tokens, 1, hidden] to [tokens, experts] twice: the weights, and the chosen experts."""
         hidden = recomputable(Tensor.float, hidden)
-        experts, top, scores = route(self._kind, hidden.squeeze(1), self.weight, self.expert_bias)
+        pack, layer = self._pack, self.layer_number - 1
+        experts, top, scores = route(
+            self._kind, hidden.squeeze(1), self.weight, self.expert_bias, pack.routes.get(layer)
+        )
         weights = torch.zeros_like(scores).scatter(1, experts, top)
         chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, experts, True)
 
-        pack, layer = self._pack, self.layer_number - 1
         sample_counts = pack.sample_counts.chunk(self.tp_group.size())[self.tp_group.rank()]
         pack.routing.assignments[layer] = assignments = (chosen * sample_counts[:, None]).sum(0)
         if self.config.moe_aux_loss_coeff and pack.loss_share:

@@ -1,4 +1,4 @@
-"""What the real vLLM records for the trainer: each token's support."""
+"""What the real vLLM records for the trainer: each token's support, and its experts."""
 
 from dataclasses import replace
 from unittest.mock import patch
@@ -14,12 +14,14 @@ from rlcore.engines.generation import generate
 from rlcore.engines.vllm.engine import VllmEngine
 from rlcore.run.train import train
 from tests.support import oracle
-from tests.support.engines import finish, requests, stream, text_of
+from tests.support.engines import async_scheduling, finish, requests, stream, text_of
 from tests.support.pool import own_device
+from tests.support.routes import assert_routes_outlast_stops_and_syncs
 from tests.support.runs import as_under_torchrun, assert_in_sync, read_jsonl
 from tests.support.workers import setup_for
 
 pytestmark = pytest.mark.vllm
+SIZES = {"head_dim": 32, "hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 96}
 NARROW = Sampling(20, 0.7, top_k=20, top_p=0.9, records_support=True)
 
 
@@ -58,8 +60,25 @@ def test_supports_outlast_stop_strings_and_syncs(vllm_ranks, model):
     vllm_ranks(1, _record_supports, setup_for(model, "rollout.kv_cache_gib=0.05 rollout.top_k=20", vocab=101))
 
 
-def test_a_run_with_top_p_agrees_with_the_trainer(vllm_ranks, recipe, model, tmp_path):
-    overrides = f"rollout.top_k=20 rollout.top_p=0.9 eval.preset=liberal rollout.tp=2 run.dir={tmp_path}"
+def _record_routes(setup, newer):
+    """With a step in flight at the sync, as on GPUs."""
+    with async_scheduling():
+        engine = VllmEngine(setup.recipe, setup.source, 256, own_device(), text_of)
+    assert_routes_outlast_stops_and_syncs(engine, setup.source.folder, newer)
+    engine.close()
+
+
+def test_routes_outlast_stop_strings_and_syncs(vllm_ranks, family_model):
+    older, newer = (family_model("glm4_moe", **SIZES, seed=seed) for seed in range(2))
+    settings = "rollout.kv_cache_gib=0.05 rollout.replay_routing=true rollout.vllm.max_num_batched_tokens=64"
+    vllm_ranks(1, _record_routes, setup_for(older, f"{settings} rollout.max_batch_size=16"), newer)
+
+
+def test_a_run_with_top_p_and_replay_agrees_with_the_trainer(vllm_ranks, recipe, family_model, tmp_path):
+    model = family_model("qwen3_moe", **SIZES)
+    overrides = f"model.path={model} rollout.replay_routing=true rollout.tp=2 rollout.ep=2 parallel.ep=2"
+    overrides += f" rollout.top_k=20 rollout.top_p=0.9 eval.preset=liberal run.dir={tmp_path}"
     vllm_ranks(2, as_under_torchrun, train, load_recipe(str(recipe), overrides.split()), "tiny")
     assert_in_sync(tmp_path, model)
-    assert 2 < read_jsonl(tmp_path / "metrics.jsonl")[-1]["rollout/support_size"] < 20
+    last = read_jsonl(tmp_path / "metrics.jsonl")[-1]
+    assert 1 < last["rollout/support_size"] < 20 and last["actor/replayed_ratio"] == 1

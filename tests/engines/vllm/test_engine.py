@@ -1,7 +1,6 @@
 """The engine protocol on the real vLLM, against transformers."""
 
 from dataclasses import fields
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from rlcore.engines.vllm import engine as vllm_engine
 from rlcore.engines.vllm.arguments import engine_arguments
 from rlcore.engines.vllm.settings import ARGUMENT_NAMES
 from tests.support import oracle, tiny
-from tests.support.engines import finish, ids_of, requests, stream, text_of
+from tests.support.engines import async_scheduling, finish, ids_of, requests, stream, text_of
 from tests.support.pool import own_device
 from tests.support.workers import setup_for
 
@@ -67,20 +66,8 @@ def _exercise(setup, newer):
 
 
 def _exercise_with_async_scheduling(setup, newer):
-    """On GPUs, vLLM schedules a step while the one before still runs. Its CPU platform switches that off."""
-    with vllm_engine.starting_vllm(own_device()):
-        from vllm.platforms.cpu import CpuPlatform
-
-    check_config, configs = CpuPlatform.check_and_update_config, []
-
-    def switch_it_on(config):
-        check_config(config)
-        config.scheduler_config.async_scheduling = True
-        configs.append(config)
-
-    with patch.object(CpuPlatform, "check_and_update_config", staticmethod(switch_it_on)):
+    with async_scheduling():
         _exercise(setup, newer)
-    assert configs[0].max_concurrent_batches == 2
 
 
 def test_sampling_stopping_aborting_and_updating(vllm_ranks, on_gpus, tmp_path):
