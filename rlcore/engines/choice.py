@@ -6,7 +6,6 @@ from rlcore.core.machine import Machine
 from rlcore.engines.vllm.settings import TESTED_RELEASE, check_arguments, is_tested
 from rlcore.families.architecture import Architecture
 from rlcore.layers.kind import SplitSize
-from rlcore.layers.latent_attention.kind import LatentAttention
 
 KV_CACHE_GIB = 2.0  # unless the recipe states a size; vLLM on a GPU takes a share of the memory instead
 _VOCAB_PADDING = 64
@@ -65,8 +64,8 @@ def _vllm_obstacle(rollout: RolloutConfig, model: Architecture, machine: Machine
     if built_for != device_kind:
         return f"the installed vLLM is built for {built_for}, and this run is on {device_kind}"
     if device_kind == "cpu":
-        if rollout.replay_routing and any(isinstance(sublayer, LatentAttention) for sublayer in model.sublayers):
-            return "on CPUs vLLM has no prefix cache for latent attention, and rollout.replay_routing needs one"
+        if rollout.replay_routing and not all(sublayer.vllm_cpu_caches_prefixes for sublayer in model.sublayers):
+            return "on CPUs vLLM has no prefix cache for this model's layers, and rollout.replay_routing needs one"
         return next(filter(None, (sublayer.vllm_cpu_obstacle() for sublayer in model.sublayers)), None)
     return None
 

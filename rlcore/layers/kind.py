@@ -101,6 +101,7 @@ class SharedByLayers:
 class Sublayer(ABC):
     # Megatron's key for the norm before it. It is named after the linear layer that Transformer Engine fuses it into.
     norm_key: ClassVar[str]
+    vllm_cpu_caches_prefixes: ClassVar[bool] = True  # else vLLM cannot report routes on CPUs
 
     hidden: int
     output_norm: bool = False  # it norms its output, before that joins the residual stream

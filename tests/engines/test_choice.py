@@ -41,6 +41,12 @@ def test_an_untested_version_is_refused_by_name(choose, version):
     assert choose(version, "cuda", engine="builtin") == ("builtin", "built-in")
 
 
+def test_on_cpus_vllm_reports_no_routes_beside_latent_attention():
+    model, machine = read_architecture(SHAPES["deepseek_v3"], "config.json"), Machine("cpu", vllm_version="0.36.0+cpu")
+    engines = [choose_engine(RolloutConfig(replay_routing=each), model, machine)[0] for each in (False, True)]
+    assert engines == ["vllm", "builtin"]
+
+
 def test_on_cpus_auto_names_an_untested_version_and_falls_back(choose):
     engine, description = choose("0.32.0+cpu", "cpu")
     assert engine == "builtin" and "vLLM 0.32.0+cpu is installed" in description
@@ -60,6 +66,8 @@ def test_on_cpus_auto_names_an_untested_version_and_falls_back(choose):
         ("0.36.0", {"vllm": {"enable_eplb": True}}, "needs each weight to stay where vLLM first put it"),
         ("0.36.0", {"vllm": {"tensor_parallel_size": 2}}, "set rollout.tp instead"),
         ("0.36.0", {"vllm": {"quantization": "fp8"}}, "rlcore cannot sync weights into a quantized engine; remove it"),
+        ("0.36.0", {"vllm": {"return_sampling_mask": True}}, "set rollout.top_k instead"),
+        ("0.36.0", {"replay_routing": True, "vllm": {"enable_prefix_caching": False}}, "needs vLLM's prefix cache"),
         ("0.36.0", {"vllm": {"hf_overrides": {}}}, "set model.config_overrides instead"),
         ("0.36.0", {"vllm": {"load_format": "auto"}}, "rollout.vllm.load_format cannot be set"),
         ("0.36.0", {"vllm": {"enforce_eagre": True}}, "did you mean enforce_eager?"),

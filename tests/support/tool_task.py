@@ -12,6 +12,18 @@ async def ask(episode):
     is_right = (await episode.generate(max_new_tokens=1)).text == secret and has_asked
     return {"score": 0.2 * has_asked + is_right, "accuracy": is_right}
 """
+TWO_TURNS = """
+async def flow(episode):
+    await episode.generate(stop="e")
+    episode.add_message("user", "go on")
+    return sum(map(str.islower, (await episode.generate()).text)) / 12
+"""
+
+
+def two_turns(folder, model):
+    """Overrides for the tiny recipe: a simpler task, whose first turn may end at a stop string."""
+    (folder / "flow.py").write_text(TWO_TURNS)
+    return f"model.path={model} workflow.name={folder}/flow.py:flow workflow.max_tokens=64 reward.name=null"
 
 
 def tool_task(folder):

@@ -28,15 +28,10 @@ from tests.support.engines import text_of
 from tests.support.forests import groups_along, random_paths
 from tests.support.parity import assert_matches_transformers
 from tests.support.routes import assert_routes_outlast_stops_and_syncs, force_experts
+from tests.support.tool_task import two_turns
 from tests.support.workers import pretrained, setup_for
 
 REPLAY = "rollout.replay_routing=true"
-TWO_TURNS = """
-async def flow(episode):
-    await episode.generate(stop="e")
-    episode.add_message("user", "go on")
-    return sum(map(str.islower, (await episode.generate()).text)) / 12
-"""
 accept = pytest.mark.accept
 
 
@@ -87,11 +82,6 @@ def test_the_builtin_engine_reports_the_experts_of_every_token(family_model):
     older, newer = (family_model("glm4_moe", seed=seed) for seed in range(2))
     decoder = Decoder(pretrained(older).architecture, 101, torch.float32, torch.device("cpu"), records_routes=True)
     assert_routes_outlast_stops_and_syncs(BuiltinEngine(decoder, text_of, 64, 2**30), older, newer)
-
-
-def two_turns(folder, model):
-    (folder / "flow.py").write_text(TWO_TURNS)
-    return f"model.path={model} workflow.name={folder}/flow.py:flow workflow.max_tokens=64 reward.name=null"
 
 
 def test_in_fp32_replay_changes_no_update(cpu_ranks, tiny_recipe, family_model, tmp_path):

@@ -2,26 +2,26 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from rlcore.buffer.records import decode_group, encode_group
+from rlcore.config.load import load_recipe
 from rlcore.core.batch import samples_of
+from rlcore.core.errors import UserError
 from rlcore.core.support import Support
+from rlcore.run.experience import open_store
+from rlcore.run.model_files import read_models
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
 from tests.support.records import scored_group, trajectory
 from tests.support.runs import read_jsonl, train_in_pool, weights_of
+from tests.support.tool_task import two_turns
 from tests.support.workers import random_groups, setup_for
 
 NARROW = "rollout.top_k=20 rollout.top_p=0.9 rollout.temperature=0.7"
-TWO_TURNS = """
-async def flow(episode):
-    await episode.generate(stop="e")
-    episode.add_message("user", "go on")
-    return sum(map(str.islower, (await episode.generate()).text)) / 12
-"""
 
 
 def with_supports(groups):
@@ -60,8 +60,7 @@ def test_gradients_are_those_of_the_recorded_support(ranks, tiny_model, override
 
 def test_a_run_of_two_turns_agrees_and_its_store_keeps_the_supports(cpu_ranks, tiny_recipe, tiny_model, tmp_path):
     """At the first step the policy is the reference, so a KL that mixed a support in would not be 0."""
-    (tmp_path / "flow.py").write_text(TWO_TURNS)
-    common = f"workflow.name={tmp_path}/flow.py:flow workflow.max_tokens=64 reward.name=null eval.sets={{}}"
+    common = f"{two_turns(tmp_path, tiny_model)} eval.sets={{}}"
     common += f" buffer.store={tmp_path}/a.jsonl train.minibatches=2 algorithm.kl_coef=0.1 algorithm.kl_in=reward"
     run = train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "run", f"{common} {NARROW}")
     rows = read_jsonl(run / "metrics.jsonl")
@@ -76,6 +75,15 @@ def test_a_run_of_two_turns_agrees_and_its_store_keeps_the_supports(cpu_ranks, t
 
     whole = f"{common} rollout.temperature=0.7 run.mode=train"  # the recipe no longer has top_k
     assert weights_of(train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "again", whole)) == weights_of(run)
+
+
+def test_a_store_of_an_earlier_format_is_refused(tiny_recipe, tmp_path):
+    recipe = load_recipe(str(tiny_recipe), [f"buffer.store={tmp_path}/old.jsonl"])
+    models = read_models(recipe, ("policy",))
+    with patch("rlcore.buffer.store.FORMAT_VERSION", 2):
+        open_store(recipe, models).create()
+    with pytest.raises(UserError, match=r"cannot record the tokens that rollout\.top_k=20 leaves"):
+        open_store(recipe.with_values({"rollout.top_k": 20}), models)
 
 
 @pytest.mark.parametrize(

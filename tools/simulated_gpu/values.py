@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 _MOST_BYTES = 2**25
-_DTYPES = (torch.bool, torch.int32, torch.int64)
+_DTYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
 _READ_ONLY_SHAPES = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero_")
 
 

@@ -34,6 +34,7 @@ class LatentAttention(Mixer):
 
     norm_key: ClassVar[str] = LAYERS + "input_layernorm.weight"
     splits_context: ClassVar[bool] = True
+    vllm_cpu_caches_prefixes: ClassVar[bool] = False
 
     heads: int
     query_rank: int  # the queries have a latent of their own with this width; 0 if they come straight from the token
