@@ -11,7 +11,7 @@ from rlcore.weights.fetching import prepare_to_read
 from tests.commands.test_resume import BF16, LORA, PPO, STEADY, assert_exact_resume, assert_same_weights
 from tests.support import oracle
 from tests.support.parity import assert_slices_equal
-from tests.support.runs import assert_same_run, stop_in_pool, train_in_pool
+from tests.support.runs import assert_in_sync, assert_same_run, rlcore, stop_in_pool, train_in_pool
 from tests.support.workers import build, own_gradients, own_share, random_groups, setup_for
 
 SHARDED, OFFLOADED = "parallel.shard_parameters=true", "optim.offload=true critic.optim.offload=true"
@@ -85,7 +85,7 @@ def _masters_after_two_steps(setup):
     return len(worker.models["policy"].optimizer.state()), parts
 
 
-@pytest.mark.parametrize("overrides", ["optim.offload=true", f"{SHARDED} optim.offload=true"])
+@pytest.mark.parametrize("overrides", [accept("optim.offload=true"), f"{SHARDED} optim.offload=true"])
 def test_in_bfloat16_the_state_is_that_of_megatrons_optimizer(ranks, tiny_model, overrides):
     def sums(settings):
         answers, totals = (
@@ -115,13 +115,14 @@ def test_a_run_resumes_across_both_settings(ranks, tiny_recipe, tiny_classifier,
 @pytest.mark.parametrize(
     ("size", "family", "settings"),
     [
-        (2, "llama", f"{SHARDED} {OFFLOADED} {PPO} train.offload=true checkpoint.overlap=true checkpoint.every=1"),
+        (2, "llama", f"{SHARDED} {OFFLOADED} train.offload=true checkpoint.overlap=true checkpoint.every=1"),
+        accept(2, "llama", f"{SHARDED} {OFFLOADED} {PPO} train.offload=true"),
         accept(4, "deepseek_v3", f"{SHARDED} parallel.ep=2"),
         accept(4, "gemma3", f"{SHARDED} {LORA} parallel.pp=2 optim.offload=true"),
         accept(2, "llama", "optim.offload=true train.offload=true train.overlap=true"),
         accept(3, "llama", f"{SHARDED} model.implementation=transformers algorithm.kl_coef=0.1"),
     ],
-    ids=["ppo", "experts", "lora", "offloaded", "transformers"],
+    ids=["both", "ppo", "experts", "lora", "offloaded", "transformers"],
 )
 def test_bit_for_bit_in_bfloat16(cpu_ranks, tiny_recipe, family_model, tmp_path, size, family, settings):
     settings = f"model.path={family_model(family)} {SHORT} {BF16} {settings}"
@@ -137,3 +138,17 @@ def test_sharded_experts_resume_unsharded_and_back(ranks, tiny_recipe, family_mo
     stop_in_pool(ranks(2), tiny_recipe, tmp_path / "run", f"{settings} parallel.ep=2", after=2)
     assert_same_run(train_in_pool(ranks(3), tiny_recipe, tmp_path / "run", f"{settings} {SHARDED}"), whole)
     assert_same_weights(tmp_path / "run", whole)
+
+
+@pytest.mark.accept
+@pytest.mark.parametrize("implementation", ["family", "transformers"])
+def test_verify_with_sharded_parameters(tiny_model, implementation):
+    settings = SHARDED, "parallel.dp=2", f"model.implementation={implementation}"
+    printed = rlcore("verify", tiny_model, *settings, ranks=2).stdout
+    assert all(float(line.split()[5]) < 1e-4 for line in printed.splitlines()[-3:])
+
+
+@pytest.mark.accept
+def test_separate_engines_get_the_weights_of_a_sharded_policy(tiny_recipe, tiny_model, tmp_path):
+    rlcore("train", tiny_recipe, SHARDED, "parallel.dp=2", "rollout.placement=separate", f"run.dir={tmp_path}")
+    assert_in_sync(tmp_path, tiny_model)
