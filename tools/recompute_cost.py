@@ -35,7 +35,6 @@ SIMULATED = {
     "Qwen3-8B": "model=qwen3_8b",
     "Qwen3-30B-A3B, EP8": "model=qwen3_30b_a3b parallel.ep=8",
     "DeepSeek-V3, TP8, EP64": "model=deepseek_v3 parallel.tp=8 parallel.ep=64",
-    "Qwen3-8B as transformers' module": "model=qwen3_8b model.implementation=transformers",
 }
 
 

@@ -37,9 +37,10 @@ def test_gradients(ranks, family_model, family, layout):
 
 
 @pytest.mark.parametrize(
-    ("kind", "layout"), [("gemma2", ""), ("deepseek_v3", "parallel.dp=2 parallel.shard_parameters=true")]
+    ("kind", "layout"), [("gpt_oss", ""), ("deepseek_v3", "parallel.dp=2 parallel.shard_parameters=true")]
 )
 def test_gradients_of_a_transformers_model(ranks, any_model, kind, layout):
+    """GPT-OSS changes the results of its experts' products in place."""
     assert_trainer_matches(ranks, setup_for(any_model(kind), f"{FORCED} {SELECTIVE} {layout}"), shared_groups())
 
 
