@@ -64,6 +64,7 @@ def with_random_routes(groups, model, servers):
         ("glm4_moe", "parallel.tp=2 parallel.pp=2 train.recompute=true train.max_tokens_per_microbatch=40"),
         ("qwen3_moe", "parallel.cp=2 parallel.ep=2"),
         pytest.param("qwen3_moe", "parallel.ep=2 train.max_tokens_per_microbatch=1", marks=accept),
+        pytest.param("qwen3_moe", "parallel.dp=2 parallel.shard_parameters=true", marks=accept),
         pytest.param("qwen3_moe", "parallel.cp=2 parallel.tp=2 train.recompute=selective", marks=accept),
         pytest.param("deepseek_v3", "parallel.pp=2 parallel.vpp=2 train.max_tokens_per_microbatch=30", marks=accept),
     ],

@@ -17,7 +17,15 @@ from tests.support import oracle
 from tests.support.engines import async_scheduling, finish, requests, stream, text_of
 from tests.support.pool import own_device
 from tests.support.routes import assert_routes_outlast_stops_and_syncs
-from tests.support.runs import as_under_torchrun, assert_in_sync, read_jsonl
+from tests.support.runs import (
+    ASYNCHRONOUS,
+    as_under_torchrun,
+    assert_each_prompt_once,
+    assert_in_sync,
+    read_jsonl,
+    rlcore,
+)
+from tests.support.tool_task import two_turns
 from tests.support.workers import setup_for
 
 pytestmark = pytest.mark.vllm
@@ -82,3 +90,15 @@ def test_a_run_with_top_p_and_replay_agrees_with_the_trainer(vllm_ranks, recipe,
     assert_in_sync(tmp_path, model)
     last = read_jsonl(tmp_path / "metrics.jsonl")[-1]
     assert 1 < last["rollout/support_size"] < 20 and last["actor/replayed_ratio"] == 1
+
+
+@pytest.mark.accept
+@pytest.mark.timeout(600)
+def test_so_does_an_asynchronous_one_of_two_turns(needs, on_gpus, recipe, family_model, tmp_path):
+    needs(2)
+    settings = f"{two_turns(tmp_path, family_model('qwen3_moe', **SIZES))} {ASYNCHRONOUS} rollout.replay_routing=true"
+    settings += " rollout.top_k=20 rollout.top_p=0.9 optim.lr=1e-3 train.steps=12 eval.every=5 parallel.dp=1"
+    rlcore("train", recipe, *settings.split(), "rollout.replicas=1", f"run.dir={tmp_path / 'run'}", gpus=on_gpus)
+    rows = assert_each_prompt_once(tmp_path / "run", steps=12)
+    errors = [row["actor/logprob_error"] for row in rows if "actor/logprob_error" in row]
+    assert len(errors) > 1 and max(errors) < 1.001 and {row["actor/replayed_ratio"] for row in rows} == {1}
