@@ -115,7 +115,7 @@ def test_a_run_resumes_across_both_settings(ranks, tiny_recipe, tiny_classifier,
 @pytest.mark.parametrize(
     ("size", "family", "settings"),
     [
-        (2, "llama", f"{SHARDED} {OFFLOADED} train.offload=true checkpoint.overlap=true checkpoint.every=1"),
+        (2, "llama", f"{SHARDED} optim.offload=true train.offload=true checkpoint.overlap=true checkpoint.every=1"),
         accept(2, "llama", f"{SHARDED} {OFFLOADED} {PPO} train.offload=true"),
         accept(4, "deepseek_v3", f"{SHARDED} parallel.ep=2"),
         accept(4, "gemma3", f"{SHARDED} {LORA} parallel.pp=2 optim.offload=true"),
