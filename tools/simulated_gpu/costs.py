@@ -67,7 +67,7 @@ def triton_kernel(name: str, arguments: dict[str, Any], values: Values) -> Kerne
         return Kernel(name, moved)
     query, table = arguments["query"], values.of(arguments["table"])
     assert table is not None
-    pairs = int((table[1, : len(query)] + 1).clamp(max=arguments["window"] or len(query)).sum())
+    pairs = int((table[3, : len(query)] + 1).clamp(max=arguments["window"] or arguments["tokens"]).sum())
     return Kernel(name, moved, 2 * _ATTENTION_PRODUCTS[name] * pairs * math.prod(query.shape[1:]), query.itemsize)
 
 

@@ -54,7 +54,7 @@ class SimulatedRank:
     def expect(self, batch: MicroBatch) -> None:
         """The neighbouring stages are not there to say how long their micro-batches are."""
         layout, tokens = self.setup.layout, len(forest_of(batch))
-        own_tokens = -(-tokens // layout.tp) if layout.sequence_parallel else tokens
+        own_tokens = -(-tokens // (layout.cp * (layout.tp if layout.sequence_parallel else 1)))
         self.gpu.stage_shape = own_tokens, 1, self.setup.source.architecture.hidden
 
 

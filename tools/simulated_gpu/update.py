@@ -100,4 +100,4 @@ def _model_flops(rank: SimulatedRank, stage: int) -> float:
     head = model.forward_flops(0, 0, sum(group.scored_tokens for group in groups))
     layers = sum(map(Balancer(model, layout, 0).flops, rank.share.microbatches)) - head
     own = layers * len(layout.layers_by_rank[stage]) / model.layers + head * (stage == layout.pp - 1)
-    return (2 if rank.setup.source.lora else 3) * own / layout.tp
+    return (2 if rank.setup.source.lora else 3) * own / (layout.tp * layout.cp)

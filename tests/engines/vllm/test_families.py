@@ -4,11 +4,12 @@ from unittest.mock import patch
 
 import pytest
 
-from rlcore.config.load import load_recipe
+from rlcore.config.load import load_recipe, recipe_to_plan
 from rlcore.core.errors import RunError
 from rlcore.run.train import train
-from tests.support import any_decoder
-from tests.support.runs import as_under_torchrun, assert_in_sync
+from tests.support import any_decoder, tiny
+from tests.support.families import save_family
+from tests.support.runs import as_under_torchrun, assert_in_sync, read_jsonl
 from tests.support.vllm_delta_rule import with_the_missing_kernels
 
 pytestmark = pytest.mark.vllm
@@ -48,6 +49,20 @@ def test_family(vllm_ranks, recipe, family_model, tmp_path, family, overrides, r
     loaded = load_recipe(str(recipe), [f"model.path={model}", *overrides, f"run.dir={tmp_path / 'run'}"])
     vllm_ranks(ranks, _train, loaded)
     assert_in_sync(tmp_path / "run", model)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "builtin"])
+def test_yarn_extends_the_context_as_the_shipped_recipe_does(vllm_ranks, recipe, tmp_path, engine):
+    """Qwen3's own config.json has the older spelling of RoPE. Here every prompt already exceeds its context."""
+    older = {"rope_theta": 321.0, "rope_scaling": None, "max_position_embeddings": 40}
+    model = tiny.edit_config(save_family(tmp_path / "model", "qwen3", **SIZES), remove=["rope_parameters"], **older)
+    shipped = recipe_to_plan("gpus_8_128k", []).model.config_overrides
+    scaled = {"rope_scaling": shipped["rope_scaling"] | {"original_max_position_embeddings": 32}}
+    overrides = {"model.config_overrides": shipped | scaled | {"max_position_embeddings": 128}}
+    overrides |= {"model.path": str(model), "rollout.engine": engine, "run.dir": str(tmp_path / "run")}
+    vllm_ranks(1, _train, load_recipe(str(recipe), list(overrides.items())))
+    assert_in_sync(tmp_path / "run", model)
+    assert all(len(sample["prompt_ids"]) > 40 for sample in read_jsonl(tmp_path / "run/samples/step_1.jsonl"))
 
 
 def _train(recipe):
