@@ -10,5 +10,9 @@ defaults:
 
 rollout:
   max_new_tokens: 1024
+  kv_cache_gib: 13
+train:
+  recompute: selective
 optim:
   lr: 1e-6
+  offload: true

@@ -6,9 +6,18 @@ defaults: [dapo_math, _self_]
 
 model:
   path: Qwen/Qwen3-235B-A22B
+parallel:
+  tp: 4
+  cp: 4
+  pp: 8
+  ep: 8
 algorithm:
   dynamic_sampling:
     oversample: 1.5
+rollout:
+  tp: 8
+  kv_cache_gib: 15
 train:
   prompts_per_step: 128
   minibatches: 4
+  recompute: selective

@@ -6,11 +6,19 @@ defaults: [dapo_math, _self_]
 
 model:
   path: Qwen/Qwen3-30B-A3B
+parallel:
+  tp: 4
+  cp: 2
+  pp: 1
+  ep: 8
 algorithm:
   dynamic_sampling:
     oversample: 1.5
 rollout:
   max_new_tokens: 30720
+  kv_cache_gib: 54
+  max_batch_size: 512
 train:
   prompts_per_step: 128
   minibatches: 4
+  recompute: selective

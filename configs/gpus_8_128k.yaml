@@ -11,6 +11,10 @@ model:
   config_overrides:  # YaRN, which takes the model from the 32,768 tokens of its training to four times as many
     rope_scaling: {rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}
     max_position_embeddings: 131072
+parallel:
+  tp: 2
+  cp: 4
+  sequence_parallel: true
 data:
   path: ???
   max_prompt_tokens: 114688
@@ -20,9 +24,13 @@ data:
 algorithm:
   behave_imp_weight_cap: 5
 rollout:
+  tp: 4
   max_new_tokens: 16384
+  kv_cache_gib: 64
 train:
   minibatches: 2
+  recompute: true
+  offload: true
 optim:
   lr: 1e-6
   warmup_steps: 5

@@ -30,6 +30,11 @@ class Rank(NamedTuple):
 
     fit: Fit
     cost: float  # a step's seconds; if it does not fit, the bytes that it would need
+    work: float = 0  # the seconds of all parts. An asynchronous step may hide some, and then these break the tie
+
+    @classmethod
+    def of(cls, time: StepTime, fit: Fit = Fit.YES) -> "Rank":
+        return cls(fit, time.step, time.generate + time.forward + time.update + time.offload + time.sync)
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,9 @@ class Option:
 
     @property
     def rank(self) -> Rank:
-        needs = {Fit.HOST_TOO_SMALL: self.host_memory, Fit.NO: self.memory.peak}
-        return Rank(self.fit, needs.get(self.fit, self.time.step))
+        if self.fits:
+            return Rank.of(self.time, self.fit)
+        return Rank(self.fit, self.memory.peak if self.fit == Fit.NO else self.host_memory)
 
 
 def evaluate(recipe: Recipe, timer: Timer) -> Option:

@@ -69,7 +69,7 @@ class Search:
         return self.timer.sizer.engine_weights(max(tp for tp, _ in self._engines)) if self.recipe.generates else 0
 
     def _refine_layout(self, layout: _Candidate) -> Iterator[_Guess | Option]:
-        yield _Guess(Rank(Fit.YES, self._least_seconds(layout)))
+        yield _Guess(self._best_case(layout))
         savings = self._savings(layout)
         if (state := self.timer.sizer.state_peak(*savings[-1])) > self.timer.hardware.room:
             yield _Guess(Rank(Fit.NO, state))
@@ -89,22 +89,22 @@ class Search:
         if not capacity.fits_safely(longest):
             alone = recipe.with_values({"train.max_tokens_per_microbatch": 1})
             peak = sizer.fullest_trainer(alone, placement).peak
-            yield _Guess(max(rank, Rank(Fit.NO, peak) if peak > hardware.room else Rank(Fit.TIGHT, rank.cost)))
+            yield _Guess(max(rank, Rank(Fit.NO, peak) if peak > hardware.room else rank._replace(fit=Fit.TIGHT)))
         with suppress(UserError):  # the nodes may have no room for its groups
             yield min((evaluate(each, self.timer) for each in _with_budgets(recipe, longest)), key=_rank_of)
 
-    def _least_seconds(self, layout: _Candidate) -> float:
+    def _best_case(self, layout: _Candidate) -> Rank:
         """If memory set no limit, but for that of the KV cache."""
         timer, training = self.timer, self.timer.training(*layout)
         caches = ((each, timer.hardware.room - self._engine_weights(each)) for each in self._with_engines(layout))
-        return min(timer.step(*each, training, cache).step for each, cache in caches)
+        return min(Rank.of(timer.step(*each, training, cache)) for each, cache in caches)
 
     def _with_best_engines(self, candidate: _Candidate) -> tuple[Rank, _Candidate]:
         timer, room, training = self.timer, self.timer.hardware.room, self.timer.training(*candidate)
 
         def rank_of(own: _Candidate) -> Rank:
             _, cache, peak = timer.sizer.engine(*own, room) if own.placement.replicas else (0, 0, 0)
-            return Rank(Fit.NO, peak) if peak > room + 1 else Rank(Fit.YES, timer.step(*own, training, cache).step)
+            return Rank(Fit.NO, peak) if peak > room + 1 else Rank.of(timer.step(*own, training, cache))
 
         return min(((rank_of(each), each) for each in self._with_engines(candidate)), key=lambda pair: pair[0])
 

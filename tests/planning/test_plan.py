@@ -18,7 +18,7 @@ from rlcore.planning.workload import Workload
 from rlcore.run.balance import Balancer
 from rlcore.run.resolve import check_kv_cache
 from tests.support.workers import build, setup_for
-from tools.shapes import SHAPES
+from tools.shapes import PUBLISHED, SHAPES
 
 
 @pytest.fixture
@@ -119,10 +119,14 @@ def assert_fits(planner, hardware):
         ("gpus_8", "qwen3_8b", Hardware(8, 80)),
         ("gpus_64", "qwen3_32b", Hardware(64, 80)),
         ("moe", "qwen3_30b_a3b", Hardware(16, 80)),
+        ("gpu_80gb_7b", "qwen2_5_7b", Hardware(1, 80)),
+        ("gpus_8_128k", "qwen3_8b", Hardware(8, 80)),
+        ("gpus_32_32k", "qwen3_30b_a3b", Hardware(32, 80)),
+        ("gpus_128", "qwen3_235b_a22b", Hardware(128, 80)),
     ],
 )
 def test_the_shipped_recipes_fit_their_gpus(shape, recipe, model, hardware):
-    assert recipe_to_plan(recipe, []).model == recipe_to_plan(recipe, [f"model={model}"]).model
+    assert PUBLISHED[recipe_to_plan(recipe, []).model.path] == model
     assert_fits(Planner.of(recipe_to_plan(recipe, [shape(model)])), hardware)
 
 

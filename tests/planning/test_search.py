@@ -105,7 +105,7 @@ def test_it_misses_no_faster_layout():
     ("shape", "gpus", "settings", "needed"),
     [
         ("qwen2_5_7b", 1, [], "optim.offload=true"),
-        ("qwen3_8b", 2, [LONG, "rollout.max_new_tokens=100000"], "train.recompute="),
+        ("qwen3_8b", 2, [LONG, "rollout.max_new_tokens=100000"], "train.recompute=true"),
         ("qwen2_5_7b", 16, [LONG, "rollout.max_new_tokens=260000", "train.prompts_per_step=1"], "parallel.cp="),
         ("qwen3_32b", 8, ["model.implementation=transformers"], "parallel.shard_parameters=true"),
         ("deepseek_v3", 64, [], "rollout.tp=32"),
@@ -127,6 +127,13 @@ def test_it_tries_tp_beyond_the_kv_heads_selective_recompute_and_whole_experts()
     settings = ["rollout.max_new_tokens=500", "model.dtype=float32"]
     rollout = planner_for("qwen3_30b_a3b", "gsm8k", settings).plan(Hardware(32, 12), 1).found[0].recipe.rollout
     assert rollout.ep == rollout.tp > 8
+
+
+def test_an_asynchronous_run_gets_no_needless_saving_even_if_generation_hides_it():
+    settings = ["rollout.placement=separate", "rollout.max_staleness=4", "rollout.max_new_tokens=30000"]
+    best = planner_for("qwen3_600m", "gsm8k", [*settings, "algorithm.name=dapo"]).plan(Hardware(4, 141), 1).best
+    assert best.time.generate > best.time.update and not best.recipe.optim.offload
+    assert not best.placement.layout.shard_parameters
 
 
 def test_a_small_host_rules_layouts_out(run_plan):
