@@ -120,6 +120,8 @@ class Sizer:
     itemsize: int
     device: str = "cuda"
     trains: bool = True  # else no model has an optimizer
+    # A search asks for these thousands of times.
+    _caches: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     _states: dict[tuple[Role, Layout], list[State]] = field(default_factory=dict, init=False)
     _engine_weights: dict[int, float] = field(default_factory=dict, init=False)
 
@@ -288,9 +290,12 @@ class Sizer:
         return min(recipe.rollout.max_batch_size, math.ceil(self._running_replies(recipe) / placement.replicas))
 
     def _cache_of(self, replies: int, tp: int) -> int:
-        model, work = self.models["policy"], self.work_of_policy
-        states = replies + math.ceil(replies / work.group_size)  # each reply has a recurrent state, and each prompt
-        return model.kv_bytes(self.itemsize, tp) * work.cached_tokens(replies) + states * model.recurrent_bytes(tp)
+        if (replies, tp) not in self._caches:
+            model, work = self.models["policy"], self.work_of_policy
+            states = replies + math.ceil(replies / work.group_size)  # each reply has a recurrent state, and each prompt
+            tokens = model.kv_bytes(self.itemsize, tp) * work.cached_tokens(replies)
+            self._caches[replies, tp] = tokens + states * model.recurrent_bytes(tp)
+        return self._caches[replies, tp]
 
 
 def _first_ranks(placement: Placement) -> set[int]:
