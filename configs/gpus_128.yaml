@@ -21,3 +21,5 @@ train:
   prompts_per_step: 128
   minibatches: 4
   recompute: selective
+optim:
+  offload: true
