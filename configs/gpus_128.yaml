@@ -17,6 +17,7 @@ algorithm:
 rollout:
   tp: 8
   kv_cache_gib: 15
+  replay_routing: true
 train:
   prompts_per_step: 128
   minibatches: 4

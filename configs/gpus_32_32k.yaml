@@ -18,6 +18,7 @@ rollout:
   max_new_tokens: 30720
   kv_cache_gib: 54
   max_batch_size: 512
+  replay_routing: true
 train:
   prompts_per_step: 128
   minibatches: 4

@@ -173,7 +173,7 @@ class Sizer:
         return min(each * placement.replicas, self._running_replies(recipe))
 
     def host_bytes(self, recipe: Recipe, placement: Placement) -> list[float]:
-        """For each rank, the host memory that offload and a background checkpoint take."""
+        """For each rank, the host memory that offload, a background checkpoint and the routes to replay take."""
         by_rank = [0.0] * placement.size
         for role, site in placement.sites.items():
             stage_size = site.layout.world_size // site.layout.pp
@@ -182,7 +182,15 @@ class Sizer:
                 size += state.optimizer if offloads_optimizer(recipe, role) else 0
                 for rank in site.ranks[stage * stage_size : (stage + 1) * stage_size]:
                     by_rank[rank] += size
+        for rank in placement.engine_ranks[:: placement.engine_tp] if recipe.rollout.replay_routing else ():
+            by_rank[rank] += self._running_replies(recipe) / placement.replicas * self._routes_of_a_reply
         return by_rank
+
+    @property
+    def _routes_of_a_reply(self) -> int:
+        """With its own copy of the prompt's. An expert's number takes one byte, or two if it must."""
+        mixtures = (layer.feed_forward for layer in self.models["policy"].decoder_layers)
+        return self.work.length(1) * sum(each.experts_per_token * (1 + (each.experts > 256)) for each in mixtures)
 
     def offloaded(self, recipe: Recipe, placement: Placement, role: Role, state: State) -> float:
         """A model leaves the device for an engine or for another model. Its gradients are dropped, not copied."""

@@ -164,3 +164,12 @@ def test_it_counts_the_host_memory_of_the_fullest_node(shape):
     assert planned("train.offload=false") == 0
     assert planned("train.offload=false", "optim.offload=true", devices=16) == pytest.approx(6 * parameters)
     assert planned(devices=16) == pytest.approx((8 * 2 + 6) * parameters), "each rank has all of the weights"
+
+
+def test_it_counts_the_routes_that_the_replicas_keep(shape):
+    def planned(replay):
+        recipe = recipe_to_plan("gpus_128", [shape("qwen3_235b_a22b"), f"rollout.replay_routing={replay}"])
+        return Planner.of(recipe).own_option(Hardware(128, 80)).host_memory
+
+    tokens_of_a_node = 1.5 * 128 * 16 * (2048 + 20_480) / 16
+    assert planned("true") - planned("false") == pytest.approx(752 * tokens_of_a_node)
