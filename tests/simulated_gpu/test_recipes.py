@@ -7,7 +7,7 @@ import pytest
 from rlcore.config.load import recipe_to_plan
 from rlcore.planning.hardware import usable_bytes
 from tests.simulated_gpu.expected_waits import assert_only_expected_waits
-from tests.simulated_gpu.planned_memory import assert_planned
+from tests.simulated_gpu.planned_memory import AT_THE_LIMIT, assert_planned
 from tools.simulated_gpu.job import Job
 
 pytestmark = pytest.mark.simulated
@@ -16,7 +16,6 @@ GPUS = {
     **dict.fromkeys(["gpu_11gb", "gpu_24gb", "gpu_48gb", "gpu_80gb", "gsm8k_ppo"], 1),
     **{"gsm8k_grpo": 2, "gpus_8": 8, "moe": 16, "qwen3_5_moe": 16, "gpus_64": 64, "dapo_math": 64},
 }
-AT_THE_LIMIT = {"gpu_80gb_7b": 1, "gpus_8_128k": 8, "gpus_32_32k": 32, "gpus_128": 128}
 
 
 def test_no_recipe_for_gpus_is_left_out():

@@ -6,6 +6,7 @@ import pytest
 
 from rlcore.core.batch import Counts, Share
 from rlcore.planning.hardware import Hardware
+from tests.simulated_gpu.planned_memory import AT_THE_LIMIT
 from tests.support.workers import random_groups
 from tools.simulated_gpu.job import Job
 from tools.simulated_gpu.rank import planner_of, simulated_rank
@@ -24,7 +25,7 @@ JOBS = {
     "32B, 65M tokens": Job("gpus_64", (*_LARGE, "train.recompute=true"), gpus=64),
     "30B-A3B, 65M tokens": Job("moe", _LARGE, gpus=64),
 }
-WITH_CP = {name: Job(name, gpus=gpus) for name, gpus in [("gpus_8_128k", 8), ("gpus_32_32k", 32), ("gpus_128", 128)]}
+LIMITS = {name: Job(name, gpus=gpus) for name, gpus in AT_THE_LIMIT.items()}
 
 
 def _fillings(tokens, size):
@@ -71,9 +72,9 @@ def test_no_pack_of_the_chosen_size_exceeds_the_plan_by_a_tenth(simulating, name
 
 @pytest.mark.accept
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", JOBS | WITH_CP)
+@pytest.mark.parametrize("name", JOBS | LIMITS)
 def test_every_pack_of_the_chosen_size_fits_with_all_layers(simulating, name):
-    tokens, layout = _chosen(job := (JOBS | WITH_CP)[name])
+    tokens, layout = _chosen(job := (JOBS | LIMITS)[name])
     for rank in {0, layout.world_size - 1} if layout.pp > 1 else {0}:
         peaks, bound = simulating(_peaks, replace(job, rank=rank), tokens)
         peak = max(peaks.values()) / 2**30
