@@ -35,7 +35,6 @@ MORE = {
     "LoRA": job(f"{_8B} model.lora.rank=16 train.recompute=true", gpus=8, layers=4),
     "TP2 x PP2": job(f"{_8B} parallel.tp=2 parallel.pp=2", gpus=8, layers=4),
     "CP4, critic, offload": job(f"{_8B} parallel.cp=4 algorithm.name=ppo train.offload=true", gpus=8, layers=2),
-    "experts": job(f"model=qwen3_30b_a3b {_SHARDED} parallel.ep=4 train.recompute=true", gpus=8, layers=3),
     "7B, whole": job("model=qwen2_5_7b optim.offload=true train.recompute=true"),
 }
 
@@ -51,6 +50,14 @@ def test_an_update_runs_with_the_planned_memory_and_no_new_wait(update_of, name)
 @pytest.mark.accept
 def test_transformers_module_takes_the_planned_memory(update_of):
     assert_planned(update_of(job(f"{_8B} model.implementation=transformers train.recompute=true", gpus=8, layers=4)))
+
+
+@pytest.mark.accept
+def test_the_plan_of_sharded_experts_errs_on_the_high_side(update_of):
+    """It adds a layer's most activations to its most gathered bytes, though the two need not coincide."""
+    update = update_of(job(f"model=qwen3_30b_a3b {_SHARDED} parallel.ep=2 train.recompute=true", gpus=8, layers=3))
+    assert_only_expected_waits(update)
+    assert update.peak <= update.planned.peak <= 1.1 * update.peak
 
 
 def _at_start_up(job):
