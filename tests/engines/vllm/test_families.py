@@ -21,6 +21,7 @@ SIZES = {
 }  # that vLLM's CPU kernels take
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32, "head_dim": 64}
 FURTHER_SIZES = {"deepseek_v3": LATENT | {"num_key_value_heads": 4}}
+SHARDED = "parallel.shard_parameters=true"
 YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 256}"
 
 
@@ -38,7 +39,8 @@ YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, or
         ("deepseek_v3", [], 1),
         pytest.param("qwen3_next", [], 1, marks=pytest.mark.accept),
         pytest.param("qwen3_5", ["model.lora.rank=4"], 1, marks=pytest.mark.accept),
-        pytest.param("glm4_moe", [], 1, marks=pytest.mark.accept),
+        pytest.param("glm4_moe", ["rollout.tp=2", "rollout.ep=2"], 2, marks=pytest.mark.accept),
+        pytest.param("qwen3", ["model.lora.rank=4", "rollout.tp=2", SHARDED], 2, marks=pytest.mark.accept),
         pytest.param(
             "deepseek_v3", ["model.config_overrides.rope_interleave=false", "rollout.tp=2"], 2, marks=pytest.mark.accept
         ),
