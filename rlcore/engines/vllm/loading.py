@@ -35,6 +35,7 @@ class WeightLoader:
             self._padding = _vocabulary_padding(model)
             written.update({weight: padding.numel() for weight, padding in self._padding.items()})
             self._left_to_loaders = _not_fully_written(model, written)
+            self._addresses = _addresses(model)
         self._assembled = [name for name in slice_map.hf_shapes if name not in self._places]
         direct = {name: tuple(dict.fromkeys(region for region, _ in own)) for name, own in self._places.items()}
         regions = Needs.everything(slice_map).regions | direct
@@ -44,6 +45,8 @@ class WeightLoader:
     def load(self, stream: WeightStream) -> None:
         """If the stream brings all of `needs`, then either every element of every parameter is written, or it fails."""
         with self._reloading():
+            if moved := [name for name, own in _addresses(self._model).items() if own != self._addresses.get(name)]:
+                raise OutOfSync(f"vLLM has moved its {', '.join(moved[:5])}, so the weight sync would write elsewhere")
             marked = {name: weight for name, weight in self._left_to_loaders.items() if _can_be_marked(weight)}
             for weight in marked.values():
                 weight.fill_(math.nan)
@@ -143,6 +146,10 @@ def _not_fully_written(model: Any, written: Counter[Tensor]) -> dict[str, Tensor
         for name, weight in model.named_parameters()
         if written[weight] < get_tensor_load_numel(weight) and not name.endswith(DERIVED_WEIGHTS)
     }
+
+
+def _addresses(model: Any) -> dict[str, int]:
+    return {name: own.data_ptr() for name, own in model.named_parameters() if not name.endswith(DERIVED_WEIGHTS)}
 
 
 def _can_be_marked(weight: Tensor) -> bool:

@@ -42,7 +42,10 @@ YARN = "model.config_overrides.rope_parameters={rope_type: yarn, factor: 4.0, or
         pytest.param("glm4_moe", ["rollout.tp=2", "rollout.ep=2"], 2, marks=pytest.mark.accept),
         pytest.param("qwen3", ["model.lora.rank=4", "rollout.tp=2", SHARDED], 2, marks=pytest.mark.accept),
         pytest.param(
-            "deepseek_v3", ["model.config_overrides.rope_interleave=false", "rollout.tp=2"], 2, marks=pytest.mark.accept
+            "deepseek_v3",
+            ["model.config_overrides.rope_interleave=false", "rollout.tp=2", "optim.lr=5e-4"],
+            2,
+            marks=pytest.mark.accept,
         ),
     ],
 )

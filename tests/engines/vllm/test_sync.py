@@ -21,6 +21,7 @@ from tests.support.workers import build, setup_for
 pytestmark = pytest.mark.vllm
 SIZES = {"head_dim": 32, "hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 96}
 VLLM = "rollout.engine=vllm rollout.kv_cache_gib=0.05"
+QKV = "model.layers.3.self_attn.qkv_proj.weight"
 BATCH = requests(Sampling(6, 1.0), lengths=(5, 33), siblings=1)
 
 
@@ -74,6 +75,9 @@ def _sync_with(fault, setup):
         patch.multiple(QKVParallelLinear, **loaders) if "skips a part" in fault else nullcontext(),
     ):
         worker = build(setup)
+    if fault == "moved":
+        weight = worker.engine._model.get_parameter(QKV)
+        weight.data = weight.data.clone()
     try:
         worker.sync_weights(0)
     except OutOfSync as error:
@@ -87,7 +91,14 @@ def test_a_model_without_a_load_plan_gets_whole_tensors(vllm_ranks, model):
     assert vllm_ranks(2, _sync_with, "untraceable", setup) == [None, None]
 
 
-@pytest.mark.parametrize("fault", ["skips a part", "untraceable, skips a part"])
-def test_a_parameter_that_is_only_partly_written_ends_the_sync(vllm_ranks, model, fault):
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("skips a part", f"the weight sync left vLLM's {QKV}"),
+        ("untraceable, skips a part", f"the weight sync left vLLM's {QKV}"),
+        ("moved", f"vLLM has moved its {QKV}"),
+    ],
+)
+def test_a_parameter_that_is_not_fully_written_ends_the_sync(vllm_ranks, model, fault, message):
     (error,) = vllm_ranks(1, _sync_with, fault, setup_for(model, f"{VLLM} model.dtype=bfloat16", vocab=101))
-    assert error.startswith("the weight sync left vLLM's model.layers.3.self_attn.qkv_proj.weight")
+    assert error.startswith(message)
