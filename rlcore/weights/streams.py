@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,6 +24,11 @@ class Needs:
     # It must put these tensors together before it can use them, so they come a few at a time, in the slice map's order.
     assembled: frozenset[str] = frozenset()
 
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The number of elements, by tensor."""
+        return {name: sum(map(numel_of, regions)) for name, regions in self.regions.items()}
+
     @classmethod
     def everything(cls, slice_map: SliceMap, *, assembled: bool = False) -> "Needs":
         regions: dict[str, tuple[Region, ...]] = {
@@ -33,13 +39,14 @@ class Needs:
 
 def checked_for_completeness(stream: WeightStream, needs: Needs) -> WeightStream:
     """Fails at its end, unless it held all that was needed exactly once."""
-    missing = {name: sum(map(numel_of, regions)) for name, regions in needs.regions.items()}
-    seen, repeated = set(), set()
+    missing, seen, repeated = needs.sizes.copy(), set(), set()
     for piece, values in stream:
-        missing[piece.hf_name] = missing.get(piece.hf_name, 0) - values.numel()
-        if (place := (piece.hf_name, piece.hf_region)) in seen:
-            repeated.add(piece.hf_name)
-        seen.add(place)
+        name, numel = piece.hf_name, values.numel()
+        missing[name] = missing.get(name, 0) - numel
+        if numel != needs.sizes.get(name):  # one part of several: it must not come twice in place of another
+            if (name, piece.hf_region) in seen:
+                repeated.add(name)
+            seen.add((name, piece.hf_region))
         yield piece, values
     if wrong := [name for name, count in missing.items() if count or name in repeated]:
         raise OutOfSync(f"the weight sync did not deliver exactly one copy of {', '.join(wrong[:5])}")

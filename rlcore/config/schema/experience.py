@@ -63,7 +63,7 @@ class RolloutConfig:
     kv_cache_gib: float | None = setting(None, above(0), resume="free")
     """The most KV cache per rank; null is 2, or for vLLM on GPUs a share of the memory."""
     sync_bucket_mib: float = setting(64.0, above(0), resume="free")
-    """The size of a bucket of the weight sync."""
+    """The largest transfer of the weight sync. A rank needs memory for up to four."""
     max_logprob_gap: float | None = setting(None, above(0), _TRAINS_ON_SAMPLES, resume="free")
     """How far the engine's log-probs may be from the trainer's; null is 0.005 in fp32 and 0.3 in bf16."""
     vllm: dict[str, Any] = setting({}, _MAY_BE_VLLM, resume="free")

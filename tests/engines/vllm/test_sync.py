@@ -10,7 +10,6 @@ from rlcore.compat.vllm import starting_vllm
 from rlcore.core.engine import Sampling
 from rlcore.core.errors import OutOfSync
 from rlcore.engines.generation import generate
-from rlcore.families.slice_map import numel_of
 from rlcore.weights.streams import Needs
 from rlcore.weights.sync_plan import estimated_needs
 from tests.engines.vllm.test_engine import assert_logprobs
@@ -40,11 +39,11 @@ def _sync_between_nodes(setup):
     assert_logprobs(setup.source.folder, BATCH, generate(worker.engine, BATCH), 0)
     estimate = estimated_needs(worker.slice_map, 2, setup.recipe.rollout.ep)[dist.get_rank()]
     asked, estimated = (
-        {name: sum(map(numel_of, regions)) for name, regions in needs.regions.items() if ".layers." in name}
+        {name: size for name, size in needs.sizes.items() if ".layers." in name}
         for needs in (worker.engine.needs, estimate)  # vLLM pads the vocabulary further, and so cuts it elsewhere
     )
     assert asked == estimated
-    received = sum(numel_of(region) for regions in worker.engine.needs.regions.values() for region in regions)
+    received = sum(worker.engine.needs.sizes.values())
     return received / sum(weight.numel() for weight in worker.engine._model.parameters())
 
 
