@@ -107,6 +107,21 @@ def test_into_and_out_of_a_tp_beyond_the_kv_heads(ranks, tiny_recipe, family_mod
     assert_same_weights(tmp_path / "run", whole)
 
 
+def test_through_the_settings_for_long_contexts_and_large_models(ranks, tiny_recipe, family_model, tmp_path):
+    sampling = "rollout.max_new_tokens=4 rollout.top_k=20 rollout.top_p=0.9 rollout.replay_routing=true"
+    settings = f"model.path={family_model('qwen3_moe')} {sampling} eval.sets={{}} train.steps=4 {STEADY}"
+    whole = train_in_pool(ranks(1), tiny_recipe, tmp_path / "whole", settings)
+    layouts = [
+        "parallel.cp=2 parallel.ep=2 train.recompute=selective",
+        "parallel.cp=2 parallel.shard_parameters=true",
+        "optim.offload=true",
+    ]
+    for step, layout in enumerate(layouts, 1):
+        stop_in_pool(ranks(2), tiny_recipe, tmp_path / "run", f"{settings} {layout}", after=step)
+    assert_same_run(train_in_pool(ranks(1), tiny_recipe, tmp_path / "run", settings), whole)
+    assert_same_weights(tmp_path / "run", whole)
+
+
 @pytest.fixture(scope="module")
 def six_steps(cpu_ranks, tiny_recipe, tmp_path_factory):
     settings = "train.steps=6 eval.every=3 checkpoint.every=3"
