@@ -136,6 +136,11 @@ class Architecture:
         return next((f"its {kind.__name__} layers do not declare `splits_context`" for kind in kinds), None)
 
     @property
+    def sharding_obstacle(self) -> str | None:
+        """Why a layer's weights cannot be gathered only while it runs."""
+        return None
+
+    @property
     def description(self) -> str:
         """Of its implementation, for the first lines of a run."""
         return "a family of rlcore, on Megatron's layers"

@@ -19,6 +19,8 @@ def check_split(parallel: SplitConfig, model: Architecture, key: str = "parallel
         )
     for name, degree in {"tp": parallel.tp, "ep": parallel.ep, "expert_tp": parallel.expert_tp}.items():
         _check_divides(f"{key}.{name}", degree, whose, [size for size in model.split_sizes() if size.degree == name])
+    if parallel.shard_parameters and (obstacle := model.sharding_obstacle):
+        raise UserError(f"{key}.shard_parameters=true cannot shard {whose} layers: {obstacle}")
     if parallel.cp > 1:
         _check_context_split(parallel, model, key, whose)
     if parallel.pp * parallel.vpp > model.layers:

@@ -1,9 +1,16 @@
 """With `parallel.shard_parameters`, a rank holds a part of each model, and every result stays the same."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from rlcore.config.schema.models import ParallelConfig
+from rlcore.core.errors import UserError
+from rlcore.families.any_decoder.weight_reads import weight_read_outside_its_layer
+from rlcore.families.layouts import check_split
 from rlcore.models.sharding import is_sharded
+from tests.support import oracle
 from tests.support.any_decoder import FORCED, assert_trainer_matches, shared_groups
 from tests.support.parity import assert_matches_transformers
 from tests.support.workers import build, own_share, random_groups, setup_for
@@ -100,3 +107,13 @@ def _most_held_at_once(setup):
 def test_only_the_layer_at_work_is_gathered(ranks, tiny_model, overrides):
     for most, last in ranks(2).run(_most_held_at_once, setup_for(tiny_model, f"{SHARDED} parallel.dp=2 {overrides}")):
         assert most == [1, 1] and last == (0, 0)
+
+
+def test_a_model_that_reads_a_layers_weights_from_outside_is_refused(any_model):
+    model, sharded = setup_for(any_model("gpt2")).source.architecture, ParallelConfig(shard_parameters=True)
+    check_split(sharded, model)
+    module = oracle.load(any_model("gpt2"))
+    module.transformer.wte.register_forward_hook(lambda *call: call[2] + module.transformer.h[1].ln_1.bias)
+    findings = replace(model.findings, read_outside=weight_read_outside_its_layer(module, torch.arange(5)))
+    with pytest.raises(UserError, match=r"shard_parameters=true cannot .* reads transformer.h.1.ln_1.bias outside"):
+        check_split(sharded, replace(model, findings=findings))

@@ -61,6 +61,11 @@ class AnyDecoder(Architecture):
         return self.findings.why_alone
 
     @property
+    def sharding_obstacle(self) -> str | None:
+        name = self.findings.read_outside
+        return name and f"transformers' {self.class_name} reads {name} outside that layer"
+
+    @property
     def description(self) -> str:
         alone = f"each sequence runs alone, because {self.findings.why_alone}"
         return f"transformers' {self.class_name}; {'packed, with shared prefixes' if self.shares_prefixes else alone}"

@@ -27,6 +27,7 @@ from rlcore.families.any_decoder.building import (
 )
 from rlcore.families.any_decoder.forward import LoneSequence, hidden_states, logit_scaling, packed_hidden_states
 from rlcore.families.any_decoder.shrinking import randomize, shrunk
+from rlcore.families.any_decoder.weight_reads import weight_read_outside_its_layer
 from rlcore.kernels.cases import Scoring
 from rlcore.kernels.passes import Passes, passes_for
 
@@ -54,6 +55,7 @@ class Findings:
     uses_cache: bool  # a sequence that runs alone can be decoded with transformers' cache
     linears: frozenset[str]  # the `pattern_of` each module in the layers that is called as a plain linear layer
     takes_value_head: bool  # the decoder's output is as wide as the head's input
+    read_outside: str | None  # a layer's weight that is read while that layer does not run
 
 
 def pattern_of(name: str) -> str:
@@ -77,6 +79,7 @@ def check_model(kind: Any, config: Any, outer_config: Any) -> Findings:
         if outer_config is not config:
             _check_text_model(outer_config, plain, paths[0], logits[0])
         linears = _called_linears(plain, paths[0])
+        read_outside = weight_read_outside_its_layer(plain, paths[0])
         takes_value_head = hidden_states(body_of(plain)[1], paths[0]).shape == expected[0].shape
     with refused_if_failing("its backward pass fails in the check at the start"), torch.enable_grad():
         nudge = torch.zeros(len(paths[0]), 1, requires_grad=True)
@@ -85,11 +88,11 @@ def check_model(kind: Any, config: Any, outer_config: Any) -> Findings:
     calls: list[AttentionCall] = []
     why_alone = _obstacle_to_packing(plain, paths, expected, calls)
     if not why_alone:
-        return Findings(heads, attention.FOREST, None, tuple(calls), True, linears, takes_value_head)
+        return Findings(heads, attention.FOREST, None, tuple(calls), True, linears, takes_value_head, read_outside)
     is_sdpa_right = _holds(lambda: _agree(hidden_states(_rebuilt(plain, "sdpa"), paths[0]), expected[0]))
     name = "sdpa" if is_sdpa_right else "eager"
     uses_cache = _holds(lambda: _decodes_right(_rebuilt(plain, name), paths, logits))
-    return Findings(heads, name, why_alone, (), uses_cache, linears, takes_value_head)
+    return Findings(heads, name, why_alone, (), uses_cache, linears, takes_value_head, read_outside)
 
 
 def _paths(vocab: int) -> list[Tensor]:
