@@ -45,7 +45,7 @@ class ModelConfig:
     revision: str | None = setting(None, NOT_EMPTY)
     """A branch, tag or commit, where the path is a name on the Hub; null is `main`."""
     implementation: str = setting("auto", one_of("auto", "family", "transformers"), resume="fixed")
-    """What runs a model: its family, or transformers' own module at any DP. `auto` takes the family if there is one."""
+    """What runs a model: its family, or transformers' own module. `auto` takes the family if there is one."""
     dtype: str = setting("auto", one_of("auto", "float32", "bfloat16"))
     """`auto` is bf16 where the hardware has it. Gradients, master weights and Adam's state are always fp32."""
     kernels: str = setting("auto", one_of("auto", "pytorch", "transformer_engine", "apex"), resume="free")
