@@ -87,12 +87,13 @@ def seconds_of_a_sync(worker: Worker) -> tuple[float, float]:
 
 
 def checks_are_cheap(where: str) -> bool:
+    """Each time is the slowest rank's, and the least of many syncs, because other programs only add to it."""
     overrides = f"model.dtype=bfloat16 {CHECKED_CASES[where]}"
     with workers_for(small_llama(hidden=1024, layers=16), overrides) as (workers, size):
-        syncs = [[max(by_rank) for by_rank in zip(*workers.apply(seconds_of_a_sync), strict=True)] for _ in range(9)]
-    seconds, share = median(whole for whole, _ in syncs), median(checks / whole for whole, checks in syncs)
-    print(f"{where} ({size:.0f} MiB): a sync takes {seconds:.2f} s, and its checks {share:.1%} of that", flush=True)
-    return share <= MAX_CHECKS_SHARE
+        syncs = [[max(by_rank) for by_rank in zip(*workers.apply(seconds_of_a_sync), strict=True)] for _ in range(40)]
+    seconds, checks = (min(times) for times in zip(*syncs, strict=True))
+    print(f"{where} ({size:.0f} MiB): a sync takes {seconds:.3f} s, and its checks {checks / seconds:.1%}", flush=True)
+    return checks / seconds <= MAX_CHECKS_SHARE
 
 
 def time_is_small(where: str, data: Path) -> bool:
