@@ -26,7 +26,7 @@ _METHODS = {
     "weight_sync": ("sync_weights",),
     "save": ("begin_saving", "is_saved", "end_saving", "save_policy", "save_trace"),
 }
-_SPLIT = "raise parallel.tp or parallel.pp"
+_SPLIT = "raise parallel.tp or parallel.pp, or set parallel.shard_parameters=true or optim.offload=true"
 # Unless the size is stated, it would grow into whatever memory the other remedies free.
 _SMALLER = (
     "lower train.max_tokens_per_microbatch, to half of what the run has printed. With a stated size, you can also"
@@ -34,8 +34,10 @@ _SMALLER = (
 MEMORY_ADVICE = {
     "start": f"{_SPLIT}, or set train.offload=true, model.lora.rank or rollout.placement=separate",
     "rollout": "lower rollout.kv_cache_gib or rollout.max_batch_size, raise rollout.tp, or set train.offload=true",
-    "forward": f"{_SMALLER} set train.offload=true, or {_SPLIT}",
-    "update": f"{_SMALLER} set train.recompute=selective or true, or train.offload=true, or {_SPLIT}",
+    "forward": f"{_SMALLER} set train.offload=true, raise parallel.cp, or {_SPLIT}",
+    "update": (
+        f"{_SMALLER} set train.recompute=selective or true, or train.offload=true, raise parallel.cp, or {_SPLIT}"
+    ),
     "weight_sync": "lower rollout.sync_bucket_mib or rollout.kv_cache_gib, or set train.offload=true",
     "save": "set checkpoint.overlap=false, or lower rollout.sync_bucket_mib",
 }

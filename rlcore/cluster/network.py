@@ -39,11 +39,6 @@ def own_address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def can_reach(own: str, other: str) -> bool:
-    """Node 0 may know itself only by a loopback address, which on another node would lead elsewhere."""
-    return ip_address(own).is_loopback == ip_address(other).is_loopback
-
-
 def store_on(address: str) -> dist.TCPStore:
     """Left to itself, a store listens on every address of the machine."""
     listener = listen_on(address)
@@ -103,14 +98,26 @@ def joined_world() -> Iterator[World]:
             'lower --nproc-per-node, or try the layout on CPUs with CUDA_VISIBLE_DEVICES=""'
         )
     is_one_machine, owns_world = ranks_on_machine == size, not dist.is_initialized()
-    address = LOOPBACK if is_one_machine else own_address_towards(os.environ["MASTER_ADDR"])
+    rendezvous = _rendezvous() if owns_world or not is_one_machine else {}
+    address = LOOPBACK if is_one_machine else _address_in_the_job(**rendezvous)
     if owns_world:
         if is_one_machine or not ip_address(address).is_loopback:
             use_network_of(address)
-        join_world(device, **_rendezvous())
+        join_world(device, **rendezvous)
     yield World(device, ranks_on_machine, local_rank, address)
     if owns_world:
         dist.destroy_process_group()
+
+
+def _address_in_the_job(store: dist.Store, rank: int, world_size: int) -> str:
+    """The one at which the other nodes reach this node.
+
+    On node 0, its own name may lead to loopback. It then takes the address that leads to the last node.
+    """
+    address = own_address_towards(os.environ["MASTER_ADDR"])
+    if rank == world_size - 1:
+        store.set("last node", address)
+    return own_address_towards(store.get("last node").decode()) if ip_address(address).is_loopback else address
 
 
 def _rendezvous() -> dict[str, Any]:

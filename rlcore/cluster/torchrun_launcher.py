@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from rlcore.cluster import hardware
 from rlcore.cluster.deadlines import Deadline, StackServer
-from rlcore.cluster.network import World, can_reach, joined_world
+from rlcore.cluster.network import World, joined_world
 from rlcore.cluster.placement import Devices
 from rlcore.cluster.rank_process import HOSTED, PeerLost, failures_named_after, run_call
 from rlcore.cluster.torchrun_watch import DeadlineWatch, announce_no_restart, follow_no_restart, watching_other_nodes
@@ -166,7 +166,7 @@ def _link_watchdogs(own: Watchdog, address: str, group: dist.ProcessGroup) -> No
     is_first = dist.get_rank() == 0
     hubs: list[Hub | None] = [own.listen(address) if is_first else None]
     dist.broadcast_object_list(hubs, src=0, group=group)
-    if (hub := hubs[0]) and not is_first and can_reach(address, hub.address):
+    if (hub := hubs[0]) and not is_first:
         own.connect(hub)
 
 

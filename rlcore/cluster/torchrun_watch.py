@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 
 from rlcore.cluster.deadlines import REPLY_SECONDS, Contact, Deadline, Reply, ask_for_stack, describe_hang
-from rlcore.cluster.network import can_reach
 from rlcore.core import torchrun
 from rlcore.core.workers import TICK_SECONDS, SilentRanks
 
@@ -65,7 +64,7 @@ class DeadlineWatch:
         self._contacts, self._closed = dict(enumerate(contacts)), threading.Event()
         self._call: _Wait | None = None
         self._last = first
-        if rank < 2 and can_reach(contacts[rank].address, contacts[0].address):
+        if rank < 2:
             threading.Thread(target=self._watch_rank_0 if rank else self._watch_calls, daemon=True).start()
 
     @contextmanager

@@ -48,8 +48,13 @@ class _Compared(NamedTuple):
 
     @property
     def places(self) -> NDArray[np.intp]:
-        """Of the tokens that are compared: the model's own, of this version."""
-        return np.flatnonzero(self.drawn.mask & (self.drawn.versions == self.version))
+        """Of the tokens that are compared: the model's own, of this version, among which it had a choice.
+
+        The only member of a support has a log-prob of 0 under any weights, so it would vouch for a wrong engine.
+        """
+        drawn = self.drawn
+        had_choice = True if drawn.support is None else drawn.support.sizes != 1
+        return np.flatnonzero(drawn.mask & (drawn.versions == self.version) & had_choice)
 
     def gaps(self, places: NDArray[np.intp]) -> TokenValues:
         return np.abs(self.trainer[places] - self.drawn.logprobs[places])

@@ -219,10 +219,11 @@ def place_models(
         warn(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
     verify_starting_checkpoints(models.values(), hasher_on(launcher, placement, recipe.parallel.threads))
 
+    in_host_memory = "; the optimizer's state is in host memory" * recipe.optim.offload
     summary = [
         f"model   {recipe.model.path}, in {recipe.model.dtype}",
         f"runs as {models['policy'].architecture.description}",
-        f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher.name}",
+        f"layout  {_described(placement.layout)} on {devices.kind}, by {launcher.name}{in_host_memory}",
         f"kernels {kernels_text}",
         f"tokens  up to {tokens:,} in a micro-batch, {origin}",
     ]
@@ -235,9 +236,8 @@ def place_models(
             summary.append(f"runs as {models[role].architecture.description}")
     if recipe.generates:
         rollout = recipe.rollout
-        summary.append(
-            f"engine  {engine_text}; {placement.replicas} replica(s) at TP {rollout.tp}, {rollout.placement}"
-        )
+        split = f"TP {rollout.tp}" + f" with EP {rollout.ep}" * (rollout.ep > 1)
+        summary.append(f"engine  {engine_text}; {placement.replicas} replica(s) at {split}, {rollout.placement}")
     return PlacedModels(recipe, models, placement, devices.kind, capacity, summary)
 
 
@@ -286,6 +286,8 @@ def _described(layout: Layout) -> str:
         text += f", experts at EP {layout.ep} x TP {layout.expert_tp}"
     if layout.sequence_parallel:
         text += ", sequence parallel"
+    if layout.shard_parameters:
+        text += ", sharded parameters"
     return text
 
 

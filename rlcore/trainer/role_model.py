@@ -122,7 +122,7 @@ class RoleModel:
         pieces = [piece for piece in slice_map.held_at(self._pipeline.layout, self._pipeline.at) if not piece.is_fixed]
         read: Read = shards.view
         if self._sharded and not source.lora:
-            (slices := ShardedSlices(self._sharded, shards, attrgetter("gradient"))).fetch(pieces)
+            (slices := ShardedSlices(self._sharded, shards, attrgetter("gradient"))).plan_fetch(pieces)()
             read = slices.read
         return [(piece, read(piece)) for piece in pieces]
 
@@ -132,7 +132,7 @@ class RoleModel:
         slices = ShardedSlices(self._sharded, shards, attrgetter("weights")) if self._sharded else None
         plain = slices.read if slices else shards.view
         read = MergedWeights(plain, lora) if lora else plain
-        return FetchingRead(read, slices.fetch) if slices else read
+        return FetchingRead(read, slices.plan_fetch) if slices else read
 
     @torch.no_grad()
     def copy_weights_of(self, other: "RoleModel") -> None:

@@ -2,7 +2,10 @@
 
 import math
 import operator
+import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +15,7 @@ from torch import Tensor
 from rlcore.families.slice_map import Slice
 from rlcore.layers.tensors import Shape
 from rlcore.trainer.sharded_parameters import ShardedParameters, Unit
+from rlcore.weights.fetching import Fetch
 from rlcore.weights.shards import LocalShards, next_block
 
 
@@ -37,6 +41,25 @@ class _Span(NamedTuple):
         return count
 
 
+class _Exchange(NamedTuple):
+    """One all-to-all, in which each rank gets the parts of its slices from their holders."""
+
+    group: Any
+    blocks: list[Tensor]  # views of what this rank sends, peer after peer
+    sent: list[int]  # elements, by peer
+    received: list[int]
+    arriving: list[tuple[Slice, int]]  # the slice and the size of each part, holder after holder
+
+    def run(self, like: Tensor) -> dict[Slice, Tensor]:
+        outgoing = torch.cat([like[:0], *(block.flatten() for block in self.blocks)])
+        incoming = like.new_empty(sum(self.received))
+        dist.all_to_all_single(incoming, outgoing, self.received, self.sent, group=self.group)
+        parts = defaultdict(list)
+        for (piece, _), part in zip(self.arriving, incoming.split([size for _, size in self.arriving]), strict=True):
+            parts[piece].append(part)
+        return {piece: (torch.cat(own) if len(own) > 1 else own[0]).view(piece.shape) for piece, own in parts.items()}
+
+
 class ShardedSlices:
     """A rank receives only the slices that it asks for, straight from their holders' memory. No layer is gathered."""
 
@@ -46,12 +69,20 @@ class ShardedSlices:
         self._numbers = {unit: number for number, unit in enumerate(sharded.units)}
         self._fetched: dict[Slice, Tensor] = {}
 
-    def fetch(self, pieces: Sequence[Slice]) -> None:
-        """Every rank calls it, each with its own pieces. They take the place of those that it fetched before."""
-        self._fetched = {}
+    def plan_fetch(self, pieces: Sequence[Slice]) -> Fetch:
+        """Every rank calls this, and then the result. Its pieces take the place of those that it fetched before."""
         spans = {piece: span for piece in pieces if (span := self._span(piece))}
-        for group in dict.fromkeys(unit.group for unit in self._sharded.units if unit.is_spread):
-            self._exchange(group, {piece: span for piece, span in spans.items() if self._group_of(span) is group})
+        exchanges = [
+            self._plan_exchange(group, {piece: span for piece, span in spans.items() if self._group_of(span) is group})
+            for group in dict.fromkeys(unit.group for unit in self._sharded.units if unit.is_spread)
+        ]
+
+        def fetch() -> None:
+            self._fetched = {}
+            for exchange in exchanges:
+                self._fetched |= exchange.run(self._own[0])
+
+        return fetch
 
     def read(self, piece: Slice) -> Tensor:
         if (span := self._span(piece)) is None:  # of an adapter, or of a fixed tensor
@@ -73,24 +104,19 @@ class ShardedSlices:
     def _group_of(self, span: _Span) -> Any:
         return self._sharded.units[span.unit].group
 
-    def _exchange(self, group: Any, spans: dict[Slice, _Span]) -> None:
-        wanted: list[Any] = [None] * group.size()
-        dist.all_gather_object(wanted, list(spans.values()), group=group)
-        rank, transfers = group.rank(), []
-        for peer in (peer for peer in range(group.size()) if peer != rank):
-            places = ((span, place) for span in wanted[peer] for holder, place in self._parts(span) if holder == rank)
-            parts = (self._own_part(span, place, rank) for span, place in places)
-            transfers += [dist.P2POp(dist.isend, part, group=group, group_peer=peer) for part in parts]
+    def _plan_exchange(self, group: Any, spans: dict[Slice, _Span]) -> _Exchange:
+        """A holder learns only of the parts that it must send, so no rank's work grows with the group."""
+        wanted: list[list[tuple[_Span, slice]]] = [[] for _ in range(group.size())]
+        owners: list[list[Slice]] = [[] for _ in wanted]
         for piece, span in spans.items():
-            values = self._own[span.unit].new_empty(piece.numel)
-            self._fetched[piece] = values.view(piece.shape)
             for holder, place in self._parts(span):
-                if holder == rank:
-                    values[place].copy_(self._own_part(span, place, rank))
-                else:
-                    transfers.append(dist.P2POp(dist.irecv, values[place], group=group, group_peer=holder))
-        for work in dist.batch_isend_irecv(transfers) if transfers else []:
-            work.wait()
+                wanted[holder].append((span, place))
+                owners[holder].append(piece)
+        asked = _objects_exchanged(wanted, group, self._own[0].device)
+        blocks = [block for own in asked for part in own for block in self._own_blocks(*part, group.rank())]
+        sent, received = ([[place.stop - place.start for _, place in own] for own in each] for each in (asked, wanted))
+        arriving = list(zip(chain(*owners), chain(*received), strict=True))
+        return _Exchange(group, blocks, list(map(sum, sent)), list(map(sum, received)), arriving)
 
     def _parts(self, span: _Span) -> Iterator[tuple[int, slice]]:
         """Each rank that holds some of the span, and its part's place in the flattened slice."""
@@ -100,12 +126,23 @@ class ShardedSlices:
             if start < stop:
                 yield holder, slice(start, stop)
 
-    def _own_part(self, span: _Span, place: slice, rank: int) -> Tensor:
-        """Flat, and without gaps. It may begin and end inside a row."""
-        own, blocks, done = self._own[span.unit], [], place.start
+    def _own_blocks(self, span: _Span, place: slice, rank: int) -> Iterator[Tensor]:
+        """Views of this rank's part of the span, which may begin and end inside a row."""
+        own, done = self._own[span.unit], place.start
         while done < place.stop:
             block = next_block(span.shape, done, place.stop)
             start = span.position(axis.start for axis in block) - rank * len(own)
-            blocks.append(own[start:].as_strided([len(axis) for axis in block], span.strides).flatten())
-            done += len(blocks[-1])
-        return torch.cat(blocks) if len(blocks) > 1 else blocks[0].contiguous()
+            yield own[start:].as_strided([len(axis) for axis in block], span.strides)
+            done += math.prod(map(len, block))
+
+
+def _objects_exchanged(by_peer: list[Any], group: Any, device: torch.device) -> list[Any]:
+    """An all-to-all of Python objects, which PyTorch lacks."""
+    pickles = [pickle.dumps(each) for each in by_peer]
+    sizes = [len(each) for each in pickles]
+    counts = torch.tensor([sizes, sizes], device=device)
+    dist.all_to_all_single(counts[1], counts[0], group=group)
+    arriving = counts[1].tolist()
+    sent = torch.frombuffer(bytearray().join(pickles), dtype=torch.uint8).to(device)
+    dist.all_to_all_single(received := sent.new_empty(sum(arriving)), sent, arriving, sizes, group=group)
+    return [pickle.loads(each.numpy().data) for each in received.cpu().split(arriving)]

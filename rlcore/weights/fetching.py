@@ -8,23 +8,23 @@ from torch import Tensor
 from rlcore.families.slice_map import Slice
 from rlcore.formats.stored_weights import Read
 
+Fetch = Callable[[], None]
+
 
 @dataclass(frozen=True)
 class FetchingRead:
     """A `Read` of sharded parameters. It reads only the slices that it fetched last."""
 
     read: Read
-    fetch: Callable[[Sequence[Slice]], None]
+    plan_fetch: Callable[[Sequence[Slice]], Fetch]
 
     def __call__(self, piece: Slice) -> Tensor:
         return self.read(piece)
 
 
-def prepare_to_read(read: Read, pieces: Sequence[Slice]) -> None:
-    """Call it before each round of reads, with this rank's `pieces` of that round. They lie in `SliceMap.held_at`.
+def plan_fetch(read: Read, pieces: Sequence[Slice]) -> Fetch:
+    """Call the result each time before this rank reads those `pieces`, which lie in `SliceMap.held_at`.
 
-    With sharded parameters this is a collective, so every trainer rank calls it in every round, also with no pieces.
-    The rank then keeps those pieces until the next call.
+    With sharded parameters both calls are collectives, so every trainer rank makes them, also with no pieces.
     """
-    if isinstance(read, FetchingRead):
-        read.fetch(pieces)
+    return read.plan_fetch(pieces) if isinstance(read, FetchingRead) else lambda: None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rlcore.core.errors import OutOfSync
 from rlcore.formats.stored_weights import Read
-from rlcore.weights.fetching import prepare_to_read
+from rlcore.weights.fetching import Fetch, plan_fetch
 from rlcore.weights.messages import Message
 from rlcore.weights.streams import Needs, WeightStream
 from rlcore.weights.sync_plan import Bucket, SyncPlan
@@ -48,12 +48,16 @@ class ShardingManager:
         self._outgoing = [message_of(each.outgoing) for each in rounds]
         self._incoming = [message_of(each.incoming) for each in rounds]
         self._group, self._device, self._syncs = group, device, 0
+        self._read: Read | None = None
+        self._fetches: list[Fetch] = []  # of each round, for that `Read`; the first sync plans them
         if group.size() > 1:  # NCCL makes its communicator in the group's first call, which every rank must join
             group.allreduce([torch.zeros(1, device=device)]).wait()
 
     def stream(self, read: Read | None) -> WeightStream:
         """The slices that this rank needs, if any. All ranks must read to the end; only the trainer's have `read`."""
         self._syncs += 1
+        if read is not self._read:
+            self._read, self._fetches = read, []
         arrivals: list[_Arrival] = []
         for number, incoming, own in self._rounds(read):
             yield from own
@@ -71,7 +75,9 @@ class ShardingManager:
         for number, (pieces, outgoing, incoming) in enumerate([*rounds, (None, None, None)]):
             own: WeightStream = iter(())
             if read and pieces is not None:
-                prepare_to_read(read, pieces)
+                if number == len(self._fetches):
+                    self._fetches.append(plan_fetch(read, pieces))
+                self._fetches[number]()
                 if outgoing:
                     outgoing.message.pack(outgoing.buffer, read, self._syncs)
                 else:

@@ -44,8 +44,11 @@ def processes_on(host):
     return listed()
 
 
-def launch(hosts, script, folder, *arguments, hidden=None, meanwhile=lambda processes: None):
-    """One rank on each host. The second does not see the folder `hidden`. Returns each one's status and output."""
+def launch(hosts, script, folder, *arguments, hidden=None, meanwhile=lambda processes: None, own_head=ADDRESSES[0]):
+    """One rank on each host. The second does not see the folder `hidden`. Returns each one's status and output.
+
+    The first host knows itself as `own_head`.
+    """
     settings = {"NODES": "2", "HEAD": f"{ADDRESSES[0]}:6400", "RANKS_PER_NODE": "1", "HOME": str(folder)}
     settings["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     processes, logs = [], [folder / f"host{rank}.log" for rank in range(2)]
@@ -55,6 +58,7 @@ def launch(hosts, script, folder, *arguments, hidden=None, meanwhile=lambda proc
             with log.open("w") as output:
                 words = ["ip", "netns", "exec", host, *hide, LAUNCH / script, *arguments]
                 variables = environment() | settings | {"NODE_RANK": str(rank)}
+                variables |= {} if rank else {"HEAD": f"{own_head}:6400"}
                 processes.append(subprocess.Popen(words, env=variables, stdout=output, stderr=output))
         meanwhile(processes)
         statuses = [process.wait(150) for process in processes]
@@ -81,6 +85,17 @@ def test_two_hosts_match_one(hosts, cpu_ranks, tiny_recipe, tmp_path, script, ov
     assert statuses == [0, 0], output
     assert [processes_on(host) for host in hosts] == [[], []]
     assert_same_run(tmp_path / "run", train_in_pool(cpu_ranks(1), tiny_recipe, tmp_path / "one_host"))
+
+
+@pytest.mark.accept
+def test_routes_come_from_a_first_host_that_knows_itself_by_loopback(hosts, tiny_recipe, family_model, tmp_path):
+    settings = [f"model.path={family_model('qwen3_moe')}", "parallel.cp=2", "rollout.replay_routing=true"]
+    run = tmp_path / "run"
+    statuses, output = launch(
+        hosts, "torchrun.sh", tmp_path, tiny_recipe, *settings, f"run.dir={run}", own_head="127.0.0.1"
+    )
+    assert statuses == [0, 0], output
+    assert {row["actor/replayed_ratio"] for row in read_jsonl(run / "metrics.jsonl") if row["step"]} == {1}
 
 
 def once_it_has_saved(run, action):

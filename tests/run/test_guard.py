@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rlcore.core.errors import RunError
+from rlcore.core.support import Support
 from rlcore.run.guard import LogprobGuard
 from tests.support.workers import random_groups
 
@@ -44,6 +45,12 @@ def test_for_a_store_it_only_warns(capsys):
 
 def test_masked_tokens_and_other_versions_do_not_count():
     assert check([5, 5, 5, 5, 0], mask=np.array([0, 0, 1, 1, 1], bool), versions=np.array([0, 0, 1, 1, 0])) == 1
+
+
+def test_tokens_that_top_p_left_no_choice_cannot_hide_a_fault():
+    support = Support(np.array([1] * 950 + [2] * 50, np.uint16), np.zeros(50, np.int32))
+    with pytest.raises(RunError, match="For 50 of 50 tokens"):
+        check([0.0] * 950 + [1.0] * 50, support=support)
 
 
 def test_one_wrong_replica_of_many_is_named():

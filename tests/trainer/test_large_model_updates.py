@@ -7,7 +7,7 @@ import torch
 
 from rlcore.families.slice_map import SliceMap
 from rlcore.formats.transformers_model import by_stored_names
-from rlcore.weights.fetching import prepare_to_read
+from rlcore.weights.fetching import plan_fetch
 from tests.commands.test_resume import BF16, LORA, PPO, STEADY, assert_exact_resume, assert_same_weights
 from tests.support import oracle
 from tests.support.parity import assert_slices_equal
@@ -35,7 +35,7 @@ def _three_steps(setup):
     worker.use("policy")
     at = setup.layout.coordinates(torch.distributed.get_rank())
     pieces = SliceMap.of(setup.source.architecture).held_at(setup.layout, at)
-    prepare_to_read(worker.read_policy, pieces)
+    plan_fetch(worker.read_policy, pieces)()
     return outputs, gradients, norms, [(piece, worker.read_policy(piece).float().cpu().numpy()) for piece in pieces]
 
 

@@ -42,7 +42,7 @@ class RolloutConfig:
     """Sample only among this many likeliest tokens; 0 is all. The trainer's log-probs are over the same tokens."""
     top_p: float = setting(1.0, above(0), at_most(1), _TRAINS_ON_SAMPLES)
     """Of those, sample only among the fewest that have this share of the probability. It needs `top_k`."""
-    replay_routing: bool = setting(False, _TRAINS_ON_SAMPLES)
+    replay_routing: bool = setting(False, _TRAINS_ON_SAMPLES, resume="free")
     """The policy sends each token to the experts that the engine chose for it. It needs `run.mode=both`."""
     ignore_eos: bool = False
     """Go on past the model's stop tokens."""
