@@ -25,7 +25,7 @@ from rlcore.config.schema.running import RayConfig
 from rlcore.core.workers import Worker, WorkerGroup
 from rlcore.engines.vllm import loading
 from rlcore.planning.memory import model_bytes
-from rlcore.weights.messages import Message
+from rlcore.weights import messages
 from rlcore.weights.streams import Needs, WeightStream, checked_for_completeness
 from tools.allocations import peak_allocated
 from tools.random_model import random_setup, small_llama
@@ -77,7 +77,7 @@ def seconds_of_a_sync(worker: Worker) -> tuple[float, float]:
         return iter(timed(lambda: next(counted, None)), None)
 
     with (
-        patch.object(Message, "checksums", timed(Message.checksums)),
+        patch.object(messages, "sum_bits", timed(messages.sum_bits)),
         patch.object(loading, "_holding_nan", timed(loading._holding_nan)),
         patch("rlcore.cluster.worker.checked_for_completeness", timed_count),
     ):

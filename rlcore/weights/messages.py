@@ -1,10 +1,12 @@
 """A bucket as it travels: the bytes of its slices, and after them the checksums by which the receiver checks it."""
 
 import zlib
+from collections.abc import Generator
 
 import torch
 from torch import Tensor
 
+from rlcore.families.slice_map import Slice
 from rlcore.formats.stored_weights import Read
 from rlcore.weights.streams import WeightStream
 from rlcore.weights.sync_plan import Bucket
@@ -29,24 +31,29 @@ class Message:
         self._identity = zlib.crc32(repr((bucket.sender, bucket.receiver, contents)).encode())
 
     def pack(self, buffer: Tensor, read: Read, sync: int) -> None:
-        for piece, place in self.slices(buffer):
+        for piece, place in self._slices(buffer, self._trailer(buffer), sync):
             place.copy_(read(piece))
-        self._trailer(buffer).copy_(self.checksums(buffer, sync))
 
-    def slices(self, buffer: Tensor) -> WeightStream:
-        for piece, dtype, shape, span in self._places:
-            yield piece, buffer[span.start : span.stop].view(dtype).view(shape)
+    def unpack(self, buffer: Tensor, sync: int) -> Generator[tuple[Slice, Tensor], None, Tensor]:
+        """Yields the slices, and returns whether each part is intact. That stays on the device, so nothing waits."""
+        sums = torch.empty_like(self._trailer(buffer))
+        yield from self._slices(buffer, sums, sync)
+        return sums == self._trailer(buffer)
 
-    def checksums(self, buffer: Tensor, sync: int) -> Tensor:
-        """Sums of the bits as integers. Those wrap around, so they are exact in any order, and no bit is too small.
+    def _slices(self, buffer: Tensor, sums: Tensor, sync: int) -> WeightStream:
+        """Fills `sums` with the checksums of what the slices hold once the caller is done with them.
 
         The bucket's identity and the number of the sync are added, so that no other message can pass for this one.
         """
-        return buffer[: self._payload].view(_WORD).view(_PARTS, -1).sum(1) + (sync << 32 | self._identity)
-
-    def intact_parts(self, buffer: Tensor, sync: int) -> Tensor:
-        """A flag for each part. They stay on the device, so the host need not wait for the message."""
-        return self.checksums(buffer, sync) == self._trailer(buffer)
+        parts, done = buffer[: self._payload].view(_WORD).view(_PARTS, -1), 0
+        for piece, dtype, shape, span in self._places:
+            yield piece, buffer[span.start : span.stop].view(dtype).view(shape)
+            # A CPU sums a part twice as fast while its cache still has it. A GPU is best served by one kernel for all.
+            if buffer.is_cpu and (complete := span.stop * _PARTS // self._payload) > done:
+                sum_bits(parts[done:complete], sums[done:complete])
+                done = complete
+        sum_bits(parts[done:], sums[done:])
+        sums += sync << 32 | self._identity
 
     def describe_damage(self, intact: list[bool]) -> str:
         size = self._payload // _PARTS
@@ -62,6 +69,11 @@ class Message:
 
     def _trailer(self, buffer: Tensor) -> Tensor:
         return buffer[self._payload : self.nbytes].view(_WORD)
+
+
+def sum_bits(parts: Tensor, sums: Tensor) -> None:
+    """Sums of integers wrap around, so they are exact in any order, and no bit is too small."""
+    torch.sum(parts, 1, out=sums)
 
 
 def _rounded_up(size: int, step: int) -> int:

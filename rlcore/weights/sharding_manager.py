@@ -63,8 +63,8 @@ class ShardingManager:
             yield from own
             if incoming:
                 message, buffer = incoming
-                arrivals.append(_Arrival(number, message, message.intact_parts(buffer, self._syncs)))
-                yield from message.slices(buffer)
+                intact = yield from message.unpack(buffer, self._syncs)
+                arrivals.append(_Arrival(number, message, intact))
         _check(arrivals)  # only now: it waits for the device, and no peer is left waiting for this rank
 
     def _rounds(self, read: Read | None) -> Iterator[tuple[int, _Transfer | None, WeightStream]]:

@@ -166,7 +166,7 @@ def _sync_with(fault, setup):
     def faulty_pack(message, buffer, read, sync):
         pack(message, buffer, read, sync)
         first = first_messages.setdefault(message, buffer.clone())
-        places = [place for piece, place in message.slices(buffer) if piece.hf_name == DAMAGED]
+        places = [place for piece, place in message.unpack(buffer, 0) if piece.hf_name == DAMAGED]
         if places and sync == 2 and fault == "last bit":
             places[0].view(torch.int16)[0, 0] ^= 1
         elif places and sync == 2 and fault == "old message":
