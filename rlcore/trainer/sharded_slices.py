@@ -5,7 +5,6 @@ import operator
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -42,22 +41,33 @@ class _Span(NamedTuple):
 
 
 class _Exchange(NamedTuple):
-    """One all-to-all, in which each rank gets the parts of its slices from their holders."""
+    """Each rank gets the parts of its slices in one message from each of their holders."""
 
     group: Any
-    blocks: list[Tensor]  # views of what this rank sends, peer after peer
-    sent: list[int]  # elements, by peer
-    received: list[int]
-    arriving: list[tuple[Slice, int]]  # the slice and the size of each part, holder after holder
+    outgoing: list[tuple[list[Tensor], list[int]]]  # views of a message's blocks, and all peers that want just those
+    incoming: dict[int, list[tuple[Slice, int]]]  # by holder: the slice and the size of each part
 
     def run(self, like: Tensor) -> dict[Slice, Tensor]:
-        outgoing = torch.cat([like[:0], *(block.flatten() for block in self.blocks)])
-        incoming = like.new_empty(sum(self.received))
-        dist.all_to_all_single(incoming, outgoing, self.received, self.sent, group=self.group)
+        group, rank, transfers, messages = self.group, self.group.rank(), [], {}
+        for blocks, peers in self.outgoing:
+            message = _joined([block.flatten() for block in blocks]).contiguous()
+            transfers += [dist.P2POp(dist.isend, message, group=group, group_peer=to) for to in peers if to != rank]
+            if rank in peers:
+                messages[rank] = message
+        for holder in (holder for holder in self.incoming if holder != rank):
+            messages[holder] = like.new_empty(sum(size for _, size in self.incoming[holder]))
+            transfers.append(dist.P2POp(dist.irecv, messages[holder], group=group, group_peer=holder))
+        for work in dist.batch_isend_irecv(transfers) if transfers else []:
+            work.wait()
         parts = defaultdict(list)
-        for (piece, _), part in zip(self.arriving, incoming.split([size for _, size in self.arriving]), strict=True):
-            parts[piece].append(part)
-        return {piece: (torch.cat(own) if len(own) > 1 else own[0]).view(piece.shape) for piece, own in parts.items()}
+        for holder, own in sorted(self.incoming.items()):
+            for (piece, _), part in zip(own, messages[holder].split([size for _, size in own]), strict=True):
+                parts[piece].append(part)
+        return {piece: _joined(own).view(piece.shape) for piece, own in parts.items()}
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 class ShardedSlices:
@@ -106,27 +116,30 @@ class ShardedSlices:
 
     def _plan_exchange(self, group: Any, spans: dict[Slice, _Span]) -> _Exchange:
         """A holder learns only of the parts that it must send, so no rank's work grows with the group."""
-        wanted: list[list[tuple[_Span, slice]]] = [[] for _ in range(group.size())]
-        owners: list[list[Slice]] = [[] for _ in wanted]
+        wanted: list[list[tuple[_Span, range]]] = [[] for _ in range(group.size())]
+        incoming, peers_by_wish = defaultdict(list), defaultdict(list)
         for piece, span in spans.items():
             for holder, place in self._parts(span):
                 wanted[holder].append((span, place))
-                owners[holder].append(piece)
-        asked = _objects_exchanged(wanted, group, self._own[0].device)
-        blocks = [block for own in asked for part in own for block in self._own_blocks(*part, group.rank())]
-        sent, received = ([[place.stop - place.start for _, place in own] for own in each] for each in (asked, wanted))
-        arriving = list(zip(chain(*owners), chain(*received), strict=True))
-        return _Exchange(group, blocks, list(map(sum, sent)), list(map(sum, received)), arriving)
+                incoming[holder].append((piece, len(place)))
+        for peer, wish in enumerate(objects_exchanged(wanted, group, self._own[0].device)):
+            peers_by_wish[tuple(wish)].append(peer)  # the ranks of different replicas often want the same
+        outgoing = [
+            ([block for part in wish for block in self._own_blocks(*part, group.rank())], peers)
+            for wish, peers in peers_by_wish.items()
+            if wish
+        ]
+        return _Exchange(group, outgoing, dict(incoming))
 
-    def _parts(self, span: _Span) -> Iterator[tuple[int, slice]]:
+    def _parts(self, span: _Span) -> Iterator[tuple[int, range]]:
         """Each rank that holds some of the span, and its part's place in the flattened slice."""
         size, last = len(self._own[span.unit]), span.position(length - 1 for length in span.shape)
         for holder in range(span.start // size, last // size + 1):
             start, stop = span.count_before(holder * size), span.count_before((holder + 1) * size)
             if start < stop:
-                yield holder, slice(start, stop)
+                yield holder, range(start, stop)
 
-    def _own_blocks(self, span: _Span, place: slice, rank: int) -> Iterator[Tensor]:
+    def _own_blocks(self, span: _Span, place: range, rank: int) -> Iterator[Tensor]:
         """Views of this rank's part of the span, which may begin and end inside a row."""
         own, done = self._own[span.unit], place.start
         while done < place.stop:
@@ -136,7 +149,7 @@ class ShardedSlices:
             done += math.prod(map(len, block))
 
 
-def _objects_exchanged(by_peer: list[Any], group: Any, device: torch.device) -> list[Any]:
+def objects_exchanged(by_peer: list[Any], group: Any, device: torch.device) -> list[Any]:
     """An all-to-all of Python objects, which PyTorch lacks."""
     pickles = [pickle.dumps(each) for each in by_peer]
     sizes = [len(each) for each in pickles]

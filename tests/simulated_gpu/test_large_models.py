@@ -1,6 +1,7 @@
 """Sharded parameters and the optimizer in host memory, on a GPU."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -102,8 +103,12 @@ def test_an_offloaded_state_is_saved_and_loaded_without_the_gpu(simulating, tmp_
 
 
 def _sync(job):
+    from rlcore.trainer import sharded_slices  # it loads Megatron, which must come after the simulation's stand-ins
+
     with simulated_rank(job, with_engine=True) as rank:
-        with rank.gpu.traced() as sync:
+        # The other ranks are not there. Each is taken to want what this one wants.
+        peers = patch.object(sharded_slices, "objects_exchanged", lambda own, group, _: [own[group.rank()]] * len(own))
+        with peers, rank.gpu.traced() as sync:
             rank.worker.sync_weights(1)
         return sync, sync.peak - rank.gpu.memory.now, rank.setup.recipe.rollout.sync_bucket_mib * MIB
 

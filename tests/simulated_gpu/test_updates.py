@@ -103,6 +103,7 @@ def test_a_whole_grpo_update_of_qwen3_8b_at_tp2_x_pp2(update_of, rank):
 
 def test_every_expected_wait_happens(update_of):
     updates = [update_of(JOBS[name]) for name in ("8B, critic, offload", "30B-A3B, EP8")]
+    updates.append(update_of(job("model.path=tiny optim.offload=true", layers=1, reply_tokens=16)))
     assert {place_of(wait) for update in updates for wait in update.waits} == set(expected_waits(updates[0]))
 
 
