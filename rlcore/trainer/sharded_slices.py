@@ -125,7 +125,7 @@ class ShardedSlices:
         for peer, wish in enumerate(objects_exchanged(wanted, group, self._own[0].device)):
             peers_by_wish[tuple(wish)].append(peer)  # the ranks of different replicas often want the same
         outgoing = [
-            ([block for part in wish for block in self._own_blocks(*part, group.rank())], peers)
+            ([block for span, place in wish for block in self._own_blocks(span, place, group.rank())], peers)
             for wish, peers in peers_by_wish.items()
             if wish
         ]
