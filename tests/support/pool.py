@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
 
+from rlcore.cluster.launch import dismiss_followers
 from rlcore.cluster.network import LOOPBACK, join_world, use_network_of
 from tests.support import fork_server
 
@@ -85,6 +86,7 @@ def _serve(pipe, rank, size, device_type, folder):
             while BUILT:
                 if vars(worker := BUILT.pop()):
                     worker.close()
+            dismiss_followers()  # a session leaves its watchdog, which would kill this rank while it is stopped
             pipe.send_bytes(result)
         except BaseException:
             pipe.send((None, traceback.format_exc()))
