@@ -58,6 +58,17 @@ def test_shipped_recipes_shrink_and_keep_their_kinds_of_parallelism(tiny_model, 
         assert (small.rollout.placement, small.algorithm.name) == (real.rollout.placement, real.algorithm.name)
 
 
+@pytest.mark.accept
+def test_every_setting_for_long_contexts_and_large_models_is_rehearsed(tiny_recipe, tiny_model, tmp_path):
+    settings = "parallel.tp=8 parallel.cp=4 parallel.ep=8 parallel.dp=1 parallel.shard_parameters=true"
+    settings += " optim.offload=true train.recompute=selective"
+    settings += " rollout.replay_routing=true rollout.top_k=20 rollout.top_p=0.9"
+    model = without_weights(tmp_path / "real", "qwen3_30b_a3b", tiny_model)
+    printed = rlcore("rehearse", tiny_recipe, model, *settings.split()).stdout
+    covered = "tp 2, cp 2, ep 2, sharded parameters, selective recompute, the optimizer in host memory, routing replay"
+    assert "The rehearsal has passed" in printed and covered in printed
+
+
 def test_the_users_store_and_folder_are_not_written_to(tiny_recipe, tmp_path):
     settings = [f"buffer.store=sqlite:///{tmp_path}/real.db", f"run.dir={tmp_path}/real"]
     small, _ = miniature(tiny_recipe, settings, tmp_path / "small")
