@@ -5,6 +5,7 @@ from pathlib import Path
 
 import streamlit as st
 
+from rlcore.studio import address
 from rlcore.studio.builder_page import builder_page
 from rlcore.studio.runs_page import runs_page
 
@@ -22,7 +23,9 @@ def main(runs: Path) -> None:
         st.Page(lambda: builder_page(runs), title="Recipe builder", url_path="builder", default=True),
         st.Page(lambda: runs_page(runs), title="Runs", url_path="runs"),
     ]
-    st.navigation(pages, position="top").run()
+    page = st.navigation(pages, position="top")
+    address.open_page(page.title)
+    page.run()
 
 
 if __name__ == "__main__":

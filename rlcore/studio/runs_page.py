@@ -12,16 +12,11 @@ from rlcore.commands.doctor import Diagnosis, described, diagnose
 from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable
 from rlcore.run.folder import MARKER_FILE, RunFolder, runs_under
-from rlcore.run.log import METRICS_FILE, read_metrics, read_samples, sampled_steps
-from rlcore.studio.widgets import problems_shown, set_widget, show_text
+from rlcore.run.log import METRICS_FILE, read_metrics
+from rlcore.studio import address
+from rlcore.studio.samples_tab import samples_tab
+from rlcore.studio.widgets import REFRESH_SECONDS, problems_shown, set_widget, show_text
 
-REFRESH_SECONDS = 3
-_FAILURES = {
-    "error": ", failed",
-    "timeout": ", timed out",
-    "limit": ", unscored at a limit",
-    "unavailable": ", left out",
-}
 _SIGNALS = ("rollout/reward", "actor/teacher_kl")
 _USUAL = ("actor/entropy", "rollout/response_len", "actor/loss")
 _MOST_POINTS = 2000
@@ -41,8 +36,8 @@ def runs_page(folder: Path) -> None:
     chosen = {name: runs[name] for name in st.multiselect("Runs to show, the newest first", list(runs), key="runs")}
     if not chosen:
         return None
-    views = {"Curves": _curves, "Doctor": _findings, "Samples": _samples}
-    for tab, view in zip(st.tabs(list(views), key="view", on_change="rerun"), views.values(), strict=True):
+    views = {"Curves": _curves, "Doctor": _findings, "Samples": samples_tab}
+    for tab, view in zip(st.tabs(list(views), **address.one_of("tab", list(views))), views.values(), strict=True):
         if tab.open:
             with tab:
                 view(chosen)
@@ -144,41 +139,3 @@ def _findings(runs: Runs) -> None:
             if slowest := diagnosis.bottleneck:
                 st.markdown(f"**Speed: {slowest.title.lower()}**")
                 show_text("\n".join(slowest.details))
-
-
-def _samples(runs: Runs) -> None:
-    left, middle, right = st.columns(3)
-    run = runs[left.selectbox("Run", list(runs))]
-    if not (steps := sampled_steps(run)):
-        st.info("This run has no samples yet.")
-        return
-    step = middle.selectbox("Step", steps[::-1], key=f"step {run}")
-    groups = defaultdict(list)
-    with problems_shown("The samples cannot be read"):
-        lines = read_samples(run, step)
-        for sample in lines.rows:
-            groups[sample["group"]].append(sample)
-        if lines.damage:
-            show_text(lines.damage)
-    if not groups:
-        return
-    group = groups[right.selectbox("Group", list(groups), format_func=lambda own: f"{own}: {_rewards_of(groups[own])}")]
-    with st.container(border=True):
-        st.caption("Prompt, as the model got it")
-        show_text(group[0]["prompt"])
-    for sample in sorted(group, key=lambda each: -math.inf if each["reward"] is None else each["reward"], reverse=True):
-        with st.container(border=True):
-            score, text = st.columns([1, 5])
-            reward = "No reward" if sample["reward"] is None else f"Reward {sample['reward']:.4g}"
-            failure = _FAILURES.get(sample.get("failure", ""), "")
-            cut_off = ", cut off" if sample["finish_reason"] == "length" else ""
-            score.markdown(f"**{reward}**{failure}{cut_off}")
-            with text:
-                show_text(sample["response"])
-
-
-def _rewards_of(group: list[dict[str, Any]]) -> str:
-    rewards = [sample["reward"] for sample in group if sample["reward"] is not None]
-    if len(set(rewards)) > 1:
-        return f"rewards from {min(rewards):.3g} to {max(rewards):.3g}"
-    return f"every reward is {rewards[0]:.3g}" if rewards else "no rewards"

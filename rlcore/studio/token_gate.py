@@ -25,7 +25,9 @@ class TokenGate:
     def _answer(self, request: HTTPConnection) -> ASGIApp:
         is_page = request.scope["type"] == "http"
         if is_page and self._is_token(request.query_params.get("token")):
-            redirect = RedirectResponse("/" + request.url.path.lstrip("/\\"), status_code=303)
+            view = request.url.remove_query_params("token").query
+            path = "/" + request.url.path.lstrip("/\\")
+            redirect = RedirectResponse(f"{path}?{view}" if view else path, status_code=303)
             redirect.set_cookie(self.cookie, self.token, httponly=True, samesite="lax")
             return redirect
         if self._is_token(request.cookies.get(self.cookie)):

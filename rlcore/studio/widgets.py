@@ -12,6 +12,7 @@ import streamlit as st
 from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable
 
+REFRESH_SECONDS = 3  # of whatever follows a live run
 _MOST = 20_000  # characters
 
 

@@ -1,14 +1,13 @@
 import csv
 import shlex
 import subprocess
-from contextlib import suppress
 
 import psutil
 import pytest
 import yaml
 
 from tests.support.runs import command, contacted_addresses, environment, read_jsonl
-from tests.support.studio import browser_page, running_studio
+from tests.support.studio import choose, once_drawn, running_studio
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -26,25 +25,6 @@ def lowercase(response):
         time.sleep(0.1)
     return sum(map(str.islower, response)) / 12
 """
-
-
-def choose(page, label, option):
-    """The list closes whenever the page moves, as it may while the last change is still drawn."""
-    box = page.get_by_role("combobox", name=label)
-    for _ in range(10):
-        box.scroll_into_view_if_needed()
-        box.click()
-        box.fill(option)
-        with suppress(playwright.TimeoutError):
-            return page.get_by_role("option").filter(has_text=option).first.click(timeout=3000)
-    pytest.fail(f"{label} does not offer {option}")
-
-
-def once_drawn(page, expected):
-    """Until the page is whole, a field that has moved is on it twice."""
-    expect(expected.first).to_be_visible()
-    expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
-    expect(expected).to_have_count(1)
 
 
 def build_recipe(page, model):
@@ -119,11 +99,11 @@ def watch_run(page, folder, run):
     assert MARKUP in sample["prompt"] and not page.get_by_test_id("stMain").locator("img, a[href='b']").count()
 
 
-def test_a_recipe_is_built_trained_and_watched(tiny_model, tmp_path):
+def test_a_recipe_is_built_trained_and_watched(tiny_model, tmp_path, page):
     with (tmp_path / "rows.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["question"], *([f"{MARKUP} {number}"] for number in range(3))])
     (tmp_path / "mine.py").write_text(REWARD)
-    with running_studio(tmp_path) as (port, link), browser_page() as page:
+    with running_studio(tmp_path) as (port, link):
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(link)

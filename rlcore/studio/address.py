@@ -1,0 +1,111 @@
+"""The user's choices, kept in the page's address, so that a view survives a reload and can be sent to someone.
+
+Pass `one_of`, `some_of` or `typed` to a widget, and its value is kept under that name:
+
+    step = st.selectbox("Step", steps, **address.one_of("step", steps))
+
+A choice outlives its widget, which Streamlit forgets whenever it is not drawn. A choice that is not among the options,
+such as a step that has not happened yet, stays in the address, and the widget shows its default meanwhile. A default is
+not written to the address, unless `pin` asks for that: then it stays when the options change.
+
+Streamlit's own `bind="query-params"` drops a choice in each of these cases.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
+
+from rlcore.studio.widgets import set_widget
+
+T = TypeVar("T")
+WidgetArguments = dict[str, Any]  # `key` and `on_change`
+
+
+def open_page(page: str) -> None:
+    """Each page has its own choices. They are read from the address on arrival, and after Back or Forward.
+
+    At other times the session's copy counts: a click can reach the server before the browser has the latest address.
+    """
+    context, pages = get_script_run_ctx(), st.session_state.setdefault("choices", {})
+    if not pages or getattr(context, "is_history_navigation", False):
+        pages[page] = _in_address()
+    st.session_state["page"] = page
+    _show()
+
+
+def read(name: str) -> list[str] | None:
+    """None if nothing has been chosen, and an empty list if the choice is "none of them"."""
+    values = _choices().get(name)
+    return None if values is None else [value for value in values if value]
+
+
+def write(name: str, values: Iterable[object]) -> None:
+    _choices()[name] = [str(value) for value in values] or [""]
+    _show()
+
+
+def forget(*names: str) -> None:
+    for name in names:
+        _choices().pop(name, None)
+    _show()
+
+
+def one_of(
+    name: str, options: Sequence[T], default: T | None = None, *, pin: bool = False, resets: Sequence[str] = ()
+) -> WidgetArguments:
+    """For a select box, tabs, a toggle and the like. A new choice makes it forget those that `resets` names."""
+    value = options[0] if default is None else default
+    if pin and read(name) is None:
+        write(name, [value])
+
+    def keep(chosen: T | None) -> None:
+        for other in resets:
+            _choices().pop(other, None)
+        write(name, [] if chosen is None else [chosen])
+
+    return _arguments(name, next(iter(_among(name, options)), value), keep)
+
+
+def some_of(name: str, options: Sequence[T], default: Sequence[T] = ()) -> WidgetArguments:
+    """For a multiselect."""
+    offered = {str(option) for option in options}
+    absent = [value for value in read(name) or [] if value not in offered]
+    value = list(default) if read(name) is None else _among(name, options)
+    return _arguments(name, value, lambda chosen: write(name, [*chosen, *absent]))
+
+
+def typed(name: str, default: T, parse: Callable[[str], T]) -> WidgetArguments:
+    """For a text or a number. `parse` raises ValueError for what the widget would not take."""
+    value = default
+    if (values := read(name)) is not None:
+        with suppress(ValueError):
+            value = parse("".join(values[:1]))
+    return _arguments(name, value, lambda chosen: write(name, [] if chosen is None else [chosen]))
+
+
+def _among(name: str, options: Sequence[T]) -> list[T]:
+    by_text = {str(option): option for option in options}
+    return [by_text[text] for text in dict.fromkeys(read(name) or []) if text in by_text]
+
+
+def _arguments(name: str, value: object, keep: Callable[[Any], None]) -> WidgetArguments:
+    key = f"choice-{name}"
+    set_widget(key, value)
+    return {"key": key, "on_change": lambda: keep(st.session_state[key])}
+
+
+def _choices() -> dict[str, list[str]]:
+    pages: dict[str, dict[str, list[str]]] = st.session_state.setdefault("choices", {})
+    return pages.setdefault(st.session_state.get("page", ""), {})
+
+
+def _in_address() -> dict[str, list[str]]:
+    return {name: st.query_params.get_all(name) for name in st.query_params}
+
+
+def _show() -> None:
+    if _in_address() != _choices():
+        st.query_params.from_dict(_choices())
