@@ -1,6 +1,7 @@
 """Whatever the manual tells a user to type is accepted, and its generated parts are up to date."""
 
 import re
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -104,7 +105,13 @@ def test_the_python_reference_is_up_to_date_and_has_every_public_name():
 
 def test_no_page_needs_sphinx_to_show_its_content():
     directives = {(page, language) for page, language, _ in BLOCKS if language.startswith("{")}
-    assert directives == {("index.md", "{toctree}")}
+    assert directives == set()
+
+
+def test_the_index_lists_every_page_once():
+    sections = runpy.run_path(str(ROOT / "docs/conf.py"))["contents"](PAGES["index.md"])
+    listed = [page for pages in sections.values() for page in pages]
+    assert sorted(listed) == sorted(set(PAGES) - {"README.md", "index.md"})
 
 
 def test_every_sign_is_explained():
