@@ -13,8 +13,8 @@ import numpy as np
 
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.chat.format import ChatFormat
+from rlcore.chat.marked_text import marked_tree
 from rlcore.commands.episode_trial import Weights, play_episodes
-from rlcore.commands.marked_text import marked_tree
 from rlcore.config.schema import Recipe
 from rlcore.config.sets import COMMAND
 from rlcore.core.errors import UserError
@@ -123,7 +123,7 @@ def _show(item: Any, chat: ChatFormat, has_prompts: bool, has_answers: bool) -> 
         return
     for sample in item.samples:
         say("--- an example, with what is trained on between ⟦ and ⟧")
-        say(printable(marked_tree(chat, item.prompt_ids, sample.trajectory)))
+        say(printable(marked_tree(chat.decode, item.prompt_ids, sample.trajectory)))
 
 
 def try_reward(own: TaskSet, count: int, pass_score: float, *, strict: bool = False) -> list[str]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from rlcore.chat.marked_text import marked_tree
 from rlcore.cluster.launch import launcher_for
-from rlcore.commands.marked_text import marked_tree
 from rlcore.commands.proofs.miniature import NEW_TOKENS, tiny_copy
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.models import LoraConfig, ParallelConfig
@@ -99,7 +99,7 @@ def _report(played: PlayedGroup, *, has_reward_model: bool) -> list[str]:
         return [f"{own.spec.key}: an episode has failed before its first turn; {result.described(task.where)}"]
     sizes = f"{sample.turns} turn(s) in {len(tokens.branches)} branch(es)"
     say(f"\n--- an episode of {task.where}: {sizes}, with the {tokens.scored} trained tokens between ⟦ and ⟧")
-    say(printable(marked_tree(own.chat, played.group.prompt_ids, tokens)))
+    say(printable(marked_tree(own.chat.decode, played.group.prompt_ids, tokens)))
     if isinstance(result, Score):
         by_turn = f", of which the turns have earned {list(result.turn_rewards)}" * bool(result.turn_rewards)
         say(f"--- its reward is {result.reward:g}{by_turn}")

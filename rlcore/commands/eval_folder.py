@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rlcore.chat.marked_text import Decode
 from rlcore.config.sets import SetSampling
 from rlcore.core.errors import UserError
 from rlcore.core.files import expanded, replace_text, writing
@@ -38,12 +39,15 @@ class EvalFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             replace_text(self.path / "recipe.yaml", recipe_yaml)
 
-    def add(self, model: str, path: str, name: str, result: SetResult, sampling: SetSampling | None) -> None:
+    def add(
+        self, model: str, path: str, name: str, result: SetResult, sampling: SetSampling | None, decode: Decode
+    ) -> None:
         """At once, so that a later failure loses nothing."""
         if result.rows:
             with writing(file := self.path / "samples" / model / f"{name}.jsonl"):
                 file.parent.mkdir(parents=True, exist_ok=True)
-                replace_text(file, "".join(json.dumps(record, default=str) + "\n" for record in _records(result)))
+                records = _records(result, decode)
+                replace_text(file, "".join(json.dumps(record, default=str) + "\n" for record in records))
         self.results.setdefault(model, {"path": path, "sets": {}})["sets"][name] = {
             "sampling": sampling and asdict(sampling),
             "metrics": for_json(result.metrics),
@@ -55,8 +59,9 @@ class EvalFolder:
             )
 
 
-def _records(result: SetResult) -> Iterator[dict[str, Any]]:
+def _records(result: SetResult, decode: Decode) -> Iterator[dict[str, Any]]:
     for task, _, group in result.rows:
         for number, sample in enumerate(group.samples):
             own = {"pass": number, "where": task.where, "source": task.source, "answer": task.answer}
-            yield sample_record(group, sample) | own | {"parts": for_json(sample.score.parts) if sample.score else None}
+            parts = for_json(sample.score.parts) if sample.score else None
+            yield sample_record(group, sample, decode) | own | {"parts": parts}

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from rlcore.chat.marked_text import Decode
 from rlcore.checkpoints.verifying import hash_if_small, hasher_on
 from rlcore.cluster.launch import launcher_for
 from rlcore.commands.eval_folder import EvalFolder
@@ -141,13 +142,15 @@ def evaluate(target: Target, wanted: Sequence[str], output: str | None) -> EvalF
             for candidate in candidates:
                 if candidate.path != loaded:
                     runtime.load_policy(sources[loaded := candidate.path])
-                _evaluate_loaded(candidate, runtime, placed.recipe, data, folder)
+                _evaluate_loaded(candidate, runtime, placed.recipe, data, folder, policy.chat.decode)
     print_table(folder.results)
     say(f"The results and the samples are in {folder.path}")
     return folder
 
 
-def _evaluate_loaded(candidate: Candidate, runtime: Runtime, recipe: Recipe, data: RunData, folder: EvalFolder) -> None:
+def _evaluate_loaded(
+    candidate: Candidate, runtime: Runtime, recipe: Recipe, data: RunData, folder: EvalFolder, decode: Decode
+) -> None:
     if runtime.rollouts:
         runtime.update_engines(candidate.step)
         runtime.rollouts.floors.restore({})  # a model's figures must not depend on the models before it
@@ -156,7 +159,7 @@ def _evaluate_loaded(candidate: Candidate, runtime: Runtime, recipe: Recipe, dat
         total = len(rows) * (sampling.samples if sampling else 1)
         with progress(f"evaluating {candidate.label} on {name}", total) as advance:
             result = evaluate_set(runtime, recipe, data, name, partial(advance, 1))
-        folder.add(candidate.label, candidate.path, name, result, sampling)
+        folder.add(candidate.label, candidate.path, name, result, sampling, decode)
 
 
 def _roles(recipe: Recipe) -> list[Role]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rlcore.chat.marked_text import Decode, branch_texts
 from rlcore.core.errors import UserError
-from rlcore.core.files import replace_text, sync, writing
-from rlcore.core.trajectory import Group, Sample
+from rlcore.core.files import partial_name, remove_partials, replace_text, sync, writing
+from rlcore.core.trajectory import Group, Sample, Trajectory
 from rlcore.monitor.console import StepDisplay, warn
 from rlcore.monitor.diagnosis.watch import Watch
 from rlcore.monitor.loggers import Loggers
@@ -90,6 +91,7 @@ class RunLog:
         for step in sampled_steps(run):
             if step > last_kept:
                 samples_file(run, step).unlink()
+        remove_partials(run / "samples")
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         """A second call for the last step adds to its row."""
@@ -107,7 +109,7 @@ class RunLog:
         if self._display:
             self._display.show(step, metrics)
 
-    def write_samples(self, step: int, groups: Sequence[Group]) -> None:
+    def write_samples(self, step: int, groups: Sequence[Group], decode: Decode) -> None:
         """The first groups of a step are a fair selection, since the prompts come shuffled."""
         samples = [
             (group, sample)
@@ -116,12 +118,13 @@ class RunLog:
         ]
 
         def record_at(index: int) -> dict[str, Any]:  # one at a time: as lists, their ids take 36 bytes each
-            return sample_record(*samples[index]) | _versions(samples[index][1], step - 1)
+            return sample_record(*samples[index], decode) | _versions(samples[index][1], step - 1)
 
         with writing(file := samples_file(self._run, step)):
             file.parent.mkdir(exist_ok=True)
-            with file.open("w") as lines:
+            with (partial := partial_name(file)).open("w") as lines:
                 lines.writelines(json.dumps(record_at(index)) + "\n" for index in range(len(samples)))
+            partial.replace(file)  # the studio follows live runs, and must not find half a step
         self._loggers.log_samples(step, len(samples), record_at)
 
     def make_durable(self) -> None:
@@ -142,8 +145,10 @@ class RunLog:
             self.evaluations[row["step"]] = evaluation
 
 
-def sample_record(group: Group, sample: Sample) -> dict[str, Any]:
+def sample_record(group: Group, sample: Sample, decode: Decode) -> dict[str, Any]:
     tokens, mask = sample.trajectory, sample.trajectory.mask
+    # A plain reply's text is all in `response`. Beside an episode it gets `branches` too, so that a group reads alike.
+    has_episodes = not all(_is_plain_reply(each.trajectory) for each in group.samples)
     return {
         "group": group.draw,
         "prompt": group.prompt,
@@ -158,7 +163,12 @@ def sample_record(group: Group, sample: Sample) -> dict[str, Any]:
         **({"forks": [list(fork) for fork in tokens.forks]} if tokens.forks else {}),
         **({"turn_lengths": list(tokens.turn_sizes)} if len(tokens.turn_sizes) > 1 else {}),
         **({"turn_rewards": list(sample.score.turn_rewards)} if sample.score and sample.score.turn_rewards else {}),
+        **({"branches": branch_texts(decode, group.prompt_ids, tokens)} if has_episodes else {}),
     }
+
+
+def _is_plain_reply(tokens: Trajectory) -> bool:
+    return not tokens.forks and len(tokens.turn_sizes) <= 1 and bool(tokens.mask.all())
 
 
 def _versions(sample: Sample, usual: int) -> dict[str, list[int]]:

@@ -69,7 +69,7 @@ class Session:
     ) -> None:
         recipe = self._recipe = run.recipe
         self._data, self._runtime, self._folder, self._log = run.data, runtime, folder, log
-        self._checkpoints, self._stop = checkpoints, stop
+        self._checkpoints, self._stop, self._decode = checkpoints, stop, run.placed.models["policy"].chat.decode
         # A store's groups come from no engine of this run, so their log-probs prove nothing about its weight sync.
         is_corrected = not runtime.rollouts and recipe.algorithm.behave_imp_weight_cap
         guard = LogprobGuard(math.inf if is_corrected else logprob_bound(recipe), only_warns=not runtime.rollouts)
@@ -121,7 +121,7 @@ class Session:
         self._checkpoints.commit_if_written()
         self._stop.check()
         drawn = [group for each in step.taken for group in each.drawn]
-        self._log.write_samples(step.number, drawn)
+        self._log.write_samples(step.number, drawn, self._decode)
         step.metrics |= taken.metrics
         if len(step.taken) > 1 and phase.objective == "reinforcement":
             step.metrics |= rollout_metrics(drawn, [group for each in step.taken for group in each.groups])

@@ -66,7 +66,7 @@ def test_a_users_logger_across_a_resume_beside_broken_ones(cpu_ranks, tiny_recip
 def test_a_failure_is_one_warning(tmp_path, mine, capsys, name, cause):
     with run_log(tmp_path, f"log.custom=[{mine}:{name}]", "log.tensorboard=false") as log:
         for step in (1, 2):
-            log.write_samples(step, [scored_group(0, [0, 1])])
+            log.write_samples(step, [scored_group(0, [0, 1])], decode=str)
             log.write_metrics(step, {"a": step})
     error = capsys.readouterr().err
     assert error.count("warning:") == 1 and cause in error and len(read_jsonl(tmp_path / "metrics.jsonl")) == 2

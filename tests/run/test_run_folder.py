@@ -44,5 +44,5 @@ def test_default_folders(monkeypatch):
 @pytest.mark.parametrize(("groups", "saved"), [(32, 256), (33, 256), (3, 24)])
 def test_samples_are_capped(tmp_path, groups, saved):
     with run_log(tmp_path) as log:
-        log.write_samples(1, [scored_group(draw, [0] * 8) for draw in range(groups)])
+        log.write_samples(1, [scored_group(draw, [0] * 8) for draw in range(groups)], decode=str)
     assert len(read_jsonl(tmp_path / "samples/step_1.jsonl")) == saved
