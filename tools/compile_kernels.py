@@ -50,16 +50,14 @@ def cases_of(shapes: Iterable[str]) -> list[Case]:
 def compiled(case: Case, dtype: torch.dtype, capability: int, tokens: Iterable[int] = (37,)) -> list[Compiled]:
     """Each distinct kernel that the case launches, at any of these numbers of tokens."""
     passes = replace(FUSED, add_product=plain.add_product)  # that one is cuBLAS's
-    with _launches_only_compile(capability) as kernels:
+    with launches_only_compile(capability) as kernels:
         for count in tokens:
             list(results_of(passes, case, Inputs(dtype, dtype, torch.device("cpu"), count)))
-    return [
-        Compiled(case, each.name, *_resources(each.asm["cubin"]), each.metadata.shared) for each in kernels.values()
-    ]
+    return [Compiled(case, each.name, *resources(each.asm["cubin"]), each.metadata.shared) for each in kernels.values()]
 
 
 @contextmanager
-def _launches_only_compile(capability: int) -> Iterator[dict[str, Any]]:
+def launches_only_compile(capability: int) -> Iterator[dict[str, Any]]:
     """Triton specialises and compiles a kernel as for a real launch. The result is collected, by its hash."""
     kernels, run = {}, triton.JITFunction.run
 
@@ -80,7 +78,8 @@ def _launches_only_compile(capability: int) -> Iterator[dict[str, Any]]:
         yield kernels
 
 
-def _resources(cubin: bytes) -> tuple[int, int]:
+def resources(cubin: bytes) -> tuple[int, int]:
+    """The registers of a thread, and the bytes that it spills."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()

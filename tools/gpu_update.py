@@ -21,6 +21,7 @@ import torch
 from rlcore.cluster import hardware
 from rlcore.commands.proofs.random_work import Throughput, random_groups, update_throughput
 from rlcore.core.batch import TrainGroup
+from tools.gpu_profile import print_profile
 from tools.gpu_update_transformers import TransformersUpdate
 from tools.lone_policy import lone_policy
 from tools.random_model import random_setup
@@ -60,6 +61,7 @@ def main() -> int:
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 16_384])
     parser.add_argument("--tokens", type=int, default=65_536, help="of one update")
     parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="also show where the GPU's time goes")
     options, device, has_failed, best = parser.parse_intermixed_args(), hardware.device_type(), False, 0.0
     if device == "cpu" and options.shape != "tiny":
         print("SKIPPED the GPU benchmark: there is no GPU")
@@ -76,6 +78,8 @@ def main() -> int:
                     print(f"FAILED {name} at {case}:\n{traceback.format_exc()}")
                     continue
                 print(f"{name:28}{case:20}{speed}", flush=True)
+                if options.profile and name != "transformers":
+                    print_profile(partial(measure, groups), updates=1 + REPEATS)
                 best = max(best, speed.mfu if case == JUDGED and name != "transformers" else 0)
     is_judged = device == "cuda" and "H100" in torch.cuda.get_device_name() and JUDGED in cases
     return int(has_failed or (is_judged and options.shape == "qwen3_600m" and best < H100_TARGET))

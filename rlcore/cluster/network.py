@@ -94,11 +94,8 @@ def joined_world() -> Iterator[World]:
         size = int(os.environ["WORLD_SIZE"])
     prepare_cuda()  # already the search for GPUs loads the driver
     device = torch.device("cuda", local_rank) if hardware.device_type() == "cuda" else torch.device("cpu")
-    if device.type == "cuda" and ranks_on_machine > torch.cuda.device_count():
-        raise UserError(
-            f"torchrun started {ranks_on_machine} processes on a machine with {torch.cuda.device_count()} GPUs; "
-            'lower --nproc-per-node, or try the layout on CPUs with CUDA_VISIBLE_DEVICES=""'
-        )
+    if device.type == "cuda":
+        require_a_gpu_for_each(ranks_on_machine)
     is_one_machine, owns_world = ranks_on_machine == size, not dist.is_initialized()
     rendezvous = _rendezvous() if owns_world or not is_one_machine else {}
     address = LOOPBACK if is_one_machine else _address_in_the_job(**rendezvous)
@@ -113,6 +110,14 @@ def joined_world() -> Iterator[World]:
         dist.destroy_process_group()
         for variable in unset:  # or a later job of this program, on several nodes, would inherit loopback
             os.environ.pop(variable, None)
+
+
+def require_a_gpu_for_each(ranks_on_machine: int) -> None:
+    if ranks_on_machine > torch.cuda.device_count():
+        raise UserError(
+            f"torchrun started {ranks_on_machine} processes on a machine with {torch.cuda.device_count()} GPUs; "
+            'lower --nproc-per-node, or try the layout on CPUs with CUDA_VISIBLE_DEVICES=""'
+        )
 
 
 def _address_in_the_job(store: dist.Store, rank: int, world_size: int) -> str:

@@ -3,7 +3,6 @@
 from contextlib import closing
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from rlcore.cluster.network import join_bridge, join_world
@@ -35,8 +34,6 @@ def _sync_and_generate(setup, file):
 @pytest.mark.parametrize("layout", ["rollout.replicas=1", "parallel.tp=2 rollout.replicas=2"])
 def test_every_replica_gets_the_weights(device_type, tiny_model, tmp_path, layout):
     setup = setup_for(tiny_model, f"rollout.placement=separate rollout.sync_bucket_mib=0.02 parallel.dp=1 {layout}")
-    if device_type == "cuda" and torch.cuda.device_count() < setup.placement.size:
-        pytest.skip(f"needs {setup.placement.size} GPUs")
     with closing(RankPool(setup.placement.size, device_type, tmp_path)) as pool:
         results = pool.run(_sync_and_generate, setup, tmp_path / "bridge")
     model = oracle.load(tiny_model)

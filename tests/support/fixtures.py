@@ -72,8 +72,8 @@ def pool_of(tmp_path_factory):
     pools = {}
 
     def pool(size, device_type):
-        if device_type == "cuda" and torch.cuda.device_count() < size:
-            pytest.skip(f"needs {size} GPU(s)")
+        if device_type == "cuda" and not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
         if (size, device_type) not in pools or not pools[size, device_type].is_open:
             pools[size, device_type] = RankPool(size, device_type, tmp_path_factory.mktemp("pool"))
         return pools[size, device_type]

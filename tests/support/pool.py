@@ -13,8 +13,10 @@ from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
 
+from rlcore.cluster import network
 from rlcore.cluster.launch import dismiss_followers
 from rlcore.cluster.network import LOOPBACK, join_world, use_network_of
+from rlcore.compat.process_settings import prepare_cuda
 from tests.support import fork_server
 
 BUILT = []  # the workers of the function that this rank is running
@@ -74,7 +76,19 @@ class RankPool:
 
 
 def own_device():
-    return torch.device("cuda", torch.distributed.get_rank()) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _gpu_of(rank, size):
+    """Where GPUs are too few, ranks share them. That is slow, but every layout then runs on real CUDA and NCCL."""
+    prepare_cuda()
+    if size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU of one host. Between hosts it uses sockets, here on loopback.
+        os.environ.update(
+            NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket", LOCAL_RANK=str(rank % torch.cuda.device_count())
+        )
+        network.require_a_gpu_for_each = lambda _: None
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
 
 
 def _serve(pipe, rank, size, device_type, folder):
@@ -83,7 +97,7 @@ def _serve(pipe, rank, size, device_type, folder):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.set_num_threads(1)
-    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    device = _gpu_of(rank, size) if device_type == "cuda" else torch.device("cpu")
     use_network_of(LOOPBACK)
     join_world(device, init_method=f"file://{folder}/store", rank=rank, world_size=size)
     while True:
