@@ -79,6 +79,8 @@ def _check_options(own: argparse.ArgumentParser) -> None:
     own.add_argument("--show", type=_count, default=1, metavar="N", help="prompts to print of each set (default: 1)")
     tried = "answers of each set to try the reward on (default: 200)"
     own.add_argument("--try", type=_count, default=200, dest="tried", metavar="N", help=tried)
+    reply = "a right reply as your reward expects it, such as 'Result = ANSWER' (default: guess the form)"
+    own.add_argument("--reply", type=_reply_form, metavar="TEXT", help=reply)
     played = "episodes to play of each workflow of several turns (default: 1)"
     own.add_argument("--play", type=_count, default=1, metavar="N", help=played)
     weights = "of the model that plays them (default: the real ones up to 1B parameters)"
@@ -92,7 +94,7 @@ def _run_check(options: argparse.Namespace) -> None:
     with heavy_imports():
         from rlcore.commands.check import check
 
-    check(recipe, options.show, options.tried, options.play, options.weights)
+    check(recipe, options.show, options.tried, options.play, options.weights, options.reply)
 
 
 def _eval_options(own: argparse.ArgumentParser) -> None:
@@ -244,6 +246,13 @@ def _takes_overrides(own: argparse.ArgumentParser, example: str) -> None:
 def _takes_a_recipe(own: argparse.ArgumentParser, example: str) -> None:
     own.add_argument("recipe", metavar="RECIPE", help=_RECIPE)
     _takes_overrides(own, example)
+
+
+def _reply_form(text: str) -> str:
+    before, mark, after = text.rpartition("ANSWER")
+    if not mark:
+        raise argparse.ArgumentTypeError(f"{text!r} must contain the word ANSWER, where the row's answer goes")
+    return f"{before}%s{after}"
 
 
 def _size(text: str) -> float:

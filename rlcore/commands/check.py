@@ -4,9 +4,6 @@ It reads every row, tries whether each set's reward tells the reference answers 
 of each workflow of several turns.
 """
 
-import asyncio
-from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,21 +12,16 @@ from rlcore.algorithms.checks import checked_algorithm
 from rlcore.chat.format import ChatFormat
 from rlcore.chat.marked_text import marked_tree
 from rlcore.commands.episode_trial import Weights, play_episodes
+from rlcore.commands.reward_trial import RewardTrial
 from rlcore.config.schema import Recipe
 from rlcore.config.sets import COMMAND
 from rlcore.core.errors import UserError
-from rlcore.core.trajectory import Score
-from rlcore.data.prompts import question_of
 from rlcore.data.row_set import RowSet, Tally
 from rlcore.data.tasks import Task
 from rlcore.engines.choice import check_engine_settings
 from rlcore.formats.checkpoint import hash_here
-from rlcore.monitor.console import printable, say, warn
+from rlcore.monitor.console import printable, say
 from rlcore.monitor.loggers import logger_makers
-from rlcore.rewards.builtin import FORMS
-from rlcore.rewards.function import RewardInputs
-from rlcore.rewards.results import Failure
-from rlcore.rollout.task_set import TaskSet
 from rlcore.run.data import DataReader, reward_pool, warn_of_data
 from rlcore.run.experience import check_store_has_rows, check_store_suffices, open_store, replay_queue
 from rlcore.run.model_files import architectures_of, read_models, verify_starting_checkpoints
@@ -37,13 +29,13 @@ from rlcore.run.resolve import check_contexts, check_policy_layout, with_absolut
 from rlcore.run.summary import method, sizes, with_length
 
 _GROUPS_PER_READ = 256
-_WRONG = "I do not know."
-_ROWS_TO_FIND_THE_FORM = 4
-Outcomes = Sequence[Score | Failure]
 
 
-def check(recipe: Recipe, shown: int, tried: int, played: int, weights: Weights) -> None:
-    """Of each set, `shown` rows are printed, the reward is tried on `tried`, and the workflow on `played`."""
+def check(recipe: Recipe, shown: int, tried: int, played: int, weights: Weights, form: str | None = None) -> None:
+    """Of each set, `shown` rows are printed, the reward is tried on `tried`, and the workflow on `played`.
+
+    `form` is the reply that the reward expects, with %s for the answer. Without it, the form is guessed.
+    """
     recipe = with_absolute_paths(recipe)
     algorithm, errors = checked_algorithm(recipe), list[str]()
     models = read_models(recipe, algorithm.roles)
@@ -66,7 +58,7 @@ def check(recipe: Recipe, shown: int, tried: int, played: int, weights: Weights)
             for index in range(min(shown, len(rows))):
                 _show(rows.items[index], policy.chat, has_prompts, has_answers=bool(own and own.spec.is_scored))
             if own and rows:
-                errors += try_reward(own, tried, recipe.reward.pass_score)
+                errors += RewardTrial(own, recipe.reward.pass_score, form).run(tried)
         if not errors:  # sets that share a workflow would show the same
             by_workflow = {repr(own.spec.workflow): own for own in data.task_sets[::-1] if own.spec.is_multi_turn}
             errors = play_episodes(recipe, policy, list(by_workflow.values())[::-1], played, weights)
@@ -124,69 +116,3 @@ def _show(item: Any, chat: ChatFormat, has_prompts: bool, has_answers: bool) -> 
     for sample in item.samples:
         say("--- an example, with what is trained on between ⟦ and ⟧")
         say(printable(marked_tree(chat.decode, item.prompt_ids, sample.trajectory)))
-
-
-def try_reward(own: TaskSet, count: int, pass_score: float, *, strict: bool = False) -> list[str]:
-    """Tries `count` rows from all over the set. Returns the errors that would stop a run; if `strict`, any failure."""
-    key, size = own.spec.key, len(own.rows)
-    if not own.spec.reward or not count:
-        return []
-    tasks = [own.rows.items[int(row)] for row in np.linspace(0, size - 1, min(count, size)).round()]
-    answered = [task for task in tasks if task.reference]
-    wrong = _score(own, (answered or tasks)[:_ROWS_TO_FIND_THE_FORM], _WRONG)
-    if not answered:
-        say(f"  reward  no row has an answer to try; the reply {_WRONG!r} gets {_mean(wrong):.3g}")
-        return _report_failures(key, tasks, wrong, strict)
-    # A reward may want the result in a form that a bare answer does not have.
-    forms = [FORMS[own.reply_format].example] if own.reply_format else [form.example for form in FORMS.values()]
-    trials = {form: _score(own, answered[:_ROWS_TO_FIND_THE_FORM], form) for form in ["%s", *forms]}
-    form = max(trials, key=lambda form: np.nan_to_num(_mean(trials[form]), nan=-np.inf))
-    has_worked = any(isinstance(each, Score) for each in trials[form])
-    right = _score(own, answered, form) if has_worked else trials[form]
-    means = f"get {_mean(right):.3g} on average; a wrong reply gets {_mean(wrong):.3g}"
-    written = "" if form == "%s" else f", written as {form % 'ANSWER'!r},"
-    say(f"  reward  {len(right)} reference answer(s) from {own.parser.answer_key}{written} {means}")
-    low = [
-        task
-        for task, each in zip(answered, right, strict=False)
-        if isinstance(each, Score) and not each.passes(pass_score)
-    ]
-    if _mean(right) <= _mean(wrong):
-        warn(f"{key}: the reward does not prefer the reference answers to a wrong reply")
-    elif low:
-        warn(f"{key}: {len(low)} reference answer(s) do not pass, first {low[0].where}: {low[0].answer!r:.200}")
-    return _report_failures(key, answered, right, strict)
-
-
-def _report_failures(key: str, tasks: list[Task], outcomes: Outcomes, strict: bool) -> list[str]:
-    failures = [
-        each.described(task.where) for task, each in zip(tasks, outcomes, strict=False) if isinstance(each, Failure)
-    ]
-    if len(failures) == len(outcomes):
-        return [f"{key}: every trial of the reward has failed; first {failures[0]}"]
-    if failures:
-        message = f"{key}: {len(failures)} trial(s) of the reward have failed; first {failures[0]}"
-        if strict:
-            return [message]
-        warn(message)
-    return []
-
-
-def _score(own: TaskSet, tasks: list[Task], form: str) -> Outcomes:
-    batch = []
-    for task in tasks:
-        reference = task.reference
-        reply = form.replace("%s", reference if form == "%s" else reference.rpartition("####")[2].strip())
-        messages = [*task.messages, {"role": "assistant", "content": reply}]
-        ids, prompt_messages = own.chat.encode_part(reply).tolist(), len(task.messages) if task.is_chat else None
-        known = question_of(task.messages), reply, task.answer, task.row, messages, "stop", ids, reply, task.source
-        batch.append(RewardInputs(*known, prompt_messages, (0, 1), [reply]))
-
-    async def one_by_one() -> list[list[Score | Failure]]:
-        return await asyncio.gather(*(own.scorer.score([inputs]) for inputs in batch))
-
-    return [outcome for (outcome,) in asyncio.run(one_by_one())]
-
-
-def _mean(outcomes: Outcomes) -> float:
-    return fmean([each.reward for each in outcomes if isinstance(each, Score)] or [np.nan])

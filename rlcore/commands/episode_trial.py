@@ -57,7 +57,8 @@ def play_episodes(
                 rollouts = runtime.rollouts
                 assert rollouts
                 played = [rollouts.orchestrator.run(_play(rollouts, each, recipe.train.seed)) for each in assignments]
-    return [error for each in played for error in _report(each, has_reward_model=bool(recipe.reward.model.path))]
+    has_model, is_random = bool(recipe.reward.model.path), math.isfinite(most_tokens)
+    return [error for each in played for error in _report(each, has_reward_model=has_model, is_random=is_random)]
 
 
 def _is_at_hand(policy: ModelFiles) -> bool:
@@ -91,7 +92,7 @@ async def _play(rollouts: Rollouts, assignment: Assignment, seed: int) -> Played
     return await rollouts.start(assignment, seed, rollouts.new_watch(1))
 
 
-def _report(played: PlayedGroup, *, has_reward_model: bool) -> list[str]:
+def _report(played: PlayedGroup, *, has_reward_model: bool, is_random: bool) -> list[str]:
     (_, own, task), (sample,), (result,) = played.assignment, played.group.samples, played.results
     tokens = sample.trajectory
     if not sample.turns:
@@ -103,6 +104,8 @@ def _report(played: PlayedGroup, *, has_reward_model: bool) -> list[str]:
     if isinstance(result, Score):
         by_turn = f", of which the turns have earned {list(result.turn_rewards)}" * bool(result.turn_rewards)
         say(f"--- its reward is {result.reward:g}{by_turn}")
+    elif result and result.kind == "limit" and is_random:
+        say("--- it has reached a limit without a score, as is usual with the random model's short replies")
     elif result and (
         own.spec.reward or not has_reward_model or not own.spec.is_scored
     ):  # the reward model is not loaded

@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -30,7 +30,8 @@ _EVAL_COLUMNS = {
     "accuracy": ("accuracy (95%)", ".1%"),
     "partial_accuracy": ("partial", ".1%"),
     "format_accuracy": ("format", ".1%"),
-    "pass": ("pass@k", ".1%"),
+    "pass@1": ("pass@1", ".1%"),
+    "pass@k": ("pass@k", ".1%"),
     "reward": ("reward (95%)", ".3f"),
     "no_eos_ratio": ("cut off", ".0%"),
     "reward_failures": ("failed", ",.0f"),
@@ -40,6 +41,7 @@ _EVAL_COLUMNS = {
     "preference_accuracy": ("preference", ".1%"),
 }
 _pass_warning_on: Callable[[str], None] | None = None
+_gives_advice = True
 
 
 def say(text: str) -> None:
@@ -52,6 +54,23 @@ def warn(text: str) -> None:
         _pass_warning_on(text)
     else:
         print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def advise(text: str) -> None:
+    """A warning about what the user has chosen: the settings, the data or the model. Nothing has broken."""
+    if _gives_advice:
+        warn(text)
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """For a run whose sizes and random model rlcore has chosen. Advice on those would mislead the user."""
+    global _gives_advice
+    before, _gives_advice = _gives_advice, False
+    try:
+        yield
+    finally:
+        _gives_advice = before
 
 
 def send_warnings_to(function: Callable[[str], None]) -> None:
@@ -109,7 +128,10 @@ class StepDisplay:
         for name in dict.fromkeys(key.split("/")[1] for key in metrics if key.startswith("eval/")):
             for headline, form in _HEADLINES.items():
                 if (value := metrics.get(f"eval/{name}/{headline}")) is not None:
-                    score = f"{headline} {value:{form}}{_failures(metrics, f'eval/{name}')}"
+                    score = f"{headline} {value:{form}}"
+                    if (k := _largest_k(metrics, f"eval/{name}/")) > 1:
+                        score += "".join(f"  pass@{n} {metrics[f'eval/{name}/pass@{n}']:.1%}" for n in (1, k))
+                    score += _failures(metrics, f"eval/{name}")
                     say(f"step {step}/{self._steps}  eval {name}: {score}")
                     break
 
@@ -175,12 +197,20 @@ def print_table(results: Results) -> None:
         say("Where the reward has no part named accuracy, a sample passes if it reaches reward.pass_score.")
 
 
+def _largest_k(names: Iterable[str], prefix: str = "") -> int:
+    """The largest k among the metrics `pass@k`, or 0."""
+    return max(
+        (int(found[1]) for name in names if (found := re.fullmatch(rf"{re.escape(prefix)}pass@(\d+)", name))), default=0
+    )
+
+
 def _cell(metrics: _Metrics, key: str) -> str:
     form = _EVAL_COLUMNS[key][1]
-    if key == "pass":  # the largest k; pass@1 is the accuracy, if there is one
-        k = max((int(name[5:]) for name in metrics if name.startswith("pass@")), default=0)
-        least = 2 if "accuracy" in metrics else 1
-        return f"{metrics[f'pass@{k}']:{form}} @{k}" if k >= least else ""
+    k = _largest_k(metrics)
+    if key == "pass@k":
+        return f"{metrics[f'pass@{k}']:{form}} @{k}" if k > 1 else ""
+    if key == "pass@1" and k == 1 and "accuracy" in metrics:  # it would only repeat the accuracy
+        return ""
     value, low, high = (metrics.get(name) for name in (key, f"{key}_low", f"{key}_high"))
     if value is None or (key in _COUNTS and not value):
         return ""

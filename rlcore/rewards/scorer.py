@@ -32,6 +32,7 @@ class RewardScorer:
             max((each.answer for each in needs), key=["nothing", "anything", "comparable"].index),
             tuple(name for each in needs for name in each.columns),
             any(each.whole_group for each in needs),
+            tuple(dict.fromkeys(name for each in needs for name in each.fields)),
         )
 
     async def score(self, batch: Sequence[RewardInputs]) -> list[Score | Failure]:

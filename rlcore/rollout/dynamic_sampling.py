@@ -12,7 +12,7 @@ from rlcore.algorithms.formula import Formula
 from rlcore.config.schema.learning import DynamicSamplingConfig
 from rlcore.core.errors import RunError, suggest
 from rlcore.core.trajectory import Group
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise, warn
 from rlcore.monitor.metrics import Metrics, rollout_metrics
 
 SLOW_SECONDS = 1.0  # for one group; a step of 512 prompts would then spend over eight minutes in the filter
@@ -77,7 +77,7 @@ class DynamicSampling:
             if config.when_short == "stop":
                 cause = "The tasks are too easy or too hard" if is_builtin else "Let it keep more"
                 raise RunError(f"{shortage}. {cause}; or set {_KEY}.when_short=train")
-            warn(f"{shortage}; " + ("this step trains on those" if kept else "this step trains on nothing"))
+            advise(f"{shortage}; " + ("this step trains on those" if kept else "this step trains on nothing"))
         seconds, self._seconds = self._seconds, 0.0
         metrics: Metrics = {"rollout/filtered_ratio": 1 - kept / drawn, "rollout/groups": min(kept, wanted)}
         return metrics if is_builtin else metrics | {"time/filter": seconds}

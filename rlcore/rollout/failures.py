@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rlcore.core.errors import SourceFailed
 from rlcore.core.trajectory import Group, Score
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise, warn
 from rlcore.rewards.results import Failure
 
 MAX_FAILURES_IN_A_ROW = 64
@@ -137,4 +137,5 @@ def warn_of_failures(failed: Sequence[Outcome], groups: Sequence[Group]) -> None
         if own := [each for each in failed if each.failure and each.failure.kind == kind]:
             outcome = "count as wrong" if own[0].is_scored else "are trained on as far as they got"
             first = _description(own[0], kinds=(kind,))
-            warn(f"{len(own)} of {samples} samples {consequence.format(outcome=outcome)}; first {first}")
+            tell = advise if kind == "limit" else warn
+            tell(f"{len(own)} of {samples} samples {consequence.format(outcome=outcome)}; first {first}")

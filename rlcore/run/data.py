@@ -22,7 +22,7 @@ from rlcore.data.row_set import DataBlock, RowSet
 from rlcore.data.sources import is_on_the_hub
 from rlcore.data.tasks import Task
 from rlcore.formats.hub import Repository
-from rlcore.monitor.console import say, warn
+from rlcore.monitor.console import advise, say
 from rlcore.rewards.answers import is_text
 from rlcore.rewards.pool import RewardPool
 from rlcore.rewards.scorer import parts_to_call
@@ -166,11 +166,11 @@ def _read_block(parser: Parser[Item], block: DataBlock) -> RowSet[Item]:
     if rows.is_from_cache:
         say(f"{key}: {len(rows):,} checked row(s) come from the cache")
     if (overlong := rows.overlong).count and block.config.drop_overlong:
-        warn(f"{key}: {overlong.count:,} over-long row(s) are left out; first {overlong.first[0]}")
+        advise(f"{key}: {overlong.count:,} over-long row(s) are left out; first {overlong.first[0]}")
     if rows.dropped_duplicates:
         say(f"{key}: {rows.dropped_duplicates:,} duplicate row(s) are left out")
     if (blank := rows.unanswered).count:
-        warn(f"{key}: the reward takes the answer, and {blank.count:,} row(s) have none; first {blank.first[0]}")
+        advise(f"{key}: the reward takes the answer, and {blank.count:,} row(s) have none; first {blank.first[0]}")
     return rows
 
 
@@ -196,7 +196,7 @@ def _warn_of_repeats(rows: RowSet[Any]) -> None:
         advice = (
             "intervals and pass@k count them as one problem" if is_held_out else f"{block}.deduplicate=true drops them"
         )
-        warn(f"{key}: {repeats:,} row(s) repeat an earlier row's prompt and answer; {advice}")
+        advise(f"{key}: {repeats:,} row(s) repeat an earlier row's prompt and answer; {advice}")
 
 
 def _warn_of_overlap(held_out: RowSet[Any], trained: RowSet[Any]) -> None:
@@ -204,7 +204,7 @@ def _warn_of_overlap(held_out: RowSet[Any], trained: RowSet[Any]) -> None:
     if len(shared):
         first = held_out.items[int(shared[0])]
         where = first.where if isinstance(first, Task) else f"its usable row {shared[0] + 1}"
-        warn(f"{held_out.block.key}: {len(shared):,} prompt(s) are also in {trained.block.key}, first {where}")
+        advise(f"{held_out.block.key}: {len(shared):,} prompt(s) are also in {trained.block.key}, first {where}")
 
 
 def _warn_of_text_answers(own: TaskSet) -> None:
@@ -214,4 +214,4 @@ def _warn_of_text_answers(own: TaskSet) -> None:
         texts = [task for task in tasks if re.search(r"[^\W\d] \d", task.reference) and is_text(task.reference)]
         if texts:
             first = f"{texts[0].where}: {texts[0].answer!r:.200}"
-            warn(f"{own.spec.key}: {len(texts)} answer(s) with a number in them are compared as text, first {first}")
+            advise(f"{own.spec.key}: {len(texts)} answer(s) with a number in them are compared as text, first {first}")

@@ -13,7 +13,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
 from rlcore.core.roles import Role, spec_of
 from rlcore.core.stop import StopRequest
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise
 from rlcore.run.model_files import ModelFiles
 
 
@@ -96,7 +96,7 @@ def _check_has_groups(recipe: Recipe, store: Store) -> None:
                 "compares several; train with the algorithm that it was explored for"
             )
         if size != wanted:
-            warn(f"the store's groups have {size} samples, so algorithm.group_size={wanted} has no effect")
+            advise(f"the store's groups have {size} samples, so algorithm.group_size={wanted} has no effect")
     elif not recipe.buffer.wait_seconds:
         raise UserError(
             f"buffer.store={store.name} {'holds no groups' if store.id else 'does not exist, or is empty'}; "

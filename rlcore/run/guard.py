@@ -13,7 +13,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.batch import TrainGroup, samples_of
 from rlcore.core.errors import OutOfSync
 from rlcore.core.trajectory import TokenValues, Trajectory
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise
 
 _DEFAULT_BOUNDS = {"float32": 0.005, "bfloat16": 0.3}
 _MIN_TOKENS_OF_A_REPLICA = 200  # with fewer, chance alone would now and then trip one of many replicas
@@ -101,7 +101,7 @@ class LogprobGuard:
     def _fail(self, samples: list[_Compared], who: str, outliers: int, tokens: int) -> None:
         version = samples[0].version
         if self.only_warns:
-            return warn(
+            return advise(
                 f"the store's log-probs for step {version + 1} are not this policy's, so other weights drew them; "
                 "algorithm.behave_imp_weight_cap=5 corrects for that"
             )

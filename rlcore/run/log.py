@@ -10,8 +10,8 @@ from rlcore.chat.marked_text import Decode, branch_texts
 from rlcore.core.errors import UserError
 from rlcore.core.files import partial_name, remove_partials, replace_text, sync, writing
 from rlcore.core.trajectory import Group, Sample, Trajectory
-from rlcore.monitor.console import StepDisplay, warn
-from rlcore.monitor.diagnosis.watch import Watch
+from rlcore.monitor.console import StepDisplay, advise, warn
+from rlcore.monitor.diagnosis.watch import FAULTS, Watch
 from rlcore.monitor.loggers import Loggers
 from rlcore.monitor.metrics import Metrics, for_json
 
@@ -105,7 +105,8 @@ class RunLog:
             self._note({"step": step, **row})
         self._loggers.log(step, metrics)
         for finding in self._watch.add(step, row):
-            warn("\n  ".join([finding.heading, *finding.details]))
+            tell = warn if finding.sign in FAULTS else advise
+            tell("\n  ".join([finding.heading, *finding.details]))
         if self._display:
             self._display.show(step, metrics)
 

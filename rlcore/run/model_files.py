@@ -22,7 +22,7 @@ from rlcore.formats import checkpoint, hf_folder
 from rlcore.formats.hub import Repository
 from rlcore.formats.peft_adapter import base_of, with_peft_adapter
 from rlcore.formats.pretrained import Pretrained, open_weights
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise, warn
 from rlcore.run.tokenizers import first_difference, foreign_turn_end
 
 
@@ -179,7 +179,7 @@ def _as_teacher_of(policy: ModelFiles, teacher: ModelFiles) -> ModelFiles:
     if token := foreign_turn_end(policy.chat, teacher.chat):
         has_template = teacher.chat.has_template
         remedy = "give it the teacher's template with model.chat_template" if has_template else "use a chat model"
-        warn(
+        advise(
             f"{teacher.key}={teacher.path} ends its replies with {token}, which does not end the policy's, so the "
             f"policy may learn never to stop; {remedy}"
         )

@@ -49,7 +49,7 @@ from rlcore.formats.checkpoint import by_step
 from rlcore.formats.database import resolve_url
 from rlcore.formats.hub import Repository, recorded_in
 from rlcore.formats.tokenizer import read_chat_template
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise, warn
 from rlcore.monitor.loggers import Makers, logger_makers
 from rlcore.planning.microbatch_size import Capacity
 from rlcore.run import sizing
@@ -104,7 +104,7 @@ def resolve_run(
     launching = nullcontext(open_launcher) if open_launcher else launcher_for(recipe, stop)
     with launching as launcher, reward_pool(recipe, stop, code) as pool:
         if not open_launcher and (reason := unused_gpus(recipe, launcher)):
-            warn(f"this run is on CPUs: {reason}")
+            advise(f"this run is on CPUs: {reason}")
         algorithm = checked_algorithm(recipe)
         recipe = with_commits(recipe, algorithm.roles, path)
         placed = place_models(recipe, algorithm.roles, launcher, recorded_size=sizing.recorded_size(recipe, path))
@@ -225,7 +225,7 @@ def place_models(
     tokens, origin = sizing.choose_size(capacity, recorded_size)
     recipe = recipe.with_values({sizing.KEY: tokens})
     if devices.kind == "cuda" and placement.size < devices.count:
-        warn(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
+        advise(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
     verify_starting_checkpoints(models.values(), hasher_on(launcher, placement, recipe.parallel.threads))
 
     in_host_memory = "; the optimizer's state is in host memory" * recipe.optim.offload

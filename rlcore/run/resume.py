@@ -22,7 +22,7 @@ from rlcore.formats.checkpoint import (
 )
 from rlcore.formats.stored_weights import open_hf_weights
 from rlcore.formats.tensor_files import read_headers
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise, warn
 from rlcore.run.folder import MARKER_FILE, RunFolder
 
 
@@ -95,7 +95,7 @@ def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hash
     if checkpoint and checkpoint.step < (finished_at or 0):
         warn(f"no checkpoint has step {finished_at}, so the steps after {checkpoint.step} and final/ are made anew")
     if before and before.train.steps != recipe.train.steps and _decays(recipe):
-        warn(f"the learning rate now decays over train.steps={recipe.train.steps}, so it jumps to that curve")
+        advise(f"the learning rate now decays over train.steps={recipe.train.steps}, so it jumps to that curve")
     return Start(checkpoint, is_own, changes)
 
 

@@ -13,7 +13,7 @@ from rlcore.config.schema import Recipe
 from rlcore.core.layout import Placement
 from rlcore.core.roles import Role
 from rlcore.formats.checkpoint import RECIPE_FILE, by_step
-from rlcore.monitor.console import warn
+from rlcore.monitor.console import advise
 from rlcore.planning.memory import Sizer
 from rlcore.planning.microbatch_size import Capacity
 from rlcore.planning.option import on_fullest_node
@@ -59,13 +59,13 @@ def choose_size(capacity: Capacity, recorded: int | None = None) -> Size:
     stated, safe = capacity.recipe.train.max_tokens_per_microbatch, capacity.tokens
     if stated:
         if stated > safe and not capacity.fits(stated):
-            warn(f"{KEY}={stated} may run out of memory: {_shortage(capacity, stated)}. With null, it is {safe}")
+            advise(f"{KEY}={stated} may run out of memory: {_shortage(capacity, stated)}. With null, it is {safe}")
         return Size(stated, f"as the recipe states; null gives {safe:,}")
     if recorded and (recorded <= safe or capacity.fits(recorded)):
         return Size(recorded, f"as in the checkpoint; a new run gets {safe:,}")
     if recorded:
         changed = "rounding and the load-balancing loss" if capacity.recipe.train.load_balancing_coef else "rounding"
-        warn(
+        advise(
             f"the checkpoint's micro-batches of {recorded} tokens no longer fit: {_shortage(capacity, recorded)}. "
             f"They now have {safe}, which changes only {changed}; {KEY}={recorded} keeps them"
         )
@@ -86,7 +86,7 @@ def warn_of_long_samples(capacity: Capacity, longest: int) -> None:
     if not capacity.sizer.lora:
         remedies.append("set model.lora.rank")
     remedies.append("use shorter rows" if recipe.is_supervised else "lower rollout.max_new_tokens")
-    warn(
+    advise(
         f"the longest sample may run out of memory even alone: {_shortage(capacity, longest)}. "
         f"To make room, {', or '.join(remedies)}" + "; `rlcore plan` lists the layouts that fit" * is_on_gpus
     )
@@ -104,7 +104,7 @@ def warn_of_host_memory(capacity: Capacity, launcher: Launcher) -> None:
             "rollout.replay_routing": recipe.rollout.replay_routing,
             "checkpoint.overlap": recipe.checkpoint.enabled and recipe.checkpoint.overlap,
         }
-        warn(
+        advise(
             f"a node may run out of host memory: it has {size / _GIB:,.1f} GiB, and up to {need / _GIB:,.1f} go to "
             f"{', '.join(key for key, is_on in users.items() if is_on)}. `rlcore plan` lists the layouts that fit"
         )

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from rlcore.cli.main import main
+from rlcore.commands.reply_forms import forms_asked_for
 from tests.support.runs import rlcore, write_jsonl
 from tests.support.tasks import user_file
 
@@ -55,7 +56,10 @@ def test_duplicates_and_held_out_prompts_that_are_trained_on(check, tmp_path):
     ("result", "status", "message"),
     [
         ("solution_str == f'#### {ground_truth}'", 0, "written as '#### ANSWER', get 1 on average"),
-        ("solution_str == ground_truth", 0, "does not prefer the reference answers"),
+        ("solution_str == ground_truth", 0, "the column answer holds numbers and the reward compares text"),
+        ("solution_str.startswith('####')", 0, "does not prefer the reference answers"),
+        ("solution_str != str(ground_truth) and 'know' not in solution_str", 0, "does not prefer the reference"),
+        ("int(solution_str.split(':')[1]) == ground_truth", 0, "fails on a reply without an answer"),
         ("solution_str == str(ground_truth) != '7'", 0, "1 reference answer(s) do not pass, first rows.jsonl, line 7"),
         ("extra_info['index']", 2, "KeyError: 'index'"),
     ],
@@ -63,6 +67,47 @@ def test_duplicates_and_held_out_prompts_that_are_trained_on(check, tmp_path):
 def test_the_reward_is_tried(check, tmp_path, result, status, message):
     named = user_file(tmp_path, f"def score(solution_str, ground_truth, extra_info): return {result}")
     assert message in "".join(check(ROWS, f"reward.name={named('score')}", status=status))
+
+
+SCORER = """
+import re
+
+def score(response, answer, pattern):
+    found = re.search(pattern, response)
+    return float(bool(found) and found[1] == str(answer))
+"""
+
+
+def test_a_reward_with_a_form_of_its_own_is_no_false_alarm(check, tmp_path):
+    def tried(pattern, *words):
+        reward = f"reward.name={user_file(tmp_path, SCORER)('score')}", f"reward.args.pattern='{pattern}'"
+        return check(ROWS[:9], *reward, *words)
+
+    out, err = tried(r"Answer: (\d+)")
+    assert "written as 'Answer: ANSWER', get 1 on average; a wrong reply gets 0" in out and err == ""
+    out, err = tried(r"TOTAL=(\d+)", "data.system_prompt=End with TOTAL=X")
+    assert "written as 'TOTAL=ANSWER', get 1 on average" in out and "UNCONFIRMED" not in out and err == ""
+    out, err = tried(r"TOTAL=(\d+)")
+    assert "UNCONFIRMED" in out and "--reply" in out and err == ""
+    assert "does not prefer the reference answers" in tried(r"TOTAL=(\d+)", "--reply", "SUM=ANSWER")[1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "form"),
+    [
+        ('Put it on the last line, as "Final Answer: $Answer" (without quotes).', "Final Answer: %s"),
+        ("What's 2 + 2? End with\nRESULT = <number>", "RESULT = %s"),
+        ("Reply with `[[X]]`, and don't explain.", "[[%s]]"),
+        ('Give the sum after "=>".', "=> %s"),
+        ("Use <plan>...</plan> and <out>...</out>.", "<plan>Let me see.</plan>\n<out>%s</out>"),
+    ],
+)
+def test_the_form_that_a_prompt_asks_for(prompt, form):
+    assert form in forms_asked_for(prompt)
+
+
+def test_a_reward_that_ignores_the_answers_is_not_compared_on_them(check):
+    assert check(ROWS[:9], "reward.name=length_penalty", "reward.args.limit=9")[1] == ""
 
 
 def test_answers_that_the_reward_may_misread(check, tmp_path):

@@ -11,8 +11,10 @@ from rlcore.config.compose import shipped_recipes
 from rlcore.config.load import load_recipe
 from rlcore.core.errors import UserError
 from rlcore.formats.random_model import copy_tokenizer
+from rlcore.monitor.console import without_advice
 from rlcore.run.model_files import read_models
 from tests.support.families import FIELDS
+from tests.support.records import run_log
 from tests.support.runs import rlcore, write_jsonl
 from tools.shapes import SHAPES
 
@@ -107,6 +109,24 @@ def test_a_bug_that_some_random_replies_reach(tiny_recipe, tmp_path):
     reward = f"reward.name={tmp_path}/user.py:reward"
     result = rlcore("rehearse", tiny_recipe, reward, tolerant, "parallel.dp=1", "eval.sets={}", status=2)
     assert "ZeroDivisionError" in result.stderr and "the rehearsal has failed" in result.stderr
+
+
+def test_a_run_without_advice_still_warns_of_faults(tmp_path, capsys):
+    with run_log(tmp_path) as log, without_advice():
+        for step in (1, 2):
+            log.write_metrics(step, {"rollout/no_eos_ratio": 1.0, "rollout/reward_failures": 1})
+    warnings = capsys.readouterr().err
+    assert "The reward fails" in warnings and "rollout.max_new_tokens" not in warnings
+
+
+@pytest.mark.accept
+def test_advice_is_about_the_real_recipe_only(tiny_recipe, tmp_path):
+    """The random model's replies are cut off, and the second part's `train.steps` moves the decay."""
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"{n % 7}", "answer": n % 7} for n in range(8)])
+    settings = f"data.path={rows} parallel.dp=1 rollout.max_new_tokens=32 optim.schedule=cosine eval.sets={{}}"
+    result = rlcore("rehearse", tiny_recipe, *settings.split())
+    warnings = [line for line in result.stderr.splitlines() if line.startswith("warning:")]
+    assert len(warnings) == 1 and "1 row(s) repeat" in warnings[0] and "Try:" not in result.stderr
 
 
 @pytest.mark.accept

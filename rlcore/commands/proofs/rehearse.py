@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rlcore.algorithms.checks import checked_algorithm
 from rlcore.cluster.placement import Devices, place
-from rlcore.commands.check import try_reward
 from rlcore.commands.proofs.miniature import Miniature
 from rlcore.commands.proofs.short_runs import train_in_parts
+from rlcore.commands.reward_trial import RewardTrial
 from rlcore.config.combinations import check_combinations
 from rlcore.config.keys import walk
 from rlcore.config.schema import Recipe
@@ -16,7 +16,7 @@ from rlcore.core.errors import UserError
 from rlcore.core.roles import Role
 from rlcore.monitor.console import say
 from rlcore.monitor.loggers import logger_makers
-from rlcore.run.data import DataReader, reward_pool
+from rlcore.run.data import DataReader, reward_pool, warn_of_data
 from rlcore.run.experience import open_store
 from rlcore.run.model_files import ModelFiles, architectures_of, read_models
 from rlcore.run.resolve import check_contexts, check_for_a_cluster, check_kv_cache, with_absolute_paths
@@ -34,6 +34,7 @@ def rehearse(recipe: Recipe) -> None:
         small = miniature.recipe
         check_combinations(small)
         _try_rewards(recipe, small, models)
+        say("\nA small copy of the run follows. Its model is random, so its scores mean nothing.")
         train_in_parts(small, [1, 2], "rehearsal")
     say("\n".join(["", "The rehearsal has passed. It covered:", *(f"  - {line}" for line in _covered(recipe, small))]))
     say("\n".join(["It did not cover:", *(f"  - {line}" for line in miniature.untried)]))
@@ -57,10 +58,9 @@ def _try_rewards(recipe: Recipe, small: Recipe, models: dict[Role, ModelFiles]) 
         data = DataReader(recipe, models["policy"], pool).read()
         check_kv_cache(recipe, models["policy"].architecture, data.longest_sequence)
         check_contexts(models, data.longest_trained)
-        sets = data.task_sets
-        errors = [
-            error for own in sets for error in try_reward(own, _TRIED_ANSWERS, recipe.reward.pass_score, strict=True)
-        ]
+        trials = [RewardTrial(own, recipe.reward.pass_score, strict=True) for own in data.task_sets]
+        errors = [error for trial in trials for error in trial.run(_TRIED_ANSWERS)]
+    warn_of_data(data)
     if errors:
         raise UserError("\n".join(errors))
 

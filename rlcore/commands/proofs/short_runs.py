@@ -8,6 +8,7 @@ from pathlib import Path
 from rlcore.cluster.launch import Launcher
 from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError
+from rlcore.monitor.console import without_advice
 from rlcore.run.folder import RunFolder
 from rlcore.run.log import read_metrics
 from rlcore.run.train import train
@@ -16,7 +17,8 @@ from rlcore.run.train import train
 def train_in_parts(recipe: Recipe, last_steps: Sequence[int], name: str, launcher: Launcher | None = None) -> RunFolder:
     """Each part has new workers, and resumes from the checkpoint of the one before."""
     for steps in last_steps:
-        folder = train(replace(recipe, train=replace(recipe.train, steps=steps)), name, launcher)
+        with without_advice():
+            folder = train(replace(recipe, train=replace(recipe.train, steps=steps)), name, launcher)
         _check_metrics(folder.path, name)
     return folder
 

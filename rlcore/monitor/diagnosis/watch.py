@@ -42,7 +42,8 @@ _ONLY_WITH_REWARDS = (
     learning_signs.length_growth,
 )
 SIGNS = {"error": "The run has ended with an error"} | {check.__name__: title for check, title in _TITLES.items()}
-_ENDINGS = {
+# The signs that something is broken, whatever the model and the sizes. Each can also end a run.
+FAULTS = {
     "weight_sync": fault_signs.out_of_sync,
     "reward_failures": fault_signs.failing_reward,
     "gradient_not_finite": fault_signs.broken_gradient,
@@ -76,12 +77,12 @@ class Watch:
         return new
 
     def end_with(self, failure: Failure) -> None:
-        sign = failure.sign if failure.sign in _ENDINGS else "error"
+        sign = failure.sign if failure.sign in FAULTS else "error"
         since = self._seen[sign].symptom.since if sign in self._seen else failure.step
         advice = "Once that is mended, the same command continues from the newest checkpoint."
         symptom = Symptom(since, failure.message, advice, {})
-        if sign in _ENDINGS:
-            symptom = _ENDINGS[sign](self.recipe, since, f"The run has ended: {failure.message}")
+        if sign in FAULTS:
+            symptom = FAULTS[sign](self.recipe, since, f"The run has ended: {failure.message}")
         last = max(failure.step, self._history.step)
         self._seen[sign] = _Seen(symptom, last)
         if sign == "weight_sync" and (cause := learning_signs.diverged_before_the_guard(self._history, self.recipe)):
