@@ -17,11 +17,11 @@ from rlcore.chat import thoughts
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call of a tool that the model has written."""
+    """A tool call that the model has written."""
 
-    name: str
-    arguments: dict[str, Any]
-    id: str | None = field(default=None, compare=False)  # some templates pair a result with its call by it
+    name: str  # the tool's name
+    arguments: dict[str, Any]  # the arguments, by name
+    id: str | None = field(default=None, compare=False)  # some templates use it to match a result to its call
 
 
 Parsed = tuple[list[ToolCall], int]  # the calls at the start of a text, and how many characters they take

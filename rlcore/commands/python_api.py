@@ -24,52 +24,52 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainResult:
-    """A run, as its folder has it. `evaluate` takes it as a target."""
+    """What `train` returns, read from the run's folder. You can pass it to `evaluate`."""
 
     run_dir: Path
     """The run's folder."""
     finished: bool
-    """False if a time limit has stopped it; the same call then continues it."""
+    """False if a time limit has stopped the run. Make the same call again to continue it."""
     step: int
     """The last finished step."""
     model: Path | None
-    """The trained Hugging Face folder, once the run is finished."""
+    """The folder of the trained Hugging Face model; None until the run is finished."""
     findings: tuple[Finding, ...]
-    """The doctor's warning signs, the likeliest cause first."""
+    """The warning signs that `rlcore doctor` reports, with the likeliest cause first."""
     metrics: dict[int, dict[str, float | None]] = field(repr=False)
-    """By step; 0 is the evaluation before training."""
+    """Each step's metrics, by the step's number. Step 0 is the evaluation before training."""
 
     def series(self, name: str) -> dict[int, float]:
-        """One metric by step, for the steps that have it."""
+        """One metric as `{step: value}`, for the steps that have logged it."""
         values = {step: row.get(name) for step, row in self.metrics.items()}
         return {step: value for step, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
 class SetScore:
-    """One model on one set."""
+    """The scores of one model on one data set."""
 
     model: str
-    """Its label, such as `start`, `step_100` or `final`."""
+    """The model's label, such as `start`, `step_100` or `final`."""
     set: str
     """The set's name."""
     metrics: dict[str, float | None]
-    """Such as `reward`, `accuracy` and `pass@1`."""
+    """The metrics by name, such as `reward`, `accuracy` and `pass@1`."""
     sources: dict[str, dict[str, float | None]]
-    """The same for each `data_source`, if there are several."""
+    """The same metrics for each `data_source` in the set, if it has several."""
 
 
 @dataclass(frozen=True)
 class EvalResult:
-    """The scores of each model on each set."""
+    """What `evaluate` returns: the scores of each model on each set."""
 
     output_dir: Path
-    """It holds `results.json` and the samples."""
+    """The folder with `results.json` and the samples."""
     scores: tuple[SetScore, ...]
-    """In the order of the models."""
+    """One entry for each model and set, in the order of the models."""
 
     def score(self, set: str | None = None, model: str | None = None) -> SetScore:
-        """That of one set and model. Where there is only one of either, it need not be named."""
+        """The scores of one model on one set. You may leave out `set` or `model` if there is only one."""
         found = [each for each in self.scores if set in (None, each.set) and model in (None, each.model)]
         if len(found) != 1:
             known = "; ".join(f"set={each.set!r}, model={each.model!r}" for each in self.scores)
@@ -91,10 +91,11 @@ def train(
     statistics: Function | None = None,
     filter: Function | None = None,
 ) -> TrainResult:
-    """Train, or resume, as `rlcore train` does.
+    """Train a model, or resume a run, as `rlcore train` does.
 
-    :param recipe: a YAML file, a shipped name, or a dict like such a file.
-    :param overrides: a dict by dotted keys, or `key=value` texts. In a dict, a key that names code takes a function.
+    :param recipe: the path of a YAML file, the name of a shipped recipe, or a dict with the contents of such a file.
+    :param overrides: a dict such as `{"train.steps": 12}`, or a list such as `["train.steps=12"]`. In a dict, you can
+        pass a function wherever a recipe would have `file.py:function`.
     :param reward: a reward function, in place of `reward.name`.
     :param workflow: a workflow, in place of `workflow.name`.
     :param estimator: an advantage estimator, in place of `algorithm.advantage`.
@@ -136,9 +137,10 @@ def session(
     statistics: Function | None = None,
     filter: Function | None = None,
 ) -> Iterator["Session"]:
-    """Start or resume a run, for a loop of your own: `with rlcore.session(recipe) as s:`.
+    """Start or resume a run for a loop of your own: `with rlcore.session(recipe) as s:`.
 
-    The arguments and the errors are those of `train`. Leaving the block saves a checkpoint, and ends the workers.
+    It takes the same arguments as `train`, and raises the same errors. Leaving the block saves a checkpoint, unless
+    your own code has raised an exception, and ends the workers.
     """
     with heavy_imports():
         from rlcore.cluster import launch
@@ -168,14 +170,14 @@ def evaluate(
     reward: Function | None = None,
     workflow: Function | None = None,
 ) -> EvalResult:
-    """Evaluate as `rlcore eval` does.
+    """Evaluate a model, or the checkpoints of a run, as `rlcore eval` does.
 
-    :param target: a run or its folder, a checkpoint, a recipe, or a model.
-    :param overrides: as for `train`.
-    :param checkpoints: steps, `start`, `best`, `final`, `all`, or paths.
-    :param output: a new or empty folder; by default, one under `evals/`.
-    :param reward: as for `train`. A run that was given one needs it again.
-    :param workflow: likewise.
+    :param target: the result of `train`, a run's folder, a checkpoint, a recipe or a model.
+    :param overrides: changes to the recipe, in the same forms as for `train`.
+    :param checkpoints: which of a run's models to evaluate: step numbers, `start`, `best`, `final`, `all`, or paths.
+    :param output: a new or empty folder for the results; by default, one under `evals/`.
+    :param reward: a reward function. If you passed one to `train`, pass it here again.
+    :param workflow: a workflow. If you passed one to `train`, pass it here again.
     """
     with heavy_imports():
         from rlcore.cluster import launch

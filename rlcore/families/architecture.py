@@ -24,30 +24,33 @@ _TINY_SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_head
 
 @dataclass(frozen=True)
 class Attention:
-    """What may differ between the attention of two layers."""
+    """The settings of attention that may differ from layer to layer."""
 
-    rope: Rope
-    window: int | None = None  # a token sees this many positions, its own included
+    rope: Rope  # the rotary position embedding, as `read_rope` returns it
+    window: int | None = None  # a sliding window: a token sees this many positions, its own included
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """A router sends each token to `per_token` of `count` gated MLPs."""
+    """A mixture of experts: a router sends each token to `per_token` of `count` gated MLPs."""
 
-    count: int
-    per_token: int
-    ffn: int
-    renormalize: bool  # the chosen experts' probabilities are scaled to a sum of 1
-    layers: tuple[int, ...]  # the others have a dense MLP
-    sigmoid: SigmoidRouting | None = None  # in place of a softmax
-    shared_ffn: int = 0  # the channels of one more MLP, which every token passes
-    shared_gate: bool = False  # a sigmoid of the token scales that MLP's output
-    takes_adapters: bool = True  # else LoRA leaves the routed experts alone
+    count: int  # the routed experts in each layer
+    per_token: int  # how many of them each token goes to
+    ffn: int  # the inner width of one expert
+    renormalize: bool  # whether the chosen experts' probabilities are scaled to a sum of 1
+    layers: tuple[int, ...]  # the numbers of the layers with experts; the others have a dense MLP
+    sigmoid: SigmoidRouting | None = None  # set it for a router that uses a sigmoid in place of a softmax
+    shared_ffn: int = 0  # the inner width of a shared expert, which every token goes through; 0 for none
+    shared_gate: bool = False  # whether a sigmoid gate scales the shared expert's output
+    takes_adapters: bool = True  # whether LoRA may adapt the routed experts
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorNames:
-    """The Hugging Face modules. Those from `attention_norm` on lie inside `layer`."""
+    """The names of the modules in a Hugging Face checkpoint. The defaults follow Llama's.
+
+    The names from `attention_norm` on are relative to `layer`.
+    """
 
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
@@ -70,53 +73,57 @@ class TensorNames:
     expert_gate: str = "mlp.experts.{expert}.gate_proj"
     expert_up: str = "mlp.experts.{expert}.up_proj"
     expert_down: str = "mlp.experts.{expert}.down_proj"
-    shared_expert: str = "mlp.shared_experts"  # it holds gate_proj, up_proj and down_proj
+    shared_expert: str = "mlp.shared_experts"  # the module with its gate_proj, up_proj and down_proj
     shared_expert_gate: str = "mlp.shared_expert_gate"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A pre-norm decoder with RMSNorm.
+    """What a family returns: the sizes and parts of a pre-norm decoder with RMSNorm.
 
     The fields describe the usual layer: softmax attention, and a gated MLP or a mixture of experts. A layer of any
-    other kind goes into `mixers` or `feed_forwards`, and needs no new field.
+    other kind goes into `mixers` or `feed_forwards`, and needs no new field. The attributes from `layers` on are
+    computed from the fields.
     """
 
-    implementation: ClassVar[str] = "family"  # as `model.implementation` names it
+    implementation: ClassVar[str] = "family"  # its name in `model.implementation`
 
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn: int
-    vocab: int
-    context: int
-    norm_eps: float
-    attention: tuple[Attention, ...]  # one for each layer
-    tied: bool
-    padding_id: int | None  # as in transformers, looking this token up gives its embedding no gradient
-    qkv_bias: bool = False
-    attention_output_bias: bool = False
-    mlp_bias: bool = False
+    hidden: int  # the width of the hidden states
+    heads: int  # the number of query heads
+    kv_heads: int  # the number of key-value heads
+    head_dim: int  # the width of one head
+    ffn: int  # the inner width of a dense MLP
+    vocab: int  # the number of rows in the embedding
+    context: int  # the longest sequence, in tokens
+    norm_eps: float  # RMSNorm's epsilon
+    attention: tuple[Attention, ...]  # each layer's RoPE and sliding window
+    tied: bool  # whether the output head shares the embedding's weights
+    padding_id: int | None  # as in transformers, this token's embedding gets no gradient from being looked up
+    qkv_bias: bool = False  # whether the query, key and value projections have biases
+    attention_output_bias: bool = False  # whether the attention's output projection has a bias
+    mlp_bias: bool = False  # whether a dense MLP's projections have biases
     qk_norm: bool = False  # each head's query and key are normed before RoPE
     attention_gate: bool = False  # the query's projection also gives a sigmoid gate for each head's output
     output_norms: bool = False  # the outputs of the attention and the MLP are normed before they join the residual
     zero_centered_norms: bool = False  # a norm multiplies by 1 + its weight
-    activation: Activation = "silu"
-    embedding_scale: float = 1.0
-    attention_scale: float | None = None  # by default, head_dim ** -0.5
-    experts: Experts | None = None
-    names: TensorNames = TensorNames()
+    activation: Activation = "silu"  # the activation of the MLPs' gates
+    embedding_scale: float = 1.0  # the embeddings are multiplied by this
+    attention_scale: float | None = None  # scales the attention scores; None is `head_dim ** -0.5`
+    experts: Experts | None = None  # none for a dense model
+    names: TensorNames = TensorNames()  # what the checkpoint calls the modules
     unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # glob patterns of stored tensors that are not needed
-    # By the layer's number: sublayers that replace those which the fields above describe.
     mixers: Mapping[int, Mixer] = field(default_factory=dict, hash=False)
+    """Mixers that replace the usual attention, by the layer's number."""
     feed_forwards: Mapping[int, FeedForward] = field(default_factory=dict, hash=False)
-    # rlcore sets these:
-    head: Literal["logits", "score", "new score"] = "logits"  # a score is one number per token; a new one starts at 0
-    text_config: dict[str, Any] | None = field(default=None, hash=False)  # of a multimodal model's text model
+    """Feed-forwards that replace the usual MLP or experts, by the layer's number."""
+    head: Literal["logits", "score", "new score"] = "logits"
+    """Set by rlcore. `score` is a head with one number per token, and `new score` is one that starts at 0."""
+    text_config: dict[str, Any] | None = field(default=None, hash=False)
+    """Set for a multimodal model: the config of its text model."""
 
     @property
     def layers(self) -> int:
+        """The number of layers."""
         return len(self.attention)
 
     @property
@@ -126,37 +133,38 @@ class Architecture:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether sequences can run as one forest. Otherwise each runs alone."""
+        """Whether sequences with a common prefix can share its computation. Otherwise each runs alone."""
         return True
 
     @cached_property
     def chain_tokens(self) -> int:
-        """What each further chain of a tree counts against a micro-batch's size. It adds about two segments."""
+        """The tokens that each further chain of a tree counts as in a micro-batch. It adds about two segments."""
         return 2 * max((sublayer.segment_tokens for sublayer in self.sublayers), default=0)
 
     @property
     def context_parallel_obstacle(self) -> str | None:
-        """Why several ranks cannot share the tokens of a sequence."""
+        """Why the model cannot use context parallelism; None if it can."""
         kinds = (type(layer.mixer) for layer in self.decoder_layers if not layer.mixer.splits_context)
         return next((f"its {kind.__name__} layers do not declare `splits_context`" for kind in kinds), None)
 
     @property
     def sharding_obstacle(self) -> str | None:
-        """Why a layer's weights cannot be gathered only while it runs."""
+        """Why the model cannot use sharded parameters; None if it can."""
         return None
 
     @property
     def description(self) -> str:
-        """Of its implementation, for the first lines of a run."""
+        """How the model is implemented, in words for the first lines of a run."""
         return "a family of rlcore, on Megatron's layers"
 
     @property
     def softmax_scale(self) -> float:
+        """`attention_scale`, or its default."""
         return self.attention_scale or float(self.head_dim**-0.5)
 
     @cached_property
     def decoder_layers(self) -> tuple[Layer, ...]:
-        """Each layer's two sublayers. Code outside the families asks these, and does not read the fields above."""
+        """Each layer's mixer and feed-forward. Code outside the families uses these, and not the fields above."""
         return tuple(
             Layer(
                 self.mixers.get(layer) or self._softmax_attention(layer),
@@ -167,7 +175,7 @@ class Architecture:
 
     @cached_property
     def distinct_layers(self) -> dict[Layer, set[int]]:
-        """Each with the numbers of the layers that equal it."""
+        """Each distinct layer, with the numbers of the layers that are equal to it."""
         found: dict[Layer, set[int]] = {}
         for number, layer in enumerate(self.decoder_layers):
             found.setdefault(layer, set()).add(number)
@@ -185,10 +193,12 @@ class Architecture:
 
     @cached_property
     def expert_layers(self) -> tuple[int, ...]:
+        """The numbers of the layers with experts."""
         return tuple(number for number, layer in enumerate(self.decoder_layers) if layer.feed_forward.experts)
 
     @property
     def dense_layers(self) -> tuple[int, ...]:
+        """The numbers of the layers without experts."""
         return tuple(layer for layer in range(self.layers) if layer not in self.expert_layers)
 
     def tensor_rules(self) -> list[TensorRule]:
@@ -207,23 +217,26 @@ class Architecture:
 
     @property
     def head_keys(self) -> tuple[str, ...]:
-        """The keys of the rules for a language model's head: its weight, and its bias if it has one."""
+        """The `TensorRule` keys of a language model's head: its weight, and its bias if it has one."""
         return (EMBEDDING if self.tied else OUTPUT,)
 
     def own_name(self, stored: str) -> str:
-        """The slice map's name for a stored tensor. In a multimodal checkpoint, it is that of the text model alone."""
+        """The slice map's name for a tensor in the checkpoint. It lacks a multimodal checkpoint's prefix."""
         return text_model_name(stored) if self.text_config else stored
 
     def saved_name(self, own: str) -> str:
-        """The name that transformers saves a text model's tensor under. vLLM's loaders expect that one."""
+        """The name under which transformers saves a tensor of the slice map. vLLM's loaders expect that name."""
         return own
 
     def is_unused(self, name: str) -> bool:
-        """Whether training leaves a tensor of that own name alone."""
+        """Whether training does not need this tensor. `name` is as `own_name` returns it."""
         return any(fnmatch(name, pattern) for pattern in self.unused_tensors)
 
     def shrunk_config(self, config: dict[str, Any], layers: int) -> dict[str, Any]:
-        """With the same vocabulary, context, RoPE and kinds of layer. Of a multimodal model, only the text model."""
+        """The config of a tiny model with the same vocabulary, context, RoPE and kinds of layer.
+
+        For a multimodal model, it describes only the text model.
+        """
         small = (self.text_config or config) | _TINY_SIZES | {"head_dim": 32, "num_hidden_layers": layers}
         small |= {name: config[name] for name in ("eos_token_id",) if name in config}
         types = sorted({layer.mixer.layer_type for layer in self.decoder_layers})
@@ -241,29 +254,31 @@ class Architecture:
         return small
 
     def split_sizes(self) -> list[SplitSize]:
+        """The sizes that a layout must divide, such as the number of heads."""
         return list(dict.fromkeys(size for sublayer in self.sublayers for size in sublayer.split_sizes()))
 
     def kernel_cases(self, layout: Layout) -> list[Case]:
-        """The passes that a rank of that layout runs."""
+        """The kernels that a rank of this layout runs, with their sizes."""
         of_layers = (case for sublayer in self.sublayers for case in sublayer.kernel_cases(layout))
         return [Norm(self.hidden), *dict.fromkeys(of_layers), Logits(), Linear(), Product()]
 
     def kv_bytes(self, itemsize: int, tp: int = 1) -> int:
-        """The cache of one token, on one of an engine's ranks. It is at least 1, so that a budget can be divided."""
+        """The bytes of cache for one token on one engine rank. It is at least 1, so that you can divide by it."""
         return max(1, itemsize * sum(count * math.prod(shape.per_token) for count, shape in self._caches(tp)))
 
     def recurrent_bytes(self, tp: int = 1) -> int:
-        """The cache of one sequence that does not grow with its length, on one of an engine's ranks."""
+        """The bytes of one sequence's recurrent state on one engine rank. They do not grow with its length."""
         return 4 * sum(count * math.prod(shape.per_sequence) for count, shape in self._caches(tp))
 
     def _caches(self, tp: int) -> list[tuple[int, CacheShape]]:
         return [(len(numbers), layer.mixer.cache_shape(tp)) for layer, numbers in self.distinct_layers.items()]
 
     def padded_vocab(self, tp: int) -> int:
+        """The vocabulary's size, rounded up to a multiple of `tp`."""
         return math.ceil(self.vocab / tp) * tp
 
     def forward_flops(self, tokens: int, attended: int, scored: int) -> int:
-        """For `tokens` positions that make `attended` query-key pairs and `scored` rows of logits."""
+        """The FLOPs of a pass over `tokens` positions, with `attended` query-key pairs and `scored` rows of logits."""
         head = 2 * scored * self.hidden * (1 if self.scalar else self.vocab)
         return head + sum(len(layers) * kind.flops(tokens, attended) for kind, layers in self.sublayers.items())
 

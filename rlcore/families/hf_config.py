@@ -19,7 +19,7 @@ _OLDER_ROPE = ("rope_theta", "rope_scaling", "rope_local_base_freq")
 
 
 class ConfigFields:
-    """The fields of a config.json. It tracks which have been read, so that the others can be refused."""
+    """The fields of a config.json. It tracks which ones a family has read, so that rlcore can refuse the others."""
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self._values, self.where = dict(values), where
@@ -27,11 +27,11 @@ class ConfigFields:
         self._blocks: list[ConfigFields] = []
 
     def assume(self, **defaults: Any) -> None:
-        """The values that the family's format gives to absent fields. A null in the file stays."""
+        """Give defaults for fields that the file lacks. A field that is null in the file stays null."""
         self._values = defaults | self._values
 
     def take(self, name: str, kind: type[Value], default: Value | None = None) -> Value:
-        """Without a default, the field is required. Numbers must be positive."""
+        """Read a field. Without a `default`, the field is required. Numbers must be positive."""
         value = self.optional(name, kind)
         if value is not None:
             return value
@@ -40,6 +40,7 @@ class ConfigFields:
         return default
 
     def optional(self, name: str, kind: type[Value]) -> Value | None:
+        """Read a field like `take`, but return None if it is absent or null."""
         value = self._get(name)
         if value is None:
             return None
@@ -51,39 +52,40 @@ class ConfigFields:
         return value
 
     def count(self, name: str) -> int:
-        """A required number that may be 0."""
+        """Read a required whole number that may be 0."""
         return 0 if self.is_zero(name) else self.take(name, int)
 
     def is_zero(self, name: str) -> bool:
+        """Whether the field is 0. This counts as reading it."""
         return bool(self._get(name) == 0)
 
     def token_id(self, name: str, vocab: int) -> int | None:
-        """Older configs count from the end, with -1."""
+        """Read an optional token id. A negative id, as in older configs, counts from the end of the vocabulary."""
         value = self._get(name)
         if value is not None and not (type(value) is int and -vocab <= value < vocab):
             raise UserError(f"{self.where}: {name}={value!r} is not one of the model's {vocab} token ids")
         return None if value is None else value % vocab
 
     def block(self, name: str) -> "ConfigFields":
-        """The fields of a nested config, which must all be read too."""
+        """Read a nested config. The family must read all of its fields too."""
         self._blocks.append(ConfigFields(self.take(name, dict), f"{self.where}, {name}"))
         return self._blocks[-1]
 
     def require(self, name: str, supported: object) -> None:
-        """Refuse the field unless it is absent or has that value."""
+        """Refuse the config if the field has any other value than `supported`. It may be absent or null."""
         value = self._get(name)
         if value not in (None, supported):
             raise UserError(f"{self.where}: {name}={value!r} is not supported; only {supported!r} is")
 
     def ignore(self, names: Iterable[str]) -> None:
-        """Accept these fields without reading them, here and in the nested configs taken so far."""
+        """Accept these fields without reading them, here and in the nested configs that `block` has returned."""
         names = list(names)
         self._read.update(names)
         for block in self._blocks:
             block.ignore(names)
 
     def unread(self) -> list[str]:
-        """A field that is null needs no reading."""
+        """The fields that have not been read yet. Fields that are null do not count."""
         own = [name for name, value in self._values.items() if value is not None and name not in self._read]
         return own + [name for block in self._blocks for name in block.unread()]
 
@@ -93,7 +95,7 @@ class ConfigFields:
 
 
 def read_decoder(config: ConfigFields, rope: Rope | None = None) -> Architecture:
-    """A decoder like Llama's without biases, from fields named as Llama names them. A family changes what differs."""
+    """Read a Llama-style decoder without biases from Llama's field names. A family then changes what differs."""
     config.assume(max_position_embeddings=2048)
     hidden, vocab = config.take("hidden_size", int), config.take("vocab_size", int)
     heads = config.take("num_attention_heads", int)
@@ -117,7 +119,7 @@ def read_decoder(config: ConfigFields, rope: Rope | None = None) -> Architecture
 
 
 def with_windows(model: Architecture, window: int | None, layers: Sequence[int] | None = None) -> Architecture:
-    """A copy in which those layers, or all, have a sliding window."""
+    """Return a copy of the model in which these layers have a sliding window; by default, all layers."""
     attention = (
         replace(own, window=window) if layers is None or layer in layers else own
         for layer, own in enumerate(model.attention)
@@ -152,9 +154,10 @@ def text_model_of(
 
 
 def read_rope(config: ConfigFields, fraction: float | None = None, ignored: Sequence[str] = ()) -> Rope:
-    """Read `rope_theta` and `rope_scaling`, or their newer spelling `rope_parameters`, without the `ignored` fields.
+    """Read `rope_theta` and `rope_scaling`, or their newer spelling `rope_parameters`.
 
-    A family that can turn only a part of each head gives the `fraction` that it turns by default.
+    :param fraction: for a family that can rotate only a part of each head, the default of `partial_rotary_factor`.
+    :param ignored: fields of `rope_scaling` or `rope_parameters` to skip.
     """
     newer, older = config.take("rope_parameters", dict, {}), config.take("rope_scaling", dict, {})
     block = {name: value for name, value in (older or newer).items() if name not in ignored}

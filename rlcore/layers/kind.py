@@ -23,64 +23,68 @@ Value = TypeVar("Value")
 
 
 class SplitSize(NamedTuple):
-    """A size that a degree of parallelism must divide."""
+    """A size of a layer, such as its number of heads, that a degree of parallelism must divide."""
 
-    degree: Literal["tp", "cp", "ep", "expert_tp"]  # CP must divide what TP leaves of it
-    size: int
-    name: str  # for messages, such as "attention heads"
-    may_replicate: bool = False  # vLLM also takes a TP that is a multiple of it, and gives several ranks the same part
-    channels: int = 1  # of such a part; so does the trainer, if those ranks can split them evenly
+    degree: Literal["tp", "cp", "ep", "expert_tp"]  # which degree; for `cp`, it must divide size / TP
+    size: int  # the number to divide
+    name: str  # what error messages call it, such as "attention heads"
+    may_replicate: bool = False  # whether TP may also be a multiple of `size`; several ranks then share a head
+    channels: int = 1
+    """The width of one such head. The trainer needs the ranks that share a head to split its channels evenly."""
 
     def allows(self, degree: int) -> bool:
-        """In the trainer."""
+        """Whether the trainer can use this degree."""
         is_replicated = self.may_replicate and degree % self.size == 0
         return self.size * (self.channels if is_replicated else 1) % degree == 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class MicroBatchShape:
-    """The micro-batch for which the planner estimates activations: groups of one prompt and its replies."""
+    """The micro-batch for which the planner estimates activations. Each of its groups is a prompt with its replies."""
 
-    groups: int
-    samples: int  # of a group
-    prompt: int  # tokens
-    reply: int
-    layout: Layout
-    itemsize: int
-    hidden_bytes: float  # of one token's hidden state on one rank
-    has_lora: bool  # then the model's own weights get no gradient
+    groups: int  # the number of groups
+    samples: int  # the replies in each group
+    prompt: int  # the tokens of a prompt
+    reply: int  # the tokens of a reply
+    layout: Layout  # how the model is split over ranks
+    itemsize: int  # the bytes of one number in the model's dtype
+    hidden_bytes: float  # the bytes of one token's hidden state on one rank
+    has_lora: bool  # with LoRA, the model's own weights get no gradient
 
     @property
     def pack_tokens(self) -> int:
+        """The tokens of the whole micro-batch. Each prompt counts once."""
         return self.groups * (self.prompt + self.samples * self.reply)
 
     @property
     def tokens(self) -> int:
-        """Those of one CP rank."""
+        """The tokens on one CP rank."""
         return -(-self.pack_tokens // self.layout.cp)
 
     def gathered(self, channels: float) -> float:
-        """The bytes of that many channels of every token, which context parallelism brings to a rank."""
+        """The bytes that a CP rank needs to gather this many channels of every token; 0 without CP."""
         return self.pack_tokens * channels * self.itemsize if self.layout.cp > 1 else 0
 
     @property
     def context(self) -> int:
+        """The tokens of a prompt with one reply."""
         return self.prompt + self.reply
 
 
 class Activations(NamedTuple):
-    """Bytes on one rank for one micro-batch. The planner adds the norms around the sublayer."""
+    """A sublayer's activations, in bytes on one rank for one micro-batch. The planner adds those of the norms."""
 
-    kept: float  # from the forward pass until the backward pass
-    working: float = 0  # on top of that, while the sublayer runs
-    recomputable: float = 0  # the part of `kept` that it marks for selective recompute
+    kept: float  # what is kept from the forward pass until the backward pass
+    working: float = 0  # what is needed on top of that, only while the sublayer runs
+    recomputable: float = 0  # the part of `kept` that selective recompute does not keep
 
 
 class CacheShape(NamedTuple):
-    """What the built-in engine keeps of one layer from one token to the next."""
+    """The shape of what the built-in engine caches for one layer."""
 
-    per_token: tuple[int, int, int] = (0, 0, 0)  # (parts, heads, width), such as keys and values; in the model's dtype
-    per_sequence: Shape = (0,)  # a recurrent state; in fp32
+    per_token: tuple[int, int, int] = (0, 0, 0)
+    """(parts, heads, width) for each token, in the model's dtype. Keys and values are 2 parts."""
+    per_sequence: Shape = (0,)  # the shape of a recurrent state, in fp32
 
 
 @dataclass(kw_only=True)
@@ -169,9 +173,12 @@ class Sublayer(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Mixer(Sublayer):
+    """The base class of a layer's first sublayer, such as attention, which carries information between tokens."""
+
     norm_key: ClassVar[str] = LAYERS + "self_attention.linear_qkv.layer_norm_weight"
-    # Its module reaches other tokens through `PackStructure.context`, so it is right under context parallelism.
+    """Megatron's key for the weight of the norm before this sublayer."""
     splits_context: ClassVar[bool] = False
+    """Whether it supports CP. Its module must then reach other tokens through `PackStructure.context`."""
 
     @property
     @abstractmethod
@@ -180,19 +187,22 @@ class Mixer(Sublayer):
 
     @abstractmethod
     def cache_shape(self, tp: int = 1) -> CacheShape:
-        """On one rank of an engine with that TP."""
+        """What it caches on one rank of an engine with this TP."""
 
     def gathered_channels(self, layout: Layout) -> float:
-        """What a CP rank needs of each token of the pack, such as its keys and values."""
+        """The channels that a CP rank needs of each token of the micro-batch, such as those of its keys and values."""
         return 2 * self.hidden / layout.tp
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeedForward(Sublayer):
-    norm_key: ClassVar[str] = LAYERS + "mlp.linear_fc1.layer_norm_weight"
+    """The base class of a layer's second sublayer, such as an MLP, which treats each token alone."""
 
-    experts: int = 0  # those among which a router chooses, and which expert parallelism spreads over ranks
-    experts_per_token: int = 0
+    norm_key: ClassVar[str] = LAYERS + "mlp.linear_fc1.layer_norm_weight"
+    """Megatron's key for the weight of the norm before this sublayer."""
+
+    experts: int = 0  # the number of routed experts, which expert parallelism spreads over ranks
+    experts_per_token: int = 0  # how many of them each token goes to
 
 
 class Layer(NamedTuple):

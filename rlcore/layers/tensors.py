@@ -20,40 +20,49 @@ Index = tuple[int, ...]  # picks one of a rule's tensors: (), (layer,), (expert,
 
 @dataclass(frozen=True)
 class TensorRule:
-    """A Megatron tensor: Hugging Face tensors joined along their first axis. Each layer or expert may have one."""
+    """How one Megatron tensor is made: its Hugging Face tensors, the *sources*, are joined along their first axis.
 
-    key: str  # in Megatron's sharded state dict
-    sources: dict[str, Shape]  # by name, which may hold {layer} and {expert}
-    # How TP splits it. "rows" splits each source alike; "vocabulary" first pads the rows to a multiple of TP.
+    One rule covers the same tensor in all layers and experts that have it.
+    """
+
+    key: str  # the tensor's key in Megatron's sharded state dict
+    sources: dict[str, Shape]  # each source's name and shape; a name may contain `{layer}` and `{expert}`
     split: Literal["replicated", "rows", "columns", "vocabulary"] = "replicated"
-    interleave: int = 1  # the sources alternate this many times: q, k and v do so once per KV head
-    layers: Sequence[int] = ()  # those that have the tensor
-    experts: int = 0
-    # The first source may itself be joined from sections with these numbers of rows. Each takes its own turns.
+    """How TP splits it. `rows` splits each source evenly; `vocabulary` first pads the rows to a multiple of TP."""
+    interleave: int = 1  # the sources alternate this many times; q, k and v alternate once for each KV head
+    layers: Sequence[int] = ()  # the numbers of the layers that have the tensor
+    experts: int = 0  # the number of experts, if each has its own tensor
     sections: tuple[int, ...] = ()
-    linear: Literal["plain", "transposed"] | None = None  # a weight that LoRA can adapt; transposed is [in, out]
+    """If the first source is itself fused, the rows of each of its sections. They alternate like separate sources."""
+    linear: Literal["plain", "transposed"] | None = None
+    """Set it for a weight that LoRA can adapt. `transposed` means that the weight is stored as [in, out]."""
     stacked: str | None = None  # the name under which some checkpoints store all sources of all experts as one tensor
-    fixed: bool = False  # it is never trained, and stays in fp32 whatever the model's dtype
+    fixed: bool = False  # if true, it is never trained, and stays in fp32 whatever the model's dtype
 
     @property
     def shape(self) -> Shape:
+        """The shape of the joined tensor."""
         shapes = list(self.sources.values())
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     def indices(self) -> Iterator[Index]:
+        """An index for each tensor that the rule covers: `()`, `(layer,)`, `(expert,)` or `(layer, expert)`."""
         return product(*filter(None, [self.layers, range(self.experts)]))
 
     def hf_name(self, template: str, index: Index) -> str:
-        """Fills in a source's name, or `stacked`."""
+        """Fill in `{layer}` and `{expert}` in a source's name, or in `stacked`."""
         axes = [name for name, size in [("layer", self.layers), ("expert", self.experts)] if size]
         return template.format(**dict(zip(axes, index, strict=True)))
 
     def hf_shapes(self) -> dict[str, Shape]:
-        """The sources of all its layers and experts, by their names."""
+        """The shape of every source in every layer and expert, by its full name."""
         return {self.hf_name(name, index): shape for index in self.indices() for name, shape in self.sources.items()}
 
     def runs(self) -> Iterator[tuple[int, str, range, range]]:
-        """(turn, source, its rows, the Megatron tensor's rows), in the order of the latter."""
+        """The Megatron tensor's blocks of rows, in order.
+
+        Each is (the round of interleaving, the source's name, the rows in the source, the rows in the Megatron tensor).
+        """
         parts = [(name, range(shape[0])) for name, shape in self.sources.items()]
         if self.sections:
             parts[:1] = [(parts[0][0], range(*ends)) for ends in pairwise(accumulate(self.sections, initial=0))]
@@ -65,13 +74,17 @@ class TensorRule:
 
 
 def norm_rule(key: str, module: str, size: int) -> TensorRule:
+    """The rule for a norm's weight. `key` is Megatron's, and `module` is the Hugging Face module."""
     return TensorRule(key, {f"{module}.weight": (size,)})
 
 
 def column_parallel_rules(
     key: str, outputs: dict[str, int], inputs: int, bias: bool = False, interleave: int = 1
 ) -> Iterator[TensorRule]:
-    """One linear layer that fuses several Hugging Face modules. `outputs` gives each module's width."""
+    """The rules for a linear layer whose outputs TP splits.
+
+    It may fuse several Hugging Face modules. `outputs` gives each module's name and width.
+    """
     weights = {f"{name}.weight": (rows, inputs) for name, rows in outputs.items()}
     yield TensorRule(f"{key}.weight", dict(weights), "rows", interleave, linear="plain")
     if bias:
@@ -79,6 +92,7 @@ def column_parallel_rules(
 
 
 def row_parallel_rules(key: str, module: str, outputs: int, inputs: int, bias: bool = False) -> Iterator[TensorRule]:
+    """The rules for a linear layer whose inputs TP splits."""
     yield TensorRule(f"{key}.weight", {f"{module}.weight": (outputs, inputs)}, "columns", linear="plain")
     if bias:
         yield TensorRule(f"{key}.bias", {f"{module}.bias": (outputs,)})

@@ -40,12 +40,15 @@ FORMS = {
 
 
 def exact(response: str, answer: Any) -> float:
-    """1 if the response is the answer, apart from white space around either; else 0."""
+    """1 if the response equals the answer, ignoring white space at the ends of both; else 0."""
     return float(response.strip() in _answers(answer))
 
 
 def accuracy(response: str, answer: Any) -> float:
-    """1 if the response's final result equals the answer: mathematically, or as text for words and dates; else 0."""
+    """1 if the response's final result equals the answer; else 0.
+
+    They are compared mathematically, except that words and dates are compared as text.
+    """
     return float(is_right(response, _answers(answer)))
 
 
@@ -55,7 +58,7 @@ def partial_accuracy(response: str, answer: Any) -> float:
 
 
 def gsm8k_strict(response: str, answer: Any) -> float:
-    """1 if the response has a `#### 1,234` near its end whose digits are the answer's; else 0."""
+    """1 if the response's last 300 characters have a result such as `#### 1,234` that matches the answer; else 0."""
     # A column of floats holds 18 as 18.0.
     wanted = [hashed_number(truth) or truth.replace(",", "").removesuffix(".0") for truth in _answers(answer)]
     return float(hashed_number(response) in wanted)
@@ -67,12 +70,12 @@ def format(response: str) -> float:
 
 
 def math(response: str, answer: Any, tags: bool = False) -> float:
-    """The default reward: `accuracy`, and with `tags` plus `format`."""
+    """The default reward. It is `accuracy`, plus `format` if `tags` is true."""
     return sum(_math_parts(response, answer, tags).values())
 
 
 def length_penalty(response_ids: Sequence[int], limit: int, free: int = 0) -> float:
-    """0 for up to `free` tokens, falling evenly to -1 at `limit`."""
+    """0 for a reply of up to `free` tokens. Beyond that it falls linearly, and reaches -1 at `limit` tokens."""
     if not 0 <= free < limit:
         raise ValueError(f"free={free} must be at least 0, and below limit={limit}")
     return -min(max(len(response_ids) - free, 0), limit - free) / (limit - free)

@@ -26,9 +26,9 @@ _NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN)
 
 
 class Unavailable(Exception):
-    """Raise it from a reward or a workflow when the reply is not to blame, as when a sandbox cannot start.
+    """Raise it from a reward or a workflow if the model's reply is not to blame, as when a sandbox cannot start.
 
-    The sample is then left out. After any other exception, it counts as wrong.
+    The sample is then left out of training. After any other exception, the sample counts as wrong.
     """
 
 

@@ -52,10 +52,10 @@ class _OpenStep:
 
 
 class Session:
-    """A run's models, engines and folder, ready for a loop. `rlcore.session` makes one.
+    """A run's models, engines and folder, with the calls that a training loop needs. `rlcore.session` makes one.
 
-    A *step* samples groups and updates on them, once or several times. It ends with `finish_step`. After an update,
-    `generate`, `batch`, `evaluate` and `save` end it too.
+    A *step* samples groups, and makes one or more updates on them. `finish_step` ends it. Once a step has made an
+    update, the next call of `generate`, `batch`, `evaluate` or `save` also ends it.
     """
 
     def __init__(
@@ -89,21 +89,21 @@ class Session:
 
     @property
     def steps(self) -> range:
-        """The numbers of the steps that are left. The first of a run is 1; a resumed one goes on where it was."""
+        """The numbers of the steps that are left. A new run starts at 1, and a resumed run after its checkpoint."""
         return range(self._finished + 1 + bool(self._open and self._open.updated), self._phases[-1].steps.stop)
 
     @property
     def trained_models(self) -> list[Role]:
-        """Those that the current step updates: `policy`, and with PPO `critic` before it."""
+        """The models that the current step updates, in order: `critic` if the run has one, and then `policy`."""
         step = self._current_step()
         return list(step.phase.learning_rates(step.number))
 
     def generate(self, prompts: int | None = None) -> list[Group]:
-        """Sample and score a group for each of the next prompts. For SFT and DPO, give the next rows instead.
+        """Sample and score a group for each of the next prompts. For SFT and DPO, return the next rows instead.
 
-        The engines first get the policy's weights, if those have changed.
+        If the policy has changed, the engines first get its weights.
 
-        :param prompts: how many, in place of `train.prompts_per_step`.
+        :param prompts: the number of prompts, in place of `train.prompts_per_step`. An asynchronous run refuses it.
         """
         self._finish_step_if_updated("generate")
         self._write_metrics()
@@ -128,10 +128,10 @@ class Session:
         return taken.groups
 
     def logprobs(self, groups: Sequence[Group], model: Role = "policy") -> list[list[TokenValues]]:
-        """For each group and sample, an array with the log-prob of each token that the model wrote.
+        """Compute log-probs. `result[group][sample]` is an array with one for each token that the model wrote.
 
-        :param model: `policy`, or `reference` or `teacher` if the recipe has one. Each group gets the teacher of its
-            set. `critic` gives its values instead.
+        :param model: `policy`, or `reference` or `teacher` if the recipe has one. With several teachers, each group
+            gets the teacher of its set. `critic` gives the critic's values instead of log-probs.
         """
         self._check_order("logprobs")
         models = self._runtime.models
@@ -154,14 +154,16 @@ class Session:
         *,
         objective: Literal["sft"] | None = None,
     ) -> list[TrainGroup]:
-        """The groups as the loss needs them: with advantages, and what the reference and the critic say of them.
+        """Prepare groups for the loss: add their advantages, and the outputs of the reference, critic and teacher.
 
-        The result is a list with an entry for each group that has a sample to train on. Any part of it is a mini-batch.
+        The result is a list with an entry for each group that has a sample to train on. You can pass all of it or any
+        part of it to `forward_backward`.
 
-        :param advantages: for each group and sample, a number, or an array like those of `logprobs`. They replace the
-            result of the recipe's estimator. That of a sample which is left out is ignored.
-        :param objective: `sft` trains on these samples with the loss of SFT in place of the recipe's, whatever their
-            scores are.
+        :param advantages: your own, in place of those from the recipe's estimator. `advantages[group][sample]` is a
+            number, or an array with one for each token that the model wrote. The entry of a sample that is left out is
+            ignored.
+        :param objective: `sft` trains on these samples with the SFT loss instead of the recipe's, whatever their
+            scores.
         """
         self._finish_step_if_updated("batch")
         step = self._current_step()
@@ -187,7 +189,10 @@ class Session:
         return list(batch)
 
     def minibatches(self, batch: Sequence[TrainGroup]) -> Iterator[list[TrainGroup]]:
-        """`train.minibatches` parts of it, for each of `train.update_epochs`. Each later epoch shuffles the groups."""
+        """Split the batch into `train.minibatches` parts, once for each of `train.update_epochs`.
+
+        Each epoch after the first shuffles the groups.
+        """
         step = self._current_step()
         train, order = step.phase.train, np.arange(len(batch))
         generator = np.random.default_rng((train.seed, step.phase.steps.index(step.number) + 1))
@@ -198,7 +203,10 @@ class Session:
     def forward_backward(self, minibatch: Sequence[TrainGroup], model: Role = "policy") -> None:
         """Compute the gradient of the recipe's loss. `step` must be the next call.
 
-        A mini-batch of any size is one gradient: rlcore splits it over the ranks and into micro-batches.
+        The mini-batch may have any size: rlcore splits it over the ranks and into micro-batches, and sums the
+        gradients.
+
+        :param model: which of `trained_models` to compute the gradient for.
         """
         self._check_order("forward_backward")
         step, minibatch = self._open, list(minibatch)
@@ -214,9 +222,9 @@ class Session:
         step.gradients_of = model
 
     def step(self, lr: float | None = None) -> None:
-        """One optimizer step with the gradient of the last `forward_backward`. One that is not finite is skipped.
+        """Apply the gradient of the last `forward_backward`. If the gradient is not finite, the update is skipped.
 
-        :param lr: in place of the recipe's schedule.
+        :param lr: the learning rate for this update, in place of the recipe's schedule.
         """
         step = self._open
         if not step or not (model := step.gradients_of):
@@ -231,7 +239,7 @@ class Session:
     def finish_step(self, metrics: Mapping[str, float] | None = None) -> Metrics:
         """End the current step, and return its metrics. After the run's last step, this also writes `final/`.
 
-        :param metrics: your own, to be logged with them.
+        :param metrics: metrics of your own, which are logged with rlcore's.
         """
         self._check_order("finish_step")
         if not (step := self._open):
@@ -259,7 +267,7 @@ class Session:
     def evaluate(self, *, if_due: bool = False) -> Metrics:
         """Evaluate the policy on `eval.sets`, and log and return the metrics.
 
-        :param if_due: only if `eval.every` asks for it, or training is about to begin or has just ended.
+        :param if_due: evaluate only if `eval.every` asks for it, or if training is about to begin or has just ended.
         """
         self._finish_step_if_updated("evaluate")
         step, every, metrics = self._finished, self._recipe.eval.every, {}
@@ -281,8 +289,9 @@ class Session:
     def save(self, model_dir: str | os.PathLike[str] | None = None, *, if_due: bool = False) -> None:
         """Save a checkpoint of the last finished step, from which the run can resume.
 
-        :param model_dir: instead, write the policy to this new folder in Hugging Face's format.
-        :param if_due: only if the recipe's `checkpoint` block asks for one now. Only such a save can overlap a rollout.
+        :param model_dir: instead of a checkpoint, write the policy to this new folder in Hugging Face's format.
+        :param if_due: save only if the recipe's `checkpoint` block asks for it now. Only such a save can go on in the
+            background during the next rollout.
         """
         self._finish_step_if_updated("save")
         self._write_metrics()

@@ -54,10 +54,10 @@ class Workflow:
 def workflow(
     *, tools: Sequence[dict[str, Any] | Callable[..., Any]] = (), instructions: str = ""
 ) -> Callable[[Function], Workflow]:
-    """A decorator, for a workflow that adds to its prompts.
+    """A decorator that gives a workflow tools, or instructions for the model.
 
-    Each tool is a JSON schema, or a function with type hints and a Google-style docstring. `instructions` join the
-    system message.
+    :param tools: each is a JSON schema, or a function with type hints and a Google-style docstring.
+    :param instructions: text that is added to the system message.
     """
     schemas = [schema_of(tool) for tool in tools]
     return lambda function: Workflow(function, schemas, instructions)

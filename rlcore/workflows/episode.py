@@ -24,21 +24,24 @@ from rlcore.workflows.state import EpisodeState, PendingTurn
 
 @dataclass(frozen=True)
 class Reply:
-    """One turn of the model, as `Episode.generate` gives it."""
+    """One turn of the model, as `Episode.generate` returns it."""
 
-    text: str  # without the token that ended it, but with a stop string
-    finish_reason: str  # "stop" or "length"
-    turn: int  # its number in the episode, from 0
+    text: str  # what the model wrote, with any stop string but without the final stop token
+    finish_reason: str  # `stop`, or `length` if the turn was cut off
+    turn: int  # the turn's number in the episode, counted from 0
     _read_calls: Callable[[], list[ToolCall]] = field(repr=False, compare=False)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """The well-formed calls in the text, in the model's own format. A call inside a thought is none."""
+        """The well-formed tool calls in the text. Calls inside the model's thinking are skipped."""
         return self._read_calls()
 
 
 class Episode:
-    """Only the tokens of `generate` are trained on. rlcore makes the episodes."""
+    """One run of a workflow on one row. rlcore creates it, and passes it to your workflow.
+
+    Only the tokens that the model writes are trained on, whether through `generate` or through `base_url`.
+    """
 
     def __init__(self, state: EpisodeState, endpoint: EndpointConfig) -> None:
         self._state, self._access = state, Access(state, endpoint)
@@ -49,7 +52,7 @@ class Episode:
 
     @cached_property
     def row(self) -> dict[str, Any]:
-        """The episode's own copy."""
+        """The row of the data. It is this episode's own copy."""
         self._state.has_read.add("row")
         return copy.deepcopy(self._state.task.row)
 
@@ -60,7 +63,7 @@ class Episode:
 
     @property
     def prompt(self) -> str:
-        """The text of the task's last user message."""
+        """The text of the last user message in the row's prompt."""
         return question_of(self._state.task.messages)
 
     @property
@@ -70,34 +73,34 @@ class Episode:
 
     @property
     def tools(self) -> list[dict[str, Any]]:
-        """The JSON schemas that the prompt shows."""
+        """The JSON schemas of the tools that the model is shown."""
         return copy.deepcopy(self._conversation.task.tools)
 
     @property
     def seed(self) -> int:
-        """For an environment. The samples of a group share it, and a resumed run gives the same."""
+        """A seed for your environment. All samples of a group get the same one, also after a resume."""
         self._state.has_read.add("seed")
         return self._state.seed
 
     @property
     def base_url(self) -> str:
-        """For an OpenAI or an Anthropic client. Each call that it makes with `api_key` is a turn of this episode."""
+        """The address for an OpenAI or Anthropic client. Each call with `api_key` is a turn of this episode."""
         return self._access.address.base_url
 
     @property
     def api_key(self) -> str:
-        """It is valid until the episode ends."""
+        """The key for that client. It is valid until the episode ends."""
         return self._access.address.api_key
 
     @property
     def turns_left(self) -> int:
-        """Until `workflow.max_turns`."""
+        """How many of the `workflow.max_turns` turns remain."""
         return self._state.turns_left
 
     def generate(self, *, max_new_tokens: int | None = None, stop: str | Sequence[str] | None = None) -> Any:
-        """One turn of the model. In a plain `def` this returns the `Reply`; in an `async def`, await it.
+        """Have the model write one turn. In a plain `def` this returns the `Reply`; in an `async def`, await it.
 
-        `max_new_tokens` can lower the recipe's limit, and `stop` replaces its stop strings.
+        `max_new_tokens` can lower `rollout.max_new_tokens` for this turn, and `stop` replaces `rollout.stop`.
         """
         sampling = self._state.sampling_for(self._conversation.task.tools, max_new_tokens, stop)
         if self._state.blocks:
@@ -111,7 +114,7 @@ class Episode:
         return generate()
 
     def add_message(self, role: str, content: str, **fields: Any) -> None:
-        """End the model's turn, and add a message as the chat template writes it."""
+        """End the model's turn, and add a message in the chat template's format."""
         self._check_is_free()
         message = {"role": role, "content": _text(content), **fields}
         if role == "tool":  # some templates write which call a result answers
@@ -121,27 +124,36 @@ class Episode:
         self._conversation.add_message(message)
 
     def add_tool_result(self, call: ToolCall, result: str) -> None:
-        """Answer a call in the form that the model expects."""
+        """Add the result of a tool call, in the form that the model expects."""
         self._check_is_free()
         call = replace(call, name=_text(call.name))
         self._conversation.add_result(self._state.tool_format.result_message(call, _text(result), self._results))
         self._results += 1
 
     def add_text(self, text: str) -> None:
-        """Add text to the model's turn; if that has ended, the text begins the next. Special tokens count as such."""
+        """Append raw text to the model's own turn. If the model has ended that turn, the text begins its next one.
+
+        Unlike in `add_message`, special tokens in the text are encoded as special tokens.
+        """
         self._check_is_free()
         self._conversation.add_text(_text(text))
 
     def reward_turn(self, reward: float, turn: int | None = None) -> None:
-        """Add to the reward of one turn: by default this chat's last, or without one the episode's last."""
+        """Add to the reward of the turn with that number.
+
+        By default that is the last turn from this branch's `generate`, or the episode's last turn if there is none.
+        """
         last = self._last_reply.turn if self._last_reply else len(self._state.tree.turns) - 1
         self._state.reward_turn(last if turn is None else turn, reward)
 
     def branch(self, messages: Sequence[Message] | None = None, tools: Sequence[Any] | None = None) -> "Episode":
-        """A copy of the chat that goes on by itself. All branches are one sample, with one reward and one limit.
+        """Return a copy of the chat, which you can continue independently.
 
-        `messages` replace the chat so far, as after compaction or for a sub-agent. The model's own replies among them
-        keep their ids. `tools` replace this chat's, and are functions or JSON schemas.
+        All branches together are one sample. They share one reward and `workflow.max_turns`.
+
+        :param messages: a history in place of the chat so far, such as a compacted one or a sub-agent's. The model's
+            earlier replies among these messages keep their token ids.
+        :param tools: functions or JSON schemas, in place of this chat's tools.
         """
         self._check_is_free()
         own, conversation = copy.copy(self), self._conversation

@@ -30,9 +30,10 @@ REFUSAL = " allows no further turn"  # after a limit's name
 
 
 class LimitReached(BaseException):
-    """The episode has no turn or no token left. Uncaught, it ends the episode, which is then scored as it stands.
+    """`generate` raises this when the episode has no turns or no tokens left.
 
-    It is no `Exception`, so that a loop that retries on errors does not go on for ever.
+    If the workflow does not catch it, the episode ends and is scored as it stands. `except Exception` does not catch
+    it, so a loop that retries on errors still ends.
     """
 
 

@@ -37,9 +37,9 @@ class ExpertNames(NamedTuple):
 class SigmoidRouting(NamedTuple):
     """DeepSeek-V3's router. A fixed bias on the scores changes which experts are chosen, but not their weights."""
 
-    groups: int  # of neighbouring experts; a group is ranked by the sum of its two best scores
-    groups_per_token: int  # a token's experts all lie in that many of the best groups
-    scale: float  # of the chosen experts' weights
+    groups: int  # the number of groups of neighbouring experts, ranked by the sum of their two best scores
+    groups_per_token: int  # a token's experts are all chosen from this many of the best groups
+    scale: float  # multiplies the chosen experts' weights
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,12 @@ class Symptom(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """A warning sign of a run."""
+    """A warning sign that the doctor has found in a run's metrics."""
 
     sign: str
-    """Its name, such as `cut_off`."""
+    """The sign's short name, such as `cut_off`."""
     title: str
-    """The same in words."""
+    """The sign in plain words."""
     since: int
     """The step at which it began."""
     evidence: str
@@ -32,9 +32,9 @@ class Finding:
     overrides: tuple[str, ...]
     """The settings to try, each as `key=value`."""
     until: int | None = None
-    """The last step at which it held, if it has passed."""
+    """The last step at which the sign showed; None if it still does."""
     follows_from: str | None = None
-    """The sign of its likely cause."""
+    """The name of another sign that is the likely cause of this one."""
 
     @property
     def heading(self) -> str:
