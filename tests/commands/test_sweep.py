@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from rlcore.cli.main import main
-from rlcore.commands.sweep.run import _trials
+from rlcore.commands.sweep.run import _path, _trials
 from rlcore.commands.sweep.space import Space
 from rlcore.commands.sweep.trials import folder_name
 from tests.support.runs import command, environment, read_jsonl, rlcore
@@ -150,3 +150,11 @@ def test_random_draws_cover_their_ranges_and_repeat():
     seeds = Counter(each["train.seed"] for each in choices)
     assert set(seeds) == set("123") and min(seeds.values()) > 160
     assert len({each["optim.eps"] for each in choices}) > 50
+
+
+def test_allowing_changes_keeps_the_default_folder():
+    def folder(*fixed):
+        space = Space.of(["optim.lr=1e-5,2e-5", *fixed])
+        return _path("quickstart", space, _trials("quickstart", space, space.choices(None, 0))[0].recipe)
+
+    assert folder("run.allow_changes=true") == folder() != folder("train.steps=3")

@@ -74,7 +74,8 @@ def _in_folder(trial: Trial, folder: SweepFolder) -> Trial:
 
 def _path(recipe: str, space: Space, first: Recipe) -> Path:
     """The default follows from the recipe's name, the swept keys and the fixed values, so a sweep finds it again."""
-    fixed = [(key, values) for key, values in space.settings if key not in space.swept]
+    # A refused sweep goes on with run.allow_changes, so that key must not lead to another folder.
+    fixed = [(key, values) for key, values in space.settings if key not in (*space.swept, "run.allow_changes")]
     name = f"runs/{Path(recipe).stem}-sweep-{short_hash((sorted(space.swept), sorted(map(str, fixed))))}"
     return expanded(first.run.dir or name).absolute()
 
