@@ -13,8 +13,8 @@ PAGE = Path(__file__).parents[1] / "docs/keys.md"
 _HEAD = """<!-- Made from rlcore/config/schema/ by `make docs`. Edit the schema, not this page. -->
 # Recipe keys
 
-[Recipes and overrides](recipes.md) says how to write a recipe. Batch sizes count prompts for the whole job, and need not divide by
-the number of devices. A step is one rollout and its updates.
+[Recipes and overrides](recipes.md) says how to write a recipe. Batch sizes count prompts for the whole job, and need
+not divide by the number of devices. A step is one rollout and its updates.
 
 The column Resume says whether a run may change a key when it [resumes](checkpoints.md): a `free` one always, a
 `guarded` one with `run.allow_changes=true`, and a `fixed` one never.
