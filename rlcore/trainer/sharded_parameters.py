@@ -11,15 +11,14 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rlcore.core.errors import UserError
+from rlcore.compat.fsdp import forget_forward_passes, reduce_scatter
 from rlcore.models.sharding import Use, is_sharded, on_gradient
 from rlcore.trainer.data_parallel import TrainedRange, reduce_gradients
 from rlcore.weights.shards import FlatRange
@@ -145,7 +144,7 @@ class _ReduceScatter:
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any) -> None:
         self._whole.untyped_storage().resize_(0)  # the input is a copy of it
-        dist.reduce_scatter_single(output_tensor, input_tensor, op, group)
+        reduce_scatter(output_tensor, input_tensor, op, group)
         self._total.add_(output_tensor)
 
 
@@ -170,8 +169,6 @@ class ShardedParameters:
     """
 
     def __init__(self, chunks: Any, device: torch.device, *, is_trained: bool) -> None:
-        if not hasattr(FSDPModule, "reset_iter_state"):
-            raise UserError(f"parallel.shard_parameters needs PyTorch 2.13 or newer, and this is {torch.__version__}")
         self._is_trained, self._is_in_forward_pass = is_trained, False
         self._groups = {  # by whether they are for experts
             False: parallel_state.get_data_parallel_group(with_context_parallel=True),
@@ -197,7 +194,7 @@ class ShardedParameters:
 
     def end_passes(self) -> None:
         """FSDP keeps a record of every forward pass until a backward pass follows, and for some none does."""
-        self._root.reset_iter_state()
+        forget_forward_passes(self._root)
 
     def trained_ranges(self) -> list[TrainedRange]:
         gradients = (each.values for unit in self.units for each in unit.ranges(unit.gradient))
