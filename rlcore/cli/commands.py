@@ -12,7 +12,7 @@ from rlcore.core.urls import without_passwords
 from rlcore.core.version import __version__
 
 _MOST = 2**20
-_RECIPE = "a YAML file, or a shipped recipe such as quickstart"
+_RECIPE = "a YAML file, or the name of a recipe that comes with rlcore, such as quickstart"
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -33,19 +33,21 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rlcore {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, add_options, run, purpose in [
-        ("train", _train_options, _run_train, "train a model by a recipe"),
-        ("check", _check_options, _run_check, "check a recipe's data, rewards and workflows"),
-        ("eval", _eval_options, _run_eval, "evaluate a model, a run or checkpoints"),
-        ("doctor", _doctor_options, _run_doctor, "say why a run does not learn"),
-        ("sweep", _sweep_options, _run_sweep, "train with several settings, and rank them"),
+        ("train", _train_options, _run_train, "train a model, or resume a run"),
+        ("check", _check_options, _run_check, "check a recipe's data, rewards and workflows without training"),
+        ("eval", _eval_options, _run_eval, "evaluate a model, a run or its checkpoints on held-out sets"),
+        ("doctor", _doctor_options, _run_doctor, "diagnose why a run fails or does not learn"),
+        ("sweep", _sweep_options, _run_sweep, "train once for each of several settings, and rank the runs"),
         ("studio", _studio_options, _run_studio, "build recipes and watch runs in a browser"),
-        ("plan", _plan_options, _run_plan, "list the fastest layouts that fit some GPUs"),
-        ("rehearse", _rehearse_options, _run_rehearse, "try a cluster's recipe on this machine's CPUs"),
-        ("verify", _verify_options, _run_verify, "compare Megatron and the engine with transformers"),
-        ("selftest", _selftest_options, _run_selftest, "prove this installation on its devices"),
-        ("convert", _convert_options, _run_convert, "convert a model's format"),
+        ("plan", _plan_options, _run_plan, "list the fastest parallel layouts that fit your GPUs"),
+        ("rehearse", _rehearse_options, _run_rehearse, "try a cluster's recipe on CPUs, with a tiny random model"),
+        ("verify", _verify_options, _run_verify, "compare a model's log-probs in rlcore with transformers'"),
+        ("selftest", _selftest_options, _run_selftest, "test this installation on the devices that it finds"),
+        ("convert", _convert_options, _run_convert, "convert between Hugging Face and Megatron formats"),
     ]:
-        own = subparsers.add_parser(name, help=purpose, allow_abbrev=False)
+        own = subparsers.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+        )
         own.set_defaults(run=run, print_config=False)
         add_options(own)
     return parser
@@ -53,7 +55,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train_options(own: argparse.ArgumentParser) -> None:
     _takes_a_recipe(own, "train.steps=10")
-    own.add_argument("--print-config", action="store_true", help="print every setting, and do not train")
+    own.add_argument(
+        "--print-config", action="store_true", help="print the recipe with all defaults filled in, and exit"
+    )
 
 
 def _run_train(options: argparse.Namespace) -> None:
@@ -76,14 +80,16 @@ def _run_train(options: argparse.Namespace) -> None:
 
 def _check_options(own: argparse.ArgumentParser) -> None:
     _takes_a_recipe(own, "data.path=mine.csv")
-    own.add_argument("--show", type=_count, default=1, metavar="N", help="prompts to print of each set (default: 1)")
-    tried = "answers of each set to try the reward on (default: 200)"
+    own.add_argument(
+        "--show", type=_count, default=1, metavar="N", help="how many prompts of each set to print (default: 1)"
+    )
+    tried = "how many of each set's reference answers to try the reward on (default: 200)"
     own.add_argument("--try", type=_count, default=200, dest="tried", metavar="N", help=tried)
     reply = "a right reply as your reward expects it, such as 'Result = ANSWER' (default: guess the form)"
     own.add_argument("--reply", type=_reply_form, metavar="TEXT", help=reply)
-    played = "episodes to play of each workflow of several turns (default: 1)"
+    played = "how many episodes of each multi-turn workflow to play; their tools really run (default: 1)"
     own.add_argument("--play", type=_count, default=1, metavar="N", help=played)
-    weights = "of the model that plays them (default: the real ones up to 1B parameters)"
+    weights = "which model plays the episodes: yours, or a tiny random one (default: yours up to 1B parameters)"
     own.add_argument("--weights", choices=["auto", "real", "random"], default="auto", help=weights)
 
 
@@ -98,11 +104,11 @@ def _run_check(options: argparse.Namespace) -> None:
 
 
 def _eval_options(own: argparse.ArgumentParser) -> None:
-    own.add_argument("target", metavar="RECIPE|RUN_DIR", help="or a checkpoint, or a model")
+    own.add_argument("target", metavar="RECIPE|RUN_DIR", help="a recipe, a run's folder, a checkpoint or a model")
     _takes_overrides(own, "eval.sets.test.path=test.jsonl")
-    which = "steps, start, best, final, all, or paths"
+    which = "which models to evaluate, separated by commas: step numbers, start, best, final, all, or paths"
     own.add_argument("--checkpoint", action="append", default=[], metavar="A,B", help=which)
-    own.add_argument("--output", metavar="DIR", help="a new or empty folder (default: under evals/)")
+    own.add_argument("--output", metavar="DIR", help="a new or empty folder for the results (default: under evals/)")
 
 
 def _run_eval(options: argparse.Namespace) -> None:
@@ -113,7 +119,7 @@ def _run_eval(options: argparse.Namespace) -> None:
 
 
 def _doctor_options(own: argparse.ArgumentParser) -> None:
-    own.add_argument("run_dir", metavar="RUN_DIR", help="the folder of a live or an ended run")
+    own.add_argument("run_dir", metavar="RUN_DIR", help="the folder of a run, which may still be training")
     own.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
@@ -124,11 +130,17 @@ def _run_doctor(options: argparse.Namespace) -> None:
 
 
 def _sweep_options(own: argparse.ArgumentParser) -> None:
-    _takes_a_recipe(own, "optim.lr=1e-6,1e-5, or the range optim.lr=1e-6..1e-4:log; run.dir names the sweep's folder")
-    own.add_argument("--trials", type=_positive, metavar="N", help="random trials (default: the whole grid)")
-    own.add_argument("--seed", type=_count, default=0, metavar="N", help="of the random search (default: 0)")
-    own.add_argument("--metric", metavar="NAME", help="to rank by (default: the first evaluation set's reward)")
-    own.add_argument("--goal", choices=["max", "min"], help="by default min for a loss, a time or memory")
+    _takes_a_recipe(
+        own, "optim.lr=1e-6,1e-5 to try both, or the range optim.lr=1e-6..1e-4:log; run.dir is the sweep's folder"
+    )
+    own.add_argument("--trials", type=_positive, metavar="N", help="try N random settings (default: every combination)")
+    own.add_argument("--seed", type=_count, default=0, metavar="N", help="the seed of the random search (default: 0)")
+    own.add_argument(
+        "--metric", metavar="NAME", help="the metric to rank by (default: the first evaluation set's reward)"
+    )
+    own.add_argument(
+        "--goal", choices=["max", "min"], help="which is better (default: min for a loss, a time or memory, else max)"
+    )
 
 
 def _run_sweep(options: argparse.Namespace) -> None:
@@ -138,8 +150,12 @@ def _run_sweep(options: argparse.Namespace) -> None:
 
 
 def _studio_options(own: argparse.ArgumentParser) -> None:
-    own.add_argument("folder", metavar="FOLDER", nargs="?", default="runs", help="that holds the runs (default: runs)")
-    own.add_argument("--port", type=_positive, default=8501, metavar="N", help="on 127.0.0.1 (default: 8501)")
+    own.add_argument(
+        "folder", metavar="FOLDER", nargs="?", default="runs", help="the folder that holds the runs (default: runs)"
+    )
+    own.add_argument(
+        "--port", type=_positive, default=8501, metavar="N", help="the port to serve on, at 127.0.0.1 (default: 8501)"
+    )
 
 
 def _run_studio(options: argparse.Namespace) -> None:
@@ -150,17 +166,29 @@ def _run_studio(options: argparse.Namespace) -> None:
 
 def _plan_options(own: argparse.ArgumentParser) -> None:
     _takes_a_recipe(own, "model=qwen3_8b")
-    own.add_argument("--devices", type=_positive, required=True, metavar="N", help="GPUs in all")
-    own.add_argument("--memory", type=_size, required=True, metavar="GIB", help="of each")
-    own.add_argument("--per-node", type=_positive, default=8, metavar="N", help="GPUs of a node (default: 8)")
-    own.add_argument("--gpu", default="H100", metavar="NAME", help="for the estimated times (default: H100)")
-    own.add_argument("--host-memory", type=_size, metavar="GIB", help="that a layout may take of a node (default: any)")
-    longest = "the longest (default: data.max_prompt_tokens, or 512)"
+    own.add_argument("--devices", type=_positive, required=True, metavar="N", help="the total number of GPUs")
+    own.add_argument("--memory", type=_size, required=True, metavar="GIB", help="the memory of each GPU, in GiB")
+    own.add_argument("--per-node", type=_positive, default=8, metavar="N", help="GPUs per node (default: 8)")
+    own.add_argument(
+        "--gpu", default="H100", metavar="NAME", help="the kind of GPU, for the time estimates (default: H100)"
+    )
+    own.add_argument(
+        "--host-memory",
+        type=_size,
+        metavar="GIB",
+        help="the most host memory that a layout may use on a node (default: no limit)",
+    )
+    longest = "the tokens in the longest prompt (default: data.max_prompt_tokens, or 512)"
     own.add_argument("--prompt-tokens", type=_positive, metavar="N", help=longest)
-    own.add_argument("--reply-tokens", type=_positive, metavar="N", help="the longest (default: the recipe's limit)")
-    mean = "for the estimated times (default: 40%% of the longest)"
+    own.add_argument(
+        "--reply-tokens",
+        type=_positive,
+        metavar="N",
+        help="the tokens in the longest reply (default: the recipe's limit)",
+    )
+    mean = "the tokens in an average reply, for the time estimates (default: 40%% of the longest)"
     own.add_argument("--mean-reply-tokens", type=_positive, metavar="N", help=mean)
-    own.add_argument("--show", type=_positive, default=12, metavar="N", help="layouts to list (default: 12)")
+    own.add_argument("--show", type=_positive, default=12, metavar="N", help="how many layouts to list (default: 12)")
 
 
 def _run_plan(options: argparse.Namespace) -> None:
@@ -194,7 +222,7 @@ def _run_rehearse(options: argparse.Namespace) -> None:
 
 
 def _verify_options(own: argparse.ArgumentParser) -> None:
-    own.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder")
+    own.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     _takes_overrides(own, "parallel.tp=2")
 
 
@@ -220,12 +248,20 @@ def _run_selftest(options: argparse.Namespace) -> None:
 
 
 def _convert_options(own: argparse.ArgumentParser) -> None:
-    own.add_argument("direction", choices=["hf-to-megatron", "megatron-to-hf"])
-    own.add_argument("source", metavar="SRC", help="a model, a checkpoint, or a run folder for its newest")
-    own.add_argument("destination", metavar="DST", help="a new or empty folder")
+    own.add_argument("direction", choices=["hf-to-megatron", "megatron-to-hf"], help="which way to convert")
+    own.add_argument(
+        "source", metavar="SRC", help="a model, a checkpoint, or a run's folder (for its newest checkpoint)"
+    )
+    own.add_argument("destination", metavar="DST", help="a new or empty folder for the result")
     _takes_overrides(own, "model.families.NAME=file.py:function")
-    own.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, the source's")
-    own.add_argument("--shard-gib", type=_size, default=1.0, metavar="N", help="the size of a file (default: 1)")
+    own.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="the type of the written weights (default: the source's)",
+    )
+    own.add_argument(
+        "--shard-gib", type=_size, default=1.0, metavar="N", help="the size of each weights file, in GiB (default: 1)"
+    )
     own.add_argument("--base", metavar="MODEL", help="the base model of a LoRA checkpoint, if it has moved")
 
 
@@ -240,7 +276,9 @@ def _run_convert(options: argparse.Namespace) -> None:
 
 
 def _takes_overrides(own: argparse.ArgumentParser, example: str) -> None:
-    own.add_argument("overrides", metavar="key=value", nargs="*", default=[], help=f"for example {example}")
+    own.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help=f"recipe keys to set, such as {example}"
+    )
 
 
 def _takes_a_recipe(own: argparse.ArgumentParser, example: str) -> None:
@@ -263,7 +301,7 @@ def _size(text: str) -> float:
 
 def _count(text: str) -> int:
     if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text} must be a whole number from 0")
+        raise argparse.ArgumentTypeError(f"{text} must be a whole number of at least 0")
     return int(text)
 
 

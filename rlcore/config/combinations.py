@@ -21,15 +21,17 @@ def check_combinations(recipe: Recipe) -> None:
         if side.placement == "separate":
             _check_split(side.parallel, f"{key}.parallel")
     if not recipe.model.lora.targets:
-        raise UserError("model.lora.targets=[] names no layer to adapt")
+        raise UserError("model.lora.targets=[] names no layer to adapt; list some, or use [all-linear]")
     train = recipe.train
     if train.minibatches > train.prompts_per_step:
         raise UserError(
-            f"train.minibatches={train.minibatches} exceeds train.prompts_per_step={train.prompts_per_step}; "
-            "it is a count, and each mini-batch needs at least one prompt"
+            f"train.minibatches={train.minibatches} exceeds train.prompts_per_step={train.prompts_per_step}; it is "
+            "the number of mini-batches, not their size, and each needs at least one prompt"
         )
     if train.steps and train.epochs:
-        raise UserError(f"train.steps={train.steps} and train.epochs={train.epochs:g} are both set; make one null")
+        raise UserError(
+            f"train.steps={train.steps} and train.epochs={train.epochs:g} are both set; set one of them to null"
+        )
     _check_sets(recipe.with_both_sides)
     _check_buffer(recipe)
     refuse_idle_keys(recipe, "load")
@@ -77,8 +79,8 @@ def _check_reinforcement(recipe: Recipe) -> None:
         raise UserError("algorithm.group_size=1 must be at least 2: dynamic sampling keeps groups whose rewards differ")
     if (algorithm.overlong_tokens or 0) > longest:
         raise UserError(
-            f"algorithm.overlong_tokens={algorithm.overlong_tokens} exceeds rollout.max_new_tokens={longest}; "
-            "it counts the tokens before that limit"
+            f"algorithm.overlong_tokens={algorithm.overlong_tokens} exceeds rollout.max_new_tokens={longest}; it is "
+            "the number of last tokens before that limit over which the penalty grows, so lower it"
         )
     samples = recipe.train.prompts_per_step * algorithm.group_size
     if algorithm.kl_target and algorithm.kl_horizon < samples:
@@ -106,7 +108,7 @@ def _check_sets(recipe: Recipe) -> None:
     if weighted and (others := [name for name in data.sets if name not in weighted]):
         raise UserError(f"data.sets.{weighted[0]} has a weight, so data.sets.{others[0]}.weight is required too")
     if recipe.sft.steps and data.sets and not recipe.sft.path:
-        raise UserError("sft.path is required: with data.sets, the warm-up has no one file to read")
+        raise UserError("sft.path is required: with data.sets, the warm-up cannot tell which set to read")
     if not recipe.algorithm.learns_from_rewards and data.curriculum.name == "pass_rate":
         raise UserError(f"data.curriculum.name=pass_rate needs rewards, and {recipe.algorithm.name} has none")
     for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
@@ -114,7 +116,8 @@ def _check_sets(recipe: Recipe) -> None:
             raise required(f"{spec.key}.path")
         if not spec.data.prompt_key and not (spec.has_own_workflow and spec in generated_sets(recipe)):
             raise UserError(
-                f"{spec.key}.prompt_key=null is only for `command` or a workflow of your own; name a column"
+                f"{spec.key}.prompt_key=null is only for the workflow `command` or one of your own; set it to the "
+                "column of prompts"
             )
     for spec in generated_sets(recipe):
         _check_generated(recipe, spec)
@@ -122,7 +125,7 @@ def _check_sets(recipe: Recipe) -> None:
 
 def _check_generated(recipe: Recipe, spec: SetSpec) -> None:
     if spec.is_scored and not (spec.reward or recipe.reward.model.path or spec.has_own_workflow):
-        raise UserError("reward.name=null leaves no reward; name one, or set reward.model.path")
+        raise UserError("reward.name=null leaves no reward; name a reward function, or set reward.model.path")
     if spec.reward and not any(part.weight for part in spec.reward) and not recipe.reward.model.path:
         raise UserError(f"{spec.reward[0].key}.weight=0 leaves no reward; give one part a weight")
     sampling = spec.sampling
@@ -154,8 +157,8 @@ def _check_replay(recipe: Recipe) -> None:
     if buffer.reuse_cooldown is None:
         if buffer.priority and recipe.new_per_step < batch:
             raise UserError(
-                f"buffer.new_per_step={buffer.new_per_step} is below train.prompts_per_step={batch}, and no group "
-                "is used twice; set buffer.reuse_cooldown"
+                f"buffer.new_per_step={buffer.new_per_step} is below train.prompts_per_step={batch}, and no group is "
+                "used twice, so a batch would never fill; set buffer.reuse_cooldown to allow reuse"
             )
     elif not buffer.priority:
         raise UserError("buffer.reuse_cooldown needs a buffer.priority, such as linear_decay")
@@ -181,8 +184,8 @@ def _check_store(recipe: Recipe) -> None:
         return
     if recipe.rollout.replay_routing:
         raise UserError(
-            f"rollout.replay_routing=true does not go with run.mode={recipe.run.mode}: routes go straight from the "
-            "engines to the trainer, and a store does not keep them; set it to false"
+            f"rollout.replay_routing=true cannot be used with run.mode={recipe.run.mode}: the experts' routes go "
+            "straight from the engines to the trainer, and a store does not keep them; set it to false"
         )
     if not store:
         raise UserError(f"run.mode={recipe.run.mode} needs buffer.store: a .jsonl file or a database URL")
@@ -191,6 +194,6 @@ def _check_store(recipe: Recipe) -> None:
     if not recipe.trains and (recipe.sft.steps or recipe.checkpoint.start_from):
         key = "sft.steps" if recipe.sft.steps else "checkpoint.start_from"
         raise UserError(
-            f"{key} does not go with run.mode=explore, which trains nothing; "
-            "to explore with a trained model or a checkpoint, name it in model.path"
+            f"{key} cannot be used with run.mode=explore, which trains nothing; to explore with a trained model or a "
+            "checkpoint, name it in model.path"
         )

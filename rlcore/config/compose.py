@@ -161,7 +161,10 @@ def _apply(values: DictConfig, override: Override, folders: list[Path]) -> None:
     presets = _presets(key, folders)
     if presets and isinstance(given, str) and not given.startswith("{"):
         if given not in presets:
-            raise UserError(f"{key}={given} names no preset (for any other, set {key}.path); {suggest(given, presets)}")
+            raise UserError(
+                f"{key}={given} names no preset (for a path or a Hub name, set {key}.path instead); "
+                f"{suggest(given, presets)}"
+            )
         values.merge_with(_compose(OmegaConf.create({"defaults": [{key: given}]}), folders))
     else:
         _set(values, key, parse_value(key, given, hint) if isinstance(override, str) else escape(given))

@@ -168,6 +168,10 @@ def test_distillation_reads_only_the_prompts(check):
     assert "method  distill: no reward; loss clipped at -0.2/+0.2, by token; sampled KL 1 from the teacher" in out
 
 
+def test_distillation_says_how_to_drop_the_recipes_reward(check):
+    assert "set reward.name=null" in check(ROWS, "algorithm.name=distill", "teacher.path=model", status=2)[1]
+
+
 def test_a_table_of_prompts_alone_does_not_lose_a_comma(check, tmp_path):
     (tmp_path / "prompts.csv").write_text('prompt\n"a, b"\nDear Sir,\n')
     settings = ["algorithm.name=distill", "teacher.path=model", "reward.name=null", "data.path=prompts.csv"]

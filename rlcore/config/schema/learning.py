@@ -73,9 +73,11 @@ def _policy_shares_its_devices(at: "KeyContext") -> bool:
 @dataclass(frozen=True)
 class DynamicSamplingConfig:
     enabled: bool = False
-    """Replace the groups whose scores are all equal. Naming a `filter` switches dynamic sampling on too."""
+    """Drop the groups whose rewards are all equal, and sample others in their place. Setting `filter` also switches
+    dynamic sampling on."""
     filter: str | None = setting(None, NOT_EMPTY, names="code", builtins="filter", fingerprinted=True)
-    """A function of one group that says whether to keep it: `file.py:function`. Null is the built-in `differs`."""
+    """Your own function that gets one group and returns whether to keep it, as `file.py:function`. Null is the built-in
+    `differs`, which keeps a group if its rewards differ."""
     part: str = setting(
         "score",
         NOT_EMPTY,
@@ -84,13 +86,15 @@ class DynamicSamplingConfig:
             "the filter {at.block.filter} does not use it",
         ),
     )
-    """The part of the reward that must differ, such as `accuracy`; samples without it do not count."""
+    """The part of the reward that must differ within a group, such as `accuracy`. `score` is the whole reward. Samples
+    that lack the part are not compared."""
     oversample: float = setting(1.5, at_least(1), at_most(100))
-    """Each round draws this many times the missing groups."""
+    """Each round of sampling draws this many times as many groups as the step still lacks."""
     retries: int = setting(3, at_least(0))
-    """Further rounds after the first."""
+    """The most rounds of sampling after the first."""
     when_short: str = setting("train", one_of("train", "stop"))
-    """When the rounds run out: warn and `train` on what there is, or `stop` the run."""
+    """What happens if a step still lacks groups after the last round: `train` warns and trains on the groups that it
+    has, and `stop` ends the run."""
 
     @property
     def is_on(self) -> bool:
@@ -104,41 +108,47 @@ class DynamicSamplingConfig:
 @dataclass(frozen=True)
 class AlgorithmConfig:
     name: str = setting("grpo", one_of(*ALGORITHM_DEFAULTS), basic=True)
-    """It picks the advantage estimator, the loss and some defaults."""
+    """The algorithm. It chooses the advantage estimator, the loss, and the defaults of some other keys."""
     group_size: int = setting(8, at_least(1), basic=True)
-    """Samples per prompt; a group baseline needs at least 2."""
+    """How many replies are sampled for each prompt. An algorithm that compares them, such as GRPO, needs at least 2."""
     advantage: str | None = setting(None, NOT_EMPTY, names="code", builtins="advantage", fingerprinted=True)
-    """Another estimator than the algorithm's: `grpo`, `dr_grpo`, `rloo`, `reinforce`, `gae`, or `file.py:function`."""
+    """Replaces the algorithm's advantage estimator: `grpo`, `dr_grpo`, `rloo`, `reinforce`, `gae`, or your own as
+    `file.py:function`."""
     loss: str | None = setting(None, NOT_EMPTY, names="code", builtins="loss", fingerprinted=True)
-    """Another loss than the algorithm's: `clipped`, `gspo`, or `file.py:function`."""
+    """Replaces the algorithm's loss: `clipped`, `gspo`, or your own as `file.py:function`."""
     statistics: str | None = setting(None, NOT_EMPTY, names="code", fingerprinted=True)
-    """A function of the whole batch, as `file.py:function`. The numbers that it returns are logged, and your loss may
-    name them."""
+    """Your own function of the whole batch, as `file.py:function`. The numbers that it returns are logged, and your
+    loss can take them as arguments."""
     args: dict[str, Any] = setting(
         {},
-        training_needs(lambda at: at.block.has_users_function, "it is for functions of your own, and there is none"),
+        training_needs(
+            lambda at: at.block.has_users_function, "it is for functions of your own, and the algorithm names none"
+        ),
         training_needs(
             lambda at: not _unknown_args(at),
             lambda at: f"none of your functions has an argument {_unknown_args(at)[0]}",
         ),
     )
-    """Further keyword arguments for your own estimator, loss, statistics or filter."""
+    """Extra keyword arguments for your own estimator, loss, statistics or filter."""
     gamma: float = setting(1.0, at_least(0), at_most(1), _USED_BY_ESTIMATOR)
-    """The discount per token."""
+    """The discount factor, applied per token."""
     gae_lambda: float = setting(1.0, at_least(0), at_most(1), _USED_BY_ESTIMATOR)
-    """GAE's lambda."""
+    """The lambda of generalised advantage estimation (GAE)."""
     whiten: bool = setting(
         False, training_needs(lambda at: at.block.learns_from_rewards or at.block.advantage, NO_REWARDS)
     )
-    """Standardise the advantages over all tokens of the batch."""
+    """Normalise the advantages to mean 0 and standard deviation 1, over all tokens of the batch."""
     aggregation: str = setting("token", one_of("token", "sequence", "sequence_sum", "constant"))
-    """How the tokens' losses become the mini-batch's."""
+    """How the tokens' losses are combined. `token` averages over all tokens of the mini-batch. `sequence` averages
+    within each reply, and then over the replies. `sequence_sum` sums within each reply, and averages over the replies.
+    `constant` is `sequence_sum` divided by `rollout.max_new_tokens`."""
     clip_low: float = setting(0.2, above(0), below(1), _USED_BY_LOSS)
-    """The probability ratio is clipped this far below 1."""
+    """PPO's lower clip: the probability ratio is clipped at 1 - `clip_low`."""
     clip_high: float = setting(0.2, above(0), _USED_BY_LOSS)
-    """The probability ratio is clipped this far above 1."""
+    """PPO's upper clip: the probability ratio is clipped at 1 + `clip_high`."""
     dual_clip: float | None = setting(None, above(1), _USED_BY_LOSS)
-    """Where the advantage is negative, the ratio counts up to this; 3 is usual."""
+    """Dual-clip PPO: for tokens with a negative advantage, the ratio is also capped at this value. 3 is usual, and null
+    is no cap."""
     entropy_coef: float = setting(0.0, at_least(0))
     """The weight of the entropy bonus."""
     # It is accepted in fp32, because a recipe with model.dtype=auto is saved with the dtype that it got.
@@ -151,14 +161,17 @@ class AlgorithmConfig:
         ),
         training_needs(
             lambda at: "engine_logprobs" not in at.algorithm.policy_loss.names,
-            "the loss {at.algorithm.policy_loss.name} names engine_logprobs, so it weights tokens",
+            "the loss {at.algorithm.policy_loss.name} takes the argument engine_logprobs, so it does the importance "
+            "weighting itself",
         ),
     )
-    """In bf16, a token of the current weights is weighted by the trainer's probability over the engine's, clamped at
-    this. Null leaves such tokens unweighted, as they are in fp32."""
+    """Corrects for the rounding differences between engine and trainer in bf16. A token that the current weights
+    sampled gets an importance weight, the trainer's probability divided by the engine's, which is clamped at this
+    value. With null, and always in fp32, such tokens are not weighted."""
     behave_imp_weight_cap: float | None = setting(None, above(1), _WEIGHTS_TOKENS)
-    """Set, it applies decoupled PPO's weight w to every token, up to this, in place of the default rules for fresh
-    and older tokens; 5 is usual."""
+    """The cap on decoupled PPO's importance weight, which corrects for the policy that sampled a token. If it is set,
+    every token gets that weight; 5 is usual. With null, tokens of older weights have a cap of 5, and the others follow
+    `fresh_imp_weight_clamp`."""
     behave_imp_weight_mode: str = setting(
         "drop",
         one_of("drop", "clamp", "none"),
@@ -167,42 +180,50 @@ class AlgorithmConfig:
             "algorithm.behave_imp_weight_cap is not set; for fresh tokens, see algorithm.fresh_imp_weight_clamp",
         ),
     )
-    """With `drop`, a w above the cap is 0 and the token stays in the denominator; with `clamp`, it is the cap; with
-    `none`, w is 1 for all tokens, fresh or older."""
+    """What happens to a token whose importance weight is above the cap. `drop` gives it the weight 0, though it still
+    counts in the loss's denominator. `clamp` gives it the cap. `none` switches importance weights off for all
+    tokens."""
     kl_coef: float = setting(0.0, at_least(0), basic=True)
-    """The weight of the KL from the reference; above 0, a frozen copy of the policy is kept."""
+    """The weight of the KL penalty, which holds the policy near the reference model. Above 0, the run keeps a frozen
+    copy of the starting policy as that reference."""
     kl_in: str = setting("loss", one_of("loss", "reward"), _HAS_REWARDS, _HAS_KL)
-    """With `reward`, `kl_coef` x KL at the start of the step is subtracted from each token's reward."""
+    """Where the KL penalty applies. `loss` adds it to the loss. `reward` subtracts `kl_coef` x KL, measured at the
+    start of the step, from each token's reward."""
     kl_estimator: str | None = setting(None, one_of("k1", "k2", "k3"), _HAS_KL)
-    """Null is `k3` in the loss and `k1` in the reward. In the loss, the expected gradient of `k1` is 0."""
+    """How the KL is estimated from the sampled token. Null is `k3` in the loss and `k1` in the reward. Avoid `k1` in
+    the loss, where its expected gradient is 0."""
     kl_target: float | None = setting(
         None,
         above(0),
         _HAS_REWARDS,
         _HAS_KL,
         training_needs(
-            lambda at: at.block.kl_in == "reward", "only a KL in the reward adapts; set algorithm.kl_in=reward"
+            lambda at: at.block.kl_in == "reward",
+            "the KL coefficient adapts only when the KL is in the reward; set algorithm.kl_in=reward",
         ),
     )
-    """A KL per reply, towards which a coefficient in the reward adapts."""
+    """Makes `kl_coef` adaptive: each step moves it so that the KL per reply approaches this target. It needs
+    `kl_in=reward`."""
     kl_horizon: int = setting(
         10_000, at_least(1), training_needs(lambda at: at.block.kl_target, "algorithm.kl_target is not set")
     )
-    """In samples: each step multiplies the coefficient by 1 + clip(KL / target - 1, -0.2, 0.2) x samples / horizon."""
+    """How slowly an adaptive `kl_coef` moves, in samples. Each step multiplies the coefficient by 1 + clip(KL / target
+    - 1, -0.2, 0.2) x samples / horizon."""
     teacher_coef: float = setting(0.0, at_least(0), basic=True)
-    """The weight of the reverse KL from the teacher, on the policy's own samples."""
+    """The weight of the distillation term: the reverse KL from the teacher, measured on the policy's own samples."""
     teacher_kl: str = setting(
         "sampled",
         one_of("sampled", "exact"),
         training_needs(lambda at: at.block.teacher_coef, "algorithm.teacher_coef is 0"),
     )
-    """`sampled` estimates that KL from the token that was drawn; `exact` sums it over the whole vocabulary."""
+    """How the KL from the teacher is computed. `sampled` estimates it from the token that was sampled, and `exact` sums
+    it over the whole vocabulary."""
     reward_scale: float = setting(
         1.0, above(0), _HAS_REWARDS, training_needs(lambda at: not at.normalizes_rewards, SCALE_CANCELS)
     )
-    """Multiplies the reward, after the overlong penalty."""
+    """A factor on the reward, applied after the overlong penalty."""
     reward_clip: float | None = setting(None, above(0), _HAS_REWARDS)
-    """The scaled reward is clipped to plus or minus this."""
+    """Clips the scaled reward to plus or minus this value. Null is no clipping."""
     overlong_penalty: float = setting(
         0.0,
         at_least(0),
@@ -212,14 +233,16 @@ class AlgorithmConfig:
             "replies this short need algorithm.overlong_tokens to be set",
         ),
     )
-    """Subtracted in full from a reply of `rollout.max_new_tokens`; of several turns, the longest counts."""
+    """DAPO's length penalty: this much is subtracted from the reward of a reply that reaches `rollout.max_new_tokens`.
+    In an episode of several turns, the longest turn counts."""
     overlong_tokens: int | None = setting(
         None,
         at_least(1),
         _HAS_REWARDS,
         training_needs(lambda at: at.block.overlong_penalty, "algorithm.overlong_penalty is 0"),
     )
-    """The penalty grows evenly over this many last tokens before the limit; null is a fifth of it."""
+    """The overlong penalty starts this many tokens before `rollout.max_new_tokens`, and grows linearly to its full
+    size. Null is a fifth of that limit."""
     dynamic_sampling: DynamicSamplingConfig = block(
         DynamicSamplingConfig,
         training_needs(lambda at: at.block.learns_from_rewards or at.value.has_users_filter, NO_REWARDS),
@@ -233,7 +256,7 @@ class AlgorithmConfig:
         training_needs(lambda at: at.block.name == "dpo", "it belongs to dpo, and algorithm.name is {at.block.name}"),
         basic=True,
     )
-    """How strongly DPO holds the policy to the reference."""
+    """DPO's beta. A higher value holds the policy closer to the reference."""
 
     @property
     def learns_from_rewards(self) -> bool:
@@ -264,39 +287,43 @@ _RECOMPUTE = Rule(
 @dataclass(frozen=True)
 class TrainConfig:
     steps: int | None = setting(None, at_least(1), clears="train.epochs", resume="free", basic=True)
-    """The run's length in rollouts. An override of it clears `train.epochs`; with neither, a run is one epoch."""
+    """How many steps to train. A step is one rollout and its updates. Overriding this key clears `train.epochs`. With
+    neither, a run lasts one epoch."""
     epochs: float | None = setting(None, above(0), clears="train.steps", resume="free")
-    """The run's length in passes over the data. An override of it clears `train.steps`."""
+    """The run's length in passes over the data, in place of `train.steps`. Overriding this key clears `train.steps`."""
     prompts_per_step: int = setting(32, at_least(1), basic=True)
-    """Prompts per rollout."""
+    """The batch size: how many prompts each step takes, over all devices. Each prompt gets `algorithm.group_size`
+    samples."""
     minibatches: int = setting(1, at_least(1))
-    """Optimizer steps per pass over the rollout."""
+    """How many mini-batches a step's batch is split into. Each one gets an optimizer step."""
     update_epochs: int = setting(1, at_least(1))
-    """Passes over the rollout, each with newly shuffled mini-batches."""
+    """How many times a step trains on its batch: PPO's epochs. The mini-batches are shuffled again each time."""
     max_tokens_per_microbatch: int | None = setting(None, at_least(1), resume="free")
-    """Bounds activation memory; a longer context runs alone. Null takes the most that the devices' memory allows, and
-    on a resume the checkpoint's. It changes only rounding and the load-balancing loss."""
+    """The most tokens in one forward and backward pass, which limits the memory for activations. A longer sample gets a
+    micro-batch to itself. Null takes the most that fit the devices, or on a resume the checkpoint's size. The size
+    affects only rounding and the load-balancing loss."""
     load_balancing_coef: float = setting(0.0, at_least(0))
-    """The weight of the experts' load-balancing loss."""
+    """For a mixture of experts: the weight of the auxiliary load-balancing loss."""
     recompute: bool | str = setting(False, _RECOMPUTE, resume="free")
-    """Save memory by computing activations again in the backward pass: `true` whole layers, `selective` only what is
-    cheap to compute."""
+    """Activation checkpointing, which saves memory by computing activations again in the backward pass. `true`
+    recomputes whole layers, and `selective` only the cheap operations."""
     offload: bool = setting(
         False,
         training_needs(
             _policy_shares_its_devices,
-            "it makes room for a colocated engine or model, and the policy's devices have none",
+            "it makes room for a colocated engine or model, but the policy shares its devices with none",
         ),
         resume="free",
     )
-    """Keep only the working model or engine on a shared device."""
+    """Where models and the engine share a device, keep only the one that is working in the device's memory."""
     overlap: bool | None = setting(None, resume="free")
-    """Overlap the DP collectives with the passes; null does so on GPUs. Those of sharded parameters always overlap."""
+    """Overlap the data-parallel communication with the forward and backward passes. Null is true on GPUs. With
+    `parallel.shard_parameters`, it always overlaps."""
     deterministic: bool = setting(False, resume="free")
-    """PyTorch's deterministic algorithms, and on GPUs fixed ones in cuBLAS and NCCL; it does not reach vLLM's own
-    kernels."""
+    """Use PyTorch's deterministic algorithms, and on GPUs fixed algorithms in cuBLAS and NCCL. It has no effect on
+    vLLM's own kernels."""
     seed: int = setting(0, at_least(0), hyperparameter=True)
-    """Sets the order of tasks and every sample's random stream."""
+    """The random seed, for the order of the rows and for sampling."""
 
     @property
     def recomputation(self) -> Recomputation:
@@ -308,19 +335,21 @@ class OptimConfig:
     lr: float = setting(1e-6, at_least(0), basic=True)
     """AdamW's peak learning rate."""
     betas: list[float] = setting([0.9, 0.999], at_least(0), below(1))
-    """AdamW's two decay rates."""
+    """AdamW's two betas."""
     eps: float = setting(1e-8, above(0))
     """AdamW's epsilon."""
     weight_decay: float = setting(0.0, at_least(0))
-    """AdamW's; not applied to norms and biases."""
+    """AdamW's weight decay. It does not apply to norms and biases."""
     clip_grad: float | None = setting(1.0, Rule(lambda norm: norm > 0, "must be above 0, or null for no clipping"))
-    """The largest gradient norm; null is no clipping."""
+    """The gradient is clipped to this norm. Null is no clipping."""
     warmup_steps: int = setting(0, at_least(0))
-    """The rate rises over these first steps: step k uses k / `warmup_steps` of it."""
+    """The learning rate rises linearly over this many first steps: step k uses k / `warmup_steps` of it."""
     schedule: str = setting("constant", one_of("constant", "linear", "cosine"))
-    """`linear` and `cosine` start at the peak, and would reach 0 one step after the last."""
+    """How the learning rate decays after the warm-up. `linear` and `cosine` start at the peak, and would reach 0 one
+    step after the last."""
     offload: bool = setting(False, resume="free")
-    """Keep the master weights and Adam's state in host memory, and pass them through the device in each step."""
+    """Save device memory by keeping the master weights and Adam's state in host memory. They pass through the device in
+    each optimizer step."""
 
 
 @dataclass(frozen=True)
@@ -332,28 +361,31 @@ class CriticOptimConfig(OptimConfig):
 @dataclass(frozen=True)
 class CriticConfig(SideModelConfig):
     optim: CriticOptimConfig = block(CriticOptimConfig, hyperparameter=True)
-    """It inherits nothing of `optim`."""
+    """The critic's optimizer. It inherits no key from the `optim` block."""
     warmup_steps: int = setting(0, at_least(0))
-    """The first of `train.steps`, in which the policy is frozen; the policy's schedule starts after them."""
+    """For this many first steps, only the critic trains. They count towards `train.steps`, and the policy's
+    learning-rate schedule starts after them."""
     value_clip: float | None = setting(0.2, above(0))
-    """How far a value may move within a step; null is no clipping."""
+    """PPO's value clip: how far a predicted value may move within a step. Null is no clipping."""
 
 
 @dataclass(frozen=True)
 class SftWarmupConfig:
     steps: int = setting(0, at_least(0), resume="fixed")
-    """Steps of SFT, of one update each, before `train.steps`."""
+    """How many steps of SFT come before the algorithm's `train.steps`. Each is one optimizer step."""
     lr: float = setting(1e-5, at_least(0))
-    """Their constant learning rate; the betas, `eps`, weight decay and gradient clip are those of `optim`."""
+    """The warm-up's learning rate, which is constant. The betas, `eps`, weight decay and gradient clip are those of
+    `optim`."""
     prompts_per_step: int | None = setting(None, at_least(1))
-    """Null is `train.prompts_per_step`."""
+    """The rows in each warm-up step. Null is `train.prompts_per_step`."""
     path: str | None = setting(None, NOT_EMPTY, names="rows")
-    """The rows with replies; null is `data.path`."""
+    """The warm-up's rows, which must have replies. Null is `data.path`."""
     revision: str | None = setting(None, NOT_EMPTY, HAS_PATH)
-    """A branch, tag or commit, where that path is a hub name; null is `data.revision` for `data.path`, else `main`."""
+    """The branch, tag or commit, if `sft.path` is a data set on the Hub. Null is `data.revision` if the path equals
+    `data.path`, and otherwise `main`."""
     table: str | None = setting(None, NOT_EMPTY)
-    """Null is `data.table`."""
+    """Which table or view to read, if the warm-up's rows are in a database. Null is `data.table`."""
     prompt_key: str | None = setting(None, NOT_EMPTY)
-    """Null is `data.prompt_key`."""
+    """The column that holds the warm-up's prompts. Null is `data.prompt_key`."""
     response_key: str | None = setting(None, NOT_EMPTY)
-    """Null is `data.response_key`."""
+    """The column that holds the warm-up's replies. Null is `data.response_key`."""

@@ -31,35 +31,39 @@ _PIPELINED = shown_if(lambda at: at.block.pp > 1)
 @dataclass(frozen=True)
 class LoraConfig:
     rank: int = setting(0, at_least(0), at_most(4096), resume="fixed", basic=True)
-    """Above 0, only a LoRA adapter is trained."""
+    """The rank of the LoRA adapter. Above 0, only the adapter is trained; 0 trains the whole model."""
     alpha: float | None = setting(None, above(0))
-    """The adapter is scaled by alpha / rank; null is twice the rank."""
+    """LoRA's alpha: the adapter is scaled by alpha / rank. Null is twice the rank."""
     targets: list[str] = setting(["all-linear"], NOT_EMPTY, resume="fixed")
-    """The linear layers to adapt."""
+    """The linear layers that get an adapter, by name, such as `q_proj`. `all-linear` is all of the decoder's."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     path: str = setting(MISSING, NOT_EMPTY, names="model", basic=True)
-    """A Hugging Face name or folder, or a Megatron checkpoint."""
+    """The model to train: a name on the Hugging Face Hub, a Hugging Face folder, or a Megatron checkpoint."""
     revision: str | None = setting(None, NOT_EMPTY)
-    """A branch, tag or commit, where the path is a name on the Hub; null is `main`."""
+    """The branch, tag or commit of a model on the Hub. Null is `main`."""
     implementation: str = setting("auto", one_of("auto", "family", "transformers"), resume="fixed")
-    """What runs a model: its family, or transformers' own module. `auto` takes the family if there is one."""
+    """The code that runs the model. `family` is rlcore's implementation on Megatron's layers, and `transformers` is
+    transformers' own module. `auto` takes the family if the model has one."""
     dtype: str = setting("auto", one_of("auto", "float32", "bfloat16"))
-    """`auto` is bf16 where the hardware has it. Gradients, master weights and Adam's state are always fp32."""
+    """The type of the weights and activations. `auto` is bf16 if the hardware supports it, and otherwise fp32.
+    Gradients, master weights and Adam's state are always fp32."""
     kernels: str = setting("auto", one_of("auto", "pytorch", "transformer_engine", "apex"), resume="free")
-    """Whose linear layers and optimizer run on GPUs; `auto` takes the fastest that is installed."""
+    """The library whose linear layers and optimizer run on GPUs. `auto` takes the fastest that is installed."""
     fuse: bool = setting(True, resume="free")
     """Use rlcore's fused kernels for attention, norms, activations and log-probs. They change only rounding."""
     config_overrides: dict[str, Any] = setting({})
-    """Changes to `config.json`."""
+    """Values that replace those in the model's `config.json`."""
     ignore_config_fields: list[str] = setting([], resume="free")
-    """Unknown fields of `config.json` that you know to be harmless."""
+    """Fields of `config.json` to ignore. rlcore refuses a field that it does not know, so list those that do not change
+    what the model computes."""
     chat_template: str | None = setting(None, NOT_EMPTY, names="template", multiline=True)
-    """A Jinja template, or its file, in place of the model's own."""
+    """A chat template to use in place of the model's own: the Jinja text, or a file that holds it."""
     families: dict[str, str] = setting({}, names="code", passed="never", resume="free")
-    """`model_type` to `file.py:function` or `package.module:function`."""
+    """Your own model families. It maps a `model_type` to the function that describes it, as `file.py:function` or
+    `package.module:function`."""
     trust_remote_code: bool = setting(False, resume="free")
     """Let transformers and vLLM run the Python files in a model's folder."""
     lora: LoraConfig = block(LoraConfig, training_needs(lambda at: at.value.rank, "model.lora.rank is 0", but=["rank"]))
@@ -72,23 +76,24 @@ class SplitConfig:
     cp: int = setting(1, at_least(1))
     """Context-parallel size: this many ranks share the tokens of each micro-batch."""
     pp: int = setting(1, at_least(1))
-    """Pipeline stages."""
+    """Pipeline-parallel size: the number of pipeline stages."""
     dp: int | None = setting(None, at_least(1))
-    """Data-parallel size; null fills torchrun's processes or the GPUs. On CPUs under Ray it is 1, or as many as the
-    experts and a colocated `rollout.tp` need."""
+    """Data-parallel size. Null uses all GPUs, or all of torchrun's processes. On CPUs under Ray, null is 1, or as many
+    as the experts and a colocated `rollout.tp` need."""
     sequence_parallel: bool = setting(False, shown_if(lambda at: at.block.tp > 1))
-    """Split the norms' and residuals' tokens over TP; always on for a model with experts."""
+    """Megatron's sequence parallelism, which splits the tokens of norms and residuals over the TP ranks. It is always
+    on for a model with experts."""
     stage_layers: list[int] | None = setting(None, at_least(1), _PIPELINED)
-    """Layers of each of the `pp` x `vpp` stages, in the model's order; null is even, with spare layers on the first
-    stages."""
+    """The number of layers in each of the `pp` x `vpp` stages, from the first layer to the last. Null splits them
+    evenly, and gives any remainder to the first stages."""
     vpp: int = setting(1, at_least(1), _PIPELINED)
-    """Interleaved stages on each pipeline rank."""
+    """Virtual pipeline size: the number of interleaved stages on each pipeline rank."""
     ep: int = setting(1, at_least(1))
     """Expert-parallel size."""
     expert_tp: int = setting(1, at_least(1))
     """Tensor-parallel size of each expert."""
     shard_parameters: bool = False
-    """Each DP and CP rank keeps only a part of the weights and gradients, and gathers a layer when it runs."""
+    """Shard the weights and gradients over the DP and CP ranks, as FSDP does. Each layer is gathered when it runs."""
 
     @property
     def ranks_per_dp(self) -> int:
@@ -104,7 +109,7 @@ class SplitConfig:
 @dataclass(frozen=True)
 class ParallelConfig(SplitConfig):
     threads: int | None = setting(None, at_least(1))
-    """Threads per rank; null shares out the physical cores."""
+    """CPU threads per rank. Null divides the physical cores among the ranks."""
 
 
 @dataclass(frozen=True)
@@ -112,11 +117,12 @@ class SideModelConfig:
     """A model beside the policy."""
 
     path: str | None = setting(None, NOT_EMPTY, names="model")
-    """A Hugging Face name or folder. For a critic, null is `model.path`, also after an SFT warm-up."""
+    """The model: a name on the Hugging Face Hub, or a folder. For a critic, null is `model.path`; the critic starts
+    from that even after an SFT warm-up."""
     revision: str | None = setting(None, NOT_EMPTY, HAS_PATH)
-    """A branch, tag or commit, where the path is a name on the Hub; null is `main`."""
+    """The branch, tag or commit of a model on the Hub. Null is `main`."""
     placement: str = setting("colocated", one_of("colocated", "separate"), resume="free")
-    """On the policy's ranks, or on Ray on further ones."""
+    """`colocated` puts this model on the policy's devices. `separate` gives it devices of its own, which needs Ray."""
     parallel: SplitConfig = block(
         SplitConfig,
         training_needs(
@@ -125,7 +131,7 @@ class SideModelConfig:
         ),
         resume="free",
     )
-    """The layout of a separate one."""
+    """How this model is split over its own devices, with `placement=separate`."""
 
 
 @dataclass(frozen=True)
@@ -133,11 +139,13 @@ class TeacherConfig(SideModelConfig):
     """It is another model than the policy even where both have one path, so it says itself how it is read."""
 
     path: str | None = setting(None, NOT_EMPTY, names="model", basic=True)
-    """What `model.path` takes, with the policy's tokenizer."""
+    """The teacher model, in any form that `model.path` takes. It must have the policy's tokenizer."""
     implementation: str = setting("auto", one_of("auto", "family", "transformers"), resume="free")
-    """Like `model.implementation`, which does not apply to a teacher."""
+    """The code that runs the teacher, with the choices of `model.implementation`. That key does not apply to a
+    teacher."""
     config_overrides: dict[str, Any] = setting({})
-    """Changes to its `config.json`. Those in `model.config_overrides` do not apply to a teacher."""
+    """Values that replace those in the teacher's `config.json`. `model.config_overrides` does not apply to a
+    teacher."""
 
 
 class SideModel(NamedTuple):
@@ -169,4 +177,4 @@ class RewardModelConfig(SideModelConfig):
     weight: float = setting(
         1.0, Rule(lambda weight: weight != 0, "must not be 0"), training_needs(_weight_matters, SCALE_CANCELS)
     )
-    """Multiplies its score."""
+    """A factor on the reward model's score."""

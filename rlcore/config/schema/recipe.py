@@ -27,9 +27,9 @@ class Recipe:
     model: ModelConfig = block(ModelConfig, guide="models", expanded=True)
     """The policy that is trained."""
     parallel: ParallelConfig = block(ParallelConfig, resume="free", guide="layouts")
-    """How it is split over devices."""
+    """How the policy is split over devices for training."""
     launcher: str = setting("auto", one_of("auto", "ray", "torchrun"), resume="free", guide="layouts")
-    """`auto` is torchrun when started by it, and else Ray."""
+    """What starts the ranks. `auto` is `torchrun` if torchrun has started the command, and otherwise `ray`."""
     ray: RayConfig = block(
         RayConfig,
         shown_if(lambda at: at.recipe.launcher != "torchrun"),
@@ -37,7 +37,7 @@ class Recipe:
         per_launch=True,
         guide="layouts",
     )
-    """Joining a running Ray cluster."""
+    """How a run joins a running Ray cluster."""
     data: TrainingDataConfig = block(TrainingDataConfig, guide="data", expanded=True)
     """The rows to train on."""
     workflow: WorkflowConfig = block(
@@ -50,7 +50,7 @@ class Recipe:
         ),
         guide="workflows",
     )
-    """How a row becomes a sample."""
+    """How the model answers a row: with one reply, or in an episode of several turns."""
     reward: RewardConfig = block(
         RewardConfig,
         training_needs(lambda at: at.recipe.scores_replies, why_nothing_is_scored, but=["name", "max_failure_ratio"]),
@@ -66,7 +66,7 @@ class Recipe:
         hyperparameter=True,
         guide="algorithms",
     )
-    """From rewards to a loss."""
+    """How rewards become advantages and a loss."""
     critic: CriticConfig = block(
         CriticConfig,
         training_needs(lambda at: "critic" in at.algorithm.roles, "this algorithm has no critic; ppo has one"),
@@ -95,11 +95,11 @@ class Recipe:
         training_needs(lambda at: at.recipe.generates, NO_GENERATION, but=["temperature", "max_logprob_gap"]),
         guide="engines",
     )
-    """Generation."""
+    """How the engines generate the training samples."""
     buffer: BufferConfig = block(
         BufferConfig, needs(lambda at: not at.recipe.is_supervised, NO_ROLLOUTS, but=["store"]), guide="asynchronous"
     )
-    """Queueing, replaying and storing groups."""
+    """How scored groups are queued, replayed and stored. A group is the samples of one prompt."""
     train: TrainConfig = block(TrainConfig, guide="tuning", expanded=True)
     """The run's length and its batches."""
     optim: OptimConfig = block(OptimConfig, hyperparameter=True, guide="tuning")
@@ -111,7 +111,7 @@ class Recipe:
     )
     """Held-out sets, and how they are sampled."""
     log: LogConfig = block(LogConfig, resume="free", guide="runs")
-    """Loggers beside `metrics.jsonl`."""
+    """Loggers in addition to `metrics.jsonl`."""
     run: RunConfig = block(RunConfig, resume="free", guide="runs")
     """The run's folder, mode and limits."""
 
