@@ -194,7 +194,9 @@ class ChatFormat:
             text = self._pretrained.apply_chat_template(turns, tokenize=False)
         except Exception as error:  # a template can raise anything
             whose = "model.chat_template" if self.template else "its chat template"
-            raise UserError(f"{whose} fails on a plain exchange: {first_line(error)}") from None
+            raise UserError(
+                f"{whose} fails on a simple chat of one question and one reply: {first_line(error)}"
+            ) from None
         after_reply = text.partition("rlcore-reply")[2].lstrip()
         added = self._pretrained.added_tokens_decoder
         return {number for number, token in added.items() if token.special and after_reply.startswith(token.content)}

@@ -76,7 +76,9 @@ class NewMessages:
         mark, messages = f"{MARK}.", [*earlier, *self._messages]
         _, found, text = self._render(messages).rpartition(mark)
         if not found:
-            raise UserError("the chat template leaves earlier replies out, so only add_text can go on from one")
+            raise UserError(
+                "the chat template leaves earlier replies out, so add_message cannot continue the chat; use add_text"
+            )
         self._check_are_shown(messages, len(earlier), is_whole=False)
         if "tool_calls" not in earlier[-1]:
             return text
@@ -84,7 +86,10 @@ class NewMessages:
         finished = self._render(earlier, is_finished=True).rpartition(mark)[2]
         rest_of_call = finished.removesuffix(self._end_of(finished))
         if not text.startswith(rest_of_call):
-            raise UserError("the chat template rewrites a tool call once its result follows")
+            raise UserError(
+                "the chat template rewrites a tool call once its result follows, so the result cannot be appended to "
+                "the model's own tokens"
+            )
         return text.removeprefix(rest_of_call)
 
     def _end_of(self, finished: str) -> str:
@@ -118,10 +123,12 @@ class NewMessages:
         for mark, message in checked.items():
             if mark not in shown:
                 advice = (
-                    "use add_tool_result" if message["role"] == "tool" else "use a role that it shows, such as user"
+                    "use add_tool_result"
+                    if message["role"] == "tool"
+                    else "use a role that the template shows, such as user"
                 )
                 raise UserError(
-                    f"with the messages that the workflow has added, the chat template leaves out one with the role "
+                    "the workflow has added messages, but the chat template leaves out one with the role "
                     f"{message['role']!r}, so the model would never read it; {advice}"
                 )
 

@@ -31,7 +31,7 @@ def reply_text(chat: ChatFormat, messages: list[Message], prompt: str, args: dic
     """The last message's text, including the token that ends it. Raises ValueError if it cannot follow `prompt`."""
     reply, opened = messages[-1], chat.opened_thought(prompt)
     if thoughts.is_all_thought(reply["content"]):
-        raise ValueError(f"a reply opens a thought, and has no {CLOSE}")
+        raise ValueError(f"a reply opens a thought, and has no {CLOSE} to end it")
     thought, answer = _split(reply)
     if thought and chat.dialect.thought_field and OPEN not in chat.template_text:  # GPT-OSS has a channel for it
         reply = answer | {chat.dialect.thought_field: "\n".join(thoughts.without_tags(thought))}
@@ -46,7 +46,10 @@ def reply_text(chat: ChatFormat, messages: list[Message], prompt: str, args: dic
         text = _rest(chat.render_finished([PROBE_QUESTION, reply], **args), chat.render([PROBE_QUESTION], **args))
     if thoughts.has_stray_tags(content := messages[-1]["content"]):
         if text is None or content.strip() not in text or thoughts.is_open(prompt[-32:]):
-            raise ValueError(f"a reply has a {CLOSE} that does not end a thought at its start, and would be rewritten")
+            raise ValueError(
+                f"a reply has a {CLOSE} that does not end a thought at its start, so the chat template would rewrite "
+                "the reply; remove that tag"
+            )
     elif text is None or not keeps_the_thought(text):
         text = _thought_after(prompt, opened, thought) + answer_text(chat, answer, args)
     return _ended(chat, text, reply)
@@ -57,7 +60,7 @@ def _split(reply: Message) -> tuple[str, Message]:
     thought, answer = thoughts.split_thought(reply["content"])
     field = next((reply[name] for name in THOUGHT_FIELDS if reply.get(name, "").strip()), None)
     if field and thoughts.without_tags(thought) not in ([], [field.strip()]):
-        raise ValueError("a reply has one thought in its content, and another in a field of its own")
+        raise ValueError("a reply has one thought in its content, and another in a field of its own; keep only one")
     rest = {name: value for name, value in reply.items() if name not in THOUGHT_FIELDS}
     return thoughts.with_tags(field) if field else thought, rest | {"content": answer}
 

@@ -50,7 +50,9 @@ class RowCache:
         try:
             gib = float(text)
         except ValueError:
-            raise UserError(f"{SIZE_VARIABLE}={text} must be a number; 0 switches the cache of rows off") from None
+            raise UserError(
+                f"{SIZE_VARIABLE}={text} must be a number of GiB; 0 switches the cache of rows off"
+            ) from None
         caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         parent = expanded(os.environ.get(FOLDER_VARIABLE) or f"{caches}/rlcore")
         return cls(parent / f"rows-{os.getuid()}", gib * 2**30) if gib > 0 else None
@@ -82,7 +84,8 @@ class RowCache:
         except OSError as error:
             warn(
                 f"the checked rows were not cached in {self.folder}, so a restart will check them again: "
-                f"{error.strerror or error}. {FOLDER_VARIABLE} names another folder, and {SIZE_VARIABLE} its size"
+                f"{error.strerror or error}. Set {FOLDER_VARIABLE} to use another folder, or {SIZE_VARIABLE} to "
+                "change the cache's size"
             )
 
     def _write(self, key: str, blocks: Iterable[bytes]) -> None:

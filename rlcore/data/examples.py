@@ -72,7 +72,7 @@ class ExampleParser:
         prompt, rest, read_from = self._turns(row, where)
         replies = [message for message in rest if message["role"] == "assistant" and is_learned(message, where)]
         if not any(reply["content"].strip() or "tool_calls" in reply for reply in replies):
-            raise UserError(f"{where} has no reply of the assistant to learn from")
+            raise UserError(f"{where} has no reply of the assistant to learn from; add one, or remove the row")
         return prompt, [self._scored_turns(prompt, rest, row, where, read_from)]
 
     def _turns(self, row: Row, where: str) -> tuple[list[Message], list[Message], str | None]:
@@ -104,11 +104,14 @@ class ExampleParser:
                 [(each["role"], each["content"]) for each in own] for own in (self._prompt(row, where), chat)
             )
             if turns[: len(prompt)] != prompt:
-                raise UserError(f"{where}: the reply is a whole chat that does not begin with the messages of {name}")
+                raise UserError(
+                    f"{where}: the reply is a whole chat that does not begin with the messages in the column {name}; "
+                    "make the two agree, or give only the reply"
+                )
         elif len(chat) > 1 and isinstance(text, str) and not is_among(text, chat):
             raise UserError(
-                f"{where}: the reply is a whole chat that lacks the text of {name}; move it into the chat, or add "
-                f"data.ignore_columns=[{name}]"
+                f"{where}: the reply is a whole chat that lacks the text of the column {name}; move that text into "
+                f"the chat, or add data.ignore_columns=[{name}]"
             )
 
     def _pair(self, row: Row, where: str) -> tuple[list[Message], list[Turns]]:
@@ -121,7 +124,9 @@ class ExampleParser:
         replies = [self._reply(row, name, where) for name in ("chosen_key", "rejected_key")]
         if all(reply and reply[0]["role"] == "assistant" for reply in replies):
             if set(row) == set(names):
-                raise UserError(f"{where} has no prompt; give it a column, or write both replies as lists of messages")
+                raise UserError(
+                    f"{where} has no prompt; add a column of prompts, or write both replies as lists of messages"
+                )
             prompt = self._prompt(row, where)
         else:  # each is the whole chat
             self._check_chat_has_prompt(replies[0], row, where)
@@ -187,7 +192,10 @@ class ExampleParser:
         if (length := len(prompt_ids) + len(ids)) > self.context:
             raise Overlong(f"{where} has {length} tokens, over the model's context of {self.context}", length)
         if self.chat.vocab_size > self.vocab and (largest := np.concatenate([prompt_ids, ids]).max()) >= self.vocab:
-            raise UserError(f"{where} has token {largest}, which the model lacks")
+            raise UserError(
+                f"{where} has token {largest}, which is outside the model's vocabulary; check that the tokenizer is "
+                "the model's own"
+            )
         trajectory = Trajectory.given(ids, np.ones(len(ids), bool))
         return Group(0, prompt, prompt_ids, (Sample(trajectory, prefix + self.chat.decode(ids[:-1]), None),))
 

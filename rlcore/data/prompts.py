@@ -55,7 +55,10 @@ class PromptReader:
     def chat_in(self, value: Any, name: str, where: str) -> list[Message] | None:
         """None if the column holds plain text."""
         if (messages := as_chat(value, name, where)) is not None and not self.chat.has_template:
-            raise UserError(f"{where}: {name} is a chat, but no chat template applies; use plain text")
+            raise UserError(
+                f"{where}: {name} is a chat, but no chat template applies; use plain text, or set model.chat_template "
+                "and leave data.use_chat_template on"
+            )
         return messages
 
     def messages(self, row: Row, where: str) -> tuple[list[Message], bool]:
@@ -115,7 +118,10 @@ class PromptReader:
         messages, _, args = prompt
         for name, message in product(_MESSAGE_PARTS, messages):
             if message.get(name) and name not in self.chat.template_text:
-                raise UserError(f"{where}: the chat template leaves out a message's {name}; use tools and tool_calls")
+                raise UserError(
+                    f"{where}: the chat template leaves out a message's {name}, so the model would not see it; put "
+                    "tools into the column `tools`, and calls into a message's `tool_calls`"
+                )
         shape = [(each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in messages]
         signature = hash(repr([shape, learned, {name: name == "tools" or value for name, value in args.items()}]))
         if signature in self.findings.shapes:
@@ -136,7 +142,9 @@ class PromptReader:
             # Templates may shorten the assistant's earlier turns. All else must stay in sight of every later reply.
             later = [text for place, text in contexts.items() if place > at and messages[at]["role"] != "assistant"]
             if not all(mark in text for text in later or [replies.get(at, shown)]):
-                raise UserError(f"{where}: the chat template leaves out {what}; change the row, or model.chat_template")
+                raise UserError(
+                    f"{where}: the chat template leaves out {what}; change the row, or set another model.chat_template"
+                )
         self.findings.shapes.add(signature)
 
     def _optional(self, row: Row, name: str) -> Any:
@@ -176,7 +184,10 @@ class PromptReader:
             if messages[0]["role"] != "system" and isinstance(text, str):
                 messages = [{"role": "system", "content": text}, *messages]
             elif str(text).strip() not in messages[0]["content"] or not isinstance(text, str):
-                raise UserError(f"{where}: {name} must be text, and the only system message; {self._remedy(name)}")
+                raise UserError(
+                    f"{where}: {name} must be text, and the prompt must not have another system message; correct the "
+                    f"row, or {self._remedy(name)}"
+                )
         if self.config.system_prompt is not None and messages[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
@@ -192,7 +203,9 @@ class PromptReader:
             return items if is_valid and all("name" in each and "parameters" in each for each in items) else []
         if not is_valid:
             wanted = "a list of JSON schemas" if kind is list else "a dict"
-            raise UserError(f"{where}: {name} goes to the chat template, and must be {wanted}; or {self._remedy(name)}")
+            raise UserError(
+                f"{where}: {name} goes to the chat template, and must be {wanted}; correct it, or {self._remedy(name)}"
+            )
         return kind(value)
 
     def _remedy(self, name: str) -> str:

@@ -102,7 +102,9 @@ class PickledList(Generic[Item]):
                 self._file.flush()
         except OSError as error:
             folder = tempfile.gettempdir()
-            raise UserError(f"the rows do not fit into {folder}: {error.strerror}; set TMPDIR to another") from None
+            raise UserError(
+                f"the rows do not fit into {folder}: {error.strerror}; set TMPDIR to a folder with more room"
+            ) from None
 
 
 class _Checked(NamedTuple):

@@ -116,12 +116,16 @@ def as_chat(value: Any, name: str, where: str) -> list[Message] | None:
 def is_learned(reply: Message, where: str) -> bool:
     """Whether the row leaves this turn of the assistant in the loss."""
     if "mask" in reply:
-        raise UserError(f"{where}: a reply has a mask, which may mean either way; write weight 0 to leave a turn out")
+        raise UserError(
+            f"{where}: a reply has a mask, which could mean either to train on the turn or to skip it; to skip a "
+            'turn, give its message "weight": 0 instead'
+        )
     marks = {name: reply[name] for name in _LOSS_MARKS if name in reply}
     odd = [name for name, value in marks.items() if value not in (0, 1)] + [*filter(reply.get, _MARKS_OF_PARTS)]
     if odd:
         raise UserError(
-            f"{where}: a reply has {odd[0]}={reply[odd[0]]!r:.60}, but a turn is learned whole or not at all"
+            f"{where}: a reply has {odd[0]}={reply[odd[0]]!r:.60}, but a turn is learned whole or not at all; give "
+            'the message a "weight" of 1 or 0'
         )
     return all(value != _LOSS_MARKS[name] for name, value in marks.items())
 
@@ -151,7 +155,7 @@ def decoded(text: str) -> Any:
 
 def _message(given: Any) -> Message:
     if not isinstance(given, dict):
-        raise ValueError(f"{given!r:.60} is no message")
+        raise ValueError(f"{given!r:.60} is not a message")
     # Arrow gives every message the fields of all, and a template may ask only whether one is there.
     message = {name: value for name, value in given.items() if value is not None}
     if "role" not in message and "from" in message:  # ShareGPT
@@ -195,5 +199,5 @@ def _calls(given: Any) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ValueError(f"a tool call has no name: {given!r:.60}")
         if "parameters" in function and "arguments" not in function:
-            raise ValueError(f"the call of {function['name']} has parameters; name them arguments")
+            raise ValueError(f"the call of {function['name']} has the field `parameters`; rename it to `arguments`")
     return [{name: value for name, value in call.items() if value is not None} for call in calls]

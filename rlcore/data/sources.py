@@ -78,7 +78,7 @@ def _source(config: DataConfig, key: str) -> Source:
         return Source(_from_database(config.path, config.table, key))
     if _format(Path(path)) in _DATABASES:
         raise UserError(f"{key}.path={path} is a database; write sqlite:///{path}, and set {key}.table")
-    _check_unset(config, key, ["table"], f"{path} is no database URL")
+    _check_unset(config, key, ["table"], f"{path} is not a database URL")
     if path.startswith("builtin:"):
         if path not in _BUILT_IN:
             raise UserError(f"{key}.path={path} is not a built-in task set; {suggest(path, _BUILT_IN)}")
@@ -88,7 +88,9 @@ def _source(config: DataConfig, key: str) -> Source:
     if is_data_set or is_on_the_hub(config):
         _check_unset(config, key, ["separator"], "it is for CSV and TSV files")
         return arrow.open_data_set(config, key, None if key.startswith("eval.") else "train")
-    _check_unset(config, key, ["subset", "split"], f"{path} is no data set of the hub or of save_to_disk")
+    _check_unset(
+        config, key, ["subset", "split"], f"{path} is neither a Hub data set nor a folder written by save_to_disk"
+    )
     files = _files(path, key)
     return Source((entry for file in files for entry in _from_file(file, config, key)), files)
 
@@ -133,7 +135,9 @@ def _columns_looked_for(config: DataConfig) -> list[str]:
 def _from_loader(config: DataConfig, key: str) -> Rows:
     function = load_function(config.loader or "", f"{key}.loader")
     takes = inspect.signature(function).parameters
-    _check_unset(config, key, [name for name in _SELECTORS if name not in takes], "the loader does not name it")
+    _check_unset(
+        config, key, [name for name in _SELECTORS if name not in takes], "the loader has no argument of that name"
+    )
     given = {name: getattr(config, name) for name in ("path", *_SELECTORS) if name in takes}
     if isinstance(url := given.get("path"), Url):
         given["path"] = url.as_typed

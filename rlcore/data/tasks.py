@@ -172,7 +172,7 @@ class TaskParser:
         if spec.workflow.name == COMMAND:
             return False
         error = missing_column(row, name, f"{spec.key}.prompt_key", where)
-        raise UserError(f"{error}; or to null, if the workflow writes the prompts")
+        raise UserError(f"{error}; or set it to null, if the workflow writes the prompts")
 
     @cached_property
     def _stand_in(self) -> tuple[Prompt, str]:
@@ -235,7 +235,7 @@ class TaskParser:
             return None if (answer := lookup(row, name)) is ABSENT else answer
         if (answer := lookup(row, name)) is ABSENT:
             advice = "; or set reward.name=null, if the workflow gives the reward" * self.spec.has_own_workflow
-            advice += "; or evaluate on rows with answers, by eval.sets.NAME.path=FILE" * self.spec.is_held_out
+            advice += "; or set eval.sets.NAME.path=FILE to evaluate on rows that have answers" * self.spec.is_held_out
             raise UserError(f"{missing_column(row, name, key, where)}{advice}")
         if self.needs.answer == "comparable":
             options = answer if isinstance(answer, list) else [answer]
@@ -253,7 +253,10 @@ class TaskParser:
             sizes = f"the prompt's {length} tokens plus {limit} exceed the model's context of {self.context}"
             raise Overlong(f"{where}: {sizes}", length)
         if self.chat.vocab_size > self.vocab and ids.max() >= self.vocab:
-            raise UserError(f"{where}: the prompt has token {ids.max()}, which the model lacks")
+            raise UserError(
+                f"{where}: the prompt has token {ids.max()}, which is outside the model's vocabulary; check that the "
+                "tokenizer is the model's own"
+            )
 
 
 def is_blank(answer: Any) -> bool:

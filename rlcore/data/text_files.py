@@ -151,8 +151,8 @@ def read_table(path: Path, limit: SizeLimit, separator: str | None, usual: str, 
             )
         elif separator == "\t" and _are_several_rows(cells):
             raise UserError(
-                f'{where}: a cell begins with ", which joins the next lines to it, but each looks like a row; put that '
-                f"cell in quotes and double those inside, or save the rows as JSON Lines"
+                f'{where}: a cell begins with ", so the next lines are read as part of it, although each looks like '
+                "a row; put that cell in quotes and double the quotes inside it, or save the rows as JSON Lines"
             )
         elif len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == header:
             raise UserError(f"{where} repeats the header; remove it, or name the files by a pattern such as *.csv")
@@ -198,8 +198,9 @@ def _records(
         if "field limit" in str(error):  # the csv module has one class for all errors, so only the text tells
             raise UserError(f"{path}, line {line} has a cell longer than {limit}, or a quote that never ends") from None
         raise UserError(
-            f'{path}, line {line} is not valid ({error}); a cell that begins with " must end with it, and double any '
-            f"inside. For another separator than {_SEPARATORS.get(separator, separator)}, set {limit.key}.separator"
+            f'{path}, line {line} is not valid ({error}); a cell that begins with " must end with ", and quotes '
+            f"inside it must be doubled. If the separator is not {_SEPARATORS.get(separator, separator)}, set "
+            f"{limit.key}.separator"
         ) from None
 
 

@@ -111,8 +111,9 @@ class RewardFunction:
             signature.bind(**dict.fromkeys(name for name in (*offered, *columns) if name in named), **args)
         except TypeError as error:
             raise UserError(
-                f"{label} cannot be called: {error}; it gets all of {key}.args, and those that it names of "
-                f"{', '.join(_OWN)}; or verl's {', '.join(_VERL)}; or TRL's {', '.join(_TRL_LISTS)} and columns"
+                f"{label} cannot be called: {error}; it must take every argument in {key}.args. It can also take any "
+                f"of {', '.join(_OWN)}. A verl function can take {', '.join(_VERL)}. A TRL function can take "
+                f"{', '.join(_TRL_LISTS)} and the data's columns"
             ) from None
 
         if is_trl:

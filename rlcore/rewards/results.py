@@ -137,7 +137,10 @@ def value_of(result: Any, *, has_extra_info: bool = False) -> Value:
         as_verl_names_it = {"accuracy": parts["acc"]} if "acc" in parts else {}
         return Value(usable(result["score"], "the reward's score"), as_verl_names_it | parts)
     if not numbers or any(value is None for value in others.values()):
-        raise TypeError(f"the reward returned {_shown(result)}; without a score, it must hold numbers and no None")
+        raise TypeError(
+            f"the reward returned {_shown(result)}; a dict without the key `score` must hold at least one number, and "
+            "no None"
+        )
     parts = {key: usable(value, f"the reward's part {key!r}") for key, value in numbers.items()}
     return Value(usable(sum(parts.values()), "the reward"), parts)
 
@@ -151,7 +154,9 @@ def _turn_rewards(given: list[Any] | Mapping[Any, Any]) -> list[float] | dict[in
     if isinstance(given, list):
         return [0.0 if each is None else usable(each, "an entry of turn_rewards") for each in given]
     if wrong := [key for key in given if not str(key).isdecimal()]:
-        raise TypeError(f"turn_rewards has the key {_shown(wrong[0])}, and its keys must be numbers of turns, from 0")
+        raise TypeError(
+            f"turn_rewards has the key {_shown(wrong[0])}, and its keys must be turn numbers, counted from 0"
+        )
     return {int(key): usable(value, f"the reward of turn {key}") for key, value in given.items()}
 
 

@@ -75,7 +75,7 @@ class RewardScorer:
         if failures:  # one part's outage does not excuse a reply that has broken another
             return next((each for each in failures if each.kind != "unavailable"), failures[0])
         if not terms and any(part.weight for part in self.parts):
-            return Failure("it gave None, so no part of it applies to this sample", kind="unavailable")
+            return Failure("every part of it returned None, so none applies to this sample", kind="unavailable")
         try:
             score = Score(usable(sum(terms), "the weighted sum of its parts"), numbers, lacks_a_part=None in results)
             for part, result in zip(self.parts, results, strict=True):

@@ -71,13 +71,17 @@ class DynamicSampling:
         if kept < wanted:
             rule = f"differ in their {config.part}" if is_builtin else f"pass the filter {self._filter.name}"
             shortage = (
-                f"after {_KEY}.retries={config.retries}, only {kept} of {drawn} groups {rule}, "
-                f"and a step wants {wanted}"
+                f"after {_KEY}.retries={config.retries}, only {kept} of {drawn} groups {rule}, but a step needs "
+                f"{wanted}"
             )
             if config.when_short == "stop":
-                cause = "The tasks are too easy or too hard" if is_builtin else "Let it keep more"
+                cause = (
+                    "The tasks are too easy or too hard, so use others"
+                    if is_builtin
+                    else "Make the filter keep more groups"
+                )
                 raise RunError(f"{shortage}. {cause}; or set {_KEY}.when_short=train")
-            advise(f"{shortage}; " + ("this step trains on those" if kept else "this step trains on nothing"))
+            advise(f"{shortage}; " + ("this step trains on those groups" if kept else "this step trains on nothing"))
         seconds, self._seconds = self._seconds, 0.0
         metrics: Metrics = {"rollout/filtered_ratio": 1 - kept / drawn, "rollout/groups": min(kept, wanted)}
         return metrics if is_builtin else metrics | {"time/filter": seconds}
@@ -99,5 +103,6 @@ class DynamicSampling:
             self._has_warned = True
             warn(
                 f"{self._filter.label} takes over {SLOW_SECONDS:g} s for a group, and the step waits for it; see "
-                "time/filter. Let the reward do the slow work, which runs in parallel, and return the result as a part"
+                "time/filter. Move the slow work into the reward, whose calls run in parallel, and return its result "
+                "as a part of the reward"
             )

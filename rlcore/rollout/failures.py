@@ -127,7 +127,7 @@ _CONSEQUENCES = {
     "error": "have failed, and {outcome}",
     "timeout": "have run out of time, and {outcome}",
     "limit": "have hit a limit without a score, and {outcome}",
-    "unavailable": "have failed through no fault of their replies, and are left out",
+    "unavailable": "have failed because a service was unavailable, and are left out",
 }
 
 

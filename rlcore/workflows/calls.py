@@ -97,7 +97,7 @@ class Calls:
         if call.tools and state.tool_format.is_native and not state.tool_format.syntax:
             raise BadChat("this model's chat template writes tool calls in a form that rlcore cannot read")
         if reserved := sorted(call.template_args.keys() & state.chat_format.reserved_args):
-            raise BadChat(f"{reserved[0]} is no argument that a call can give the chat template")
+            raise BadChat(f"{reserved[0]} is a reserved name, so a call cannot pass it to the chat template")
         return state.history.context(call.messages, call.tools, state.template_args | call.template_args)
 
     def _read(self, call: ChatCall, context: Context, turn: Turn, chat: _CallChat, usual: Sequence[str]) -> ChatAnswer:

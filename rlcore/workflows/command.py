@@ -131,7 +131,9 @@ def _result(state: EpisodeState, status: int | None, output: bytes, errors: byte
         ending = f"exited with status {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
         return Failure(f"it {ending}{said}", _PROGRAM)
     if not (state.tree.turns or state.limit_hit):
-        return Failure(f"it got no reply from OPENAI_BASE_URL or ANTHROPIC_BASE_URL{said}", _PROGRAM)
+        return Failure(
+            f"it never called the model at OPENAI_BASE_URL or ANTHROPIC_BASE_URL, or got no reply there{said}", _PROGRAM
+        )
     return None if status else _reward(output.rstrip().rpartition(b"\n")[2], state)
 
 
@@ -143,7 +145,10 @@ def _reward(last_line: bytes, state: EpisodeState) -> dict[str, Any] | Failure |
     if not isinstance(values, dict) or not (rewards := {name: values[name] for name in _REWARDS if name in values}):
         return None
     if any(_has_written(turn.text, last_line, rewards) for turn in state.tree.turns):
-        reason = "the reward in its last line is the model's own text; print the model's reply inside a JSON object"
+        reason = (
+            "the reward in its last line is the model's own text, so the model could score itself; print the model's "
+            "reply only inside a JSON object"
+        )
         return Failure(reason, _PROGRAM)
     if "reward" not in rewards:
         return rewards
@@ -170,7 +175,7 @@ def _words(run: Any) -> list[str]:
         except ValueError as error:
             raise UserError(f"it cannot be split into words: {error}") from None
         if any(map(_SHELL_SYNTAX.fullmatch, unquoted)) or re.match(r"\s*\w+=", run):
-            raise UserError(f"no shell reads it; write sh -c {shlex.quote(run)}")
+            raise UserError(f"it uses shell syntax, but rlcore runs it without a shell; write sh -c {shlex.quote(run)}")
     else:
         words = [str(word) for word in run] if isinstance(run, list) else []
     if not words:

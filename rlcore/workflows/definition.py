@@ -47,7 +47,8 @@ class Workflow:
             inspect.signature(self.function).bind(None, **args)
         except TypeError as error:
             raise UserError(
-                f"{label} cannot be called: {error}; it gets the episode, and the workflow's args"
+                f"{label} cannot be called: {error}; it must take the episode as its first argument, and every "
+                "argument in the workflow's args"
             ) from None
 
 

@@ -51,7 +51,8 @@ async def run_workflow(workflow: Workflow, state: EpisodeState, config: Workflow
             running = _ThreadPerCall().submit(_run_plain, workflow, state, config)
         except RuntimeError as error:
             raise RunError(
-                f"{error}: each running episode of a plain `def` has one; set workflow.concurrency"
+                f"{error}: each running episode of a plain `def` workflow needs a thread; limit them with "
+                "workflow.concurrency"
             ) from None
     ended = asyncio.wrap_future(running)
     try:
@@ -59,7 +60,9 @@ async def run_workflow(workflow: Workflow, state: EpisodeState, config: Workflow
             if loop:
                 loop.check_is_not_stuck(config.timeout)
             if (left := config.timeout - state.own_seconds) <= 0:
-                reason = f"it did not end within workflow.timeout={config.timeout:g} seconds of its own"
+                reason = (
+                    f"it did not end within workflow.timeout={config.timeout:g} seconds, not counting the model's turns"
+                )
                 return Failure(reason, _WORKFLOW, "timeout")
             await asyncio.wait([ended], timeout=max(left, 0.1))
         return _without_keys(running.result())
@@ -164,7 +167,10 @@ def _value_of(returned: Any, state: EpisodeState) -> Result:
 
 @functools.cache
 def _warn_of_sum() -> None:
-    warn("a workflow has returned a dict without `score`, so its `reward` and its other numbers are all added up")
+    warn(
+        "a workflow has returned a dict without `score`, so its `reward` and its other numbers are all added up; if "
+        "only `reward` should count, rename it to `score`"
+    )
 
 
 class _SharedLoop:

@@ -195,7 +195,7 @@ class EpisodeState:
         limit = self.sampling.max_new_tokens if max_new_tokens is None else max_new_tokens
         if not isinstance(limit, int) or limit < 1 or not all(text and isinstance(text, str) for text in stops):
             raise ValueError(
-                f"max_new_tokens={limit!r} must be a whole number from 1, and stop={stops!r} hold only text"
+                f"max_new_tokens={limit!r} must be a whole number of at least 1, and stop={stops!r} must hold only text"
             )
         return replace(self.sampling, max_new_tokens=min(limit, self.sampling.max_new_tokens), stop_strings=stops)
 

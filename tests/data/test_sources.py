@@ -159,7 +159,7 @@ def test_a_hub_data_set_as_a_clone_and_by_name_from_the_cache(datasets, tmp_path
         rows_of(tmp_path / "sums")
     (tmp_path / "cache/sums").rename(tmp_path / "cache/someone___sums")  # where a download would have put it
     assert rows_of(resolve_path("someone/sums"), subset="main", split="test") == ROWS[1:]
-    with pytest.raises(UserError, match="is no file, and could not be fetched from Hugging Face"):
+    with pytest.raises(UserError, match="is not a file, and could not be fetched from Hugging Face"):
         rows_of("someone/else")
 
 
@@ -169,7 +169,7 @@ def test_a_loader_gets_what_it_names(tmp_path):
     assert rows_of("any thing", loader=loader, split="dev", max_rows=1) == [{"got": ["any thing", "dev"]}]
     with pytest.raises(UserError, match=r"(?s)mine.py\", line 3.*ZeroDivisionError"):
         rows_of("a", loader=loader)
-    with pytest.raises(UserError, match="the loader does not name it"):
+    with pytest.raises(UserError, match="the loader has no argument of that name"):
         rows_of("a", loader=loader, subset="b")
 
 

@@ -122,7 +122,7 @@ def test_an_agents_rows_need_no_prompt(read, tmp_path):
     assert [task.row for task in found.items] == rows[:2] and len(set(found.questions)) == 2
     assert found.items[0].messages == [{"role": "system", "content": "be"}]
     assert len(read(rows, "workflow.name=command", "workflow.args.run=python", need="nothing")) == 3
-    with pytest.raises(UserError, match=r"no column 'prompt'.* or to null, if the workflow writes the prompts"):
+    with pytest.raises(UserError, match=r"no column 'prompt'.* or set it to null, if the workflow writes the prompts"):
         read(rows, mine)
     with pytest.raises(UserError, match=r"no column 'answer'.* or set reward\.name=null"):
         read(rows, mine, "data.prompt_key=null")

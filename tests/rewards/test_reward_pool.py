@@ -111,7 +111,7 @@ def test_a_failure_is_reported_and_the_next_call_works(scorer_of):
         "float('nan')": "not a finite number",
         "None": "not a finite number",
         "'1'": "not a finite number",
-        "{'pred': 'x'}": "must hold numbers",
+        "{'pred': 'x'}": "must hold at least one number",
         "{'accuracy': None, 'format': 0.1}": "no None",
         "__import__('time').sleep(600)": "did not return within reward.timeout=2",
         "__import__('os')._exit(3)": "with status 3",

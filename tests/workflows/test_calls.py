@@ -247,7 +247,7 @@ def test_a_template_that_wants_alternation_and_short_ids(model_with):
         (ChatCall([said("critic", "x"), Q]), "role 'critic'"),
         (ChatCall([Q, calling([CORK])]), "results must follow"),
         (ChatCall([Q, respelled("{"), NEXT]), "not a JSON object"),
-        (ChatCall([Q], template_args={"chat_template": "x"}), "chat_template is no argument"),
+        (ChatCall([Q], template_args={"chat_template": "x"}), "chat_template is a reserved name"),
         (ChatCall([Q], max_new_tokens=0), "whole number"),
     ],
 )

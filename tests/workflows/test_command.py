@@ -112,7 +112,7 @@ def test_the_last_line_may_hold_the_reward(run, printed, expected):
         ("ask(); print('{\"reward\": 1}', flush=True); os.kill(os.getpid(), 9)", "error", "it was killed"),
         ("ask(); print('{\"reward\": NaN}')", "error", "not a finite number"),
         ("sys.exit(75)", "unavailable", "status 75"),
-        ("print('{\"reward\": 1}')", "error", "it got no reply from OPENAI_BASE_URL"),
+        ("print('{\"reward\": 1}')", "error", "it never called the model at OPENAI_BASE_URL"),
     ],
 )
 def test_a_failure_says_why(run, source, kind, reason):
@@ -222,7 +222,7 @@ def recipe_with(tmp_path, tiny_model, monkeypatch):
         ("no-such-agent --fast", "there is no program 'no-such-agent' on PATH"),
         ("./agent", "there is no program './agent' in /"),
         ("python -u missing.py", "there is no file /.*/missing.py"),
-        ("cd x && python agent.py", "no shell reads it; write sh -c 'cd x && python agent.py'"),
+        ("cd x && python agent.py", "without a shell; write sh -c 'cd x && python agent.py'"),
         ("python 'agent.py", "it cannot be split"),
     ],
 )

@@ -166,7 +166,7 @@ def test_what_would_change_the_meaning_is_refused_unless_the_recipe_drops_it(mod
         r"messages\[0\].content\[0\].type is .+image_url": user({"type": "image_url", "image_url": {"url": "data:,"}}),
         "max_tokens must be at least 1": {"max_tokens": 0},
         "stop must be at most 16": {"stop": ["a"] * 17},
-        "chat_template is no argument": {"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}},
+        "chat_template is a reserved name": {"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}},
     }
     for_anthropic = {
         "tool_choice is not": {"tool_choice": {"type": "any"}, "tools": [TIDE]},

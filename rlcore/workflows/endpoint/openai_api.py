@@ -17,7 +17,7 @@ from rlcore.workflows.endpoint.bodies import UNCONSTRAINED, Fields, parsed, unsu
 KEEP_ALIVE = ": keep-alive\n\n"
 _UNSUPPORTED = {
     "functions": "use tools",
-    "logprobs": "they go to the trainer only",
+    "logprobs": "log-probs go to the trainer only",
     "audio": "the model writes only text",
     "web_search_options": "the endpoint runs no tools",
 }

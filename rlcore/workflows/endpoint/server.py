@@ -87,7 +87,7 @@ def _listen(host: str, first_port: int | None) -> socket.socket:
             # Its connections inherit this. Without it, a response's body waits 40 ms for its headers' receipt.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return listener
-    raise RunError(f"{socket.gethostname()} has no free port from workflow.endpoint.port={first_port} on")
+    raise RunError(f"{socket.gethostname()} has no free port at or above workflow.endpoint.port={first_port}")
 
 
 def _allow_open_files() -> None:
