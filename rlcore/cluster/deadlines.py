@@ -29,7 +29,8 @@ _METHODS = {
 _SPLIT = "raise parallel.tp or parallel.pp, or set parallel.shard_parameters=true or optim.offload=true"
 # Unless the size is stated, it would grow into whatever memory the other remedies free.
 _SMALLER = (
-    "lower train.max_tokens_per_microbatch, to half of what the run has printed. With a stated size, you can also"
+    "lower train.max_tokens_per_microbatch: set it to half of the size that the run printed at its start. Once that "
+    "key is set, you can also"
 )
 MEMORY_ADVICE = {
     "start": f"{_SPLIT}, or set train.offload=true, model.lora.rank or rollout.placement=separate",
@@ -130,7 +131,7 @@ def describe_hang(deadline: Deadline, contacts: Mapping[int, Contact]) -> str:
 
 
 def overdue(deadline: Deadline, ranks: list[int]) -> str:
-    advice = "if it is only slow, raise that"
+    advice = "if it is only slow, raise that deadline"
     return f"{_named(ranks)} did not answer in the {deadline.phase} phase within {deadline}; {advice}"
 
 

@@ -56,7 +56,7 @@ def launcher_for(recipe: Recipe, stop: StopRequest | None = None) -> AbstractCon
         return ray_launcher(recipe.ray, recipe.run.deadline)
     of_ray = {"ray.address": recipe.ray.address, "ray.device": recipe.ray.device != "auto"}
     for setting in (name for name, is_set in (of_ray | {"launcher=ray": recipe.launcher == "ray"}).items() if is_set):
-        raise UserError(f"{setting} does not go with torchrun; drop one of them")
+        raise UserError(f"{setting} does not go with torchrun; remove it, or start `rlcore` without torchrun")
     return torchrun_launcher(recipe.run.deadline, stop)
 
 
@@ -100,7 +100,9 @@ def program_on_rank_0() -> Iterator[None]:
         yield
         return
     if _followers_are_lost:
-        raise RunError("under torchrun, the other ranks cannot go on after an error has ended a session; start anew")
+        raise RunError(
+            "under torchrun, the other ranks cannot go on after an error has ended a session; start torchrun again"
+        )
     if not hosts_controller():
         with watched_rank(), joined_world():
             while _from_rank_0(None) == "serve":

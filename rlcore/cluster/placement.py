@@ -77,8 +77,8 @@ def _fill(recipe: Recipe, devices: int) -> tuple[int, int]:
     replicas, spare = divmod(dp * per_copy, rollout.tp)
     if spare or rollout.replicas not in (None, replicas):
         raise UserError(
-            f"colocated engines share the trainer's {dp * per_copy} rank(s), so rollout.tp x rollout.replicas "
-            "must equal that; change them or parallel.dp, or set rollout.placement=separate"
+            f"colocated engines share the trainer's {dp * per_copy} rank(s), so rollout.tp x rollout.replicas must "
+            "equal that number; change one of those two keys or parallel.dp, or set rollout.placement=separate"
         )
     return dp, replicas if recipe.generates else 0
 
@@ -104,8 +104,8 @@ def _check_processes(placement: Placement, devices: Devices) -> None:
     needed = placement.size
     if placement.engine_nodes == 1 and any(ranks % placement.engine_tp for ranks in devices.per_node or ()):
         raise UserError(
-            f"rollout.tp={placement.engine_tp} must divide --nproc-per-node or exceed it: "
-            "a replica spans nodes only if it is larger than one"
+            f"rollout.tp={placement.engine_tp} must divide --nproc-per-node or exceed it: an engine replica may span "
+            "nodes only if it needs more GPUs than one node has"
         )
     if needed != devices.count:
         raise UserError(
@@ -126,9 +126,9 @@ def _check_room(placement: Placement, devices: Devices, per_node: tuple[int, ...
         )
     if not fits(placement.blocks, devices):
         raise UserError(
-            f"each TP group must stay on one node, except a replica that is larger than any, and groups of "
-            f"{max(placement.blocks)} do not fit into nodes with {', '.join(map(str, per_node))} {unit}; "
-            "change parallel.tp or rollout.tp"
+            f"TP groups of {max(placement.blocks)} do not fit into nodes with {', '.join(map(str, per_node))} {unit}; "
+            "change parallel.tp or rollout.tp. Each TP group must stay on one node, unless it is an engine replica "
+            "that is larger than every node"
         )
 
 

@@ -113,8 +113,8 @@ class RayLauncher:
             free = ray.available_resources().get(resource, 0)
             together = f", in groups of up to {max(sizes)} on one node" * (max(sizes) > 1)
             raise UserError(
-                f"the run needs {placement.size} {resource}(s){together}, and only {free:g} "
-                f"came free within ray.wait_seconds={self._wait_seconds:g}; end other jobs, or wait longer"
+                f"the run needs {placement.size} {resource}(s){together}, and only {free:g} came free within "
+                f"ray.wait_seconds={self._wait_seconds:g}; stop other jobs, or raise ray.wait_seconds"
             )
         node_of = ray.util.placement_group_table(group)["bundles_to_node_id"]
         self._nodes_with_ranks = set(node_of.values())

@@ -52,7 +52,7 @@ def cluster_devices(config: RayConfig, start_seconds: float) -> Devices:
         if time.monotonic() > deadline:
             raise UserError(
                 f"only {count} of ray.min_nodes={config.min_nodes} nodes joined the cluster within "
-                f"ray.wait_seconds={config.wait_seconds:g}; check the others, or wait longer"
+                f"ray.wait_seconds={config.wait_seconds:g}; check the other nodes, or raise ray.wait_seconds"
             )
         time.sleep(1)
     has_gpus = bool(_nodes_with("cuda"))
@@ -94,7 +94,10 @@ def cluster_machine(kind: str, start_seconds: float) -> Machine:
         try:
             machines[name] = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
         except ray.exceptions.GetTimeoutError:
-            raise UserError(f"{name} did not answer within run.deadline.start={start_seconds:g}; check it") from None
+            raise UserError(
+                f"{name} did not answer within run.deadline.start={start_seconds:g}; check that node, or raise that "
+                "deadline"
+            ) from None
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or error
             remedy = "" if isinstance(cause, UserError) else "; every node needs rlcore and its packages installed"
@@ -139,8 +142,8 @@ def common_to(machines: Mapping[str, Machine]) -> Machine:
 def _describe(kind: str) -> Machine:
     if kind == "cuda" and hardware.device_type() != "cuda":
         raise UserError(
-            f"Ray counts GPUs there, and its PyTorch {torch.__version__} sees none; "
-            "install a build for CUDA that fits the driver, or set ray.device=cpu"
+            f"Ray counts GPUs there, but that node's PyTorch {torch.__version__} sees none; install a build for CUDA "
+            "that fits the driver, or set ray.device=cpu"
         )
     return hardware.this_machine(kind)
 
@@ -155,7 +158,7 @@ def _ask_for_a_node(kind: str, wait_seconds: float, start_seconds: float) -> Non
             instead = "; to train on its CPUs, set ray.device=cpu" * (kind == "cuda")
             raise UserError(
                 f"the cluster has no node with a {RESOURCES[kind]}, and started none within "
-                f"ray.wait_seconds={wait_seconds:g}; see `ray status`, or wait longer{instead}"
+                f"ray.wait_seconds={wait_seconds:g}; see `ray status`, or raise ray.wait_seconds{instead}"
             )
     finally:
         ray.util.remove_placement_group(request)

@@ -75,8 +75,8 @@ def _load(reference: str, key: str, import_source: Callable[[str], ModuleType]) 
     if source == OBJECT:
         place = next((f"as `{word}=`" for word, own in KEYWORDS.items() if own == key), "in the overrides")
         raise UserError(
-            f"{key}={reference} was a Python object, which a recipe's file cannot hold; "
-            f"from Python pass it again {place}, or else set {key}=file.py:function"
+            f"{key}={reference} was a Python object, which a recipe's file cannot hold; in Python, pass it again "
+            f"{place}; on the command line, set {key}=file.py:function"
         )
     if not source:
         raise UserError(f"{key}={reference} must be file.py:function or package.module:function")
@@ -133,7 +133,7 @@ def _unpickled(kind: type, fields: bytes, code: CodeSnapshot, files: dict[str, P
                 except Exception as error:
                     raise UserError(
                         f"the node {socket.gethostname()} cannot import {files.get(module, module)} for its {name}; "
-                        f"put what that imports where every node finds it:\n{users_traceback(error)}"
+                        f"install that module's imports on every node:\n{users_traceback(error)}"
                     ) from None
             return super().find_class(module, name)
 

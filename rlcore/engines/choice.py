@@ -9,7 +9,7 @@ from rlcore.layers.kind import SplitSize
 
 KV_CACHE_GIB = 2.0  # unless the recipe states a size; vLLM on a GPU takes a share of the memory instead
 _VOCAB_PADDING = 64
-_HOW_TO_INSTALL = f"`pip install 'vllm=={TESTED_RELEASE}.*'` with GPUs, `make install-vllm` without"
+_HOW_TO_INSTALL = f"`pip install 'vllm=={TESTED_RELEASE}.*'` for GPUs, or `make install-vllm` for CPUs"
 
 
 def choose_engine(
@@ -96,7 +96,8 @@ def check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
         )
     if rollout.temperature < 0.01:
         raise UserError(
-            f"rollout.temperature={rollout.temperature} must be at least 0.01, to which vLLM would raise it"
+            f"rollout.temperature={rollout.temperature} must be at least 0.01, because vLLM would silently raise a "
+            "lower one"
         )
     check_arguments(rollout.vllm)
     if rollout.replay_routing and not rollout.vllm.get("enable_prefix_caching", True):
@@ -107,7 +108,7 @@ def check_vllm_settings(rollout: RolloutConfig, model: Architecture) -> None:
 
 def _check_expert_parallelism(rollout: RolloutConfig, model: Architecture) -> None:
     if not any(rule.experts for rule in model.tensor_rules()):
-        raise UserError(f"rollout.ep={rollout.ep} has no effect: rlcore knows no experts in this model")
+        raise UserError(f"rollout.ep={rollout.ep} has no effect: this model has no experts that rlcore can split")
     if rollout.ep != rollout.tp:
         raise UserError(
             f"rollout.ep={rollout.ep} must be 1 or equal rollout.tp={rollout.tp}: "

@@ -101,7 +101,10 @@ class Generation:
     def append(self, drawn: DrawnToken, version: int, detokenize: Detokenize) -> FinishReason | None:
         token, logprob, support = drawn
         if not math.isfinite(logprob):
-            raise NotFinite(f"the policy's logits are not finite after step {version}; check its weights and optim.lr")
+            raise NotFinite(
+                f"the policy's logits are not finite after step {version}; the weights are probably damaged, so check "
+                "them and try a lower optim.lr"
+            )
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._versions.append(version)
@@ -109,8 +112,9 @@ class Generation:
         if sampling.records_support:
             if token not in support:
                 raise RunError(
-                    f"after step {version}, over {MAX_SUPPORT} tokens tie for the policy's rollout.top_k likeliest; "
-                    "check its weights and optim.lr"
+                    f"after step {version}, over {MAX_SUPPORT} tokens tie for a place among the policy's "
+                    "rollout.top_k likeliest; the weights are probably damaged, so check them and try a lower "
+                    "optim.lr"
                 )
             self._support_sizes.append(len(support))
             self._support_others.extend([other for other in support if other != token])

@@ -233,4 +233,6 @@ def _check_rope_spelling(config: dict[str, Any], overrides: dict[str, Any]) -> N
     else:
         wrong, right = [name for name in overrides if name == "rope_parameters"], "rope_theta and rope_scaling"
     if wrong:
-        raise UserError(f"model.config_overrides sets {wrong[0]}, but this config.json has {right}; override that")
+        raise UserError(
+            f"model.config_overrides sets {wrong[0]}, but this config.json has {right} instead; override {right}"
+        )

@@ -53,7 +53,9 @@ def _check_divides(key: str, degree: int, whose: str, sizes: list[SplitSize]) ->
             choices = f"{', '.join(smaller)} or {largest}" if smaller else largest
             fault = f"does not divide {whose} {each.size} {each.name}"
             if each.channels > 1:
-                fault += f", and is no multiple of them that divides their {each.size * each.channels} channels"
+                fault += (
+                    f", nor is it a multiple of that number that divides their {each.size * each.channels} channels"
+                )
             raise UserError(f"{key}={degree} {fault}; use {choices}")
 
 

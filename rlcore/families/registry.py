@@ -88,7 +88,7 @@ def _read_with_family(config: dict[str, Any], where: str, settings: ModelConfig)
     if misspelt := [name for name in fields.unread() if name in settings.config_overrides]:
         name = misspelt[0]
         advice = (
-            "the text model's lie under text_config"
+            "the text model's fields are under text_config"
             if architecture.text_config
             else suggest(name, config.keys() - {name})
         )
@@ -124,7 +124,7 @@ def _check(model: Architecture, where: str) -> None:
     if model.experts and model.experts.per_token > model.experts.count:
         raise UserError(f"{where}: a token cannot go to {model.experts.per_token} of {model.experts.count} experts")
     if model.experts and (model.mlp_bias or model.output_norms):
-        raise UserError(f"{where}: experts go with neither MLP biases nor output norms")
+        raise UserError(f"{where}: a model with experts cannot have MLP biases or output norms")
 
 
 def is_classifier(config: dict[str, Any]) -> bool:

@@ -115,7 +115,10 @@ def newest_intact(run: Path, passed_over: Callable[[Path, str], None], hash_file
             passed_over(damaged, fault)
         return checkpoint
     if faults:
-        raise Damaged(f"every checkpoint of {run} is damaged, and none was changed: {'; '.join(faults.values())}")
+        raise Damaged(
+            f"every checkpoint of {run} is damaged, so the run cannot resume. rlcore has not changed any of them: "
+            f"{'; '.join(faults.values())}"
+        )
     return None
 
 
@@ -124,8 +127,8 @@ def _read_manifest(file: Path) -> Any:
         manifest = json.loads(file.read_bytes())
         if manifest["format"] > FORMAT_VERSION:
             raise UserError(
-                f"{file.parent} has checkpoint format {manifest['format']}, from a newer rlcore; "
-                f"this one reads up to {FORMAT_VERSION}, so upgrade it"
+                f"{file.parent} has checkpoint format {manifest['format']}, from a newer rlcore; this one reads up to "
+                f"{FORMAT_VERSION}, so upgrade rlcore"
             )
         if manifest["format"] >= 1 and manifest["sha256"] == _checksum_of(manifest["content"]):
             return manifest["content"]

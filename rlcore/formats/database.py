@@ -49,7 +49,7 @@ def open_database(url: Url, key: str) -> "Engine":
         raise UserError(f"{key}={url} needs the module {error.name}; pip install {package}") from None
     except (ArgumentError, ValueError) as error:
         form = "sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE"
-        raise UserError(f"{key}={url} is no database URL, such as {form}: {first_line(error)}") from None
+        raise UserError(f"{key}={url} is not a database URL such as {form}: {first_line(error)}") from None
 
 
 def cause_of(error: Exception) -> str:

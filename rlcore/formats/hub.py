@@ -65,7 +65,7 @@ def fetching(repository: Repository, *, shows_progress: bool = False) -> Iterato
 
 
 def not_fetched(repository: Repository, error: BaseException) -> UserError:
-    local = "is no file" if repository.is_data_set else "is not a folder"
+    local = "is not a file" if repository.is_data_set else "is not a folder"
     return UserError(
         f"{repository.name} {local}, and could not be fetched from Hugging Face: {_cause(repository, error)}"
     )
@@ -91,7 +91,7 @@ def _cause(repository: Repository, error: BaseException) -> str:
     if has(errors.RepositoryNotFoundError):
         return f"there is no such {kind}, or it is private; check the name, and for a private one {_LOG_IN}"
     if has(errors.RemoteEntryNotFoundError) and not repository.is_data_set:
-        return f"it has no config.json, so it is no model for transformers; see {page}"
+        return f"it has no config.json, so transformers cannot load it as a model; see {page}"
     if refusal := next((each for each in chain if isinstance(each, errors.HfHubHTTPError)), None):
         status = refusal.response.status_code
         remedy = f"check your token, or {_LOG_IN}" if status in (401, 403) else "try again later"
@@ -99,7 +99,9 @@ def _cause(repository: Repository, error: BaseException) -> str:
             remedy = f"check the name, and the revision {repository.revision or 'main'}"
         return f"the Hub answers {status} {refusal.server_message or refusal.response.reason_phrase}; {remedy}"
     if constants.HF_HUB_OFFLINE:
-        return f"HF_HUB_OFFLINE is set, and {uncached}; unset that, or download it first, with the same HF_HOME"
+        return (
+            f"HF_HUB_OFFLINE is set, and {uncached}; unset that variable, or download it first, with the same HF_HOME"
+        )
     if has(errors.LocalEntryNotFoundError) or has(ConnectionError):
         return (
             f"{constants.ENDPOINT} cannot be reached ({first_line(chain[-1])}), and {uncached}; "

@@ -118,9 +118,12 @@ def open_adapted_weights(
     base_path = hf_folder.resolve_path(base_path or origin["adapter"]["base"])
     commits, asked, _ = recorded_in(folder)
     revision = Repository(base_path, asked).commit_in(commits)  # None for a folder, or for a name that the run had not
-    with blamed_on(f"{folder} holds only an adapter, whose base `rlcore convert --base` can name"):
+    with blamed_on(
+        f"{folder} holds only an adapter, and its base model cannot be used (if the base has moved, name it with "
+        "`rlcore convert --base`)"
+    ):
         base = open_base(hf_folder.fetch(base_path, revision, weights=True), model)
         if base.fingerprint(SliceMap.of(model)) != origin["adapter"]["fingerprint"]:
-            raise UserError(f"{base_path} has other weights than those that it was trained on")
+            raise UserError(f"{base_path} has other weights than those that the adapter was trained on")
     tensors = {own: each._replace(dtype=FLOAT_TYPES[origin["tensors"][own][1]]) for own, each in base.tensors.items()}
     return AdaptedWeights(tensors, base.tied_copy, base.unused, base, base_path, revision, adapter, lora)

@@ -104,7 +104,7 @@ def _read_origin(folder: Path, model: Architecture) -> _Origin:
     origin = read_json(file)
     if origin.get("format") not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{file} has format {origin.get('format')}, and this rlcore reads up to {FORMAT_VERSION}; upgrade it"
+            f"{file} has format {origin.get('format')}, and this rlcore reads up to {FORMAT_VERSION}; upgrade rlcore"
         )
     try:
         if origin["format"] == 1:
@@ -117,7 +117,9 @@ def _read_origin(folder: Path, model: Architecture) -> _Origin:
         stacks, scalars = set(origin["stacks"]), set(origin["scalars"])
         parts = {own: part for own, part in stacked_parts(SliceMap.of(model)).items() if part.stack in stacks}
         if lost := stacks - {part.stack for part in parts.values()}:
-            raise UserError(f"{folder} holds {some_tensors(sorted(lost))}, for which its config.json has no place")
+            raise UserError(
+                f"{folder} holds {some_tensors(sorted(lost))}, which the model in its config.json does not have"
+            )
         tensors = {
             own: StoredTensor(name, FLOAT_TYPES[dtype], parts.get(own), is_scalar=own in scalars)
             for own, (name, dtype) in origin["tensors"].items()
@@ -131,9 +133,9 @@ def _check_implementation(folder: Path, written_by: str, model: Architecture) ->
     """The two have other keys, and fuse other tensors."""
     if written_by != model.implementation:
         raise UserError(
-            f"{folder} holds the tensors of model.implementation={written_by}, not of {model.implementation}; "
-            f"add model.implementation={written_by}. To change over, give that to `rlcore convert megatron-to-hf`, "
-            "and use its result"
+            f"{folder} holds the tensors of model.implementation={written_by}, not of {model.implementation}; add "
+            f"model.implementation={written_by}. To switch implementations, run `rlcore convert megatron-to-hf` with "
+            "that setting, and use the converted model"
         )
 
 
@@ -144,7 +146,7 @@ def _check_keys(folder: Path, stored: dict[str, GlobalTensor], expected: dict[st
     if model.scalar:  # a critic leaves the language model's head behind
         excused += (OUTPUT, *(rule.key for rule in replace(model, head="logits").tensor_rules()))
     if extra := [key for key in stored if key not in expected and not key.startswith(excused)]:
-        raise UserError(f"{folder} holds {some_tensors(extra)}, for which its config.json has no place")
+        raise UserError(f"{folder} holds {some_tensors(extra)}, which the model in its config.json does not have")
     for key, shape in expected.items():
         actual = stored[key].shape
         is_padded = key in (EMBEDDING, OUTPUT) and actual[1:] == shape[1:] and actual[0] > shape[0]

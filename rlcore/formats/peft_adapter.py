@@ -25,7 +25,7 @@ PREFIX = "base_model.model."
 # With any of these, the model is more than its base plus a multiple of B A.
 _VARIANTS = ("use_dora", "alpha_pattern", "layer_replication", "alora_invocation_tokens", "use_qalora")
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # other ways to initialise rewrite the base
-_REMEDY = "merge it with PEFT's merge_and_unload, and name the result"
+_REMEDY = "merge it with PEFT's merge_and_unload, and use the merged model's folder"
 
 
 def is_peft_adapter(folder: Path) -> bool:
@@ -49,7 +49,10 @@ def base_of(path: str) -> Repository | None:
         raise UserError(f"{file} names no base model; set its base_model_name_or_path")
     name = hf_folder.resolve_path(name)
     if not hf_folder.is_hub_name(name) and (not Path(name).is_dir() or is_peft_adapter(Path(name))):
-        raise UserError(f"{file} names the base model {name}, which is no model's folder; correct it there")
+        raise UserError(
+            f"{file} names the base model {name}, which is not a model's folder; correct base_model_name_or_path in "
+            "that file"
+        )
     return Repository(name, config.get("revision") if hf_folder.is_hub_name(name) else None)
 
 
@@ -114,5 +117,5 @@ def with_peft_adapter(base: StoredWeights, base_model: Repository, folder: Path,
             factors[weight] = a.name, b.name, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     if headers:
         left = some_tensors([header.name for header in headers.values()])
-        raise UserError(f"{file} holds {left}, which is no LoRA factor of a weight that rlcore trains; {_REMEDY}")
+        raise UserError(f"{file} holds {left}, which is not a LoRA factor of a weight that rlcore trains; {_REMEDY}")
     return PeftWeights(base.tensors, base.tied_copy, base.unused, base, base_model, file, factors, transposed)

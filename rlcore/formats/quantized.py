@@ -127,13 +127,13 @@ def _scales_of(weight: Header, name: str, headers: dict[str, Header]) -> Header:
         raise UserError(f"{weight.file}: {weight.name} is quantized, but the folder lacks its scales, {name}")
     scales = headers.pop(name)
     if scales.dtype not in (*FLOAT_TYPES, *_EXPONENT_TYPES):
-        raise UserError(f"{scales.file}: {name} is stored as {scales.dtype}, which is no type for scales")
+        raise UserError(f"{scales.file}: {name} is stored as {scales.dtype}, which is not a valid type for scales")
     return scales
 
 
 def _block_scaled(weight: Header, scales: Header, block: tuple[int, int] | None) -> BlockScaled:
     if len(weight.shape) < 2:
-        raise UserError(f"{weight.file}: {weight.name} is stored as FP8, but is no matrix")
+        raise UserError(f"{weight.file}: {weight.name} is stored as FP8, but is not a matrix")
     *stack, rows, columns = weight.shape
     if block:
         shapes, cause = [(*stack, *_grid(weight.shape, block))], f"with weight_block_size={list(block)}"

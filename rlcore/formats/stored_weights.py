@@ -121,7 +121,7 @@ def open_hf_weights(folder: Path, model: Architecture) -> HfWeights:
         _check_tied_copy(found[f"{model.names.embedding}.weight"], tied_copy)
     unused = {name: tensor for name, tensor in found.items() if name not in expected}
     if extra := [tensor.name for name, tensor in unused.items() if not model.is_unused(name)]:
-        raise UserError(f"{folder} holds {some_tensors(extra)}, for which its config.json has no place")
+        raise UserError(f"{folder} holds {some_tensors(extra)}, which the model in its config.json does not have")
     tensors, fixed = {}, slice_map.fixed_names
     for name in slice_map.hf_shapes:
         source = found[parts[name].stack if name in parts else name]

@@ -34,7 +34,7 @@ def workload_within(
     prompt = min(work.prompt, context - least_reply)
     notes = []
     if prompt < work.prompt:
-        notes.append(f"prompts of at most {prompt:,} tokens, not {work.prompt:,}; a run takes no longer row")
+        notes.append(f"prompts of at most {prompt:,} tokens, not {work.prompt:,}, and a run refuses longer ones")
     if context - prompt < work.reply:
         notes.append(f"at most {context - prompt:,} tokens after a prompt, not {work.reply:,}")
     note = f"The model's context of {context:,} tokens allows {', and '.join(notes)}."

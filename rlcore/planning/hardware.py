@@ -48,7 +48,9 @@ LOADING_A_TENSOR = 80e-6  # in an engine. Fitted to the times that miles has pub
 
 def gpu_named(name: str) -> Gpu:
     if name.upper() not in GPUS:
-        raise UserError(f"--gpu={name} has no known speeds; name the nearest of {', '.join(GPUS)}")
+        raise UserError(
+            f"--gpu={name} is not a GPU whose speeds rlcore knows; name the most similar of {', '.join(GPUS)}"
+        )
     return GPUS[name.upper()]
 
 

@@ -115,7 +115,7 @@ def _check(arrivals: list[_Arrival]) -> None:
     for (number, message, _), intact in zip(arrivals, flags, strict=True):
         if not all(intact):
             raise OutOfSync(
-                f"the weight sync changed a bucket on its way: the checksums of round {number} "
+                f"the weight sync corrupted a bucket in transit: the checksums of round {number} "
                 + message.describe_damage(intact)
             )
 

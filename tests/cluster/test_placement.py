@@ -47,7 +47,7 @@ def test_what_is_unset_fills_the_gpus(placed, devices, overrides, dp, replicas, 
     [
         (TWO_NODES, "parallel.dp=17", "needs 17 GPU(s), and there are 16"),
         (Devices("cuda", (1,)), SEPARATE, "rollout.tp x replicas needs 2 GPU(s), and there are 1"),
-        (Devices("cuda", (3, 3)), "parallel.tp=2", "each TP group must stay on one node"),
+        (Devices("cuda", (3, 3)), "parallel.tp=2", "Each TP group must stay on one node"),
         (LAPTOP, "parallel.dp=3 rollout.tp=2", "share the trainer's 3 rank(s)"),
         (LAPTOP, "rollout.replicas=2", "share the trainer's 1 rank(s)"),
         (Devices("cpu", (2,), are_processes=True), SEPARATE, "needs Ray"),

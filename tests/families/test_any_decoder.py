@@ -109,7 +109,7 @@ def test_a_checkpoint_without_the_decoder_s_prefix_and_with_old_masks_loads(any_
     torch.testing.assert_close(_weights(source_of(folder)), _weights(source_of(any_model("gpt2"))), rtol=0, atol=0)
     save_file(tensors | {"h.4.ln_1.weight": torch.ones(3)}, tmp_path / "new")
     (tmp_path / "new").replace(folder / "model.safetensors")
-    with pytest.raises(UserError, match=r"h\.4\.ln_1\.weight, for which its config\.json has no place"):
+    with pytest.raises(UserError, match=r"h\.4\.ln_1\.weight, which the model in its config\.json does not have"):
         source_of(folder)
 
 

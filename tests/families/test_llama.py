@@ -50,7 +50,7 @@ def test_padding_id_counted_from_the_end():
         (ParallelConfig(tp=2), "parallel.tp=2 does not divide this model's 9 attention heads; use 1 or 3"),
         (
             ParallelConfig(tp=9),
-            "3 key-value heads, and is no multiple of them that divides their 48 channels; use 1 or 3",
+            "3 key-value heads, nor is it a multiple of that number that divides their 48 channels; use 1 or 3",
         ),
         (ParallelConfig(pp=6), "parallel.pp=6 exceeds this model's 5 layers"),
         (ParallelConfig(pp=2, stage_layers=[1, 2]), "must add up to this model's 5 layers"),

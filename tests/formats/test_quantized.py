@@ -125,7 +125,11 @@ def test_mxfp4(tiny_model, tmp_path, region):
     [
         ({SCALES: None}, fp8_config(RAGGED), f"the folder lacks its scales, {SCALES}"),
         ({SCALES: torch.ones(7, 6)}, fp8_config(RAGGED), r"has shape \[7, 6\], but .*=\[10, 7\] needs \[6, 7\]"),
-        ({SCALES: torch.ones(6, 7, dtype=torch.int32)}, fp8_config(RAGGED), "I32, which is no type for scales"),
+        (
+            {SCALES: torch.ones(6, 7, dtype=torch.int32)},
+            fp8_config(RAGGED),
+            "I32, which is not a valid type for scales",
+        ),
         ({WEIGHT: torch.ones(56, 48)}, fp8_config(RAGGED), f"but {WEIGHT} is stored as F32"),
         ({}, fp8_config(None), "without a weight_block_size"),
         ({}, None, "is quantized as FP8, but .* has no quantization_config"),

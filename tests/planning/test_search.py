@@ -166,4 +166,4 @@ def test_it_says_where_the_context_shortens_a_prompt_or_an_episode(run_plan):
 
 def test_an_unknown_gpu_is_refused(run_plan):
     status, output = run_plan("tiny", "gsm8k --devices=1 --gpu=GTX")
-    assert status == 2 and "name the nearest of A100" in output
+    assert status == 2 and "name the most similar of A100" in output

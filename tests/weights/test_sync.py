@@ -195,7 +195,7 @@ def _sync_with(fault, setup):
     ("fault", "message"),
     [
         ("last bit", f"from rank 0 to rank 1 differ in the part with .*{DAMAGED}"),
-        ("old message", "changed a bucket on its way: the checksums of round"),
+        ("old message", "corrupted a bucket in transit: the checksums of round"),
         ("dropped", f"did not deliver exactly one copy of {DAMAGED}"),
         ("misplaced", f"did not deliver exactly one copy of {DAMAGED}"),
     ],

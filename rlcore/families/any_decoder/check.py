@@ -67,13 +67,13 @@ def check_model(kind: Any, config: Any, outer_config: Any) -> Findings:
     """`config` is the text model's. `outer_config` is that of the multimodal model around it, or the same."""
     paths = _paths(min(_VOCAB, config.vocab_size))
     heads, plain = _miniature(kind, config, paths[0])
-    with refused_if_failing("its forward pass fails in the check at the start"), torch.no_grad():
+    with refused_if_failing("its forward pass fails in rlcore's start-up check"), torch.no_grad():
         expected = [hidden_states(plain, ids) for ids in paths]
         logits = [plain(input_ids=ids[None], use_cache=False).logits[0] for ids in paths]
         if not all(_agree(hidden_states(plain, paths[0][:end]), expected[0][:end]) for end in (_PROMPT, -1)):
             raise Unsupported(
-                "it is not causal: a token's logits depend on the tokens after it, or its miniature magnifies rounding "
-                "so much that they seem to"
+                "it is not causal: a token's logits depend on the tokens after it, or the small copy that rlcore "
+                "tests magnifies rounding so much that they seem to"
             )
         _check_head(plain, expected[0], logits[0])
         if outer_config is not config:
@@ -81,7 +81,7 @@ def check_model(kind: Any, config: Any, outer_config: Any) -> Findings:
         linears = _called_linears(plain, paths[0])
         read_outside = weight_read_outside_its_layer(plain, paths[0])
         takes_value_head = hidden_states(body_of(plain)[1], paths[0]).shape == expected[0].shape
-    with refused_if_failing("its backward pass fails in the check at the start"), torch.enable_grad():
+    with refused_if_failing("its backward pass fails in rlcore's start-up check"), torch.enable_grad():
         nudge = torch.zeros(len(paths[0]), 1, requires_grad=True)
         with _nudged(plain, nudge):
             torch.autograd.grad(hidden_states(plain, paths[0]).sum(), nudge)
@@ -120,7 +120,7 @@ def _miniature(kind: Any, config: Any, ids: Tensor) -> tuple[int, Any]:
             problem = problem or "its logits are not finite"
         except Exception as error:  # a model's own code can raise anything
             problem = problem or described(error)
-    raise Unsupported(f"the check at the start cannot run a miniature of it on a text: {problem}")
+    raise Unsupported(f"rlcore's start-up check cannot run a small copy of it on a text: {problem}")
 
 
 def _rebuilt(module: Any, attention_name: str) -> Any:
@@ -215,12 +215,12 @@ def _obstacle_to_packing(
     except attention.NotPackable as reason:
         return str(reason)
     except Exception as error:  # a model's own code can raise anything
-        return f"its forward pass fails on a pack, with {described(error)}"
+        return f"its forward pass fails on packed sequences, with {described(error)}"
     # However faint a leak is in the miniature, the gradient shows it: without one, it is exactly 0.
     if influence.index_fill(0, places[1], 0).any():
         return "its layers carry state from one packed sequence into the next"
     if not all(_agree(hidden.detach()[own], truth) for own, truth in zip(places, expected, strict=True)):
-        return "a pack gives it other results than its plain forward pass"
+        return "packed sequences give it other results than its plain forward pass"
     return None
 
 

@@ -42,7 +42,7 @@ def read_any_decoder(config: dict[str, Any], where: str, overrides: Mapping[str,
     config = as_transformers_knows(config)
     kind = config["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
-        code = "; the code in a model's folder is not trained" if "auto_map" in config else ""
+        code = " (rlcore does not train the Python code in a model's folder)" if "auto_map" in config else ""
         raise UserError(
             f"{where}: model_type={kind!r} is not supported: no family of rlcore describes it, and transformers "
             f"{transformers.__version__} does not know it{code}; upgrade transformers, or add it with model.families"
@@ -64,7 +64,7 @@ def _check_overrides(config: Any, overrides: Mapping[str, Any], key: str = "mode
     known = {*config.__dataclass_fields__, *config.attribute_map, "model_type", *_OLDER_FIELDS}
     for name, value in overrides.items():
         if name not in known:
-            advice = "the text model's lie under text_config" if "text_config" in known else suggest(name, known)
+            advice = "the text model's fields are under text_config" if "text_config" in known else suggest(name, known)
             raise UserError(f"{key}.{name} is not a field of {config.model_type}; {advice}")
         if isinstance(value, dict) and name in ("rope_scaling", "rope_parameters"):
             _check_rope_overrides(config, value, f"{key}.{name}")
