@@ -50,21 +50,26 @@ def _check_that_it_can_learn(recipe: Recipe, algorithm: Algorithm) -> None:
         raise UserError(f"{key} leaves nothing to learn from; set algorithm.teacher_coef above 0")
     if config.has_sampled_kl and not algorithm.policy_loss.takes("advantages"):
         raise UserError(
-            f"{algorithm.policy_loss.label} has no argument `advantages`, through which algorithm.teacher_coef acts; "
-            "name it, or set algorithm.teacher_coef=0 if your loss has its own term for the teacher"
+            f"{algorithm.policy_loss.label} has no argument `advantages`, and algorithm.teacher_coef acts through the "
+            "advantages; add that argument, or set algorithm.teacher_coef=0 if your loss has its own term for the "
+            "teacher"
         )
     if config.name == "ppo" and "critic" not in algorithm.roles:
         raise UserError(
-            f"{estimator.label} has no argument `values`, so ppo would have no critic; "
-            "algorithm.name=reinforce_pp has ppo's defaults without one"
+            f"{estimator.label} has no argument `values`, so ppo would have no critic; add that argument, or set "
+            "algorithm.name=reinforce_pp, which has ppo's defaults and no critic"
         )
     if config.group_size == 1 and "groups" in estimator.names:
         raise UserError(
             f"algorithm.group_size=1 must be at least 2: {config.advantage or config.name} compares a prompt's "
-            "samples, so every advantage would be 0; ppo and reinforce_pp learn from single samples"
+            "samples, so every advantage would be 0; raise it, or use ppo or reinforce_pp, which learn from one "
+            "sample per prompt"
         )
     if config.whiten and config.group_size * recipe.train.prompts_per_step == 1:
-        raise UserError("algorithm.whiten=true would cancel the reward of a step's only sample; use more prompts")
+        raise UserError(
+            "algorithm.whiten=true would cancel the reward of a step's only sample, so its advantage would be 0; "
+            "raise train.prompts_per_step"
+        )
 
 
 def _check_needs_no_rewards(algorithm: Algorithm) -> None:

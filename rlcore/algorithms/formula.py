@@ -53,7 +53,10 @@ class Formula:
             signature.bind(**dict.fromkeys([*self.inputs, *(self.missing if is_open else ())]), **self._settings)
         except TypeError as error:
             offer, block = ", ".join(self.offered), key.partition(".")[0]
-            raise UserError(f"{self.label} cannot be called: {error}; it may name {offer}, or {block}.args") from None
+            raise UserError(
+                f"{self.label} cannot be called: {error}; it can take the arguments {offer}, and any that you set in "
+                f"{block}.args"
+            ) from None
 
     def takes(self, name: str) -> bool:
         """What a `functools.partial` has bound stays as it is, so a setting of that name does not replace it."""

@@ -187,7 +187,10 @@ def _as_terms(result: Any, logprobs: Tensor, label: str) -> Terms:
         )
     if logprobs.requires_grad and not loss.requires_grad:
         if loss.any():
-            raise RunError(f"{label} returned a loss that does not depend on logprobs or entropy")
+            raise RunError(
+                f"{label} returned a loss that does not depend on logprobs or entropy, so it has no gradient; compute "
+                "it from one of them, without detach()"
+            )
         loss = 0 * logprobs  # zeros leave a reply out, but the backward pass must still run
     logged = {str(name): torch.as_tensor(value, device=loss.device).reshape(-1) for name, value in metrics.items()}
     return logged | {"loss": loss}

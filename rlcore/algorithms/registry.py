@@ -47,7 +47,10 @@ def algorithm_for(recipe: Recipe) -> Algorithm:
     config = recipe.algorithm
     reserved = {*estimators.INPUTS, *estimators.SETTINGS, *policy_losses.INPUTS, *policy_losses.SETTINGS}
     if clashes := sorted(reserved & set(config.args)):
-        raise UserError(f"algorithm.args.{clashes[0]} would hide the built-in {clashes[0]}; rename it")
+        raise UserError(
+            f"algorithm.args.{clashes[0]} would hide the built-in {clashes[0]}, an argument that rlcore passes "
+            "itself; rename yours"
+        )
     name, settings = config.advantage or _ESTIMATOR_OF.get(config.name, "grpo"), _settings(config, estimators.SETTINGS)
     inputs, more = estimators.INPUTS, estimators.ON_REQUEST
     estimator = Formula("algorithm.advantage", name, estimators.ESTIMATORS, inputs, settings, on_request=more)

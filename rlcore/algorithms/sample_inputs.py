@@ -47,4 +47,4 @@ def sample_input(name: str, pairs: Sequence[Pair]) -> Any:
 def require_rows(groups: Collection[Group], reader: Formula | None, where: str, remedy: str) -> None:
     """`reader` is the function that names `row`, if any. Only a run that has one keeps the rows with its groups."""
     if reader and any(group.row is None for group in groups):
-        raise UserError(f"{reader.label} names `row`, but {where} has groups without their rows; {remedy}")
+        raise UserError(f"{reader.label} takes the argument `row`, but {where} has groups without their rows; {remedy}")

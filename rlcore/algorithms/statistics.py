@@ -22,8 +22,8 @@ def checked_statistics(result: Any, statistics: Formula, loss: Formula) -> dict[
             raise RunError(f"{statistics.label} returned {name}, which would hide the loss's own {name}; rename it")
     if missing := [name for name in loss.missing if name not in numbers]:
         raise RunError(
-            f"{loss.label} has the argument {missing[0]}, which {statistics.label} did not return; it may name "
-            f"{', '.join([*numbers, *loss.offered])}, or algorithm.args"
+            f"{loss.label} has the argument {missing[0]}, which {statistics.label} did not return; it can take the "
+            f"arguments {', '.join([*numbers, *loss.offered])}, and any that you set in algorithm.args"
         )
     return numbers
 

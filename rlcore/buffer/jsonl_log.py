@@ -104,7 +104,10 @@ class JsonlLog:
             locks.enter_context(file)
             flock_if_supported(file, fcntl.LOCK_SH if use == "read" else fcntl.LOCK_EX)  # for that reader
             if file.seek(0, os.SEEK_END) < self._end:
-                raise self._failure(f"buffer.store={self._path} has become shorter while it was in use")
+                raise self._failure(
+                    f"buffer.store={self._path} has become shorter while it was in use; do not edit or replace a "
+                    "store while a run uses it"
+                )
             self._scan(file)
             yield file
 
@@ -142,7 +145,7 @@ class JsonlLog:
             self._index_group(group)
         else:
             raise self._failure(
-                f"{self._path}, line {self._lines + 1} is neither a note nor a group; mend or delete that line"
+                f"{self._path}, line {self._lines + 1} is not a valid record of a store; repair or delete that line"
             )
 
     def _index_group(self, key: str) -> None:
@@ -160,8 +163,8 @@ class JsonlLog:
             raise self._not_json(self._lines + 1)
         if self._torn_at != self._end:
             warn(
-                f"{self._path}, line {self._lines + 1} is torn, as by a kill in mid-write; "
-                "that record is left out, and the others are whole"
+                f"{self._path}, line {self._lines + 1} is torn: a writer was probably killed in the middle of it. "
+                "That record is skipped, and the others are intact"
             )
         self._torn_at = self._end
 
@@ -189,13 +192,14 @@ class JsonlLog:
 
     def _not_json(self, line_number: int) -> Exception:
         return self._failure(
-            f"{self._path}, line {line_number} is not one JSON object that ends in a line feed; mend or delete it"
+            f"{self._path}, line {line_number} is not one JSON object that ends in a line feed; repair or delete that "
+            "line"
         )
 
     def _not_a_store(self) -> UserError:
         return UserError(
-            f"buffer.store={self._path} is no experience store: it does not begin with a store's header in UTF-8. "
-            "Name a new file; rows of tasks belong in data.path"
+            f"buffer.store={self._path} is not an experience store: it does not begin with a store's header in UTF-8. "
+            "Name a new file. If this file holds your training rows, put it in data.path"
         )
 
 

@@ -40,5 +40,5 @@ def check_format(header: Record, name: str) -> None:
     """Call it before reading anything else, which a later format may lay out differently."""
     if (version := header.get("format")) not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"buffer.store={name} has format {version!r}; this rlcore reads up to {FORMAT_VERSION}, so upgrade it"
+            f"buffer.store={name} has format {version!r}, and this rlcore reads up to {FORMAT_VERSION}; upgrade rlcore"
         )

@@ -120,11 +120,11 @@ def _decode_sample(record: Record) -> Sample:
     if not len(ids) == len(mask) == len(logprobs) == len(versions):
         raise ValueError("a sample's ids, mask, logprobs and versions differ in length")
     if record["finish_reason"] not in get_args(FinishReason):
-        raise ValueError(f"{record['finish_reason']!r:.40} is no finish_reason")
+        raise ValueError(f"{record['finish_reason']!r:.40} is not a valid finish_reason")
     score = None
     failure: Any = record.get("failure")  # format 1 names no failure, and leaves out each sample that had one
     if failure not in (None, *get_args(FailureKind)):
-        raise ValueError(f"{failure!r:.40} is no kind of failure")
+        raise ValueError(f"{failure!r:.40} is not a known kind of failure")
     if record["reward"] is None:
         failure = failure if "failure" in record else "unavailable"
     elif not math.isfinite(record["reward"]):

@@ -96,7 +96,10 @@ class Priority:
     def __init__(self, config: BufferConfig, *, has_rewards: bool = True) -> None:
         assert config.priority
         if clashes := sorted(set(INPUTS) & set(config.args)):
-            raise UserError(f"buffer.args.{clashes[0]} would hide the built-in {clashes[0]}; rename it")
+            raise UserError(
+                f"buffer.args.{clashes[0]} would hide the built-in {clashes[0]}, an argument that rlcore passes "
+                "itself; rename yours"
+            )
         self._formula = Formula("buffer.priority", config.priority, PRIORITIES, INPUTS, config.args)
         self._has_rewards = has_rewards
         if "rewards" in self._formula.names and not has_rewards:
@@ -105,7 +108,7 @@ class Priority:
             if not self._formula.takes(name):
                 raise UserError(f"buffer.args.{name} has no effect: {self._formula.label} has no such argument")
             if self._formula.is_builtin and not (_is_finite(value) and value >= 0):
-                raise UserError(f"buffer.args.{name}={value!r} must be a number from 0")
+                raise UserError(f"buffer.args.{name}={value!r} must be a number of at least 0")
 
     def __call__(self, entry: ReplayEntry, version: int) -> float:
         group = entry.group

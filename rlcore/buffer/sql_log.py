@@ -118,7 +118,7 @@ class SqlLog:
         try:
             return dict(json.loads(text))
         except (ValueError, TypeError):
-            raise SourceFailed(f"{_KEY}={self._url}: {what} is no JSON object") from None
+            raise SourceFailed(f"{_KEY}={self._url}: {what} is not a JSON object") from None
 
     def _transact(self, work: Callable[[sql.Connection], Result]) -> Result:
         """Runs `work` in one transaction, and repeats it while the database is down or locked."""

@@ -108,8 +108,8 @@ class Store:
             )
         if header["temperature"] != model.temperature:
             raise UserError(
-                f"{name} has log-probs of rollout.temperature={header['temperature']}, and this run's is "
-                f"{model.temperature}; set the same, or use another store"
+                f"{name} was sampled with rollout.temperature={header['temperature']}, but this run has "
+                f"{model.temperature}; set the store's temperature, or use another store"
             )
         self._format = header["format"]
         return str(header["id"])
@@ -124,7 +124,9 @@ class Store:
         supports = [sample.trajectory.support.others for sample in group.samples if sample.trajectory.support]
         for ids in (ids for ids in [group.prompt_ids, *replies, *supports] if len(ids)):
             if not 0 <= ids.min() <= ids.max() < model.vocab:
-                raise ValueError(f"it has token {ids.min() if ids.min() < 0 else ids.max()}, which the model lacks")
+                raise ValueError(
+                    f"it has token {ids.min() if ids.min() < 0 else ids.max()}, which is outside the model's vocabulary"
+                )
         trees = (chains_of(sample.trajectory, len(group.prompt_ids)) for sample in group.samples)
         length = max(chain.stop for chains in trees for chain in chains)
         if length > model.context:

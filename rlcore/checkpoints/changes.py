@@ -22,7 +22,7 @@ _CONTENTS = {"data": "rows or tokens", "sft": "rows or tokens", "buffer": "group
 # The keys that name the weights on which a checkpoint's state builds.
 _BLOCKS = [spec.block or "model" for spec in ROLES.values() if spec.optimizer]
 _MODELS = tuple(f"{block}.{name}" for block in _BLOCKS for name in ("path", "revision", "config_overrides"))
-_IF_MEANT = "If that is meant, add run.allow_changes=true. For a run from the beginning, set a new run.dir."
+_IF_MEANT = "To resume with these changes, add run.allow_changes=true. To start from the beginning, set a new run.dir."
 
 
 def checked_changes(
@@ -52,7 +52,7 @@ def checked_changes(
     if changes and is_meant:
         say(_listed(f"branch  from {where}, with these changes:", changes))
     elif changes:
-        warn(_listed(f"{where} goes on with these changes:", changes))
+        warn(_listed(f"{where} resumes with these changes:", changes))
     return changes
 
 

@@ -89,7 +89,7 @@ def _report(rows: RowSet[Any], has_prompts: bool) -> list[str]:
     if rows.bad.count:
         errors.append(f"{key} has {rows.bad.count:,} row(s) that are not valid; first {rows.bad.first[0]}")
     if rows.overlong.count and not (config.drop_overlong and rows):
-        remedy = "none is left" if config.drop_overlong else f"{key}.drop_overlong=true leaves them out"
+        remedy = "no row is left" if config.drop_overlong else f"{key}.drop_overlong=true leaves them out"
         errors.append(f"{key} has {rows.overlong.count:,} row(s) that are too long; {remedy}")
     return errors
 

@@ -98,7 +98,10 @@ def _check_destination(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists, and is not overwritten; remove it, or choose another destination")
     if folder == Path.cwd() or folder.is_mount():
-        raise UserError(f"{folder} cannot be replaced by the finished folder; name a new folder inside it")
+        raise UserError(
+            f"{folder} is the working folder or a mount point, so the finished model cannot be renamed to it; name a "
+            "new folder inside it"
+        )
 
 
 def _check_room(folder: Path, size: int) -> None:

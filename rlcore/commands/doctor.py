@@ -51,7 +51,7 @@ def diagnose(path: str | Path) -> Diagnosis:
     if not lines.rows and not folder.recipe.exists():  # its workers have not started
         watch = Watch(recipe_to_plan({"model": {"path": "unknown"}}))
     elif not folder.recipe.is_file():
-        raise UserError(f"{path} lacks its {folder.recipe.name}; copy that too")
+        raise UserError(f"{path} lacks its {folder.recipe.name}; copy that file from the original run too")
     else:
         with blamed_on(str(folder.recipe)):
             watch = Watch(recipe_to_plan(str(folder.recipe)))

@@ -60,7 +60,7 @@ class Target:
         is_run, is_checkpoint = ((path / name).is_file() for name in (MARKER_FILE, checkpoint.MANIFEST_FILE))
         if is_run or is_checkpoint or _is_final(path):
             if {"model", "model.path"} & set(map(key_of, overrides)):
-                raise UserError(f"model.path has no effect on the evaluation of {text}; name a model by --checkpoint")
+                raise UserError(f"model.path has no effect on the evaluation of {text}; name a model with --checkpoint")
             file = (path if is_run or is_checkpoint else path.parent) / checkpoint.RECIPE_FILE
             recipe = recipe_to_evaluate(str(file), overrides)
             return cls(path.name, recipe, run=path) if is_run else cls(path.name, recipe, own=path)
@@ -98,7 +98,10 @@ class Target:
         if (path / MARKER_FILE).is_file():
             return [Target(word, self.recipe, path)._usual()]
         if "/" not in word and not path.is_dir():
-            raise UserError(f"--checkpoint {word!r} is no folder; steps and names such as best need a run's folder")
+            raise UserError(
+                f"--checkpoint {word!r} is not a folder; steps and names such as best work only when the target is a "
+                "run's folder"
+            )
         return [hf_folder.resolve_path(word)]
 
 
@@ -185,6 +188,6 @@ def _read_alike(recipe: Recipe, candidate: Candidate, first: ModelFiles) -> Mode
     }
     for trait in (trait for trait, of in traits.items() if of(own) != of(first)):
         raise UserError(
-            f"{candidate.path} has another {trait} than {first.path}; evaluate each by a command of its own"
+            f"{candidate.path} has another {trait} than {first.path}; evaluate each with a separate command"
         )
     return own

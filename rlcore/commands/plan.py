@@ -122,12 +122,15 @@ class Planner:
     def shortage(self, hardware: Hardware, best: Option) -> str:
         """The message for a model that does not fit, with the changes that would make it fit."""
         if best.fit == Fit.HOST_TOO_SMALL:
-            return f"no layout fits: those that fit the GPUs need {best.host_memory / GIB:,.0f} GiB of a node's memory"
+            return (
+                f"no layout fits: those that fit the GPUs need {best.host_memory / GIB:,.0f} GiB of a node's memory, "
+                "which is more than --host-memory allows"
+            )
         recipe, sizer, missing = self.recipe, self.sizer, (best.memory.peak - hardware.room) / GIB
         remedies = [f"devices of {math.ceil((best.memory.peak / GIB + 1) / 0.9)} GiB"]
         if not best.memory.weights:  # the fullest rank is none of the policy's
             key = recipe.side_models[sizer.fullest_role(best.recipe, best.placement)].key
-            remedies.insert(0, f"a higher {key}.parallel.tp or pp, which plan leaves as it is")
+            remedies.insert(0, f"a higher {key}.parallel.tp or pp, which plan does not search")
         else:
             more = (replace(hardware, count=hardware.count * 2**power) for power in range(1, 8))
             if enough := next((each for each in more if self._search(each).any_fits()), None):

@@ -26,7 +26,10 @@ def print_plan(planner: Planner, hardware: Hardware, shown: int) -> None:
     say(f"batch    {batch_text(planner)}")
     plan = planner.plan(hardware, shown)
     _print(layouts_table(plan))
-    say("Headroom is the GiB that an update leaves on the fullest GPU, and host the GiB of the fullest node.")
+    say(
+        "Headroom is the GiB left free on the fullest GPU during an update. Host is the GiB of host memory used on "
+        "the fullest node."
+    )
     say("Times are estimates, in seconds. Use them to compare layouts, and measure the first few.")
     for line in remarks(planner, plan):
         say(line)

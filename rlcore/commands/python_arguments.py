@@ -30,7 +30,7 @@ class Arguments:
         self.overrides = self._overrides(overrides)
         for keyword, function in functions.items():
             if function is not None and not callable(function):
-                advice = f"a name goes into the override {KEYWORDS[keyword]}"
+                advice = f"to give a name instead, use the override {KEYWORDS[keyword]}"
                 raise UserError(f"{keyword}={function!r:.80} must be a function; {advice}")
             self.overrides += self._overrides({KEYWORDS[keyword]: function} if function is not None else {})
 
@@ -70,7 +70,7 @@ class Arguments:
         if isinstance(recipe, Mapping):
             return dict(escape(self._plain(recipe, "")))
         if not isinstance(recipe, str | os.PathLike):
-            raise UserError(f"{recipe!r:.80} is no recipe; give a file, a shipped name or a dict")
+            raise UserError(f"{recipe!r:.80} is not a recipe; give a file, a shipped name or a dict")
         return str(os.fspath(recipe))
 
     def _overrides(self, given: Any) -> list[Override]:

@@ -65,7 +65,9 @@ def logger_makers(config: LogConfig) -> Makers:
     own = [Formula("log.custom", reference, {}, _INPUTS, config.args) for reference in config.custom]
     for name in config.args:
         if name in _INPUTS:
-            raise UserError(f"log.args.{name} would hide the built-in {name}; rename it")
+            raise UserError(
+                f"log.args.{name} would hide the built-in {name}, an argument that rlcore passes itself; rename yours"
+            )
         if not any(each.takes(name) for each in own):
             raise UserError(f"log.args.{name} has no effect: none of log.custom has such an argument")
     for number, each in enumerate(own, start=1):  # two objects may have one name

@@ -71,8 +71,16 @@ class AdvantageEstimator:
     ) -> tuple[list[TrainGroup], Metrics]:
         """`given` replaces the estimator's result: for each sample that is trained on, a number or one per token."""
         if given is not None and (lost := self._keys_that_shape_advantages()):
-            raise UserError(f"batch() was given advantages, so {', '.join(lost)} would not reach them; switch that off")
-        require_rows(groups, self.algorithm.reader_of_rows, "the batch", "all must come from a run that names it")
+            raise UserError(
+                f"batch() was given advantages, so {', '.join(lost)} would not reach them; switch that off, or let "
+                "batch() compute the advantages"
+            )
+        require_rows(
+            groups,
+            self.algorithm.reader_of_rows,
+            "the batch",
+            "every group must come from a run whose function takes `row`",
+        )
         batch, rewards = shaped_batch(groups, self.config, self.max_new_tokens)
         metrics = staleness_metrics(groups, version)
         if not batch:

@@ -170,7 +170,10 @@ def _read_block(parser: Parser[Item], block: DataBlock) -> RowSet[Item]:
     if rows.dropped_duplicates:
         say(f"{key}: {rows.dropped_duplicates:,} duplicate row(s) are left out")
     if (blank := rows.unanswered).count:
-        advise(f"{key}: the reward takes the answer, and {blank.count:,} row(s) have none; first {blank.first[0]}")
+        advise(
+            f"{key}: the reward takes the argument `answer`, but {blank.count:,} row(s) have none; first "
+            f"{blank.first[0]}"
+        )
     return rows
 
 
@@ -204,7 +207,10 @@ def _warn_of_overlap(held_out: RowSet[Any], trained: RowSet[Any]) -> None:
     if len(shared):
         first = held_out.items[int(shared[0])]
         where = first.where if isinstance(first, Task) else f"its usable row {shared[0] + 1}"
-        advise(f"{held_out.block.key}: {len(shared):,} prompt(s) are also in {trained.block.key}, first {where}")
+        advise(
+            f"{held_out.block.key}: {len(shared):,} prompt(s) are also in {trained.block.key}, first {where}. The "
+            "model trains on them, so its held-out score will be too high; remove them from one of the sets"
+        )
 
 
 def _warn_of_text_answers(own: TaskSet) -> None:
@@ -214,4 +220,7 @@ def _warn_of_text_answers(own: TaskSet) -> None:
         texts = [task for task in tasks if re.search(r"[^\W\d] \d", task.reference) and is_text(task.reference)]
         if texts:
             first = f"{texts[0].where}: {texts[0].answer!r:.200}"
-            advise(f"{own.spec.key}: {len(texts)} answer(s) with a number in them are compared as text, first {first}")
+            advise(
+                f"{own.spec.key}: {len(texts)} answer(s) with a number in them are compared as text, first {first}. A "
+                "reply with only the number counts as wrong; if it should pass, keep only the number in the answer"
+            )

@@ -108,8 +108,8 @@ def _fit_to_play(
     for node, missing in zip(nodes, answers.of(nodes, calls), strict=True):
         if is_stated and (needed := required.intersection(missing)):
             raise UserError(
-                f"{node.name} cannot play episodes, because it lacks {_listed(sorted(needed))}; "
-                f"put that where every node finds it, {_REMEDY}"
+                f"{node.name} cannot play episodes, because it lacks {_listed(sorted(needed))}; put that on a file "
+                f"system that all nodes share, {_REMEDY}"
             )
         if missing:
             lacking.setdefault(_listed(missing), []).append(node.name)

@@ -31,8 +31,8 @@ def open_store(recipe: Recipe, models: Mapping[Role, ModelFiles], stop: StopRequ
         _check_has_groups(recipe, store)
     elif recipe.rollout.top_k and not store.holds_supports:
         raise UserError(
-            f"buffer.store={store.name} is in the format of an earlier release, which cannot record the tokens "
-            f"that rollout.top_k={recipe.rollout.top_k} leaves; use a new store"
+            f"buffer.store={store.name} is in the format of an earlier release, which cannot record the candidate "
+            f"tokens of rollout.top_k={recipe.rollout.top_k}; use a new store"
         )
     return store
 
@@ -42,7 +42,7 @@ def check_store_has_rows(recipe: Recipe, algorithm: Algorithm, store: Store) -> 
     if algorithm.reader_of_rows and (count := store.count()):
         is_new = not recipe.checkpoint.start_from  # else the first groups may have been used
         groups = [*store.read(count - 1, 1), *(store.read(0, 1) if is_new else ())]
-        remedy = "explore into a new store, with a recipe whose function names it"
+        remedy = "explore into a new store, with a recipe whose function takes `row`"
         require_rows(groups, algorithm.reader_of_rows, f"buffer.store={store.name}", remedy)
 
 
@@ -65,13 +65,15 @@ def check_store_suffices(recipe: Recipe, store: Store) -> None:
     age = recipe.sft.steps + (recipe.train.steps or 0) - 1 - newest
     if buffer.max_age and age > buffer.max_age and not (newest and buffer.wait_seconds):
         raise UserError(
-            f"buffer.max_age={buffer.max_age} would leave the last steps nothing: explorers do not follow the "
-            f"trainer, so by then the store's newest group is {age} steps old; raise it, or lower train.steps"
+            f"buffer.max_age={buffer.max_age} would leave the last steps nothing to train on. Explorers do not get "
+            f"the trainer's new weights, so by then the store's newest group is {age} steps old; raise "
+            "buffer.max_age, or lower train.steps"
         )
     if not buffer.wait_seconds and not buffer.priority and steps < (recipe.train.steps or 0):
         raise UserError(
-            f"buffer.store={store.name} holds {count:,} group(s), enough for {steps} of train.steps="
-            f"{recipe.train.steps}; lower that, explore more, or set buffer.wait_seconds to wait for explorers"
+            f"buffer.store={store.name} holds {count:,} group(s), enough for {steps} of "
+            f"train.steps={recipe.train.steps}; lower train.steps, explore more, or set buffer.wait_seconds to wait "
+            "for explorers"
         )
 
 
@@ -103,4 +105,7 @@ def _check_has_groups(recipe: Recipe, store: Store) -> None:
             "fill it with run.mode=explore, or set buffer.wait_seconds to wait for explorers"
         )
     elif not recipe.train.steps:
-        raise UserError(f"train.steps is required: buffer.store={store.name} has no groups yet to tell the length")
+        raise UserError(
+            f"train.steps is required: buffer.store={store.name} has no groups yet, so the run's length cannot be "
+            "derived from it"
+        )

@@ -49,7 +49,7 @@ class RunFolder:
         path = expanded(text).absolute()
         if not os.path.isfile(path / MARKER_FILE):  # noqa: PTH113 (or a long name)
             if not os.path.isdir(path):  # noqa: PTH112
-                raise UserError(f"{text} is not a folder; name a run's, such as runs/quickstart-<id>")
+                raise UserError(f"{text} is not a folder; name a run's folder, such as runs/quickstart-<id>")
             near = [*runs_under(path), *(each for each in path.parents if (each / MARKER_FILE).is_file())]
             advice = f"; did you mean {os.path.relpath(near[0])}?" if near else ""
             raise UserError(f"{text} is not a run's folder: it has no {MARKER_FILE}{advice}")
@@ -169,7 +169,7 @@ def checked_format(path: Path, name: str) -> int:
     if not isinstance(version, int):
         raise UserError(f"{name} is not a run's folder: its {MARKER_FILE} is not rlcore's")
     if version > FORMAT_VERSION:
-        raise UserError(f"{name} has format {version}, and this rlcore reads up to {FORMAT_VERSION}; upgrade it")
+        raise UserError(f"{name} has format {version}, and this rlcore reads up to {FORMAT_VERSION}; upgrade rlcore")
     return version
 
 
@@ -202,13 +202,21 @@ def _check_kind(path: Path) -> None:
     if not (path / MARKER_FILE).exists():
         if saved := checkpoint.by_step(path):
             remedy = f"set checkpoint.start_from={saved[max(saved)]} and a new run.dir"
-            raise UserError(f"run.dir={path} has checkpoints, but no {MARKER_FILE}; copy that too, or {remedy}")
+            raise UserError(
+                f"run.dir={path} has checkpoints, but no {MARKER_FILE}; copy that file from the original run too, or "
+                f"{remedy}"
+            )
         # A run that was killed in its first moment has left no more than these.
         if any(not file.name.startswith((LOCK_FILE, f"{MARKER_FILE}.partial-")) for file in path.iterdir()):
-            raise UserError(f"run.dir={path} is already in use, and not by a run; choose a new or empty folder")
+            raise UserError(
+                f"run.dir={path} is already in use: it holds files that are not a run's; choose a new or empty folder"
+            )
         return
     if checked_format(path, f"run.dir={path}") == 1:
-        raise UserError(f"run.dir={path} is already in use, by a run of format 1, which saved no checkpoints to resume")
+        raise UserError(
+            f"run.dir={path} is already in use, by a run of format 1, which saved no checkpoints to resume from; "
+            "choose another folder"
+        )
 
 
 @contextmanager
@@ -226,7 +234,7 @@ def locked(lock: TextIO, path: Path) -> Iterator[None]:
                 f"run.dir={path} is already in use by {owner}; stop that run, or choose another folder"
             ) from None
         except OSError as error:
-            warn(f"{path} cannot be locked ({error.strerror}), so see to it that no other run uses it")
+            warn(f"{path} cannot be locked ({error.strerror}), so make sure that no other run uses it")
         with suppress(OSError):  # only for that message
             os.ftruncate(lock.fileno(), 0)
             os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())

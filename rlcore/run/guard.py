@@ -19,10 +19,12 @@ _DEFAULT_BOUNDS = {"float32": 0.005, "bfloat16": 0.3}
 _MIN_TOKENS_OF_A_REPLICA = 200  # with fewer, chance alone would now and then trip one of many replicas
 _MIN_TOKENS_AMONG_OLDER = 30  # likewise one of the many steps in which most tokens are of older weights
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # spreads a token's id over all bits of a hash
-_AT_THE_START = "They differ from the start: `rlcore verify MODEL` with the same settings shows which one is wrong."
+_AT_THE_START = (
+    "They differ from the start. Run `rlcore verify MODEL` with the same settings to see which one is wrong."
+)
 _LATER = (
-    "They agreed before: the engine may hold stale weights or a stale cache. For rounding, raise the bound; "
-    "in bf16, too high a learning rate magnifies it."
+    "They agreed before, so the engine may hold stale weights or a stale cache. If the cause is only rounding, raise "
+    "rollout.max_logprob_gap. In bf16, too high a learning rate magnifies rounding."
 )
 
 
@@ -102,19 +104,18 @@ class LogprobGuard:
         version = samples[0].version
         if self.only_warns:
             return advise(
-                f"the store's log-probs for step {version + 1} are not this policy's, so other weights drew them; "
-                "algorithm.behave_imp_weight_cap=5 corrects for that"
+                f"the store's log-probs for step {version + 1} are not this policy's, so other weights sampled those "
+                "replies; set algorithm.behave_imp_weight_cap=5 to correct for that"
             )
         worst = max(samples, key=lambda each: each.gaps(each.outliers).max(initial=0))
         place = worst.outliers[worst.gaps(worst.outliers).argmax()]
         raise OutOfSync(
-            f"{who} and the trainer disagree at step {version + 1}, so its update was not applied.\n"
-            f"For {outliers} of {tokens} tokens, their log-probs differ by more than "
-            f"rollout.max_logprob_gap={self.bound:g}; at most {int(_allowed_outliers(tokens))} may. "
-            f"The median gap is {np.median(np.concatenate([each.gaps(each.places) for each in samples])):.3g}.\n"
-            f"The worst is token {worst.drawn.ids[place]} at place {place} of a reply: "
-            f"{worst.drawn.logprobs[place]:.3f} in the engine, {worst.trainer[place]:.3f} in the trainer.\n"
-            + (_AT_THE_START if version == 0 else _LATER)
+            f"{who} and the trainer disagree at step {version + 1}, so its update was not applied.\nFor {outliers} of "
+            f"{tokens} tokens, their log-probs differ by more than rollout.max_logprob_gap={self.bound:g}; at most "
+            f"{int(_allowed_outliers(tokens))} such tokens are allowed. The median gap is "
+            f"{np.median(np.concatenate([each.gaps(each.places) for each in samples])):.3g}.\nThe worst is token "
+            f"{worst.drawn.ids[place]} at place {place} of a reply: {worst.drawn.logprobs[place]:.3f} in the engine, "
+            f"{worst.trainer[place]:.3f} in the trainer.\n" + (_AT_THE_START if version == 0 else _LATER)
         )
 
 

@@ -84,7 +84,8 @@ def keep_starting_checkpoints(models: dict[Role, ModelFiles]) -> None:
                 (folder / checkpoint.KEEP_FILE).touch()
             except OSError as error:
                 warn(
-                    f"{model.key}={model.path} cannot be marked as in use ({error.strerror}), so its run may delete it"
+                    f"{model.key}={model.path} cannot be marked as in use ({error.strerror}), so the run that wrote "
+                    "it may delete it; copy it elsewhere to be safe"
                 )
 
 
@@ -169,8 +170,8 @@ def _is_checkpoint(path: str) -> bool:
 def _check_same_tokens(description: str, model: ModelFiles, policy: ModelFiles) -> None:
     if difference := first_difference(policy.chat, policy.usable_vocab, model.chat, model.architecture.vocab):
         raise UserError(
-            f"{model.key}={model.adapter or model.path} has another tokenizer than the policy, whose ids it must read: "
-            f"{difference} in {description}; use a model with the same one"
+            f"{model.key}={model.adapter or model.path} has another tokenizer than the policy, but must read the "
+            f"policy's token ids: {difference} in {description}; use a model with the same tokenizer"
         )
 
 
@@ -178,7 +179,9 @@ def _as_teacher_of(policy: ModelFiles, teacher: ModelFiles) -> ModelFiles:
     """Its softmax is over the policy's tokens, so that the policy can reach a KL of 0."""
     if token := foreign_turn_end(policy.chat, teacher.chat):
         has_template = teacher.chat.has_template
-        remedy = "give it the teacher's template with model.chat_template" if has_template else "use a chat model"
+        remedy = (
+            "give the policy the teacher's template with model.chat_template" if has_template else "use a chat model"
+        )
         advise(
             f"{teacher.key}={teacher.path} ends its replies with {token}, which does not end the policy's, so the "
             f"policy may learn never to stop; {remedy}"

@@ -232,7 +232,7 @@ class RewardModel:
         if len(ids) > architecture.context:
             return Failure(f"the chat has {len(ids)} tokens, over the reward model's {architecture.context}")
         if ids.max(initial=0) >= architecture.vocab:
-            return Failure(f"the chat has token {ids.max()}, which the reward model lacks")
+            return Failure(f"the chat has token {ids.max()}, which is outside the reward model's vocabulary")
         # transformers reads the score at the last token that is not padding, even where the template wrote that.
         (real,) = np.nonzero(ids != architecture.padding_id)
         return ids[: real[-1] + 1] if len(real) else Failure("the chat has no tokens for the reward model")

@@ -225,7 +225,10 @@ def place_models(
     tokens, origin = sizing.choose_size(capacity, recorded_size)
     recipe = recipe.with_values({sizing.KEY: tokens})
     if devices.kind == "cuda" and placement.size < devices.count:
-        advise(f"only {placement.size} of {devices.count} GPUs are used; see parallel.dp and rollout.replicas")
+        advise(
+            f"only {placement.size} of {devices.count} GPUs are used; to use more, change parallel.dp or "
+            "rollout.replicas"
+        )
     verify_starting_checkpoints(models.values(), hasher_on(launcher, placement, recipe.parallel.threads))
 
     in_host_memory = "; the optimizer's state is in host memory" * recipe.optim.offload

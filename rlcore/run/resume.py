@@ -39,12 +39,12 @@ def chosen_checkpoint(folder: Path, hash_files: Hasher = hash_here) -> Checkpoin
         checkpoint: Checkpoint | None = open_checkpoint(folder, hash_files)
     else:
         checkpoint = newest_intact(
-            folder, lambda each, fault: warn(f"{each} is damaged and passed over: {fault}"), hash_files
+            folder, lambda each, fault: warn(f"{each} is damaged and is skipped: {fault}"), hash_files
         )
     if checkpoint is None:
         raise UserError(f"{folder} has no checkpoint")
     if not checkpoint.roles:
-        raise UserError(f"{folder} is of run.mode=explore, so it holds no model")
+        raise UserError(f"{folder} comes from run.mode=explore, so it holds no model")
     return checkpoint
 
 
@@ -68,7 +68,9 @@ def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hash
     if checkpoint or (folder.has_results and folder.recipe.exists()):
         before = _saved_recipe(checkpoint.folder / RECIPE_FILE if checkpoint else folder.recipe)
         if chosen and chosen != before.checkpoint.start_from:
-            raise UserError(f"checkpoint.start_from begins a new run, and {folder.path} holds one; set another run.dir")
+            raise UserError(
+                f"checkpoint.start_from begins a new run, but {folder.path} already holds one; set another run.dir"
+            )
         if before.run.mode != recipe.run.mode:
             raise UserError(f"{folder.path} holds a run of run.mode={before.run.mode}; set another run.dir")
         changes = checked_changes(before, contents, checkpoint, folder.path)
@@ -80,7 +82,9 @@ def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hash
             raise UserError(f"{folder.path} is finished, so the changes would have no effect; raise train.steps")
         return None
     if finished_at and not checkpoint:
-        raise UserError(f"{folder.path} has finished at step {finished_at}, and has no checkpoint to go on from")
+        raise UserError(
+            f"{folder.path} has finished at step {finished_at}, and has no checkpoint to go on from; set a new run.dir"
+        )
     if before and checkpoint:
         check_what_stays(before.checkpoint, recipe, folder.path)
     is_own = checkpoint is not None
@@ -93,9 +97,14 @@ def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hash
         where, steps = folder.path if is_own else checkpoint.folder, reached - recipe.sft.steps
         raise UserError(f"{where} is past train.steps={recipe.train.steps}; set it to {steps} or more")
     if checkpoint and checkpoint.step < (finished_at or 0):
-        warn(f"no checkpoint has step {finished_at}, so the steps after {checkpoint.step} and final/ are made anew")
+        warn(
+            f"no checkpoint has step {finished_at}, so the steps after {checkpoint.step} and final/ are computed again"
+        )
     if before and before.train.steps != recipe.train.steps and _decays(recipe):
-        advise(f"the learning rate now decays over train.steps={recipe.train.steps}, so it jumps to that curve")
+        advise(
+            f"the learning rate now decays over train.steps={recipe.train.steps}, so it jumps from the old schedule "
+            "to the new one"
+        )
     return Start(checkpoint, is_own, changes)
 
 

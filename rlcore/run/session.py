@@ -108,7 +108,9 @@ class Session:
         self._finish_step_if_updated("generate")
         self._write_metrics()
         if prompts is not None and (prompts < 1 or self._recipe.rollout.max_staleness):
-            raise UserError(f"generate(prompts={prompts}) needs a number from 1, and rollout.max_staleness=0")
+            raise UserError(
+                f"generate(prompts={prompts}) needs a number of at least 1, and works only with rollout.max_staleness=0"
+            )
         self._checkpoints.commit_if_written()
         self._stop.check()
         step = self._current_step()
@@ -211,7 +213,7 @@ class Session:
         self._check_order("forward_backward")
         step, minibatch = self._open, list(minibatch)
         if not step or step.batch is None or not set(map(id, minibatch)) <= set(map(id, step.batch)):
-            raise UserError("forward_backward() takes all or a part of what batch() has last returned in this step")
+            raise UserError("forward_backward() takes only groups that the last batch() of this step has returned")
         if len(set(map(id, minibatch))) < len(minibatch):
             raise UserError("forward_backward() was given a group twice")
         if model not in self.trained_models:
@@ -230,7 +232,7 @@ class Session:
         if not step or not (model := step.gradients_of):
             raise UserError("step() has no gradient to apply; call forward_backward() first")
         if lr is not None and not 0 <= lr < math.inf:
-            raise UserError(f"step(lr={lr}) needs a finite number from 0")
+            raise UserError(f"step(lr={lr}) needs a finite number of at least 0")
         step.gradients_of = None
         step.updated.add(model)
         with self._meter.clock("update"):
@@ -243,7 +245,9 @@ class Session:
         """
         self._check_order("finish_step")
         if not (step := self._open):
-            raise UserError("finish_step() has no step to end; call it before evaluate() and save(), which end it too")
+            raise UserError(
+                "finish_step() has no step to end; call it before evaluate() and save(), because they end the step too"
+            )
         own = {str(name): float(value) for name, value in (metrics or {}).items()}
         if "step" in own:
             raise UserError("finish_step() cannot log a metric named step, which holds the step's number")
@@ -251,7 +255,8 @@ class Session:
         if step.updated and (missed := set(self.trained_models) - step.updated - self._named_as_missed):
             self._named_as_missed |= missed
             warn(
-                f"step {step.number} has not updated the {min(missed)}; pass forward_backward() each of trained_models"
+                f"step {step.number} has not updated the {min(missed)}; call forward_backward() for each model in "
+                "trained_models"
             )
         if step.batch is not None:
             with self._meter.clock("update"):
@@ -325,7 +330,10 @@ class Session:
                 self._open.gradients_of = None  # a gradient that was never applied has changed nothing
             self._finish_step_if_updated("")
             if self._open:
-                warn(f"step {self._open.number} has no update, so the run ends before it; finish_step() skips one")
+                warn(
+                    f"step {self._open.number} has no update, so the run ends before it; to skip a step on purpose, "
+                    "call finish_step()"
+                )
         except SourceFailed:  # a judge or a database that is down costs no training
             self._save_now()
             raise
@@ -385,7 +393,8 @@ class Session:
         runs_ahead = self._runtime.rollouts and self._runtime.rollouts.orchestrator.runs_ahead
         if runs_ahead and step.phase.objective == "reinforcement" and not step.taken:
             raise UserError(
-                f"with rollout.max_staleness, each step must begin with generate(); step {step.number} has not"
+                f"with rollout.max_staleness, each step must begin with generate(), but step {step.number} did not "
+                "call it"
             )
 
     def _update_engines(self) -> None:

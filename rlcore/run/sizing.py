@@ -59,15 +59,15 @@ def choose_size(capacity: Capacity, recorded: int | None = None) -> Size:
     stated, safe = capacity.recipe.train.max_tokens_per_microbatch, capacity.tokens
     if stated:
         if stated > safe and not capacity.fits(stated):
-            advise(f"{KEY}={stated} may run out of memory: {_shortage(capacity, stated)}. With null, it is {safe}")
+            advise(f"{KEY}={stated} may run out of memory: {_shortage(capacity, stated)}. Set it to null to get {safe}")
         return Size(stated, f"as the recipe states; null gives {safe:,}")
     if recorded and (recorded <= safe or capacity.fits(recorded)):
         return Size(recorded, f"as in the checkpoint; a new run gets {safe:,}")
     if recorded:
         changed = "rounding and the load-balancing loss" if capacity.recipe.train.load_balancing_coef else "rounding"
         advise(
-            f"the checkpoint's micro-batches of {recorded} tokens no longer fit: {_shortage(capacity, recorded)}. "
-            f"They now have {safe}, which changes only {changed}; {KEY}={recorded} keeps them"
+            f"the checkpoint's micro-batches of {recorded} tokens no longer fit: {_shortage(capacity, recorded)}. The "
+            f"run uses {safe} instead, which changes only {changed}. To keep the old size, set {KEY}={recorded}"
         )
     return Size(safe, f"sized for {_memory(capacity)}")
 

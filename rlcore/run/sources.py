@@ -154,7 +154,7 @@ class StoreReader(_StorePosition):
         if not groups:
             cause = f"all {start} are used. Explore more, raise buffer.wait_seconds"
             if expired:
-                cause = f"its last {expired} are older than buffer.max_age={self.config.max_age}. Raise that"
+                cause = f"its last {expired} are older than buffer.max_age={self.config.max_age}. Raise that limit"
             raise StoreExhausted(
                 f"{name} has no group left for step {request.version + 1}: {cause}, "
                 "or lower train.steps to finish the run"
@@ -221,5 +221,5 @@ class ReplaySource:
         self.queue.held = [ReplayEntry(**each) for each in state.get("replay", [])]
         if self.queue.cooldown is None:  # the user has ended the reuse
             self.queue.held = [each for each in self.queue.held if not each.uses]
-        remedy = "resume without buffer.priority for a step, which empties it"
+        remedy = "resume for one step without buffer.priority, which empties that queue"
         require_rows([each.group for each in self.queue.held], self.reader_of_rows, "the saved replay queue", remedy)

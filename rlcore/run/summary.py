@@ -30,10 +30,11 @@ def with_length(recipe: Recipe, data: RunData, store: Store | None) -> Recipe:
 
 def check_length(recipe: Recipe, steps: int) -> None:
     if late := [step for step in recipe.run.profile_steps if step > recipe.sft.steps + steps]:
-        raise UserError(f"run.profile_steps has {late[0]}, and the run ends at step {recipe.sft.steps + steps}")
+        raise UserError(f"run.profile_steps has {late[0]}, but the run ends at step {recipe.sft.steps + steps}")
     if recipe.critic.warmup_steps >= steps and recipe.trains:
         raise UserError(
-            f"critic.warmup_steps={recipe.critic.warmup_steps} would freeze the policy for all of train.steps={steps}"
+            f"critic.warmup_steps={recipe.critic.warmup_steps} would freeze the policy for all of "
+            f"train.steps={steps}; lower it, or train for more steps"
         )
 
 

@@ -79,7 +79,7 @@ def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFol
             except RankFailure as failure:
                 if restarts == limit or run.stop.status:
                     raise
-                warn(f"{failure}\nThe workers start anew: restart {restarts + 1} of run.max_restarts={limit}.")
+                warn(f"{failure}\nRestarting the workers: restart {restarts + 1} of run.max_restarts={limit}.")
                 launcher.end_ranks()
     return run.folder
 
@@ -134,7 +134,7 @@ class ClaimedRun:
         runs_ahead = recipe.rollout.max_staleness > 0 and recipe.trains
         with (
             self._logging(start) as log,
-            self.stop.deferring_signals("stopping after a save; Ctrl-C now exits without one"),
+            self.stop.deferring_signals("stopping after a save; press Ctrl-C again to exit without one"),
             running(run.placed, workers, players, self.stop, runs_ahead=runs_ahead) as runtime,
         ):
             checkpoints = Checkpoints(recipe.checkpoint, self.folder.path, trained, self.contents, log)
@@ -180,7 +180,7 @@ def claimed_run(recipe: Recipe, name: str, launcher: Launcher | None = None) -> 
                 yield ClaimedRun(resolved, contents, folder, stop)
             except NotWritten as error:
                 if saved := by_step(path):
-                    remedy = "free some space or mend the disk, and the run continues from it"
+                    remedy = "free some space or repair the disk, and the same command continues from it"
                     raise RunError(f"{error}\n{saved[max(saved)]} is intact: {remedy}") from None
                 raise
 

@@ -126,7 +126,10 @@ def test_statistics_and_a_filter_count_as_the_users_code(own):
         ({"threshold": [1, 2]}, r"must return finite numbers, but threshold is \[1, 2\]"),
         ({"threshold": "1"}, "must return finite numbers, but threshold is '1'"),
         ({"threshold": 1, "logprobs": 1}, "returned logprobs, which would hide the loss's own logprobs"),
-        ({"limit": 1}, "has the argument threshold, which algorithm.statistics=.* did not return; it may name limit, "),
+        (
+            {"limit": 1},
+            "has the argument threshold, which algorithm.statistics=.* did not return; it can take .* limit, ",
+        ),
     ],
 )
 def test_statistics_that_the_loss_cannot_take_are_named_on_the_controller(own, result, message):
@@ -273,7 +276,7 @@ def test_a_store_or_a_saved_queue_without_rows_is_refused(cpu_ranks, tiny_recipe
         (f"run.allow_changes=true train.steps=2 run.dir={tmp_path}/run", "the saved replay queue"),
     ]:
         (message,) = cpu_ranks(1).run(as_under_torchrun, _refusal, str(tiny_recipe), f"{settings} {change}")
-        assert "by_row names `row`, but" in message and f"{where} has groups without their rows" in message
+        assert "by_row takes the argument `row`, but" in message and f"{where} has groups without their rows" in message
 
 
 @pytest.mark.faults

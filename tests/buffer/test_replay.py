@@ -73,7 +73,7 @@ def test_a_users_function_gets_what_it_names(tmp_path):
 @pytest.mark.parametrize(
     ("source", "args", "error", "message"),
     [
-        ("def f(reward): ...", {}, UserError, "it may name version, age, uses, rewards.*or buffer.args"),
+        ("def f(reward): ...", {}, UserError, "the arguments version, age, uses, rewards.*in buffer.args"),
         ("def f(): ...", {"decay": 1}, UserError, "buffer.args.decay has no effect"),
         ("def f(age): ...", {"age": 1}, UserError, "would hide"),
         ("def f(): return float('nan')", {}, SourceFailed, "must return a finite number; it returned nan"),

@@ -138,7 +138,7 @@ def test_writers_that_start_together_and_a_reader_that_follows(new_store):
     ("change", "message"),
     [
         ({"tokenizer": "other", "path": "mine"}, "another tokenizer, that of model, so .* nothing to mine"),
-        ({"temperature": 0.7}, "log-probs of rollout.temperature=1.0, and this run's is 0.7"),
+        ({"temperature": 0.7}, "sampled with rollout.temperature=1.0, but this run has 0.7"),
     ],
 )
 def test_one_that_does_not_fit_is_refused(new_store, change, message):
@@ -152,7 +152,7 @@ def test_one_that_does_not_fit_is_refused(new_store, change, message):
 def test_a_later_format_is_refused(new_store):
     with patch("rlcore.buffer.log.FORMAT_VERSION", 4):
         filled(new_store, version=4)
-    with pytest.raises(UserError, match="has format 4; this rlcore reads up to 3, so upgrade it"):
+    with pytest.raises(UserError, match="has format 4, and this rlcore reads up to 3; upgrade rlcore"):
         store_at(new_store)
 
 
@@ -196,7 +196,7 @@ def test_a_file_that_an_editor_has_saved(tmp_path, capsys):
 @pytest.mark.parametrize("content", ['{"prompt": "a"}\n', "prompt,answer", "[1]", "x" * 10**6])
 def test_another_file_is_left_alone(tmp_path, content):
     (file := tmp_path / "a.jsonl").write_text(content)
-    with pytest.raises(UserError, match="is no experience store"):
+    with pytest.raises(UserError, match="is not an experience store"):
         store_at(file)
     assert file.read_text() == content
 
@@ -206,11 +206,11 @@ def test_another_file_is_left_alone(tmp_path, content):
     [
         ('"prompt":"p1"', '"prompt":p1', "line 3 is not one JSON object"),
         ("\n", "\r", "line 1 is not one JSON object that ends in a line feed"),
-        ('"group":"run/1"', '"grp":1', "line 3 is neither a note nor a group"),
+        ('"group":"run/1"', '"grp":1', "line 3 is not a valid record"),
         ('"draw":1,', "", "group 2 cannot be used: it lacks 'draw'"),
         ('"reward":1', '"reward":"1"', "a value has the wrong type"),
         ('"step":1,"tokenizer":"tokens"', '"tokenizer":"x"', "written with another tokenizer"),
-        ('"BwAAAAgAAAA="', '"BwAAAGUAAAA="', "it has token 101, which the model lacks"),
+        ('"BwAAAAgAAAA="', '"BwAAAGUAAAA="', "it has token 101, which is outside the model's vocabulary"),
         ('"BwAAAAgAAAA="', '"BwAAAAgA"', "ids_base64 must be the base64 of 4-byte numbers"),
         ('"BwAAAAgAAAA="', '"BwAA*AAgAAAA="', "ids_base64 must be the base64 of 4-byte numbers"),
         ('"AACAvwAAgL8="', '"AACAvw=="', "differ in length"),
@@ -334,7 +334,7 @@ def test_an_unreachable_database_is_refused_with_the_cause(postgres, tmp_path):
             url.replace(str(postgres.port), str(unused.getsockname()[1])): "Connection refused",
             url.replace("hunter2", "hunter22"): "password authentication failed",
             f"{url}_none": "does not exist",
-            url.replace("postgresql", "postgress"): "is no database URL",
+            url.replace("postgresql", "postgress"): "is not a database URL",
             url.replace("postgresql", "postgresql+pg8000"): "needs the module pg8000",
             f"sqlite:///{tmp_path}/text.db": "file is not a database",
             "sqlite://a.db": "names no file",

@@ -117,7 +117,7 @@ def test_a_finished_run_is_left_alone(run, capsys):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ("optim.lr=0.5 algorithm.group_size=2", "algorithm.group_size: 4 -> 2\n  optim.lr: 0.001 -> 0.5\nIf that is"),
+        ("optim.lr=0.5 algorithm.group_size=2", "algorithm.group_size: 4 -> 2\n  optim.lr: 0.001 -> 0.5\nTo resume"),
         ("model.lora.rank=2 run.allow_changes=true", "does not fit this recipe:\n  model.lora.rank: 0 -> 2"),
         ("algorithm.name=ppo run.allow_changes=true", "it has no critic"),
         ("train.steps=2", "is past train.steps=2"),
@@ -189,7 +189,7 @@ def test_a_damaged_checkpoint_is_set_aside(cpu_ranks, finished, run, is_large):
     flip_a_bit(run / "checkpoints/step_3/__1_0.distcp")
     damaged = (run / "checkpoints/step_3/__1_0.distcp").read_bytes()
     warnings = cpu_ranks(2).run(as_under_torchrun, _warnings_of, run, is_large)[0]
-    assert "step_3/__1_0.distcp does not match its checksum" in warnings[0] and "made anew" in warnings[1]
+    assert "step_3/__1_0.distcp does not match its checksum" in warnings[0] and "computed again" in warnings[1]
     assert next(run.glob("checkpoints/damaged-step_3-*/__1_0.distcp")).read_bytes() == damaged
     assert results_of(run) == results_of(finished) and open_checkpoint(run / "checkpoints/step_3").step == 3
 
@@ -259,7 +259,7 @@ def test_exporting_a_run_or_a_checkpoint(run, tmp_path, capsys):
     older = exported(run / "checkpoints/step_2", tmp_path / "older")
     flip_a_bit(run / "checkpoints/step_3/__0_0.distcp")
     assert exported(run, tmp_path / "intact") == older != (run / "final/model.safetensors").read_bytes()
-    assert "step_3 is damaged and passed over" in capsys.readouterr().err and saved_steps(run) == [2, 3]
+    assert "step_3 is damaged and is skipped" in capsys.readouterr().err and saved_steps(run) == [2, 3]
     assert main(["convert", "megatron-to-hf", str(run / "checkpoints/step_3"), str(tmp_path / "no")]) == 2
 
 

@@ -108,7 +108,7 @@ def test_a_live_run_with_a_half_written_line(learned, tmp_path, doctor):
         ("recipe.yaml", None, "lacks its recipe.yaml"),
         ("run.json", None, "is not a run's folder: it has no run.json"),
         ("run.json", "{}", "is not rlcore's"),
-        ("run.json", '{"format": 9}', "upgrade it"),
+        ("run.json", '{"format": 9}', "upgrade rlcore"),
     ],
 )
 def test_a_damaged_folder(learned, tmp_path, doctor, file, content, message):

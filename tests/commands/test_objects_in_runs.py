@@ -108,7 +108,9 @@ def _without_the_functions_of_training(folder, output):
             rlcore.UserError, match=r"algorithm.advantage=object:Centred was a .* again as `estimator=`"
         ):
             rlcore.train(folder / "run/recipe.yaml", {"run.dir": output / "again"}, **to_score)
-    with pytest.raises(rlcore.UserError, match=r"was a Python object, .* or else set reward.name=file.py:function"):
+    with pytest.raises(
+        rlcore.UserError, match=r"was a Python object, .* command line, set reward.name=file.py:function"
+    ):
         train(load_recipe(str(folder / "run/recipe.yaml"), [f"run.dir={output / 'again'}"]), "as_the_command")
     return scores.score().metrics["reward"]
 
@@ -196,7 +198,7 @@ def test_a_real_kernel_with_ray_episode_workers_and_restarts(cpu_ranks, tiny_rec
         return result.stdout + result.stderr
 
     output = in_a_new_kernel(2)
-    assert "episodes in 1 worker(s)" in output and "The workers start anew" in output, output
+    assert "episodes in 1 worker(s)" in output and "Restarting the workers" in output, output
     assert "resume  after step 2" in in_a_new_kernel(3, "rlcore.evaluate(run, **to_score).score()")
     (plain,) = cpu_ranks(1).run(_train, tiny_recipe, tmp_path, {"run.dir": tmp_path / "plain", "train.steps": 3})
     runs.assert_same_run(tmp_path / "run", plain.run_dir)

@@ -86,7 +86,7 @@ def test_an_adapter_that_is_trained_on_another_holds_both(cpu_ranks, tiny_recipe
 
 
 @pytest.mark.parametrize(
-    "fault", ["use_dora=True", "holds a model's weights and an adapter", "which is no model's folder"]
+    "fault", ["use_dora=True", "holds a model's weights and an adapter", "which is not a model's folder"]
 )
 def test_an_adapter_is_never_ignored_or_half_read(tiny_model, adapter, tmp_path, capsys, fault):
     file = adapter / "adapter_config.json"

@@ -103,7 +103,7 @@ with rlcore.session(sys.argv[1], sys.argv[2:]) as s:
     (tmp_path / "program.py").write_text(program)
     words = [sys.executable, "program.py", tiny_recipe, *ASYNCHRONOUS.split()]
     result = subprocess.run(words, cwd=tmp_path, env=environment(), capture_output=True, text=True)
-    assert "each step must begin with generate(); step 2 has not" in result.stderr
+    assert "each step must begin with generate(), but step 2 did not" in result.stderr
 
 
 @pytest.fixture
@@ -228,7 +228,7 @@ def _mistakes(s):
 def test_calls_out_of_order_are_refused_by_name(in_session, tmp_path):
     expected = [
         "call forward_backward() first",
-        "a part of what batch() has last returned",
+        "groups that the last batch() of this step has returned",
         "an entry for each group, with one for each of its samples",
         "an advantage that is not finite",
         "this recipe's models are policy",
@@ -236,7 +236,7 @@ def test_calls_out_of_order_are_refused_by_name(in_session, tmp_path):
         "forward_backward() cannot come between",
         "generate() cannot come between",
         "already exists",
-        "a part of what batch() has last returned",
+        "groups that the last batch() of this step has returned",
         "the run has ended with step 1",
     ]
     for message, part in zip(in_session(_mistakes, **{"train.steps": 1}), expected, strict=True):

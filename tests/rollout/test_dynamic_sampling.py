@@ -49,7 +49,7 @@ def test_when_the_retries_run_out(capsys):
     taken, asked = take(rewards, 2, oversample=1, retries=1)
     assert asked == [2, 1] and len(taken.groups) == 1
     assert (
-        "only 1 of 3 groups differ in their score, and a step wants 2; this step trains on" in capsys.readouterr().err
+        "only 1 of 3 groups differ in their score, but a step needs 2; this step trains on" in capsys.readouterr().err
     )
     with pytest.raises(RunError, match="only 1 of 3 groups"):
         take(rewards, 2, oversample=1, retries=1, when_short="stop")
@@ -117,7 +117,7 @@ def test_a_users_filter_sees_copies_of_the_samples_that_have_a_score(filtering):
         ("counting", "must return True to keep the group, or False to drop it; it returned"),
         ("forgetting", "it returned None"),
         ("failing", r'(?s)failed:.*return row\["nothing"\].*KeyError'),
-        ("unknown", "cannot be called: missing a required argument: 'values'; it may name rewards, "),
+        ("unknown", "cannot be called: missing a required argument: 'values'; it can take the arguments rewards, "),
     ],
 )
 def test_a_mistake_in_a_filter_is_named(filtering, name, message):

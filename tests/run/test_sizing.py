@@ -69,7 +69,7 @@ def test_a_recorded_size_stays_while_it_fits(placed, capsys):
         assert "as in the checkpoint" in "".join(own.summary)
     assert not capsys.readouterr().err
     assert size_of(placed(40, recorded=first)) == size_of(placed(40)) < first
-    assert f"{KEY}={first} keeps them" in capsys.readouterr().err
+    assert f"To keep the old size, set {KEY}={first}" in capsys.readouterr().err
 
 
 def test_a_sample_that_cannot_fit_gets_a_warning_with_remedies(placed, capsys):

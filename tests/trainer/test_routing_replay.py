@@ -207,8 +207,8 @@ def test_a_server_answers_only_with_its_secret_and_only_what_it_keeps():
     [
         ("qwen3", "", "has no effect: this model has no experts"),
         ("qwen3_moe", "model.implementation=transformers", "needs a family"),
-        ("qwen3_moe", "run.mode=train buffer.store=a.jsonl", "does not go with run.mode=train"),
-        ("qwen3_moe", "run.mode=explore buffer.store=a.jsonl", "does not go with run.mode=explore"),
+        ("qwen3_moe", "run.mode=train buffer.store=a.jsonl", "cannot be used with run.mode=train"),
+        ("qwen3_moe", "run.mode=explore buffer.store=a.jsonl", "cannot be used with run.mode=explore"),
     ],
 )
 def test_what_cannot_replay_is_refused(family_model, family, overrides, reason):

@@ -82,7 +82,7 @@ def test_a_store_of_an_earlier_format_is_refused(tiny_recipe, tmp_path):
     models = read_models(recipe, ("policy",))
     with patch("rlcore.buffer.store.FORMAT_VERSION", 2):
         open_store(recipe, models).create()
-    with pytest.raises(UserError, match=r"cannot record the tokens that rollout\.top_k=20 leaves"):
+    with pytest.raises(UserError, match=r"cannot record the candidate tokens of rollout\.top_k=20"):
         open_store(recipe.with_values({"rollout.top_k": 20}), models)
 
 

@@ -109,4 +109,4 @@ def _departure(layers: dict[int, TokenValues], expected: list[TokenValues], dtyp
         if not errors.mean() <= _LAYER_TOLERANCE[dtype]:
             place = f"layer {depth - 1}, counted from 0" if depth else "the embedding"
             return f"first in {place}, by {errors.mean():.2g} of the hidden state's norm"
-    return "in no layer by more than rounding; look at the final norm and the output layer"
+    return "although no layer differs by more than rounding; look at the final norm and the output layer"

@@ -33,11 +33,14 @@ class SweepFolder:
         if not (marker := path / MARKER_FILE).is_file():
             own = (LOCK_FILE, f"{MARKER_FILE}.partial-")
             if path.exists() and (not path.is_dir() or any(not file.name.startswith(own) for file in path.iterdir())):
-                raise UserError(f"run.dir={path} is already in use, and not by a sweep; choose a new or empty folder")
+                raise UserError(
+                    f"run.dir={path} is already in use: it holds files that are not a sweep's; choose a new or empty "
+                    "folder"
+                )
             return cls(path, {})
         content = read_json(marker)
         if content.get("format") != FORMAT_VERSION or not isinstance(content.get("trials"), dict):
-            raise UserError(f"{marker} is not of format {FORMAT_VERSION}, which this rlcore reads; upgrade it")
+            raise UserError(f"{marker} is not of format {FORMAT_VERSION}, which this rlcore reads; upgrade rlcore")
         return cls(path, content["trials"])
 
     @contextmanager

@@ -90,7 +90,7 @@ def _run_each(waiting: list[Trial], trials: list[Trial], folder: SweepFolder, ra
         if status in _INTERRUPTED or (status == OUT_OF_TIME and not trial.recipe.run.max_minutes):  # Slurm's limit
             raise Stopped(status, _AGAIN)
         if not status and trial is waiting[0] and (message := ranking.misspelling([trial])):
-            warn(f"{message} The sweep goes on; give it again with the right name to rank it")
+            warn(f"{message} The sweep goes on; to rank its trials, run the same command again with a valid --metric")
 
 
 def _conclude(trials: list[Trial], folder: SweepFolder, ranking: Ranking) -> None:

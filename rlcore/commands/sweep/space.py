@@ -56,7 +56,9 @@ class Space:
             if len(given) > 1:
                 raise UserError(f"{key} is given twice; put all its values into one {key}=a,b")
             if key == "run.dir":
-                raise UserError("run.dir names the sweep's one folder, in which each trial gets its own")
+                raise UserError(
+                    "run.dir cannot be swept: it names the sweep's one folder, in which each trial gets its own"
+                )
         return space
 
     @property
@@ -112,12 +114,15 @@ def _values(key: str, text: str) -> list[str] | Range:
     hint = str if key == EXPERIMENT else without_null(type_of(key))
     is_number = hint in (int, float)
     if is_number and "(" in text:
-        raise UserError(f"{key}={text} is no number and no range; {_RANGES}")
+        raise UserError(f"{key}={text} is neither a number nor a range; {_RANGES}")
     if (is_number and ".." in text) or (hint is Any and re.fullmatch(r"[-+\d.e]+\.\.[-+\d.e]+(:\w*)?", text)):
         return _range(key, text, hint)
     is_text = hint is str or (hint is Any and not text.startswith(("[", "{", '"', "'")))
     if is_text and re.search(r"(?<!\\),\s", text):
-        raise UserError(f"{key}={text} may be one text or several; write \\, inside a text, and a,b without a space")
+        raise UserError(
+            f"{key}={text} may be one text or several. For one text, write each comma as \\, and for several, write "
+            "a,b without a space"
+        )
     values = [each.replace("\\,", ",") for each in re.split(r"(?<!\\),", text)] if is_text else _outside_brackets(text)
     if is_number and text.startswith("["):
         raise UserError(f"{key}={text} is a list; write the values to sweep without brackets, as {key}=a,b")
@@ -155,7 +160,7 @@ def _range(key: str, text: str, hint: Any) -> Range:
     elif low >= high:
         fault = "its first number must be below its second"
     elif scale == "log" and low <= 0:
-        fault = "a logarithmic one must lie above 0"
+        fault = "a logarithmic range must lie above 0"
     elif is_whole and not (low.is_integer() and high.is_integer()):
         fault = "this key takes whole numbers"
     else:

@@ -76,14 +76,14 @@ def weight_sync(history: History, recipe: Recipe) -> Symptom | None:
 def failing_reward(recipe: Recipe, since: int, evidence: str) -> Symptom:
     if not recipe.is_supervised and not recipe.algorithm.learns_from_rewards and not evidence.startswith("eval/"):
         advice = (
-            "A failed episode is trained on as far as it got, and left out after an outage. The run's output has the "
-            "first traceback, and `rlcore check` plays an episode."
+            "A failed episode is trained on as far as it got. If a service was unavailable, it is left out instead. "
+            "The run's output has the first traceback, and `rlcore check` plays an episode."
         )
         return Symptom(since, evidence, advice, {}, _NO_LEARNING)
     advice = (
-        "Such samples count as wrong, even if they are right, or are left out after an outage. The run's output has "
-        "the first traceback, and `rlcore check` tries the reward on the data. More time and retries help only a "
-        "slow or remote reward."
+        "A sample whose reward fails counts as wrong, even if it is right. If a service was unavailable, it is left "
+        "out instead. The run's output has the first traceback, and `rlcore check` tries the reward on the data. A "
+        "longer timeout and retries help only a slow or remote reward."
     )
     reward = recipe.reward
     overrides: dict[str, object] = {"reward.timeout": min(4 * reward.timeout, 3600), "reward.retries": 3}
@@ -98,7 +98,9 @@ def reward_failures(history: History, recipe: Recipe) -> Symptom | None:
 
 
 def broken_gradient(recipe: Recipe, since: int, evidence: str) -> Symptom:
-    advice = "Such an update is skipped. The usual causes are too high a learning rate, and a loss of your own."
+    advice = (
+        "Such an update is skipped. The usual causes are too high a learning rate, and a bug in a loss of your own."
+    )
     return Symptom(since, evidence, advice, lower_lr(recipe, 10, since), (*_NO_LEARNING, "gradient_spikes"))
 
 
@@ -140,10 +142,16 @@ def policy_drift(history: History, recipe: Recipe) -> Symptom | None:
     evidence = f"actor/importance_weight/outside is {recent.mean:.1%} in {recent.span}."
     train = recipe.train
     if train.minibatches * train.update_epochs == 1:
-        advice = "With one update per step, two passes over the same weights disagree, as a model's experts can."
+        advice = (
+            "This run has one update per step, so two forward passes with the same weights disagree. That can happen "
+            "when rounding sends tokens to other experts."
+        )
         return Symptom(recent.steps[0], evidence, advice, {"train.deterministic": True})
     key = "update_epochs" if train.update_epochs > 1 else "minibatches"
-    advice = "That share of tokens became over twice or under half as likely within one step; take fewer updates."
+    advice = (
+        "For that share of tokens, the probability more than doubled or halved within one step. Take fewer updates "
+        "per step."
+    )
     return Symptom(recent.steps[0], evidence, advice, {f"train.{key}": getattr(train, key) // 2})
 
 
@@ -160,7 +168,7 @@ def stale_samples(history: History, recipe: Recipe) -> Symptom | None:
         overrides["algorithm.behave_imp_weight_mode"] = "drop"
     if recipe.rollout.max_staleness > 1:
         overrides["rollout.max_staleness"] = recipe.rollout.max_staleness // 2
-    advice = "That share of tokens is over twice or under half as likely now as when it was drawn."
+    advice = "For that share of tokens, the probability has more than doubled or halved since they were sampled."
     return Symptom(recent.steps[0], evidence, advice, overrides or lower_lr(recipe, 2))
 
 
@@ -187,11 +195,16 @@ def _remedy(phase: str, recipe: Recipe) -> tuple[str, dict[str, object]]:
     if phase == "reward" and recipe.reward.model.path:
         return "A reward model can have devices of its own.", {"reward.model.placement": "separate"}
     if phase == "reward":
-        return "More calls can run at once.", {"reward.concurrency": min(4 * recipe.reward.concurrency, 512)}
+        return "More calls of the reward can run at once.", {
+            "reward.concurrency": min(4 * recipe.reward.concurrency, 512)
+        }
     if phase == "weight_sync":
         return "Larger buckets take fewer messages.", {"rollout.sync_bucket_mib": 4 * rollout.sync_bucket_mib}
     if phase == "store":
-        return "The run waits for its store: use a nearer one, or for run.mode=train more explorers.", {}
+        return (
+            "The run waits for its store: use one that is faster to reach. With run.mode=train, start more explorers.",
+            {},
+        )
     if phase == "rollout" and rollout.engine == "builtin":
         return "On GPUs, vLLM is the faster engine.", {"rollout.engine": "vllm"}
     if phase == "rollout" and not rollout.max_staleness:
@@ -201,7 +214,12 @@ def _remedy(phase: str, recipe: Recipe) -> tuple[str, dict[str, object]]:
     # A run's recipe holds its size as a number, which a new run would take as stated.
     sized_anew: dict[str, object] = {"train.max_tokens_per_microbatch": None}
     if recipe.train.recomputation == "full":  # selective recompute takes too little time to be worth a word
-        advice = "If the memory allows it, keep the activations that are costly to compute."
+        advice = (
+            "If the memory allows it, use selective recompute, which keeps the activations that are costly to compute."
+        )
         return advice, {"train.recompute": "selective"} | sized_anew
-    advice = "If you have set the size of a micro-batch, let the memory decide it. `rlcore plan` compares layouts."
+    advice = (
+        "If you have set the size of a micro-batch, unset it, so that rlcore takes the largest that fits. `rlcore "
+        "plan` compares layouts."
+    )
     return advice, sized_anew

@@ -192,7 +192,8 @@ def idle_critic(history: History, recipe: Recipe) -> Symptom | None:
         f"critic/explained_variance is {median(recent.values):.2g} in {recent.span}, and the reward has not risen."
     )
     advice = (
-        "Without a baseline, the advantages are mostly noise. Train the critic first; or use grpo, which needs none."
+        "Without a baseline, the advantages are mostly noise. Warm up the critic first, or use grpo, which needs no "
+        "critic."
     )
     is_overshooting = median(recent.values) < -0.5
     overrides: dict[str, object] = {"critic.optim.lr": recipe.critic.optim.lr * (0.2 if is_overshooting else 5) or 1e-5}
@@ -206,8 +207,9 @@ def flat_reward(history: History, recipe: Recipe) -> Symptom | None:
         return None
     reward = history.reward
     advice = (
-        "First see that the model sometimes succeeds, by `rlcore eval` with eval.preset=standard and eval.passes=8. "
-        "Then try a larger batch and another learning rate, and last an SFT warm-up (sft.steps)."
+        "First check that the model sometimes succeeds: run `rlcore eval` with eval.preset=standard and "
+        "eval.passes=8. Then try a larger batch and another learning rate. If neither helps, add an SFT warm-up "
+        "(sft.steps)."
     )
     evidence = _change("rollout/reward", reward, min(len(reward) // 3, 50))
     return Symptom(reward.steps[0], evidence, advice, _larger_steps(recipe))
@@ -226,7 +228,7 @@ def same_teacher(history: History, recipe: Recipe) -> Symptom | None:
     if recipe.algorithm.learns_from_rewards or not first or abs(first.mean) > 1e-5:
         return None
     evidence = f"actor/teacher_kl is {first.mean:.2g} in {first.span}."
-    advice = "There is nothing to learn. See whether teacher.path names the model that the student starts from."
+    advice = "There is nothing to learn. Check that teacher.path does not name the model that the student starts from."
     return Symptom(first.steps[0], evidence, advice, {}, ("diverged", "flat_teacher_kl", "gradient_spikes"))
 
 
@@ -248,7 +250,7 @@ def reward_swings(history: History, recipe: Recipe) -> Symptom | None:
     if not recent or recent.noise <= 0.25 * _scale(history, recipe):
         return None
     evidence = f"actor/task_reward swings by {recent.noise:.2g} around {recent.mean:.2g} in {recent.span}."
-    advice = "Which prompts a step draws matters more than what the model has learned."
+    advice = "The batch is too small: a step's reward depends more on its prompts than on what the model has learned."
     return Symptom(recent.steps[0], evidence, advice, {"train.prompts_per_step": 4 * recipe.train.prompts_per_step})
 
 
@@ -276,7 +278,10 @@ def overfitting(history: History, recipe: Recipe) -> Symptom | None:
                 f"eval/{name}/{metric} went from {best:.3g} at step {step} to {now:.3g} at step {held_out.steps[-1]}, "
                 "while training got better."
             )
-            advice = "The model learns the training rows, or a gap in the reward. Read its samples, and add data."
+            advice = (
+                "The model memorises the training rows, or exploits a gap in the reward. Read its samples, and add "
+                "data."
+            )
             if recipe.algorithm.name == "distill":
                 advice = "The teacher may be no better at this set, or the training prompts too unlike it."
             overrides: dict[str, object] = (

@@ -79,7 +79,7 @@ class Watch:
     def end_with(self, failure: Failure) -> None:
         sign = failure.sign if failure.sign in FAULTS else "error"
         since = self._seen[sign].symptom.since if sign in self._seen else failure.step
-        advice = "Once that is mended, the same command continues from the newest checkpoint."
+        advice = "Once that is fixed, the same command continues from the newest checkpoint."
         symptom = Symptom(since, failure.message, advice, {})
         if sign in FAULTS:
             symptom = FAULTS[sign](self.recipe, since, f"The run has ended: {failure.message}")
