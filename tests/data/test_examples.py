@@ -133,7 +133,7 @@ def test_forms_of_one_pair(read, row):
         ("sft", {"prompt": FEW_SHOT, "reply": "d"}, "set data.response_key to one of"),
         ("sft", {"prompt": FEW_SHOT, "response": None}, "response is empty"),
         ("sft", {"turns": FEW_SHOT, "completion": "d"}, "set data.prompt_key to one of"),
-        ("sft", {"prompt": chat_of("s:be"), "response": chat_of("u:q", "a:y")}, "does not begin with the messages of"),
+        ("sft", {"prompt": chat_of("s:be"), "response": chat_of("u:q", "a:y")}, "does not begin with the messages in"),
         ("dpo", {"prompt": FEW_SHOT, "chosen": chat_of("u:c", "a:y"), "rejected": chat_of("u:c", "a:n")}, "not begin"),
         ("dpo", {"chosen": "Human: q Assistant: y", "rejected": "Human: q Assistant: n"}, "line 1 has no prompt"),
         ("dpo", {"prompt": "q", "answer": "a"}, "dpo needs a chosen and a rejected reply"),

@@ -126,7 +126,7 @@ def test_an_agents_rows_need_no_prompt(read, tmp_path):
         read(rows, mine)
     with pytest.raises(UserError, match=r"no column 'answer'.* or set reward\.name=null"):
         read(rows, mine, "data.prompt_key=null")
-    with pytest.raises(UserError, match=r"data\.prompt_key=null is only for `command` or a workflow of your own"):
+    with pytest.raises(UserError, match=r"data\.prompt_key=null is only for the workflow `command` or one of your own"):
         read(rows, "data.prompt_key=null")
 
 
