@@ -27,6 +27,7 @@ studio: $(VENV)/.studio
 docs: $(VENV)/.docs
 	$(BIN)/python -m tools.key_reference
 	$(BIN)/python -m tools.api_reference
+	$(BIN)/python -m tools.verl_reference
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 	@echo "The manual is at build/docs/index.html"
 

@@ -15,6 +15,7 @@ from rlcore.commands.sweep.space import Space
 from rlcore.config.compose import shipped_recipes
 from rlcore.config.keys import entries_of, type_of
 from rlcore.config.load import model_to_convert, recipe_for_model, recipe_to_evaluate, recipe_to_plan
+from rlcore.config.verl.advice import row_of
 from rlcore.monitor.diagnosis.watch import SIGNS
 from rlcore.studio.draft import Draft
 from tools import api_reference, key_reference
@@ -87,7 +88,7 @@ def test_python_compiles_and_each_named_key_exists(page):
     text = re.sub(r"(?m)^(\|[^|]*)\|.*", r"\1", PAGES[page]) if page == "migrating.md" else PAGES[page]
     blocks = "|".join(entries_of())
     for key in re.findall(rf"`'?((?:{blocks})(?:\.[a-z_]+)+)[=`]", text):
-        if not re.search(r"\.(jsonl?|yaml|pt|safetensors|sh)$", key):
+        if not re.search(r"\.(jsonl?|yaml|pt|safetensors|sh)$", key) and not (page == "migrating.md" and row_of(key)):
             type_of(key)
 
 

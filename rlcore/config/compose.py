@@ -8,7 +8,7 @@ refused if it is small on disk but would be huge once its aliases or references 
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast, get_origin
 
@@ -19,9 +19,10 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlcore.config.keys import allows_null, entries_along, leaves, type_of, value_of, without_null
+from rlcore.config.keys import allows_null, as_typed, entries_along, is_key, leaves, type_of, value_of, without_null
 from rlcore.config.schema.learning import ALGORITHM_DEFAULTS
 from rlcore.config.structure import defaults_of
+from rlcore.config.verl.advice import verl_error
 from rlcore.core.errors import UserError, first_line, suggest
 from rlcore.core.files import expanded
 
@@ -53,9 +54,13 @@ def key_of(override: Override) -> str:
 
 def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bool = True) -> dict[str, Any]:
     """The recipe's values after its `defaults`, the overrides and interpolation; not yet checked."""
+    if isinstance(source, str) and "=" in source and not expanded(source).is_file():
+        refuse_verl_keys([source, *overrides])  # verl's commands name no recipe
     file, recipe = (_find(source), source) if isinstance(source, str) else (Path.cwd() / ".none", "the recipe")
     try:
         own = _read(file) if isinstance(source, str) else OmegaConf.create(source)
+        # Before `defaults` is followed, since that of a verl config names files which are not here.
+        refuse_verl_keys([*leaves(OmegaConf.to_container(own)), *overrides])
         # A user's quickstart.yaml that builds on `quickstart` means the shipped one, not itself.
         folders = [SHIPPED, file.parent] if file.stem in (own.get("defaults") or []) else [file.parent, SHIPPED]
         values = _compose(own, folders)
@@ -64,7 +69,9 @@ def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bo
         _drop_spelled_out_defaults(values)
         for override in overrides:
             _apply(values, override, folders)
-        _check_references(OmegaConf.to_container(values), recipe)
+        stated = OmegaConf.to_container(values)
+        refuse_verl_keys(leaves(stated))  # those from `defaults`, and from overrides that are blocks
+        _check_references(stated, recipe)
         return cast(dict[str, Any], OmegaConf.to_container(values, resolve=resolve))
     except OmegaConfBaseException as error:
         raise UserError(f"{recipe}: {error.full_key}: {first_line(error)}; write \\${{ for a literal ${{") from None
@@ -80,6 +87,13 @@ def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bo
         raise UserError(f"{recipe}: its values, references or defaults are nested too deeply") from None
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{recipe}: {first_line(error)}") from None
+
+
+def refuse_verl_keys(settings: Iterable[Override]) -> None:
+    """Answers them all at once, so that porting a script does not take a run for each key."""
+    values = {key_of(each): each.partition("=")[2] if isinstance(each, str) else as_typed(each[1]) for each in settings}
+    if error := verl_error({key: value for key, value in values.items() if not is_key(key)}):
+        raise error
 
 
 def _drop_spelled_out_defaults(values: DictConfig) -> None:

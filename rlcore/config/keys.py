@@ -4,6 +4,7 @@ import ast
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import MISSING, dataclass, fields, is_dataclass
+from difflib import get_close_matches
 from functools import cache, reduce
 from itertools import pairwise
 from types import NoneType, UnionType
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 from rlcore.config.schema import Recipe
 from rlcore.config.setting import Declaration, Resume
-from rlcore.core.errors import UserError, suggest
+from rlcore.core.errors import UserError
+
+_MOST_LISTED = 20  # names in a message
 
 
 @dataclass(frozen=True)
@@ -105,18 +108,31 @@ def _look_up(key: str) -> tuple[Any, list[Entry]]:
     return hint, entries
 
 
+def is_key(key: str) -> bool:
+    try:
+        _look_up(key)
+    except UserError:
+        return False
+    return True
+
+
 def unknown_key(parents: Sequence[str], rest: Sequence[str], block: Any) -> UserError:
     """`parents` lead to `block`, which lacks the first name of `rest`."""
     key, parent = ".".join([*parents, *rest]), "".join(f"{name}." for name in parents)
+    # Compared without the shared parent, which would make any two keys look alike.
+    nearest = get_close_matches(".".join(rest).lower(), all_keys(block) if len(rest) > 1 else entries_of(block), n=1)
     if "." in rest[0]:
         advice = f"in a file, nest it: {rest[0].replace('.', ': {')}: ...{'}' * rest[0].count('.')}"
     elif rest[-1] == "min_p":
         advice = "rlcore narrows its samples only by top_k and top_p"
     elif elsewhere := [other for other in all_keys() if other.rpartition(".")[2] == rest[-1]]:
-        advice = suggest(key, elsewhere)
-    else:  # compared without the shared parent, which would make any two keys look alike
-        known = all_keys(block) if len(rest) > 1 else entries_of(block)
-        advice = suggest(".".join(rest), known).replace("did you mean ", f"did you mean {parent}")
+        advice = f"did you mean {get_close_matches(key, elsewhere, n=1, cutoff=0)[0]}?"
+    elif nearest:
+        advice = f"did you mean {parent}{nearest[0]}?"
+    elif len(names := entries_of(block)) <= _MOST_LISTED:
+        advice = f"{parent[:-1] or 'the top level of a recipe'} has {', '.join(names)}"
+    else:
+        advice = f"docs/keys.md lists the keys of {parent[:-1]}, and `rlcore train RECIPE --print-config` prints them"
     return UserError(f"unknown key {key}; {advice}")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_origin
 
-from rlcore.config.compose import EXPERIMENT, key_of
+from rlcore.config.compose import EXPERIMENT, key_of, refuse_verl_keys
 from rlcore.config.keys import type_of, without_null
 from rlcore.core.errors import UserError
 
@@ -40,6 +40,7 @@ class Space:
 
     @classmethod
     def of(cls, overrides: Sequence[str]) -> "Space":
+        refuse_verl_keys(overrides)
         settings = []
         for override in overrides:
             if "=" not in override or not (key := key_of(override)):
