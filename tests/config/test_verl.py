@@ -147,8 +147,11 @@ def test_the_ported_recipe_holds_what_the_messages_advise(ported):
     assert message(*map("=".join, script.items())).startswith("41 keys are verl's")
     advised = " ".join(filter(None, (overrides_for(key, script) for key in script))).split()
     shown = [override for _, ours, *_ in rows for override in ours if "=" in override]
-    # The page says why it leaves these two out.
-    assert set(advised) - set(shown) == {"algorithm.kl_estimator=k3", "train.max_tokens_per_microbatch=24576"}
+    assert set(advised) - set(shown) == {  # the page says why it departs from these
+        "algorithm.kl_estimator=k3",
+        "train.max_tokens_per_microbatch=24576",
+        "rollout.vllm.gpu_memory_utilization=0.6",
+    }
     assert set(shown) <= set(advised) and load_recipe(ported, shown) == recipe
 
 
