@@ -116,7 +116,7 @@ def test_the_last_trial_is_checked_against_the_model_before_the_first_starts(tin
         ("train.seed=1..9999|--trials=1001", "at most 1,000 trials"),
         ("train.seed=1,2|--metric=reward", "such as eval/heldout/reward"),
         ("train.seed=1,2|--metric=eval/test/reward", "the sets are heldout"),
-        ("train.seed=1,2|run.dir=/", "not by a sweep"),
+        ("train.seed=1,2|run.dir=/", "files that are not a sweep's"),
     ],
 )
 def test_bad_input(arguments, message, tmp_path, monkeypatch, capsys):

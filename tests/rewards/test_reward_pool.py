@@ -84,7 +84,7 @@ def reward(prompts, completions, level, completion_ids, trainer_state, log_metri
 """
     chat = inputs("b", messages=[{"content": "q"}, {"content": "b"}], prompt_messages=1, row={"level": 5, "topic": "x"})
     first, second, third = scorer_of(source)(inputs("a", step=(1, 4)), chat, inputs("c", row={}))
-    assert (first, second) == (Score(2, {"done": 0.25}), Score(5, {"done": 0.25})) and "gave None" in third.reason
+    assert (first, second) == (Score(2, {"done": 0.25}), Score(5, {"done": 0.25})) and "returned None" in third.reason
 
 
 def test_a_batch_of_the_wrong_length_fails(scorer_of):
