@@ -73,6 +73,7 @@ class RewardTrial:
 
     def _try_forms(self, tasks: list[Task]) -> dict[str, Outcomes]:
         """First the forms that rlcore's own rewards read. Then further guesses, until the answers pass in one."""
+        guesses: list[str]
         if self.stated_form:
             usual, guesses = [self.stated_form], []
         elif self.own.reply_format:

@@ -222,7 +222,10 @@ def recipe_with(tmp_path, tiny_model, monkeypatch):
         ("no-such-agent --fast", "there is no program 'no-such-agent' on PATH"),
         ("./agent", "there is no program './agent' in /"),
         ("python -u missing.py", "there is no file /.*/missing.py"),
-        ("cd x && python agent.py", "without a shell; write sh -c 'cd x && python agent.py'"),
+        (
+            "cd x && python agent.py",
+            "it uses shell syntax, but rlcore runs it without a shell; write sh -c 'cd x && python agent.py'",
+        ),
         ("python 'agent.py", "it cannot be split"),
     ],
 )
