@@ -17,13 +17,23 @@ from rlcore.run.models import RemoteModel
 @contextmanager
 def lone_policy(setup: WorkerSetup) -> Iterator[RemoteModel]:
     """Its micro-batches have the size that the recipe states, and else the one that a run would choose."""
-    setup, model = replace(setup, placement=replace(setup.placement, replicas=0)), setup.source.architecture
+    setup, model = _without_engines(setup), setup.source.architecture
     with torchrun_launcher() as launcher:
         if tokens := setup.recipe.train.max_tokens_per_microbatch:
             balancer = Balancer(model, setup.layout, tokens)
         else:
             device, itemsize = launcher.devices.kind, setup.dtype.itemsize
-            sizer = Sizer({"policy": model}, None, Workload.of(setup.recipe, 1), itemsize, device)
-            tokens = Capacity(sizer, setup.recipe, setup.placement, launcher.machine.memory_bytes).tokens
+            tokens = capacity_of(setup, device, launcher.machine.memory_bytes).tokens
             balancer = Balancer(model, setup.layout, tokens, enough_tokens(device, itemsize, setup.layout))
         yield RemoteModel("policy", launcher.start(setup, setup.placement, None), balancer)
+
+
+def capacity_of(setup: WorkerSetup, device: str, memory_bytes: float) -> Capacity:
+    """The planner's view of that rank."""
+    model, itemsize = setup.source.architecture, setup.dtype.itemsize
+    sizer = Sizer({"policy": model}, None, Workload.of(setup.recipe, 1), itemsize, device)
+    return Capacity(sizer, setup.recipe, _without_engines(setup).placement, memory_bytes)
+
+
+def _without_engines(setup: WorkerSetup) -> WorkerSetup:
+    return replace(setup, placement=replace(setup.placement, replicas=0))

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.runs import environment
+from tests.support.studio import Studio, chromium, running_studio
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
 CHECKOUT = Path(__file__).parents[2]
 
 
-def install(folder, source):
+def install(folder, source, extras=""):
     """Returns a function that runs a program of the new environment."""
 
     def run(program, *words, cwd=folder, **options):
@@ -24,16 +25,34 @@ def install(folder, source):
     if source == "wheel":
         run("pip", "wheel", "--quiet", "--no-deps", requirement)
         (requirement,) = folder.glob("rlcore-*.whl")
-    run("pip", "install", "--quiet", "--constraint", CHECKOUT / "constraints.txt", requirement)
+        requirement = requirement.as_uri()
+    run("pip", "install", "--quiet", "--constraint", CHECKOUT / "constraints.txt", f"rlcore{extras} @ {requirement}")
     return run
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install(tmp_path, source):
-    run = install(tmp_path, source)
+    run = install(tmp_path, source, "[studio]")
+    run("rlcore", "selftest", "run.dir=selftest", env=environment())
+    assert json.loads((tmp_path / "selftest/selftest.json").read_text())["passed"]
     run("rlcore", "train", "quickstart", "train.steps=2")
     run("rlcore", "train", "quickstart_agent", "train.steps=1", "eval.sets.heldout.max_rows=4")
     assert len(list(tmp_path.glob("runs/quickstart*/final/model.safetensors"))) == 2
+    _look_at_the_studio(tmp_path)
+
+
+def _look_at_the_studio(folder):
+    from playwright.sync_api import expect
+
+    with running_studio(folder, [folder / "env/bin/rlcore"]) as (port, link), chromium() as browser:
+        page, studio = browser.new_page(), Studio(folder, port, link)
+        page.goto(studio.url())
+        expect(page.get_by_text("The recipe is valid")).to_be_visible()
+        page.goto(studio.url("runs"))
+        expect(page.get_by_test_id("stVegaLiteChart").first).to_be_visible()
+        page.get_by_role("tab", name="Samples").click()
+        expect(page.get_by_text("What is").first).to_be_visible()
+        expect(page.get_by_test_id("stException")).to_have_count(0)
 
 
 @pytest.mark.vllm

@@ -20,6 +20,8 @@ COMMANDS = {"check": lambda recipe: check(recipe, 0, 0, 0, "auto"), "plan": Plan
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ("rollout.engine=vllm rollout.vllm.enable_expert_parallel=true", "set rollout.ep instead"),
+        ("rollout.engine=vllm rollout.vllm.generation_config=auto", "would change the log-probs"),
         ("rollout.engine=auto rollout.vllm.quantization=fp8", "rollout.vllm.quantization cannot be set"),
         ("rollout.engine=vllm rollout.vllm.enforce_eagre=true", "did you mean enforce_eager"),
         ("rollout.engine=builtin rollout.vllm.enforce_eager=true", "rollout.vllm needs vLLM"),

@@ -38,11 +38,11 @@ class Studio:
 
 
 @contextmanager
-def running_studio(folder):
-    """Yields its port, and the link that it prints."""
+def running_studio(folder, rlcore=None):
+    """Yields its port, and the link that it prints. `rlcore` is the command of another installation."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    arguments = [*traced(), *command("studio", f"--port={port}")]
+    arguments = [*traced(), *(rlcore or command()), "studio", f"--port={port}"]
     with subprocess.Popen(arguments, cwd=folder, env=environment(), stdout=subprocess.PIPE, text=True) as server:
         try:
             link = server.stdout.readline().split()[-1]

@@ -15,6 +15,7 @@ _SET_BY_KEY = {
     "seed": "train.seed",
     "tensor_parallel_size": "rollout.tp",
     "data_parallel_size": "rollout.replicas",
+    "enable_expert_parallel": "rollout.ep",
     "max_num_seqs": "rollout.max_batch_size",
     "max_model_len": "rollout.max_new_tokens",
     "return_sampling_mask": "rollout.top_k",
@@ -29,7 +30,7 @@ _FIXED = {
     ),
     "it would change the log-probs that training relies on": (
         "logprobs_mode|logits_processors|masked_token_ids|watermark_config|spec(ulative)?_.*"
-        "|enable_batch_sharded_sampling"
+        "|enable_batch_sharded_sampling|(override_)?generation_config"
     ),
     "a cache outside the engine would outlive the weights that filled it": "kv_offloading_.*|kv_transfer_config",
     "rlcore places the engine's ranks": "(pipeline|.*_context)_parallel_size|distributed_executor_backend|device_ids",
