@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,7 +29,9 @@ from rlcore.core.version import __version__
 from rlcore.formats import checkpoint
 from rlcore.monitor.console import warn
 from rlcore.monitor.diagnosis.finding import Failure
+from rlcore.run.holder import Holder, holder_of, signed
 from rlcore.run.log import METRICS_FILE
+from rlcore.run.relaunch import Launch
 
 FORMAT_VERSION = 3
 MARKER_FILE = "run.json"
@@ -89,6 +90,21 @@ class RunFolder:
             self._change_marker(failure=asdict(failure))
 
     @property
+    def launch(self) -> Launch:
+        """How its last start was made."""
+        with suppress(TypeError):
+            return Launch(**read_json(self.path / MARKER_FILE).get("launch", {}))
+        return Launch()
+
+    def note_launch(self, launch: Launch) -> None:
+        self._change_marker(launch=asdict(launch))
+
+    @property
+    def holder(self) -> Holder | None:
+        """The process that runs it. If it is not running, the process that was killed while it did."""
+        return holder_of(self.path / LOCK_FILE)
+
+    @property
     def state(self) -> State:
         with suppress(OSError), (self.path / LOCK_FILE).open() as lock:
             try:
@@ -98,6 +114,8 @@ class RunFolder:
         with suppress(OSError):  # where there is no `flock`, a run keeps touching its lease
             if time.time() - locks.lease_file(self.path / LOCK_FILE).stat().st_mtime < locks.LEASE_SECONDS:
                 return "running"
+        if (holder := self.holder) and holder.lives_elsewhere:
+            return "running"
         is_of_format_1 = "finished_at" not in read_json(self.path / MARKER_FILE)
         if self.finished_at or (is_of_format_1 and self.final.is_dir()):
             return "finished"
@@ -228,17 +246,14 @@ def locked(lock: TextIO, path: Path) -> Iterator[None]:
                 # Only by waiting can it tell a run on another machine from one that was killed there.
                 cleanup.enter_context(locks.lease_on(path / LOCK_FILE, timeout=1.25 * locks.LEASE_SECONDS))
         except (BlockingIOError, TimeoutError):
-            lock.seek(0)
-            owner = lock.read() or "another process"
+            owner = holder_of(path / LOCK_FILE) or "another process"
             raise UserError(
                 f"run.dir={path} is already in use by {owner}; stop that run, or choose another folder"
             ) from None
         except OSError as error:
             warn(f"{path} cannot be locked ({error.strerror}), so make sure that no other run uses it")
-        with suppress(OSError):  # only for that message
-            os.ftruncate(lock.fileno(), 0)
-            os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
-        yield
+        with signed(lock):
+            yield
 
 
 def _flock_patiently(lock: TextIO) -> bool:

@@ -1,7 +1,9 @@
 """A run's metrics and samples. Every step appears once, however often the run is resumed or a kill has torn a file."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,25 @@ class Lines:
 
 
 def read_metrics(run: Path) -> Lines:
-    def is_valid(row: dict[str, Any]) -> bool:
-        return type(row.get("step")) is int and all(isinstance(value, float | int | None) for value in row.values())
+    return _read(run / METRICS_FILE, _is_row_of_metrics)
 
-    return _read(run / METRICS_FILE, is_valid)
+
+def last_metrics(run: Path, prefix: str = "step") -> dict[str, Any]:
+    """The last row with a name that starts with `prefix`, or an empty one. Only the file's end is read, if it has one."""
+    name, length = json.dumps(prefix).removesuffix('"').encode(), 2**16
+    with suppress(OSError), (run / METRICS_FILE).open("rb") as file:
+        start = size = file.seek(0, os.SEEK_END)
+        while start:
+            start, length = file.seek(max(0, size - length)), 16 * length
+            for line in reversed(file.read().splitlines()):
+                with suppress(ValueError):  # the first may be cut, and the last half-written
+                    if name in line and isinstance(row := json.loads(line), dict) and _is_row_of_metrics(row):
+                        return row
+    return {}
+
+
+def _is_row_of_metrics(row: dict[str, Any]) -> bool:
+    return type(row.get("step")) is int and all(isinstance(value, float | int | None) for value in row.values())
 
 
 def samples_file(run: Path, step: int) -> Path:

@@ -24,6 +24,7 @@ from rlcore.formats.stored_weights import open_hf_weights
 from rlcore.formats.tensor_files import read_headers
 from rlcore.monitor.console import advise, warn
 from rlcore.run.folder import MARKER_FILE, RunFolder
+from rlcore.run.relaunch import Launch
 
 
 def is_of_a_run(path: str) -> bool:
@@ -108,8 +109,15 @@ def find_start(folder: RunFolder, contents: CheckpointContents, hash_files: Hash
     return Start(checkpoint, is_own, changes)
 
 
+def record_launch(folder: RunFolder, launch: Launch, contents: CheckpointContents) -> None:
+    """Before the workers start, so that a run that dies while they load can be started again from its folder."""
+    folder.note_launch(launch)
+    if not folder.has_results:
+        record_start(folder, Start(None, is_own=False, changes=[]), contents.recipe_yaml)
+
+
 def record_start(folder: RunFolder, start: Start, recipe_yaml: str) -> None:
-    """The first change to a run's folder, once nothing can refuse the start any more."""
+    """The first change to what a run has left, once nothing can refuse the start any more."""
     folder.mark(finished_at=None)
     with writing(folder.recipe):
         earlier = folder.path / f"recipe_until_step_{start.step}.yaml"

@@ -17,7 +17,7 @@ from rlcore.config.load import to_saved_yaml
 from rlcore.config.schema import Recipe
 from rlcore.config.schema.running import RunConfig
 from rlcore.core import scheduler
-from rlcore.core.errors import RankFailure, RunError
+from rlcore.core.errors import RankFailure, RunError, UserError
 from rlcore.core.files import NotWritten
 from rlcore.core.stop import StopRequest
 from rlcore.core.urls import without_passwords
@@ -32,9 +32,10 @@ from rlcore.rollout.remote_player import EpisodeWorker
 from rlcore.run import identity
 from rlcore.run.episode_workers import episode_workers
 from rlcore.run.folder import RunFolder, claim, path_of
-from rlcore.run.log import RunLog
+from rlcore.run.log import RunLog, last_metrics
+from rlcore.run.relaunch import Launch
 from rlcore.run.resolve import ResolvedRun, resolve_run, worker_setup
-from rlcore.run.resume import Start, find_start, record_start
+from rlcore.run.resume import Start, find_start, record_launch, record_start
 from rlcore.run.runtime import running
 from rlcore.run.session import Session
 from rlcore.run.summary import method, sizes
@@ -73,7 +74,7 @@ def train(recipe: Recipe, name: str, launcher: Launcher | None = None) -> RunFol
                 say("This run is finished; a higher train.steps extends it.")
                 break
             try:
-                with run.session(start) as session:
+                with run.session(start, has_own_loop=False) as session:
                     loop(session)
                 break
             except RankFailure as failure:
@@ -109,10 +110,12 @@ class ClaimedRun:
         return start
 
     @contextmanager
-    def session(self, start: Start) -> Iterator[Session]:
+    def session(self, start: Start, *, has_own_loop: bool = True) -> Iterator[Session]:
         """One life of the workers: from their start to the end of the loop, or to their failure."""
         run = self.resolved
+        record_launch(self.folder, Launch.of_this_process(run.recipe, has_own_loop=has_own_loop), self.contents)
         with (
+            self._noting_failure(start),
             episode_workers(run.placed, run.launcher, run.data, run.code, self.stop) as players,
             self._session(start, players) as session,
         ):
@@ -154,20 +157,26 @@ class ClaimedRun:
 
     @contextmanager
     def _logging(self, start: Start) -> Iterator[RunLog]:
-        """An error that ends the session is kept for `rlcore doctor`."""
         recipe, folder, resumed_at = self.resolved.recipe, self.folder, start.step if start.is_own else 0
         info = RunInfo(folder.path, folder.identity(), yaml.safe_load(self.contents.recipe_yaml), resumed_at)
         with (
             closing(Loggers(recipe.log, self.resolved.loggers, info)) as loggers,
             step_display(recipe.sft.steps + (recipe.train.steps or 0)) as display,
         ):
-            log = RunLog(folder.path, resumed_at, loggers, Watch(recipe), display)
-            try:
-                yield log
-            except RunError as error:
-                step = max(log.last_step + 1, start.step, not recipe.eval.sets)
-                folder.note_failure(Failure(int(step), error.sign, without_passwords(str(error))))
-                raise
+            yield RunLog(folder.path, resumed_at, loggers, Watch(recipe), display)
+
+    @contextmanager
+    def _noting_failure(self, start: Start) -> Iterator[None]:
+        """An error that ends the session, or the workers' start, is kept for `rlcore doctor` and the studio."""
+        try:
+            yield
+        except Exception as error:
+            logged = last_metrics(self.folder.path).get("step", -1)
+            step = max(logged + 1, start.step, not self.resolved.recipe.eval.sets)
+            sign = error.sign if isinstance(error, RunError) else RunError.sign
+            message = str(error) if isinstance(error, RunError | UserError) else f"{type(error).__name__}: {error}"
+            self.folder.note_failure(Failure(int(step), sign, without_passwords(message)))
+            raise
 
 
 @contextmanager

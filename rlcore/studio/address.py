@@ -11,7 +11,7 @@ not written to the address, unless `pin` asks for that: then it stays when the o
 Streamlit's own `bind="query-params"` drops a choice in each of these cases.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -43,7 +43,12 @@ def read(name: str) -> list[str] | None:
 
 
 def write(name: str, values: Iterable[object]) -> None:
-    _choices()[name] = [str(value) for value in values] or [""]
+    write_all({name: values})
+
+
+def write_all(choices: Mapping[str, Iterable[object]]) -> None:
+    """As one entry of the browser's history."""
+    _choices().update({name: [str(value) for value in values] or [""] for name, values in choices.items()})
     _show()
 
 

@@ -1,47 +1,36 @@
-"""The runs in a folder: their curves, the doctor's findings and their samples."""
+"""The runs in a folder: a table of all, and tabs on those that the user has ticked."""
 
-import math
-from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import streamlit as st
 
 from rlcore.commands.doctor import Diagnosis, described, diagnose
-from rlcore.core.errors import UserError
 from rlcore.monitor.console import printable
 from rlcore.run.folder import MARKER_FILE, RunFolder, runs_under
-from rlcore.run.log import METRICS_FILE, read_metrics
-from rlcore.studio import address
+from rlcore.run.log import METRICS_FILE
+from rlcore.studio import address, chosen_runs
+from rlcore.studio.curves_tab import curves_tab
+from rlcore.studio.recipes_tab import recipes_tab
+from rlcore.studio.run_status import ENDED_EARLY, RunStatus, resume_point, stamp_of, status_of
+from rlcore.studio.runs_table import runs_table
 from rlcore.studio.samples_tab import samples_tab
-from rlcore.studio.widgets import REFRESH_SECONDS, problems_shown, set_widget, show_text
+from rlcore.studio.widgets import REFRESH_SECONDS, problems_shown, show_text
 
-_SIGNALS = ("rollout/reward", "actor/teacher_kl")
-_USUAL = ("actor/entropy", "rollout/response_len", "actor/loss")
-_MOST_POINTS = 2000
 Runs = dict[str, Path]  # by name
 
 
 def runs_page(folder: Path) -> None:
-    st.subheader("Runs")
-    known = st.session_state.get("known runs", {}) if "runs" in st.session_state else {}
-    st.session_state["known runs"] = runs = _runs_in(folder)
-    _look_for_new_runs(folder)
-    if not runs:
-        st.info("There is no run yet. One appears here as soon as it starts in this folder:")
-        return show_text(str(folder.absolute()))
-    kept = [name for name in st.session_state.get("runs", []) if name in runs]
-    set_widget("runs", kept + [name for name in runs if name not in known and name not in kept][:3])
-    chosen = {name: runs[name] for name in st.multiselect("Runs to show, the newest first", list(runs), key="runs")}
+    runs = _runs_in(folder)
+    chosen_runs.take_in(list(runs))
+    chosen = _chosen_of(runs)
+    _overview(folder, chosen)
     if not chosen:
-        return None
-    views = {"Curves": _curves, "Doctor": _findings, "Samples": samples_tab}
+        return
+    views = {"Curves": curves_tab, "Recipes": recipes_tab, "Doctor": _doctor_tab, "Samples": samples_tab}
     for tab, view in zip(st.tabs(list(views), **address.one_of("tab", list(views))), views.values(), strict=True):
         if tab.open:
             with tab:
                 view(chosen)
-    return None
 
 
 def _runs_in(folder: Path) -> Runs:
@@ -51,84 +40,82 @@ def _runs_in(folder: Path) -> Runs:
     }
 
 
+def _chosen_of(runs: Runs) -> Runs:
+    return {name: runs[name] for name in chosen_runs.chosen() if name in runs}
+
+
 @st.fragment(run_every=REFRESH_SECONDS)
-def _look_for_new_runs(folder: Path) -> None:
-    if _runs_in(folder).keys() != st.session_state["known runs"].keys():
+def _overview(folder: Path, in_tabs: Runs) -> None:
+    """It renews itself, and the whole page whenever the tabs need other runs."""
+    runs = _runs_in(folder)
+    chosen_runs.take_in(list(runs))
+    if _chosen_of(runs) != in_tabs:
         st.rerun()
+    if not runs:
+        st.info("There is no run yet. One appears here as soon as it starts in this folder:")
+        return show_text(str(folder.absolute()))
+    title, search, follow = st.columns([6, 3, 2], vertical_alignment="center")
+    title.subheader("Runs", anchor=False)
+    words = search.text_input(
+        "Filter",
+        placeholder="Filter by name or status",
+        label_visibility="collapsed",
+        **address.typed("filter", "", str),
+    )
+    follow.toggle("Show runs that start", **address.one_of("follow", [True, False]))
+    statuses = {name: status_of(run) for name, run in runs.items()}
+    runs_table(
+        {
+            name: status
+            for name, status in statuses.items()
+            if all(word in f"{name} {status.label}".lower() for word in words.lower().split())
+        }
+    )
+    with st.container():  # so that what follows keeps its place
+        if absent := [name for name in chosen_runs.chosen() if name not in runs]:
+            show_text(f"The address names runs that are not in {folder.absolute()}: {', '.join(absent)}")
+            st.button("Forget them", on_click=chosen_runs.choose, args=[list(in_tabs)])
+        if not in_tabs:
+            st.info("Tick a run to see its curves, its recipe and its samples.")
+        _early_ends({name: (run, statuses[name]) for name, run in in_tabs.items() if statuses[name].cause})
+    return None
 
 
-def _stamp(run: Path) -> list[object]:
-    """A key for the caches below, which changes whenever the run's state or metrics do."""
-    stamp: list[object] = []
-    with suppress(OSError, UserError):
-        stamp += [RunFolder(run).state, (run / MARKER_FILE).stat().st_mtime_ns, (run / METRICS_FILE).stat().st_mtime_ns]
-    return stamp
+def _early_ends(runs: dict[str, tuple[Path, RunStatus]]) -> None:
+    if not runs:
+        return
+    label = "One of the ticked runs has" if len(runs) == 1 else f"{len(runs)} of the ticked runs have"
+    kept = address.one_of("ended", [True, False], len(runs) <= 2)
+    with st.expander(f"{label} not finished", icon=":material/warning:", **kept):
+        for name, (run, status) in runs.items():
+            show_text(f"{name}: {status.label}" + (f" after step {status.step:,}" if status.step else ""))
+            with st.container(height=200 if status.cause.count("\n") > 8 else "content", border=False):
+                show_text(status.cause)
+            if status.state in ENDED_EARLY:
+                _how_to_resume(RunFolder(run))
 
 
-@st.cache_resource(max_entries=64, show_spinner=False)
-def _metrics(run: Path, stamp: list[object]) -> dict[str, list[tuple[int, float]]]:
-    series = defaultdict(list)
-    for row in read_metrics(run).rows:
-        for name, value in row.items():
-            if name != "step" and value is not None:
-                series[printable(name)].append((row["step"], value))
-    return dict(series)
+def _how_to_resume(folder: RunFolder) -> None:
+    if not folder.recipe.is_file():  # an earlier release saved it only once the workers had started
+        return show_text(f"It has saved no recipe. Give its command again, with run.dir={folder.path.absolute()}")
+    with problems_shown("The run cannot be read"):
+        instruction, command = folder.launch.how_to_resume(folder.path)
+        show_text(f"{resume_point(folder.path)} {instruction}")
+        st.code(printable(command), language=None, wrap_lines=True)
+    return None
 
 
-@st.cache_resource(max_entries=64, show_spinner=False)
+@st.cache_resource(max_entries=64, show_spinner="Checking every step")
 def _diagnosis(run: Path, stamp: list[object]) -> Diagnosis:
     return diagnose(run)
 
 
 @st.fragment(run_every=REFRESH_SECONDS)
-def _curves(runs: Runs) -> None:
-    metrics = {}
-    for name, run in runs.items():
-        with problems_shown("A run cannot be read"):
-            metrics[name] = _metrics(run, _stamp(run))
-    if not (known := sorted({metric for own in metrics.values() for metric in own})):
-        st.info("No step has finished yet.")
-        return
-    held_out = [
-        metric for metric in known if metric.startswith("eval/") and metric.split("/")[2:] in (["reward"], ["loss"])
-    ]
-    usual = [metric for metric in [*_SIGNALS, *held_out[:2], *_USUAL] if metric in known][:4]
-    columns: list[Any] = []
-    for metric in st.multiselect("Metrics", known, default=usual):
-        series = {name: own[metric] for name, own in metrics.items() if metric in own}
-        with (columns := columns or list(st.columns(2))).pop(0):
-            show_text(metric)
-            _chart(series, list(runs))
-
-
-def _chart(series: dict[str, list[tuple[int, float]]], all_runs: list[str]) -> None:
-    points = [
-        {"run": name, "step": step, "value": value}
-        for name, own in series.items()
-        for step, value in own[:: -math.ceil(len(own) / _MOST_POINTS)]
-    ]
-    legend = {"orient": "top", "title": None, "labelLimit": 400, "columns": 4 if max(map(len, all_runs)) < 20 else 1}
-    encoding = {
-        "x": {"field": "step", "type": "quantitative", "axis": {"tickMinStep": 1, "format": "d"}},
-        "y": {"field": "value", "type": "quantitative", "title": None, "scale": {"zero": False}},
-        "color": {
-            "field": "run",
-            "type": "nominal",
-            "scale": {"domain": all_runs, "scheme": "tableau10"},
-            "legend": legend,
-        },
-        "tooltip": [{"field": "run"}, {"field": "step"}, {"field": "value", "format": ".4~g"}],
-    }
-    st.vega_lite_chart(
-        points, {"mark": {"type": "line", "point": len(points) <= 200}, "encoding": encoding}, height=330
-    )
-
-
-@st.fragment(run_every=REFRESH_SECONDS)
-def _findings(runs: Runs) -> None:
+def _doctor_tab(runs: Runs) -> None:
     for name, run in runs.items():
         with st.container(border=True), problems_shown("No diagnosis"):
-            diagnosis = _diagnosis(run, _stamp(run))
+            status = status_of(run)
+            diagnosis = _diagnosis(run, [status.state, stamp_of(run / MARKER_FILE), stamp_of(run / METRICS_FILE)])
             damage = f"\n{diagnosis.damage}" if diagnosis.damage else ""
             show_text(f"{name}: {diagnosis.headline}{damage}")
             (st.warning if diagnosis.findings else st.success)(diagnosis.verdict)

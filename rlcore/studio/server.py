@@ -31,7 +31,8 @@ _OPTIONS = {
     "logger.hideWelcomeMessage": True,
     "logger.level": "warning",
     "runner.magicEnabled": False,
-    "theme.primaryColor": "#2563eb",
+    "theme.light.primaryColor": "#2563eb",  # with a colour for each, Streamlit follows the system's theme
+    "theme.dark.primaryColor": "#3b82f6",
 }
 
 

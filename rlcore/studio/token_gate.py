@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-_REFUSAL = "Open the whole link, with its token, that `rlcore studio` has printed."
+_REFUSAL = "Open the whole link, with its token, that `rlcore studio` has printed. After that, this address works too."
 
 
 @dataclass(frozen=True)
