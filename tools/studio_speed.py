@@ -1,7 +1,7 @@
 """How long the studio takes to draw the curves of many long runs: `python -m tools.studio_speed`.
 
-The runs are made up, with as many metrics a step as a real one has. Only the server's share is timed, and it is compared
-with reading the same files line by line.
+The runs are made up, with as many metrics a step as a real one has. Only the server's share is timed, and it is
+compared with reading the same files line by line.
 """
 
 import argparse

@@ -32,7 +32,7 @@ def read_metrics(run: Path) -> Lines:
 
 
 def last_metrics(run: Path, prefix: str = "step") -> dict[str, Any]:
-    """The last row with a name that starts with `prefix`, or an empty one. Only the file's end is read, if it has one."""
+    """The last row with a name that starts with `prefix`, or an empty one. It reads from the file's end."""
     name, length = json.dumps(prefix).removesuffix('"').encode(), 2**16
     with suppress(OSError), (run / METRICS_FILE).open("rb") as file:
         start = size = file.seek(0, os.SEEK_END)

@@ -1,4 +1,4 @@
-"""How a run was started, and how to start it again. Its saved recipe says neither on which ranks, nor by which program."""
+"""How a run was started, as far as its saved recipe does not say, and how to start it again."""
 
 import os
 import shlex
@@ -47,7 +47,7 @@ class Launch:
                 f"launch/torchrun.sh {arguments}",
             )
         torchrun = f"python -m rlcore.cluster.torchrun --nproc-per-node={self.torchrun_ranks} -m "
-        return "To resume it:", f"{torchrun if self.torchrun_ranks else ''}rlcore train {arguments}"
+        return "This command resumes it:", f"{torchrun if self.torchrun_ranks else ''}rlcore train {arguments}"
 
 
 def _items(value: object) -> list[object]:

@@ -11,7 +11,7 @@ from rlcore.studio.runs_page import runs_page
 
 # Less room above the page, and the builder's result stays in sight beside its long form.
 _STYLE = """<style>
-.stMainBlockContainer {padding-top: 3.5rem}
+.stMainBlockContainer {padding-top: 4rem}
 div:has(> .st-key-result) {position: sticky; top: 4rem; max-height: calc(100vh - 5rem); overflow-y: auto}
 </style>"""
 

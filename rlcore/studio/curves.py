@@ -57,7 +57,7 @@ def _is_smoothed(curve: pd.DataFrame) -> bool:
 
 
 def _thinned(curve: pd.DataFrame, column: str, width: int) -> pd.DataFrame:
-    """The lowest and the highest point of each bucket, so no spike is lost, and the points on both sides of each gap."""
+    """The lowest and the highest point of each bucket, so no spike is lost, and the points beside each gap."""
     values, parts = curve[column], curve["part"]
     buckets = values.groupby(curve.index // width)
     ends = curve.index[~parts.duplicated() | ~parts.duplicated(keep="last")]

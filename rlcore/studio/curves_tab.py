@@ -19,7 +19,7 @@ _USUAL = ("actor/entropy", "rollout/response_len", "actor/loss", "actor/grad_nor
 _WINDOWS = (1, 5, 20, 100, 500)
 _MOST_DOTS = 200  # in a chart; beyond that, only a value between two gaps gets one
 _STYLE = """
-.legend {display: flex; flex-wrap: wrap; gap: 0.1rem 1.5rem; font-size: 0.875rem}
+.legend {display: flex; flex-wrap: wrap; gap: 0.1rem 2rem; font-size: 0.875rem}
 .legend i {display: inline-block; width: 1.2rem; margin-right: 0.4rem; vertical-align: middle}
 .legend small {opacity: 0.7; margin-left: 0.4rem}
 #vg-tooltip-element table tr td.key {max-width: none; text-align: left; white-space: nowrap}
@@ -111,7 +111,7 @@ def _chart(drawing: Drawing, colours: dict[str, int]) -> dict[str, Any]:
     def layer(data: str, mark: dict[str, Any], encoding: dict[str, Any], only: str = "true") -> dict[str, Any]:
         return {"data": {"name": data}, "transform": [{"filter": only}], "mark": mark, "encoding": encoding}
 
-    axis = {"tickMinStep": 1, "format": ",d", "grid": False}
+    axis = {"tickMinStep": 1, "tickCount": 8, "titlePadding": 2, "labelPadding": 6, "format": ",d", "grid": False}
     x = {
         "field": "step",
         "type": "quantitative",
@@ -130,7 +130,7 @@ def _chart(drawing: Drawing, colours: dict[str, int]) -> dict[str, Any]:
     return {
         "datasets": {"points": drawing.points, "unsmoothed": drawing.unsmoothed, "hover": drawing.hover},
         "layer": [
-            layer("points", {"type": "area", "opacity": 0.3 / max(2, len(colours)) ** 0.7}, interval, has_interval),
+            layer("points", {"type": "area", "opacity": 0.25 / max(2, len(colours)) ** 0.5}, interval, has_interval),
             layer("points", {"type": "rule", "opacity": 0.6}, interval, f"{has_interval} && datum.alone"),
             layer("unsmoothed", {"type": "line", "opacity": 0.2, "strokeWidth": 1}, line),
             layer("points", {"type": "line", "strokeWidth": 1.5, "strokeJoin": "round"}, line | {"strokeDash": dashes}),

@@ -81,7 +81,7 @@ def held_out_scores(metrics: list[str]) -> list[str]:
 def resume_point(run: Path) -> str:
     if saved := by_step(run):
         return f"Its newest checkpoint is of step {max(saved)}."
-    return "It has no checkpoint, so it would start again from the beginning."
+    return "It has no checkpoint yet, so it will start from the beginning."
 
 
 def _state_of(folder: RunFolder) -> tuple[str, str]:
@@ -92,7 +92,7 @@ def _state_of(folder: RunFolder) -> tuple[str, str]:
         return state, ""
     if holder and holder == folder.holder:  # else it has started or left while this looked
         return "died", f"It was killed, or its machine was lost: {holder} is gone and has left no error."
-    return state, "It was stopped before its last step."
+    return state, "It has left no error. A signal or a time limit stops a run in this way."
 
 
 @lru_cache(maxsize=4096)

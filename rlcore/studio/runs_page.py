@@ -55,7 +55,7 @@ def _overview(folder: Path, in_tabs: Runs) -> None:
         st.info("There is no run yet. One appears here as soon as it starts in this folder:")
         return show_text(str(folder.absolute()))
     title, search, follow = st.columns([6, 3, 2], vertical_alignment="center")
-    title.subheader("Runs", anchor=False)
+    title.markdown(f"**Runs**: {len(in_tabs)} of {len(runs)} ticked")
     words = search.text_input(
         "Filter",
         placeholder="Filter by name or status",
@@ -88,11 +88,12 @@ def _early_ends(runs: dict[str, tuple[Path, RunStatus]]) -> None:
     kept = address.one_of("ended", [True, False], len(runs) <= 2)
     with st.expander(f"{label} not finished", icon=":material/warning:", **kept):
         for name, (run, status) in runs.items():
-            show_text(f"{name}: {status.label}" + (f" after step {status.step:,}" if status.step else ""))
-            with st.container(height=200 if status.cause.count("\n") > 8 else "content", border=False):
-                show_text(status.cause)
-            if status.state in ENDED_EARLY:
-                _how_to_resume(RunFolder(run))
+            with st.container(gap="xxsmall"):
+                show_text(f"{name}: {status.label}" + (f" after step {status.step:,}" if status.step else ""))
+                with st.container(height=200 if status.cause.count("\n") > 8 else "content", border=False):
+                    show_text(status.cause)
+                if status.state in ENDED_EARLY:
+                    _how_to_resume(RunFolder(run))
 
 
 def _how_to_resume(folder: RunFolder) -> None:

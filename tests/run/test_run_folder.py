@@ -1,3 +1,8 @@
+import json
+import os
+import socket
+import time
+
 import pytest
 
 from rlcore.core.errors import UserError
@@ -16,6 +21,25 @@ def test_a_folder_is_claimed_by_one_at_a_time(tmp_path):
     assert RunFolder(tmp_path).state == "stopped"
     with claim(tmp_path):
         assert read_jsonl(tmp_path / "metrics.jsonl") == [{"step": 1, "a": None}]
+
+
+def test_a_run_on_another_machine_is_known_by_its_heartbeat(tmp_path, monkeypatch):
+    """The lock is free here, as it is on a file system whose locks only their own machine sees."""
+    monkeypatch.setattr("rlcore.run.holder.HEARTBEAT_SECONDS", 0.01)
+    with claim(tmp_path) as folder:
+        (tmp_path / "metrics.jsonl").touch()
+        os.utime(lock := tmp_path / ".lock", (0, 0))
+        while not folder.holder.last_seen:
+            time.sleep(0.01)
+        assert str(folder.holder) == f"process {os.getpid()} on {socket.gethostname()}"
+        signature = json.loads(lock.read_text())
+    assert folder.holder is None
+    lock.write_text(json.dumps(signature))
+    assert folder.state == "stopped"  # on its own machine, the lock tells at once
+    lock.write_text(json.dumps(signature | {"host": "elsewhere"}))
+    assert folder.state == "running"
+    os.utime(lock, (time.time() - 61,) * 2)
+    assert (folder.state, folder.holder.host) == ("stopped", "elsewhere")
 
 
 def test_a_run_without_results_frees_its_folder(tmp_path):
