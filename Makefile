@@ -120,6 +120,7 @@ bench: install install-vllm
 	$(BIN)/python -m tools.scaling
 	$(BIN)/python -m tools.sync_plan
 	$(BIN)/python -m tools.sharded_state
+	$(BIN)/python -m tools.studio_speed
 	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
 	$(BIN)/python -m tools.time_to_distill
 	$(BIN)/python -m tools.time_to_accuracy $(TRL)

@@ -105,7 +105,7 @@ def _chart(drawing: Drawing, colours: dict[str, int]) -> dict[str, Any]:
             "type": "quantitative",
             "title": None,
             "scale": {"zero": False},
-            "axis": {"format": "~g"},
+            "axis": {"format": ".6~g"},
         }
 
     def layer(data: str, mark: dict[str, Any], encoding: dict[str, Any], only: str = "true") -> dict[str, Any]:

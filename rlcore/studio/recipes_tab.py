@@ -37,9 +37,7 @@ def recipes_tab(runs: dict[str, Path]) -> None:
         st.info("These runs have the same recipe.")
     else:
         st.caption("Only the settings that differ are listed. A value is marked if it is not the first run's.")
-        head = "".join(f"<th>{escape(name)}</th>" for name in ["Setting", *settings])
-        body = "".join(_line(key, values) for key, values in differing.items())
-        st.html(f'{_STYLE}<div class="differences"><table><tr>{head}</tr>{body}</table></div>')
+        st.html(f'{_STYLE}<div class="differences"><table>{_table(list(settings), differing)}</table></div>')
 
 
 def differences(settings: list[Settings]) -> dict[str, list[str]]:
@@ -59,9 +57,15 @@ def distinctions(runs: dict[str, Path]) -> dict[str, str]:
     return notes if all(len(note) <= 50 for note in notes.values()) else {}
 
 
-def _line(key: str, values: list[str]) -> str:
-    cells = (f'<td class="{"same" if value == values[0] else "other"}">{escape(value)}</td>' for value in values)
-    return f"<tr><th>{escape(key)}</th>{''.join(cells)}</tr>"
+def _table(names: list[str], differing: dict[str, list[str]]) -> str:
+    """Whichever there are more of, runs or settings, go down the page."""
+    rows = [["<th></th>", *(f"<th>{escape(name)}</th>" for name in names)]]
+    for key, values in differing.items():
+        cells = (f'<td class="{"same" if value == values[0] else "other"}">{escape(value)}</td>' for value in values)
+        rows.append([f"<th>{escape(key)}</th>", *cells])
+    if len(names) > max(3, len(differing)):
+        rows = [list(column) for column in zip(*rows, strict=True)]
+    return "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
 
 
 def _settings_of(run: Path) -> Settings:

@@ -76,7 +76,7 @@ def _overview(folder: Path, in_tabs: Runs) -> None:
             show_text(f"The address names runs that are not in {folder.absolute()}: {', '.join(absent)}")
             st.button("Forget them", on_click=chosen_runs.choose, args=[list(in_tabs)])
         if not in_tabs:
-            st.info("Tick a run to see its curves, its recipe and its samples.")
+            st.info("Tick a run to see its curves and its samples.")
         _early_ends({name: (run, statuses[name]) for name, run in in_tabs.items() if statuses[name].cause})
     return None
 
@@ -118,7 +118,7 @@ def _doctor_tab(runs: Runs) -> None:
             status = status_of(run)
             diagnosis = _diagnosis(run, [status.state, stamp_of(run / MARKER_FILE), stamp_of(run / METRICS_FILE)])
             damage = f"\n{diagnosis.damage}" if diagnosis.damage else ""
-            show_text(f"{name}: {diagnosis.headline}{damage}")
+            show_text(f"{name}: {diagnosis.headline.replace(diagnosis.state, status.state)}{damage}")
             (st.warning if diagnosis.findings else st.success)(diagnosis.verdict)
             for finding in diagnosis.findings:
                 heading, *details = described(finding)

@@ -187,6 +187,8 @@ def test_a_dozen_long_runs(studio, page, ppo_run):
     tick(page, names[0]).check()
     expect(lines(page)).to_have_count(13)
     assert legend(page) == colours
+    page.get_by_role("tab", name="Recipes").click()
+    expect(page.locator(".differences tr").nth(1)).to_have_text(f"{names[1]}1.5")
 
 
 def test_a_killed_run_is_resumed_by_the_command_on_the_page(studio, page, tiny_recipe):
