@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -76,7 +77,8 @@ def compare(width: int) -> None:
 
 def search(width: int, compilers: ProcessPoolExecutor) -> None:
     """Each kernel's tiling is varied while the other two keep theirs. One that spills registers is not timed."""
-    usual, gpu = attention.tilings_for(inputs(width, 1, "cuda")[0]), torch.cuda.get_device_properties()
+    usual = attention.tilings_for(inputs(width, 1, "cuda")[0])
+    gpu: Any = torch.cuda.get_device_properties()
     shapes = product([(64, 4), (64, 8), (128, 4), (128, 8)], (32, 64, 128), (2, 3, 4, 5))
     tilings = [Tiling(own, step, warps, stages) for (own, warps), step, stages in shapes]
     fits = partial(_fits, width, 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)
