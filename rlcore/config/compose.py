@@ -5,12 +5,13 @@ so that text needs no quoting. Users' text is escaped, since OmegaConf reads `${
 refused if it is small on disk but would be huge once its aliases or references are followed.
 """
 
+import io
 import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast, get_origin
+from typing import Any, NamedTuple, cast, get_origin
 
 import yaml
 from hydra import compose, initialize
@@ -43,6 +44,13 @@ Override = str | tuple[str, Any]  # `key=value`, or a key with its value
 KeyPath = tuple[str, ...]
 
 
+class Upload(NamedTuple):
+    """A recipe's file that is only in memory. Its `defaults` are looked for as if it lay in the working folder."""
+
+    name: str
+    content: bytes
+
+
 def shipped_recipes(group: str = "") -> list[str]:
     return sorted(file.stem for file in (SHIPPED / group).glob("*.yaml"))
 
@@ -52,13 +60,17 @@ def key_of(override: Override) -> str:
     return (override.partition("=")[0] if isinstance(override, str) else override[0]).lstrip("+")
 
 
-def compose_values(source: Source, overrides: Sequence[Override], *, resolve: bool = True) -> dict[str, Any]:
+def compose_values(source: Source | Upload, overrides: Sequence[Override], *, resolve: bool = True) -> dict[str, Any]:
     """The recipe's values after its `defaults`, the overrides and interpolation; not yet checked."""
     if isinstance(source, str) and "=" in source and not expanded(source).is_file():
         refuse_verl_keys([source, *overrides])  # verl's commands name no recipe
-    file, recipe = (_find(source), source) if isinstance(source, str) else (Path.cwd() / ".none", "the recipe")
+    recipe = source.name if isinstance(source, Upload) else source if isinstance(source, str) else "the recipe"
+    file = find_recipe(source) if isinstance(source, str) else Path.cwd() / Path(recipe).name
     try:
-        own = _read(file) if isinstance(source, str) else OmegaConf.create(source)
+        if isinstance(source, dict):
+            own = OmegaConf.create(source)
+        else:
+            own = _read(file if isinstance(source, str) else source)
         # Before `defaults` is followed, since that of a verl config names files which are not here.
         refuse_verl_keys([*leaves(OmegaConf.to_container(own)), *overrides])
         # A user's quickstart.yaml that builds on `quickstart` means the shipped one, not itself.
@@ -108,7 +120,7 @@ def _drop_spelled_out_defaults(values: DictConfig) -> None:
                 del OmegaConf.select(values, block)[name]
 
 
-def _find(recipe: str) -> Path:
+def find_recipe(recipe: str) -> Path:
     file = expanded(recipe)
     if file.is_file():
         return file.absolute()
@@ -117,21 +129,26 @@ def _find(recipe: str) -> Path:
     raise UserError(f"{recipe} is neither a file nor a shipped recipe; {suggest(recipe, shipped_recipes())}")
 
 
-def _read(file: Path) -> DictConfig:
-    _check_size(file)
-    values = OmegaConf.load(file)
+def _read(file: Path | Upload) -> DictConfig:
+    text = _text_of(file)
+    values = OmegaConf.load(text)
     if not isinstance(values, DictConfig):
-        raise UserError(f"{file} must hold keys and values, such as `model: {{path: ...}}`")
+        raise UserError(f"{text.name} must hold keys and values, such as `model: {{path: ...}}`")
     return values
 
 
-def _check_size(file: Path) -> None:
-    if file.stat().st_size > MAX_RECIPE_BYTES:
-        raise UserError(f"{file} is larger than 1 MiB, so it is not a recipe")
+def _text_of(file: Path | Upload) -> io.StringIO:
+    """Once its size is checked. It has the file's name, which YAML's errors quote."""
+    name, size = (file.name, len(file.content)) if isinstance(file, Upload) else (str(file), file.stat().st_size)
+    if size > MAX_RECIPE_BYTES:
+        raise UserError(f"{name} is larger than 1 MiB, so it is not a recipe")
     try:
-        _check_yaml(file.read_text(encoding="utf-8"), str(file))
+        text = io.StringIO((file.content if isinstance(file, Upload) else file.read_bytes()).decode())
     except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+        raise UserError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    _check_yaml(text.getvalue(), name)
+    text.name = name
+    return text
 
 
 def _check_defaults(values: Any, folders: list[Path], seen: set[Path]) -> None:
@@ -144,8 +161,8 @@ def _check_defaults(values: Any, folders: list[Path], seen: set[Path]) -> None:
                 for file in {folder / f"{name}.yaml" for folder in folders} - seen:
                     if file.is_file() and not file.is_relative_to(SHIPPED):
                         seen.add(file)
-                        _check_size(file)
-                        _check_defaults(OmegaConf.to_container(OmegaConf.load(file)), [file.parent, *folders], seen)
+                        own = OmegaConf.load(_text_of(file))
+                        _check_defaults(OmegaConf.to_container(own), [file.parent, *folders], seen)
 
 
 def _compose(primary: DictConfig, folders: list[Path]) -> DictConfig:
@@ -202,21 +219,25 @@ def _experiment(name: str, folders: list[Path]) -> Any:
     return OmegaConf.to_container(_compose(_read(presets[name]), folders))
 
 
-def parse_value(key: str, text: str, hint: Any) -> Any:
-    """Text settings take the value as typed, so `=`, commas and braces need no quoting. The rest is YAML."""
+def parse_value(key: str, text: str, hint: Any, *, references: bool = False) -> Any:
+    """Text settings take the value as typed, so `=`, commas and braces need no quoting. The rest is YAML.
+
+    With `references`, a `${...}` means what it does in a file. Otherwise it is literal text.
+    """
+    written = text if references else escape(text)
     if without_null(hint) is str:
-        return None if text == "null" and allows_null(hint) else escape(text)
+        return None if text == "null" and allows_null(hint) else written
     if hint is Any and not _PLAINLY_YAML.fullmatch(text):
-        return escape(text)
+        return written
     _check_yaml(text, key)
     try:
-        value = OmegaConf.from_dotlist([f"value={escape(text)}"]).value
+        value = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"value={written}"])))["value"]
     except yaml.YAMLError:
         if hint is Any:
-            return escape(text)
+            return written
         example = "; write a list as [a, b], with quotes around text" if get_origin(without_null(hint)) is list else ""
         raise UserError(f"{key}={text} is not a valid value{example}") from None
-    return escape(text) if isinstance(value, str) and "${" in value else value
+    return written if isinstance(value, str) and "${" in value and not references else value
 
 
 def with_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -235,10 +256,6 @@ def escape(value: Any) -> Any:
 
 def unescape(value: Any) -> Any:
     return with_texts(value, lambda text: re.sub(r"(\\*)\1\\\$\{", r"\1${", text))
-
-
-def has_reference(text: str) -> bool:
-    return bool(re.search(r"(?<!\\)(\\\\)*\$\{", text))
 
 
 def _check_yaml(text: str, name: str) -> None:

@@ -46,6 +46,11 @@ def is_on_the_hub(config: DataConfig) -> bool:
     return not config.loader and _is_hub_name(path) and not os.path.exists(path)  # noqa: PTH110 (or a long name)
 
 
+def is_data_set_folder(folder: Path) -> bool:
+    """Whether the `datasets` library reads it: it is from `save_to_disk`, or a clone of one of the hub's."""
+    return arrow.is_saved_data_set(folder) or _has_data_card(folder)
+
+
 def read_rows(config: DataConfig, key: str) -> Rows:
     """`key` is the block's name in the recipe, such as `data`."""
     yield from open_source(config, key).rows
@@ -84,8 +89,7 @@ def _source(config: DataConfig, key: str) -> Source:
             raise UserError(f"{key}.path={path} is not a built-in task set; {suggest(path, _BUILT_IN)}")
         _check_unset(config, key, ["subset", "split", "separator"], "this set is built in")
         return Source(numbered(_BUILT_IN[path](path), path))
-    is_data_set = arrow.is_saved_data_set(Path(path)) or _has_data_card(Path(path))
-    if is_data_set or is_on_the_hub(config):
+    if is_data_set_folder(Path(path)) or is_on_the_hub(config):
         _check_unset(config, key, ["separator"], "it is for CSV and TSV files")
         return arrow.open_data_set(config, key, None if key.startswith("eval.") else "train")
     _check_unset(

@@ -1,32 +1,51 @@
-"""The recipe's form, drawn from the schema."""
+"""The recipe's form, drawn from the schema.
 
-import json
+Streamlit knows an element by its position, and makes it anew if that changes, which takes the cursor out of it. So a
+field or a section that is hidden leaves an empty element in its place, and nothing moves when another one appears.
+"""
+
 from dataclasses import dataclass
-from typing import Any
 
 import streamlit as st
-from omegaconf import OmegaConf
 
-from rlcore.config.compose import SHIPPED, shipped_recipes
-from rlcore.config.keys import Entry, allows_null, as_typed, entries_of, is_within, without_null
+from rlcore.config.keys import Entry, allows_null, entries_of, is_within, without_null
 from rlcore.core.errors import UserError
-from rlcore.studio.draft import Draft
-from rlcore.studio.review import Review, registry_of
-from rlcore.studio.widgets import set_widget, show_problem
+from rlcore.studio.draft import as_text
+from rlcore.studio.editor import Editor
+from rlcore.studio.lookups import model_presets, registry_of
+from rlcore.studio.review import Review
+from rlcore.studio.widgets import show_problem, show_text
+
+STYLE = """<style>
+[class*="st-key-fields-"] {display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); align-items: start}
+div:has(> [class*="st-key-field-wide-"]) {grid-column: span 2}
+[class*="st-key-note-"] [data-testid="stText"] * {font-size: .875rem; color: inherit; overflow-wrap: anywhere}
+[class*="st-key-note-"] {color: light-dark(#92400e, #fbbf24)}
+[class*="st-key-note-error-"] {color: light-dark(#b91c1c, #f87171)}
+[class*="st-key-field-"]:has([class*="st-key-note-error-"]) [data-testid$="RootElement"] {
+    border-color: light-dark(#b91c1c, #f87171);
+}
+[class*="st-key-menu-"] button {padding: 0 .6rem}
+[class*="st-key-menu-"] button [data-testid="stMarkdownContainer"] {position: absolute; clip-path: inset(50%)}
+</style>"""
 
 
 @dataclass(frozen=True)
 class Form:
-    draft: Draft
+    editor: Editor
     review: Review
     is_expert: bool
+    named: set[str]  # the keys that a message on the page names
 
     def draw(self) -> None:
+        st.html(STYLE)
+        self.editor.open_sections |= {key.partition(".")[0] for key in self.named}
         for name, entry in entries_of().items():
             if not self._shows(name, entry):
+                st.empty()
                 continue
             title = f"**{name}**: {entry.meaning}" if entry.is_block else f"**{name}**"
-            is_open = not self.is_expert or entry.declared.expanded
+            is_open = not self.is_expert or entry.declared.expanded or name in self.editor.open_sections
             with st.expander(title, is_open, key=f"section {name} {self.is_expert}"):
                 if entry.is_block:
                     self._block(entries_of(entry.hint), f"{name}.")
@@ -34,43 +53,47 @@ class Form:
                     self._block({name: entry}, "")
 
     def _shows(self, key: str, entry: Entry) -> bool:
-        """The beginner's view has the basic keys, and whatever differs from its default."""
-        if is_within(key, self.review.hidden):
-            return False
+        """Both views show a field that has a value, that was edited, or that a message names, even if it is idle."""
+        draft = self.editor.draft
         if entry.is_block:
             return any(self._shows(f"{key}.{own.name}", own) for own in entries_of(entry.hint).values())
         if entry.named_block:
-            return self.is_expert or entry.declared.basic or bool(self.draft.blocks_in(key))
-        default = self.review.defaults[key]
-        is_inherited = is_within(key, self.draft.blocks) and entry.name != "path"
-        is_basic = entry.declared.basic and not is_inherited
-        return self.is_expert or is_basic or self.draft.values.get(key, default) != default
+            is_in_use = bool(draft.blocks_in(key))
+        else:
+            default = self.review.defaults[key]
+            is_in_use = key in draft.typed or key in self.named or draft.values.get(key, default) != default
+        is_inherited = is_within(key, draft.blocks) and entry.name != "path"
+        is_offered = self.is_expert or (entry.declared.basic and not is_inherited)
+        return is_in_use or (is_offered and not is_within(key, self.review.hidden))
 
     def _block(self, entries: dict[str, Entry], prefix: str) -> None:
-        shown = [entry for entry in entries.values() if self._shows(prefix + entry.name, entry)]
-        free: list[Any] = []  # the cells that are left in this row
-        for entry in (entry for entry in shown if not entry.is_block and not entry.named_block):
-            if entry.declared.multiline or entry.declared.names in ("model", "rows"):  # it takes the whole width
-                free = []
-            elif not free:
-                free = [column.container(gap="xsmall") for column in st.columns(2)]
-            with free.pop(0) if free else st.container(gap="xsmall"):
-                self._field(prefix + entry.name, entry)
-                if not self.is_expert:
-                    st.caption(entry.meaning)
-        for entry in shown:
-            if entry.is_block:
-                self._block(entries_of(entry.hint), f"{prefix}{entry.name}.")
-            elif entry.named_block:
-                self._named_blocks(prefix + entry.name, entry)
+        shown = {name for name, entry in entries.items() if self._shows(prefix + name, entry)}
+        fields = [entry for entry in entries.values() if not entry.is_block and not entry.named_block]
+        if any(entry.name in shown for entry in fields):
+            with st.container(key=f"fields {prefix}{fields[0].name}"):
+                for entry in fields:
+                    self._field(prefix + entry.name, entry) if entry.name in shown else st.empty()
+        else:
+            st.empty()
+        for entry in (entry for entry in entries.values() if entry not in fields):
+            if entry.name not in shown:
+                st.empty()
+                continue
+            with st.container():
+                if entry.is_block:
+                    self._block(entries_of(entry.hint), f"{prefix}{entry.name}.")
+                else:
+                    self._named_blocks(prefix + entry.name, entry)
 
     def _named_blocks(self, parent: str, entry: Entry) -> None:
-        for key in self.draft.blocks_in(parent):
-            with st.container(border=True):
-                with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
-                    st.markdown(f"**{key}**")
-                    st.button("Remove", key=f"remove {key}", on_click=self.draft.remove, args=(key,))
-                self._block(entries_of(entry.named_block), f"{key}.")
+        blocks = self.editor.draft.blocks_in(parent)
+        with st.container() if blocks else st.empty():
+            for key in blocks:
+                with st.container(border=True):
+                    with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+                        st.markdown(f"**`{key}`**")
+                        st.button("Remove", key=f"remove {key}", on_click=self.editor.remove, args=(key,))
+                    self._block(entries_of(entry.named_block), f"{key}.")
         with (
             st.form(f"new {parent}", clear_on_submit=True, border=False),
             st.container(horizontal=True, vertical_alignment="bottom"),
@@ -82,47 +105,44 @@ class Form:
 
     def _add(self, parent: str) -> None:
         try:
-            self.draft.add(parent, st.session_state[f"name {parent}"].strip())
+            self.editor.draft.add(parent, st.session_state[f"name {parent}"].strip())
         except UserError as error:
             st.session_state[f"refusal {parent}"] = str(error)
 
     def _field(self, key: str, entry: Entry) -> None:
-        default, widget, is_flag = self.review.defaults[key], f"field {key}", without_null(entry.hint) is bool
-        stated = _as_text(self.draft.values[key]) if key in self.draft.values else ""
-        common: dict[str, Any] = {"key": widget, "on_change": self._changed, "args": (key,)}
-        common["help"] = entry.meaning if self.is_expert else None
-        suggestions = _model_presets() if key == "model.path" else registry_of(key)
-        if options := [*entry.choices, *suggestions] or ["true", "false"] * is_flag:
-            now = stated or (None if key == "model.path" else _as_text(default))
-            set_widget(widget, now)
-            if allows_null(entry.hint):
-                options.insert(0, "null")
-            if now and now not in options:
-                options.append(now)
-            hint = "choose, or type a name or folder"
-            st.selectbox(key, options, placeholder=hint, accept_new_options=bool(suggestions), **common)
-            return
-        # What is being typed stays as it is: `1e-` and `1e-6` must not turn into something else under the cursor.
-        if st.session_state.get(f"typed {key}") != (st.session_state.get(widget), stated):
-            set_widget(widget, stated)
-        shown_default = "" if default is None else _as_text(default)
-        if entry.declared.multiline or "\n" in stated:
-            st.text_area(key, placeholder=shown_default, height=68, **common)
+        is_wide = entry.declared.multiline or entry.declared.names in ("model", "rows")
+        with st.container(key=f"field {'wide' if is_wide else 'half'} {key}", gap="xsmall"):
+            with st.container(horizontal=True, wrap=False, vertical_alignment="bottom", gap="xsmall"):
+                self._text_box(key, entry)
+                if options := _options(key, entry):
+                    menu = f"menu {key}"
+                    st.menu_button(f"Choose {key}", options, key=menu, on_click=self._choose, args=(key, menu))
+            self._note(key)
+            if not self.is_expert:
+                st.caption(entry.meaning)
+
+    def _text_box(self, key: str, entry: Entry) -> None:
+        """Every field is one. A select box would drop what is typed into it, unless Enter follows."""
+        default, widget = self.review.defaults[key], self.editor.widget(key)
+        widget |= {"placeholder": "" if default is None else as_text(default)}
+        widget |= {"help": entry.meaning if self.is_expert else None}
+        if entry.declared.multiline or "\n" in widget["value"]:
+            st.text_area(key, height=68, **widget)
         else:
-            st.text_input(key, placeholder=shown_default, live=True, **common)
+            st.text_input(key, live=True, autocomplete="off", **widget)
 
-    def _changed(self, key: str) -> None:
-        text = st.session_state[f"field {key}"] or ""
-        self.draft.type_in(key, text)
-        st.session_state[f"typed {key}"] = text, _as_text(self.draft.values[key]) if text else ""
+    def _choose(self, key: str, menu: str) -> None:
+        self.editor.put({key: st.session_state[menu]})
+
+    def _note(self, key: str) -> None:
+        review = self.review
+        left_out = key in review.left_out and f"Left out of the file, as it has no effect: {review.left_out[key]}"
+        if note := review.errors.get(key) or left_out or review.doubts.get(key):
+            with st.container(key=f"note {'error' if key in review.errors else 'remark'} {key}"):
+                show_text(note)
 
 
-def _as_text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return value if isinstance(value, str) else as_typed(value)
-
-
-@st.cache_data
-def _model_presets() -> list[str]:
-    return [OmegaConf.load(SHIPPED / "model" / f"{name}.yaml").path for name in shipped_recipes("model")]
+def _options(key: str, entry: Entry) -> list[str]:
+    closed = list(entry.choices) or ["true", "false"] * (without_null(entry.hint) is bool)
+    options = closed or (model_presets() if key == "model.path" else registry_of(key))
+    return options + ["null"] * bool(options and allows_null(entry.hint))
