@@ -31,7 +31,6 @@ from rlcore.core.urls import Url
 from rlcore.formats import hf_folder
 from rlcore.formats.checkpoint import MANIFEST_FILE
 from rlcore.formats.database import sqlite_file
-from rlcore.formats.peft_adapter import base_of
 from rlcore.formats.tokenizer import read_chat_template
 from rlcore.rewards.builtin import BUILTIN_REWARDS
 from rlcore.run.folder import MARKER_FILE
@@ -115,8 +114,9 @@ def _model(setting: Setting) -> str | None:
     key, path, _, block = setting
     if not hf_folder.is_hub_name(path):
         with blamed_on(key):
-            if not base_of(path):  # an adapter has its base's config
-                read_json(hf_folder.fetch_config(path, block.revision) / "config.json")
+            folder = hf_folder.fetch_config(path, block.revision)
+            if not (folder / hf_folder.ADAPTER_CONFIG_FILE).is_file():  # an adapter has its base's config
+                read_json(folder / "config.json")
         return None
     try:
         is_known = path in model_presets() or isinstance(try_to_load_from_cache(path, "config.json"), str)

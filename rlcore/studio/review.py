@@ -53,7 +53,8 @@ class Review:
         )
         readable, errors = _readable(minimal)
         recipe = _unchecked(readable)
-        errors = _lacking(minimal, recipe) | errors or _refused(minimal)
+        lacking = _lacking(minimal, recipe)
+        errors = {key: _for_a_form(required(key), key) for key in lacking} | (errors or _refused(minimal, lacking))
         missing, doubts = look_up(recipe)
         hidden = {*idle, *idle_keys(recipe, "studio")}
         return cls(minimal, recipe, defaults, hidden, missing | errors, doubts, left_out)
@@ -76,8 +77,7 @@ class Review:
                 raise UserError(self.errors[key])
         if "model.path" not in readable.values:
             raise UserError(self.errors["model.path"])
-        paths = dict.fromkeys(_required_paths(readable, self.recipe), "rows.jsonl")
-        return recipe_to_plan(replace(readable, values=paths | readable.values).nested())
+        return recipe_to_plan(_filled_in(readable, _lacking(readable, self.recipe)))
 
 
 def keys_named(message: str, keys: Iterable[str]) -> list[str]:
@@ -170,24 +170,25 @@ def _idle_in(recipe: Recipe) -> dict[str, str]:
     return idle_keys(recipe, "load") | idle_keys(recipe, "training", algorithm)
 
 
-def _required_paths(draft: Draft, recipe: Recipe) -> list[str]:
-    """Of the rows."""
+def _lacking(draft: Draft, recipe: Recipe) -> list[str]:
+    """All the paths that are required and not stated. Loading the recipe would stop at the first."""
     sets = [f"{key}.path" for parent in ("data.sets", "eval.sets") for key in draft.blocks_in(parent)]
     if recipe.data.sets:
-        return sets + ["sft.path"] * bool(recipe.sft.steps)
-    return sets + ["data.path"] * (not recipe.reads_store)
+        rows = ["sft.path"] if recipe.sft.steps else []
+    else:
+        rows = [] if recipe.reads_store else ["data.path"]
+    return [key for key in ["model.path", *rows, *sets] if key not in draft.values]
 
 
-def _lacking(draft: Draft, recipe: Recipe) -> dict[str, str]:
-    """All at once, where loading the recipe would stop at the first."""
-    keys = ["model.path", *_required_paths(draft, recipe)]
-    return {key: _for_a_form(required(key), key) for key in keys if draft.values.get(key) is None}
+def _filled_in(draft: Draft, lacking: list[str]) -> dict[str, Any]:
+    """Its nested values, with a stand-in for each path that it lacks, so that the rest can be judged."""
+    return replace(draft, values=dict.fromkeys(lacking, "not-stated-yet") | draft.values).nested()
 
 
-def _refused(draft: Draft) -> dict[str, str]:
+def _refused(draft: Draft, lacking: list[str]) -> dict[str, str]:
     """The first contradiction between values that are each valid. It shows at the first field that it names."""
     try:
-        recipe = load_recipe(draft.nested())
+        recipe = load_recipe(_filled_in(draft, lacking))
         if not recipe.algorithm.has_users_function:
             checked_algorithm(recipe)
         if recipe.buffer.priority in PRIORITIES:

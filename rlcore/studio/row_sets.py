@@ -19,7 +19,6 @@ from rlcore.data.rows import ABSENT, Row, Source, as_chat, lookup, missing_colum
 from rlcore.data.sources import is_data_set_folder, is_on_the_hub, open_source, resolve_path
 from rlcore.formats.database import sqlite_file
 from rlcore.rewards.builtin import BUILTIN_REWARDS
-from rlcore.run.data import supervised_objective, warm_up_block
 
 ROWS_CHECKED = 100
 # A key that is left at its default also finds these columns.
@@ -98,12 +97,14 @@ class RowSet:
 
 def row_sets(recipe: Recipe) -> list[RowSet]:
     """Those that have a path."""
-    supervised = ["chosen_key", "rejected_key"] if supervised_objective(recipe) == "dpo" else ["response_key"]
+    supervised = ["chosen_key", "rejected_key"] if recipe.algorithm.name == "dpo" else ["response_key"]
     generated, sets = generated_sets(recipe), []
     for spec in [*training_sets(recipe), *evaluation_sets(recipe)]:
         columns = _columns_of_tasks(spec) if spec in generated else ["prompt_key", *supervised]
         sets.append(RowSet(spec.key, f"{spec.key}.path", spec.data, columns))
     if recipe.sft.steps:
+        from rlcore.run.data import warm_up_block  # it imports PyTorch
+
         path_key = "sft.path" if recipe.sft.path else "data.path"
         sets.append(RowSet("sft", path_key, warm_up_block(recipe), ["prompt_key", "response_key"]))
     named = (replace(own, columns=[name for name in own.columns if getattr(own.config, name)]) for own in sets)

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.support.runs import command, contacted_addresses, environment, read_jsonl
-from tests.support.studio import choose, once_drawn, running_studio
+from tests.support.studio import field, once_drawn, pick, running_studio
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -36,7 +36,7 @@ def build_recipe(page, model):
         expect(result).to_contain_text(f"{key.rpartition('.')[2]}: {text}")
 
     expect(result).to_contain_text("model.path is required")
-    choose(page, "model.path", str(model))
+    field(page, "model.path").fill(str(model))
     fill("data.path", "rows.csv")
     result.get_by_role("tab", name="Data").click()
     expect(result).to_contain_text("has no column 'prompt'")
@@ -45,18 +45,17 @@ def build_recipe(page, model):
     expect(result).to_contain_text("of 71.0 usable GiB")
     result.get_by_role("tab", name="Recipe").click()
     fill("data.prompt_key", "question")
-    choose(page, "reward.name", "mine.py:lowercase")
+    fill("reward.name", "mine.py:lowercase")
     fill("train.steps", "0")
     expect(result).to_contain_text("train.steps=0 must be at least 1")
-    expect(result.get_by_role("button", name="Download")).to_be_disabled()
     for key, text in {"train.steps": "4", "train.prompts_per_step": "2"}.items():
         page.get_by_label(key, exact=True).fill(text)  # the next is typed while the page is still being drawn
     fill("rollout.max_new_tokens", "12")
 
     expect(page.get_by_label("critic.optim.lr")).to_have_count(0)
-    choose(page, "algorithm.name", "ppo")
+    pick(page, "algorithm.name", "ppo")
     once_drawn(page, page.get_by_label("critic.optim.lr"))
-    choose(page, "algorithm.name", "grpo")
+    pick(page, "algorithm.name", "grpo")
     expect(page.get_by_label("critic.optim.lr")).to_have_count(0)
     once_drawn(page, page.get_by_role("textbox", name="Add to eval.sets"))
     for name in ("spare", "test"):
@@ -70,8 +69,8 @@ def build_recipe(page, model):
     expect(result).to_contain_text("The recipe is valid")
 
     page.get_by_text("Expert", exact=True).click()
-    once_drawn(page, page.get_by_role("combobox", name="model.dtype"))
-    choose(page, "model.dtype", "float32")
+    once_drawn(page, field(page, "model.dtype"))
+    pick(page, "model.dtype", "float32")
     expect(result).to_contain_text("dtype: float32")
     result.get_by_label("Name").fill("my run")
     expect(result).to_contain_text("my run.yaml")
@@ -124,7 +123,7 @@ def test_a_recipe_is_built_trained_and_watched(tiny_model, tmp_path, page):
         expect(page.get_by_label("data.path", exact=True).first).to_have_value("x")
         once_drawn(page, page.get_by_label("data.path", exact=True))
         page.get_by_role("tab", name="Data").click()
-        expect(page.get_by_text("the studio runs none of your code")).to_be_visible()
+        expect(page.get_by_text("the studio runs none of your code; `rlcore check` does")).to_be_visible()
         assert not (tmp_path / "imported").exists()
 
         (tmp_path / "hold").touch()

@@ -86,6 +86,17 @@ def choose(page, label, option):
     pytest.fail(f"{label} does not offer {option}")
 
 
+def field(page, key):
+    """Of the recipe builder."""
+    return page.get_by_role("textbox", name=key, exact=True)
+
+
+def pick(page, key, option):
+    """From the menu beside one of the builder's fields."""
+    page.get_by_role("button", name=f"Choose {key}").click()
+    page.get_by_role("menuitem", name=option, exact=True).click()
+
+
 def once_drawn(page, expected):
     """Until the page is whole, a field that has moved is on it twice."""
     from playwright.sync_api import expect
