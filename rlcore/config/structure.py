@@ -4,8 +4,8 @@ cattrs builds the blocks, and finds unknown keys and wrong types. Its own hooks 
 into the text "False", so those here are strict, and its errors are reworded to name the key and the remedy.
 """
 
-import math
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -113,7 +113,7 @@ def _whole_number(value: Any, _: Any) -> int:
 @_converter.register_structure_hook
 def _finite_number(value: Any, _: Any) -> float:
     value = _number_in(value)
-    if type(value) not in (int, float) or not math.isfinite(value):
+    if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:  # NaN fails this too
         raise _Refused.value(value, "a finite number")
     return float(value)
 

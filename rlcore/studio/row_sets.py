@@ -81,8 +81,8 @@ class RowSet:
         # In supervised rows, one column can hold the whole chat: both the prompt and the reply.
         if setting == "prompt_key":
             replies = [getattr(self.config, each) for each in ("response_key", "chosen_key") if each in self.columns]
-            return any(_is_chat(row, reply) for reply in [*replies, *usual.REPLY_COLUMNS * bool(replies)])
-        return setting == "response_key" and is_default and _is_chat(row, self.config.prompt_key or "")
+            return any(_roles(row, reply) for reply in [*replies, *usual.REPLY_COLUMNS * bool(replies)])
+        return setting == "response_key" and is_default and "assistant" in _roles(row, self.config.prompt_key or "")
 
     def _open(self) -> Source:
         source = open_source(self._resolved, self.key)
@@ -125,8 +125,9 @@ def _columns_of_tasks(spec: SetSpec) -> list[str]:
     return [setting for setting in is_needed if is_needed[setting]]
 
 
-def _is_chat(row: Row, name: str) -> bool:
+def _roles(row: Row, name: str) -> list[str]:
+    """Of the messages in that column. Empty if it holds no chat."""
     try:
-        return as_chat(lookup(row, name), name, "") is not None
+        return [message["role"] for message in as_chat(lookup(row, name), name, "") or []]
     except UserError:  # no such column, or neither text nor messages
-        return False
+        return []
