@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from os.path import commonprefix
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -69,6 +69,21 @@ def branch_texts(decode: Decode, prompt_ids: TokenIds, trajectory: Trajectory) -
         ]
         texts.append(BranchText(leaves=leaves, shared_tokens=shared, shared_end=shared_end, pieces=pieces))
     return texts
+
+
+def are_branch_texts(value: object) -> bool:
+    """For what was read from a file."""
+
+    def has_fields(each: Any, kind: type) -> bool:
+        types = kind.__annotations__.items()
+        return isinstance(each, dict) and all(
+            isinstance(each.get(name, ...), list if name == "pieces" else own) for name, own in types
+        )
+
+    return isinstance(value, list) and all(
+        has_fields(branch, BranchText) and all(has_fields(piece, Piece) for piece in branch["pieces"])
+        for branch in value
+    )
 
 
 def origin_of(branches: Sequence[BranchText], number: int, prompt_tokens: int) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlcore.chat.marked_text import Decode, branch_texts
+from rlcore.chat.marked_text import Decode, are_branch_texts, branch_texts
 from rlcore.core.errors import UserError
 from rlcore.core.files import partial_name, remove_partials, replace_text, sync, writing
 from rlcore.core.trajectory import Group, Sample, Trajectory
@@ -19,6 +19,8 @@ from rlcore.monitor.metrics import Metrics, for_json
 
 METRICS_FILE = "metrics.jsonl"
 _SAMPLE_TYPES = {"group": int, "prompt": str, "response": str, "finish_reason": str, "reward": float | int | None}
+_SAMPLE_TYPES |= {"prompt_ids": list, "response_ids": list}
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -59,32 +61,43 @@ def sampled_steps(run: Path) -> list[int]:
 
 
 def read_samples(run: Path, step: int) -> Lines:
+    """Without the lists that have an entry for each token, which would take ten times the memory of the text.
+
+    Each row has `prompt_tokens`, `response_tokens` and `has_observations` in their place.
+    """
+
     def is_valid(row: dict[str, Any]) -> bool:
-        return all(name in row and isinstance(row[name], kind) for name, kind in _SAMPLE_TYPES.items())
+        has_all = all(name in row and isinstance(row[name], kind) for name, kind in _SAMPLE_TYPES.items())
+        return has_all and are_branch_texts(row.get("branches", []))
 
-    return _read(samples_file(run, step), is_valid)
+    def slim(row: dict[str, Any]) -> dict[str, Any]:
+        counts = {f"{part}_tokens": len(row.pop(f"{part}_ids")) for part in ("prompt", "response")}
+        row.pop("response_versions", None)
+        return {"has_observations": bool(row.pop("response_mask", None))} | row | counts
+
+    return _read(samples_file(run, step), is_valid, slim)
 
 
-def _read(file: Path, is_valid: Callable[[dict[str, Any]], bool]) -> Lines:
+def _read(file: Path, is_valid: Callable[[Row], bool], to_keep: Callable[[Row], Row] = lambda row: row) -> Lines:
+    rows, bad, number, line = [], [], 0, b""
     try:
-        lines = file.read_bytes().splitlines()
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, start=1):
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    row = None
+                if isinstance(row, dict) and is_valid(row):
+                    rows.append(to_keep(row))
+                elif line.strip():
+                    bad.append(number)
     except FileNotFoundError:
         return Lines()
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}") from None
-    rows, bad = [], []
-    for number, line in enumerate(lines, start=1):
-        try:
-            row = json.loads(line)
-        except ValueError:
-            row = None
-        if isinstance(row, dict) and is_valid(row):
-            rows.append(row)
-        elif line.strip():
-            bad.append(number)
     if not bad:
         return Lines(rows)
-    if bad == [len(lines)] and not lines[-1].rstrip().endswith(b"}"):
+    if bad == [number] and not line.rstrip().endswith(b"}"):
         return Lines(rows, f"the last line of {file} is half-written, and is left out")
     return Lines(rows, f"{len(bad)} line(s) of {file} are damaged, and are left out; the first is line {bad[0]}")
 

@@ -92,7 +92,7 @@ def watch_run(page, folder, run):
     expect(page.get_by_text("Replies are cut off, since step 1")).to_be_visible()
     page.get_by_role("tab", name="Samples").click()
     for sample in read_jsonl(folder / "runs/my run/samples/step_4.jsonl")[:8]:
-        expect(page.get_by_test_id("stText").filter(has_text=sample["response"].strip()).first).to_be_attached()
+        expect(page.locator("article pre").filter(has_text=sample["response"].strip()).first).to_be_attached()
         expect(page.get_by_text(f"Reward {sample['reward']:.4g}", exact=True).first).to_be_attached()
     expect(page.get_by_text(sample["prompt"], exact=True)).to_be_visible()
     assert MARKUP in sample["prompt"] and not page.get_by_test_id("stMain").locator("img, a[href='b']").count()
