@@ -2,6 +2,8 @@
 
 // Characters that a browser hides, or that reorder the text around them. Tabs and line feeds show by themselves.
 const HIDDEN = /([\0-\x08\x0b-\x1f\x7f-\x9f\xad\u200b\u2028-\u202e\u2066-\u2069\ufeff\p{Surrogate}]+)/u;
+// A block ends at a line feed if it can, and else at a space or anywhere.
+const BLOCK = /.{1,4000}$|.{0,3999}\n|.{0,3999} |.{4000}/gsu;
 
 export default function ({ data, parentElement }) {
   const root = parentElement.querySelector(".cards");
@@ -13,7 +15,7 @@ export default function ({ data, parentElement }) {
 
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
-  children.forEach((child) => node.append(child));
+  node.append(...children);
   return node;
 }
 
@@ -40,14 +42,28 @@ function cardOf({ kind, title, facts, rows }) {
 }
 
 function rowOf({ kind, label, text }) {
-  const content = kind === "branch" ? element("div", "origin", text) : element("pre", "", exactText(text));
+  const content = kind === "branch" ? element("div", "origin", text) : element("pre", "", ...blocksOf(text));
   return element("div", `row ${kind}`, element("div", "label", label), content);
 }
 
+// Laying out 500,000 characters at once can take a minute. So a block waits until the reader scrolls to it.
+function blocksOf(text) {
+  return (text.match(BLOCK) ?? [""]).map((part, index, all) => {
+    // The last two have their true height from the start, so that "Go to end" arrives there.
+    if (!index || index >= all.length - 2) return element("div", "", exactText(part));
+    const block = element("div", "waiting", element("span", "text", part));
+    block.style.containIntrinsicHeight = `auto ${part.split("\n").length + part.length / 200}lh`;
+    if (HIDDEN.test(part)) {
+      block.addEventListener("contentvisibilityautostatechange", ({ skipped }) => {
+        if (!skipped && !block.querySelector(".escaped")) block.replaceChildren(exactText(part));
+      });
+    }
+    return block;
+  });
+}
+
 function exactText(text) {
-  const node = element("span", "text");
-  text.split(HIDDEN).forEach((part, index) => node.append(index % 2 ? escaped(part) : part));
-  return node;
+  return element("span", "text", ...text.split(HIDDEN).map((part, index) => (index % 2 ? escaped(part) : part)));
 }
 
 function escaped(characters) {

@@ -88,6 +88,7 @@ def _say_where(step: int, newest: int) -> None:
                 f"The newest step is {newest}." if step < newest else "This is the newest step.", width="content"
             )
         st.button("Go to the newest", type="tertiary", disabled=step == newest, on_click=go_to_newest)
+        st.caption("Shading shows white space, and ∎ marks where a text ends.", text_alignment="right")
 
 
 def _written_at(file: Path) -> int:

@@ -76,23 +76,26 @@ def test_replies_are_exact(studio, page, add_run, ppo_run):
 
 
 def test_long_replies_are_shown_to_their_end(studio, page, add_run, ppo_run):
-    long = [(f"{filler * 500_000:.500000}the end") for filler in ("a line of a reply\n", "word ", "x")] * 2
+    long = [(f"{filler * 500_000:.500000}the end") for filler in ("a line\r\n", "word ", "😀", "\n")]
     write_step(run := add_run(ppo_run), 4, map(sample, long))
     open_samples(page, studio, run)
     assert texts(replies(page).locator("pre")) == long
-    # Those far below cost nothing until the reader comes to them.
-    assert not replies(page).last.locator("pre").evaluate("e => e.checkVisibility({contentVisibilityAuto: true})")
+    # Text that is out of sight costs nothing until the reader comes to it.
+    laid_out = "nodes => nodes.filter(node => node.checkVisibility({contentVisibilityAuto: true})).length"
+    assert page.locator(".text").evaluate_all(laid_out) < page.locator(".text").count() / 10
     end_is_in_sight = """text => {
         const range = document.createRange(), last = document.createTreeWalker(text, NodeFilter.SHOW_TEXT).lastChild();
-        range.setStart(last, last.length - 1), range.setEnd(last, last.length);
+        range.setStart(last, last.length - 3), range.setEnd(last, last.length);
         const end = range.getBoundingClientRect(), body = text.closest(".body").getBoundingClientRect();
         return end.top >= body.top && end.bottom <= body.bottom && end.right <= body.right;
     }"""
-    for card in replies(page).all()[:3]:
+    for card in replies(page).all():
         card.scroll_into_view_if_needed()
         assert not card.locator("pre").evaluate(end_is_in_sight)
         card.get_by_role("button", name="Go to end").click()
         page.wait_for_function(end_is_in_sight, arg=card.locator("pre").element_handle())
+    replies(page).first.locator(".waiting").nth(50).scroll_into_view_if_needed()
+    expect(replies(page).first.locator(".waiting").nth(50).locator(".escaped")).to_have_count(500)
 
 
 def test_failed_rewards_are_marked_and_are_no_scores(studio, page, add_run, ppo_run):
@@ -174,7 +177,8 @@ def test_a_reader_keeps_their_place_in_a_live_run(studio, page, new_page, add_ru
     expect_shown(7, 0)
     (run / "samples/step_7.jsonl").unlink()  # as a resume does
     expect(page.get_by_text("The step in the address has no samples")).to_be_visible()
-    choose(page, "Run", "agent")
+    page.get_by_role("combobox", name="Run", exact=True).click()
+    page.get_by_role("option", name="agent").click()
     expect(page.locator(".row.branch").first).to_be_visible()
     assert address_of(page) == ["agent", "3", None]
 
