@@ -33,7 +33,12 @@ def open_page(page: str) -> None:
     if not pages or getattr(context, "is_history_navigation", False):
         pages[page] = _in_address()
     st.session_state["page"] = page
-    _show()
+
+
+def close_page() -> None:
+    """The address changes only now, so that a click and all that it pins are one entry of the browser's history."""
+    if _in_address() != _choices():
+        st.query_params.from_dict(_choices())
 
 
 def read(name: str) -> list[str] | None:
@@ -112,5 +117,5 @@ def _in_address() -> dict[str, list[str]]:
 
 
 def _show() -> None:
-    if _in_address() != _choices():
-        st.query_params.from_dict(_choices())
+    if getattr(get_script_run_ctx(), "fragment_ids_this_run", None):  # a fragment runs alone, and closes no page
+        close_page()

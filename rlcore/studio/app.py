@@ -26,6 +26,7 @@ def main(runs: Path) -> None:
     page = st.navigation(pages, position="top")
     address.open_page(page.title)
     page.run()
+    address.close_page()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The Samples tab shows exactly what a run has written, and stays where the reader is."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -10,7 +11,6 @@ import numpy as np
 import pytest
 
 from rlcore.chat.format import ChatFormat
-from rlcore.studio.widgets import REFRESH_SECONDS
 from tests.support.runs import read_jsonl
 from tests.support.studio import choose
 
@@ -153,7 +153,7 @@ def test_a_reader_keeps_their_place_in_a_live_run(studio, page, new_page, add_ru
     (body := replies(page).first.locator(".body")).evaluate("body => body.scrollTo(0, 777)")
     draw(5), add_run(agent_run)
     expect(page.get_by_text("The newest step is 5")).to_be_visible()
-    page.wait_for_timeout(1000 * REFRESH_SECONDS)  # by now the page has found the other run
+    expect(page).to_have_url(re.compile("run=agent"))
     expect_shown(4, 1)
     assert body.evaluate("body => body.scrollTop") == 777 and address_of(page) == ["ppo", "4", "41"]
 
@@ -177,10 +177,24 @@ def test_a_reader_keeps_their_place_in_a_live_run(studio, page, new_page, add_ru
     expect_shown(7, 0)
     (run / "samples/step_7.jsonl").unlink()  # as a resume does
     expect(page.get_by_text("The step in the address has no samples")).to_be_visible()
-    page.get_by_role("combobox", name="Run", exact=True).click()
-    page.get_by_role("option", name="agent").click()
+    choose(page, "Run", "agent")
     expect(page.locator(".row.branch").first).to_be_visible()
     assert address_of(page) == ["agent", "3", None]
+
+
+def test_one_step_back_leaves_the_tab(studio, page, add_run, ppo_run):
+    """Opening it also writes its run and its step to the address."""
+    add_run(ppo_run)
+    page.goto(studio.url("runs", tab="Doctor"))
+    expect(page).to_have_url(re.compile("run=ppo"))
+    page.get_by_role("tab", name="Samples").click()
+    expect(page).to_have_url(re.compile("step=3"))
+    expect(replies(page)).to_have_count(4)
+    assert sorted(texts(replies(page).locator("pre"))) == sorted(
+        each["response"] for each in read_jsonl(ppo_run / "samples/step_3.jsonl")[:4]
+    )
+    page.go_back()
+    expect(page.get_by_role("tab", name="Doctor")).to_have_attribute("aria-selected", "true")
 
 
 def test_the_first_samples_appear_by_themselves_and_damage_is_named(studio, page, add_run, ppo_run):
@@ -227,6 +241,8 @@ def test_an_episode_is_shown_as_its_turns_and_branches(studio, new_page, add_run
     )
     colour_of = "row => getComputedStyle(row).backgroundColor"
     assert card.locator(".trained").first.evaluate(colour_of) != card.locator(".context").first.evaluate(colour_of)
+    text_colour = card.locator(".text").first.evaluate("text => getComputedStyle(text).color")
+    assert (int(re.search(r"\d+", text_colour)[0]) > 128) == (theme == "dark")
     assert card.locator(".text, .label, .origin, .facts, .title").evaluate_all(CONTRAST) >= 4.5
 
 
