@@ -97,7 +97,7 @@ def _card(number: int, sample: SampleRecord) -> Card:
         facts = [] if reward is None else facts
     if "branches" in sample:
         rows = _episode_rows(sample, is_left_out=is_left_out)
-        facts += _shape(sample)
+        facts += _shape(sample, is_left_out=is_left_out)
     else:
         rows = [Row(kind="plain", label="", text=sample["response"])]
         facts += _size(sample["response_tokens"])
@@ -106,13 +106,14 @@ def _card(number: int, sample: SampleRecord) -> Card:
     return Card(kind="failed" if failure else "sample", title=title, facts=facts, rows=rows)
 
 
-def _shape(sample: SampleRecord) -> list[str]:
+def _shape(sample: SampleRecord, *, is_left_out: bool) -> list[str]:
     branches = sample["branches"]
     own = [piece for branch in branches for piece in branch["pieces"] if piece["turn"] is not None]
     turns = _count(len({piece["turn"] for piece in own}), "turn")
+    trained = 0 if is_left_out else sum(piece["tokens"] for piece in own)
     return [
         f"{turns} in {len(branches)} branches" if len(branches) > 1 else turns,
-        f"the model wrote {sum(piece['tokens'] for piece in own):,} of {_count(sample['response_tokens'], 'token')}",
+        f"{trained:,} of {_count(sample['response_tokens'], 'token')} trained",
     ]
 
 

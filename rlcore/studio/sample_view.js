@@ -32,13 +32,20 @@ function cardOf({ kind, title, facts, rows }) {
     element("strong", "title", title),
     element("span", "facts", facts.join(" · ")),
     button("Go to start", "if-long", () => body.scrollTo(0, 0)),
-    button("Go to end", "if-long", () => body.scrollTo(0, body.scrollHeight)),
+    button("Go to end", "if-long", () => goToEnd(body)),
     button("Copy", "", () => navigator.clipboard.writeText(text())),
   );
   const card = element("article", kind, header, body);
   // Asking for the height here would lay out every card at once, also those that are out of sight.
   new ResizeObserver(() => card.classList.toggle("long", body.scrollHeight > body.clientHeight)).observe(body);
   return card;
+}
+
+// Blocks get their true height a frame or two after they come into sight, which moves the end.
+function goToEnd(body, calmFrames = 0) {
+  const height = body.scrollHeight;
+  body.scrollTo(0, height);
+  if (calmFrames < 4) requestAnimationFrame(() => goToEnd(body, body.scrollHeight === height ? calmFrames + 1 : 0));
 }
 
 function rowOf({ kind, label, text }) {
@@ -48,9 +55,8 @@ function rowOf({ kind, label, text }) {
 
 // Laying out 500,000 characters at once can take a minute. So a block waits until the reader scrolls to it.
 function blocksOf(text) {
-  return (text.match(BLOCK) ?? [""]).map((part, index, all) => {
-    // The last two have their true height from the start, so that "Go to end" arrives there.
-    if (!index || index >= all.length - 2) return element("div", "", exactText(part));
+  return (text.match(BLOCK) ?? [""]).map((part, index) => {
+    if (!index) return element("div", "", exactText(part));
     const block = element("div", "waiting", element("span", "text", part));
     block.style.containIntrinsicHeight = `auto ${part.split("\n").length + part.length / 200}lh`;
     if (HIDDEN.test(part)) {

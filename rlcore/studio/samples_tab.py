@@ -49,7 +49,7 @@ def _choose(runs: dict[str, Path]) -> _Choice | None:
     if not (steps := sampled_steps(run)[::-1]):
         st.info("This run has no samples yet. They appear here as soon as its first step has them.")
         return None
-    follows = for_following.toggle("Follow the newest step", **address.one_of("live", [False, True]))
+    follows = for_following.toggle("Follow the run", **address.one_of("live", [False, True]))
     with for_step:
         step = _choose_step(run, steps, follows=follows)
     sampled = _step(run, step, written_at := _written_at(samples_file(run, step)))

@@ -165,7 +165,7 @@ def test_a_reader_keeps_their_place_in_a_live_run(studio, page, new_page, add_ru
     page.get_by_role("tab", name="Samples").click()
     expect_shown(4, 1)
 
-    page.get_by_text("Follow the newest step").click()
+    page.get_by_text("Follow the run").click()
     expect_shown(5, 0)
     draw(6)
     expect_shown(6, 0)
@@ -205,6 +205,22 @@ def test_the_first_samples_appear_by_themselves_and_damage_is_named(studio, page
     write_step(run, 1, [sample("whole"), sample("damaged", branches=[{"pieces": 1}])])
     expect(replies(page).locator("pre")).to_have_text(["whole"])
     expect(page.get_by_text("step_1.jsonl are damaged")).to_be_visible()
+
+
+def test_an_episode_that_is_left_out_has_no_trained_tokens(studio, page, add_run, ppo_run):
+    pieces = [{"text": "a", "tokens": 1, "turn": 0}, {"text": "b", "tokens": 1, "turn": 1}]
+    episode = {
+        "branches": [{"leaves": 0, "shared_tokens": 2, "shared_end": "", "pieces": pieces}],
+        "response_ids": [3, 4],
+    }
+    samples = [sample("ab", 2, turn_rewards=[0.5, 0], **episode), sample("ab", None, failure="unavailable", **episode)]
+    write_step(run := add_run(ppo_run), 4, samples)
+    open_samples(page, studio, run)
+    scored, left_out = (texts(card.locator(".label")) for card in replies(page).all())
+    assert scored == ["Turn 0, trained\n1 token\nreward 0.5", "Turn 1, trained\n1 token\nreward 0"]
+    assert left_out == ["Turn 0, not trained\n1 token", "Turn 1, not trained\n1 token"]
+    expect(replies(page).locator(".facts")).to_contain_text(["2 of 2 tokens trained", "0 of 2 tokens trained"])
+    expect(page.locator(".failed .trained")).to_have_count(0)
 
 
 CONTRAST = """nodes => Math.min(...nodes.map(node => {
