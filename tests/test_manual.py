@@ -75,6 +75,9 @@ def recipes():
 
 @pytest.mark.parametrize("text", recipes(), ids=lambda text: text[:30])
 def test_recipe(text, tmp_path):
+    for _, _, block in (each for each in BLOCKS if text in PAGES[each[0]]):  # it may build on another of its page
+        if name := re.match(r"# (\w+\.yaml)\n", block):
+            (tmp_path / name[1]).write_text(block)
     (tmp_path / "shown.yaml").write_text(text)
     stated = yaml.safe_load(text)
     needed = [f"{block}.path=x" for block in MINE if not {"path", "sets"} & set(stated.get(block, ()))]
