@@ -12,6 +12,7 @@ from tests.support.runs import environment
 
 ROOT = Path(__file__).parents[2]
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
+_UNCHECKED = re.compile(r"^(\.\.\.)?$|[⟦⟧]")  # a gap, or tokens that another CPU may draw differently
 _PROGRAMS = {
     "rlcore": f'exec {shlex.quote(sys.executable)} -m rlcore "$@"',
     "python": f'exec {shlex.quote(sys.executable)} "$@"',
@@ -54,7 +55,7 @@ class Reader:
                     output = self.outputs[command] = self._run(" ".join([command, *more]))
             elif language == "text":
                 printed = [_form(line) for line in output.splitlines()]
-                shown = [line for line in text.splitlines() if line.strip() not in ("", "...")]
+                shown = [line for line in text.splitlines() if not _UNCHECKED.search(line)]
                 missing += [line for line in shown if not get_close_matches(_form(line), printed, cutoff=0.8)]
         return missing
 
@@ -74,4 +75,4 @@ class Reader:
 
 def _form(line):
     """A line without what changes from one machine to the next."""
-    return " ".join(re.sub(r"\d[\d.,:]*", "0", line).split())
+    return " ".join(re.sub(r"-[0-9a-f]{6}\b|\d[\d.,:]*", "0", line).split())
