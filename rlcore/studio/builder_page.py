@@ -34,7 +34,7 @@ if (window.lastDownload !== %(click)s) {
 
 def builder_page(runs: Path) -> None:
     editor = Editor.current()
-    st.subheader("Recipe builder")
+    st.subheader("Recipe builder", anchor=False)
     left, right = st.columns([3, 2], gap="large")
     with left:
         is_expert = _controls()
@@ -105,9 +105,8 @@ def _result(editor: Editor, review: Review, runs: Path) -> str:
             return memory_tab(editor, review)
     with recipe:
         st.code(text.removesuffix("{}\n") or "# What differs from the defaults appears here.", "yaml", wrap_lines=True)
-        if not review.errors:
-            st.caption("Save it in the folder where the studio runs, and start it there:")
-            st.code(launch_command(review.recipe, file_name, runs), language=None, wrap_lines=True)
+        st.caption("Save it in the folder where the studio runs, and start it there:")
+        st.code(launch_command(review.recipe, file_name, runs), language=None, wrap_lines=True)
     return ""
 
 
@@ -134,7 +133,7 @@ def _download(draft: Draft, review: Review) -> tuple[str, str]:
 
 def _verdict(review: Review) -> None:
     if review.errors:
-        show_problem("Not valid yet", "\n".join(review.errors.values()))
+        show_problem("Not valid yet", "\n".join(f"• {error}" for error in review.errors.values()))
     elif review.doubts:
         st.warning(f"No mistake found, but the studio could not check {_listed(review.doubts)}. `rlcore check` can.")
     else:

@@ -25,7 +25,8 @@ div:has(> [class*="st-key-field-wide-"]) {grid-column: span 2}
 [class*="st-key-field-"]:has([class*="st-key-note-error-"]) [data-testid$="RootElement"] {
     border-color: light-dark(#b91c1c, #f87171);
 }
-[class*="st-key-menu-"] button {padding: 0 .6rem}
+[class*="st-key-menu-"] button {padding: 0 .7rem}
+[class*="st-key-menu-"] button div {gap: 0}
 [class*="st-key-menu-"] button [data-testid="stMarkdownContainer"] {position: absolute; clip-path: inset(50%)}
 </style>"""
 
