@@ -1,6 +1,6 @@
 """The user's choices, kept in the page's address, so that a view survives a reload and can be sent to someone.
 
-Pass `one_of`, `some_of` or `typed` to a widget, and its value is kept under that name:
+Pass `one_of`, `some_of`, `typed` or `opened` to a widget, and its value is kept under that name:
 
     step = st.selectbox("Step", steps, **address.one_of("step", steps))
 
@@ -12,7 +12,6 @@ Streamlit's own `bind="query-params"` drops a choice in each of these cases.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import streamlit as st
@@ -21,7 +20,7 @@ from streamlit.runtime.scriptrunner import get_script_run_ctx
 from rlcore.studio.widgets import set_widget
 
 T = TypeVar("T")
-WidgetArguments = dict[str, Any]  # `key` and `on_change`
+WidgetArguments = dict[str, Any]  # `key`, `on_change`, and the value to begin with
 
 
 def open_page(page: str) -> None:
@@ -66,7 +65,7 @@ def forget(*names: str) -> None:
 def one_of(
     name: str, options: Sequence[T], default: T | None = None, *, pin: bool = False, resets: Sequence[str] = ()
 ) -> WidgetArguments:
-    """For a select box, tabs, a toggle and the like. A new choice makes it forget those that `resets` names."""
+    """For a select box, or with False and True for a toggle. A new choice forgets those that `resets` names."""
     value = options[0] if default is None else default
     if pin and read(name) is None:
         write(name, [value])
@@ -76,7 +75,10 @@ def one_of(
             _choices().pop(other, None)
         write(name, [] if chosen is None else [chosen])
 
-    return _arguments(name, next(iter(_among(name, options)), value), keep)
+    value = next(iter(_among(name, options)), value)
+    return _arguments(name, value, keep) | (
+        {"value": value} if isinstance(value, bool) else {"index": options.index(value)}
+    )
 
 
 def some_of(name: str, options: Sequence[T], default: Sequence[T] = ()) -> WidgetArguments:
@@ -84,16 +86,20 @@ def some_of(name: str, options: Sequence[T], default: Sequence[T] = ()) -> Widge
     offered = {str(option) for option in options}
     absent = [value for value in read(name) or [] if value not in offered]
     value = list(default) if read(name) is None else _among(name, options)
-    return _arguments(name, value, lambda chosen: write(name, [*chosen, *absent]))
+    return _arguments(name, value, lambda chosen: write(name, [*chosen, *absent])) | {"default": value}
 
 
-def typed(name: str, default: T, parse: Callable[[str], T]) -> WidgetArguments:
-    """For a text or a number. `parse` raises ValueError for what the widget would not take."""
-    value = default
-    if (values := read(name)) is not None:
-        with suppress(ValueError):
-            value = parse("".join(values[:1]))
-    return _arguments(name, value, lambda chosen: write(name, [] if chosen is None else [chosen]))
+def typed(name: str) -> WidgetArguments:
+    """For a line of text."""
+    text = "".join((read(name) or [])[:1])
+    return _arguments(name, text, lambda entered: write(name, [entered]) if entered else forget(name)) | {"value": text}
+
+
+def opened(name: str, options: Sequence[T], default: T) -> WidgetArguments:
+    """For tabs, or with False and True for an expander. Unlike a field, these are always told their state."""
+    key = f"choice-{name}"
+    set_widget(key, next(iter(_among(name, options)), default))
+    return {"key": key, "on_change": lambda: write(name, [st.session_state[key]])}
 
 
 def _among(name: str, options: Sequence[T]) -> list[T]:
@@ -102,9 +108,21 @@ def _among(name: str, options: Sequence[T]) -> list[T]:
 
 
 def _arguments(name: str, value: object, keep: Callable[[Any], None]) -> WidgetArguments:
-    key = f"choice-{name}"
-    set_widget(key, value)
-    return {"key": key, "on_change": lambda: keep(st.session_state[key])}
+    """Where the value has changed without the user, a new key makes a new field that begins with it.
+
+    Assigning it to the old field is not safe on a page that renews itself. Streamlit sends an assignment only once, so
+    a busy browser can miss it, and then reports its own value as if the user had chosen that.
+    """
+    fields: dict[str, tuple[int, object]] = st.session_state.setdefault("fields", {})
+    number, shown = fields.get(name, (0, value))
+    number += shown != value
+    fields[name], key = (number, value), f"choice-{name}-{number}"
+
+    def on_change() -> None:
+        fields[name] = number, st.session_state[key]
+        keep(st.session_state[key])
+
+    return {"key": key, "on_change": on_change}
 
 
 def _choices() -> dict[str, list[str]]:

@@ -44,8 +44,10 @@ def curves_tab(runs: dict[str, Path]) -> None:
         format_func=lambda steps: f"{steps} steps" if steps > 1 else "none",
         **address.one_of("smoothing", _WINDOWS),
     )
-    first = since.number_input("From step", 0, value=None, placeholder="first", **address.typed("from", None, _step))
-    last = until.number_input("To step", 0, value=None, placeholder="last", **address.typed("to", None, _step))
+    with since:
+        first = _step("From step", "first", "from")
+    with until:
+        last = _step("To step", "last", "to")
     colours = {name: colour for name, colour in chosen_runs.chosen().items() if name in metrics}
     _legend(colours, distinctions(runs))
     sources = tuple((str(runs[name]), stamp_of(runs[name] / METRICS_FILE)) for name in colours)
@@ -66,10 +68,14 @@ def _usual(metrics_of_runs: list[list[str]]) -> list[str]:
     return list(dict.fromkeys([*training, *held_out[:2], *others]))[:4]
 
 
-def _step(text: str) -> int:
-    if not 0 <= int(text) < 2**53:
-        raise ValueError(text)
-    return int(text)
+def _step(label: str, placeholder: str, name: str) -> int | None:
+    """Streamlit's field for numbers cannot be emptied once it has begun with one."""
+    text = st.text_input(label, placeholder=placeholder, **address.typed(name)).strip().replace(",", "")
+    if text.isdecimal() and len(text) < 16:
+        return int(text)
+    if text:
+        st.caption(":red[Not a step]")
+    return None
 
 
 @st.cache_resource(max_entries=64, show_spinner=False)

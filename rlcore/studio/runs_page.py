@@ -27,7 +27,9 @@ def runs_page(folder: Path) -> None:
     if not chosen:
         return
     views = {"Curves": curves_tab, "Recipes": recipes_tab, "Doctor": _doctor_tab, "Samples": samples_tab}
-    for tab, view in zip(st.tabs(list(views), **address.one_of("tab", list(views))), views.values(), strict=True):
+    for tab, view in zip(
+        st.tabs(list(views), **address.opened("tab", list(views), "Curves")), views.values(), strict=True
+    ):
         if tab.open:
             with tab:
                 view(chosen)
@@ -60,7 +62,7 @@ def _overview(folder: Path, in_tabs: Runs) -> None:
         "Filter",
         placeholder="Filter by name or status",
         label_visibility="collapsed",
-        **address.typed("filter", "", str),
+        **address.typed("filter"),
     )
     follow.toggle("Show runs that start", **address.one_of("follow", [True, False]))
     statuses = {name: status_of(run) for name, run in runs.items()}
@@ -85,7 +87,7 @@ def _early_ends(runs: dict[str, tuple[Path, RunStatus]]) -> None:
     if not runs:
         return
     label = "One of the ticked runs has" if len(runs) == 1 else f"{len(runs)} of the ticked runs have"
-    kept = address.one_of("ended", [True, False], len(runs) <= 2)
+    kept = address.opened("ended", [True, False], len(runs) <= 2)
     with st.expander(f"{label} not finished", icon=":material/warning:", **kept):
         for name, (run, status) in runs.items():
             with st.container(gap="xxsmall"):

@@ -118,6 +118,26 @@ def test_the_view_survives_and_can_be_sent(studio, page, new_page, add_run, ppo_
     assert_is_the_view(page, ["ppo", MARKUP])
 
 
+def test_a_browser_that_is_slow_to_draw_loses_no_choice(studio, page, add_run, ppo_run):
+    """The page renews itself before the browser has loaded its fields."""
+    add_run(ppo_run)
+    held, renewals = [], []
+    page.route(re.compile(r"/(Multiselect|Selectbox)\.[^/]*js$"), lambda route: held.append(route))
+    page.on("websocket", lambda socket: socket.on("framesent", lambda frame: renewals.append(frame)))
+    page.goto(studio.url("runs", metric="critic/loss", smoothing=5))
+    expect(chart(page)).to_be_visible()
+
+    renewals.clear()
+    while len(renewals) < 3:  # the table and the curves each ask for their own
+        page.wait_for_timeout(100)
+    assert held
+    page.route(re.compile(r"\.js$"), lambda route: route.continue_())
+    for route in held:
+        route.continue_()
+    expect(page.get_by_role("combobox", name="Smoothing")).to_have_value("5 steps")
+    expect(page.get_by_test_id("stMultiSelect")).to_contain_text("critic/loss")
+
+
 def test_the_table_and_the_recipes(studio, page, add_run, ppo_run, agent_run, tmp_path):
     add_run(unpacked("format-1", tmp_path) / "ppo", "old")
     add_run(unpacked("format-2", tmp_path) / "async", "old-async")
