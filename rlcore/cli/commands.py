@@ -13,6 +13,10 @@ from rlcore.core.version import __version__
 
 _MOST = 2**20
 _RECIPE = "a YAML file, or the name of a recipe that comes with rlcore, such as quickstart"
+_NO_CONFIG_OPTION = (
+    "the recipe needs no option; write it as in `rlcore train mine.yaml`. To port a command of verl's, leave out "
+    "--config-path and --config-name, and rlcore names the counterpart of each key"
+)
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -21,6 +25,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options, rest = parser.parse_known_args(arguments)
     if "overrides" in options:
         if unknown := [word for word in rest if word.startswith("-")]:
+            if unknown[0].startswith("--config"):
+                parser.error(_NO_CONFIG_OPTION)
             parser.error(f"unknown option {without_passwords(unknown[0])}; settings are written key=value")
         options.overrides = options.overrides + rest
     elif rest:

@@ -38,6 +38,7 @@ def check(recipe: Recipe, shown: int, tried: int, played: int, weights: Weights,
     """
     recipe = with_absolute_paths(recipe)
     algorithm, errors = checked_algorithm(recipe), list[str]()
+    in_doubt = []  # the sets whose reward may be broken
     models = read_models(recipe, algorithm.roles)
     verify_starting_checkpoints(models.values(), hash_here)
     policy = models["policy"]
@@ -58,7 +59,10 @@ def check(recipe: Recipe, shown: int, tried: int, played: int, weights: Weights,
             for index in range(min(shown, len(rows))):
                 _show(rows.items[index], policy.chat, has_prompts, has_answers=bool(own and own.spec.is_scored))
             if own and rows:
-                errors += RewardTrial(own, recipe.reward.pass_score, form).run(tried)
+                trial = RewardTrial(own, recipe.reward.pass_score, form)
+                errors += trial.run(tried)
+                if trial.is_in_doubt:
+                    in_doubt.append(own.spec.key)
         if not errors:  # sets that share a workflow would show the same
             by_workflow = {repr(own.spec.workflow): own for own in data.task_sets[::-1] if own.spec.is_multi_turn}
             errors = play_episodes(recipe, policy, list(by_workflow.values())[::-1], played, weights)
@@ -71,7 +75,8 @@ def check(recipe: Recipe, shown: int, tried: int, played: int, weights: Weights,
         check_store_has_rows(recipe, algorithm, store)
         for position in range(0, store.count(), _GROUPS_PER_READ):
             store.read(position, _GROUPS_PER_READ)
-    lines = ["", method(recipe, algorithm), *sizes(recipe, data, store), "The recipe and every row are valid."]
+    doubt = f", but the reward is UNCONFIRMED for {', '.join(in_doubt)}; see above" if in_doubt else ""
+    lines = ["", method(recipe, algorithm), *sizes(recipe, data, store), f"The recipe and every row are valid{doubt}."]
     say("\n".join(lines))
 
 
@@ -89,7 +94,9 @@ def _report(rows: RowSet[Any], has_prompts: bool) -> list[str]:
     if rows.bad.count:
         errors.append(f"{key} has {rows.bad.count:,} row(s) that are not valid; first {rows.bad.first[0]}")
     if rows.overlong.count and not (config.drop_overlong and rows):
-        remedy = "no row is left" if config.drop_overlong else f"{key}.drop_overlong=true leaves them out"
+        remedy = (
+            f"{key}.drop_overlong=true leaves them out" if rows else f"no row is left; first {rows.overlong.first[0]}"
+        )
         errors.append(f"{key} has {rows.overlong.count:,} row(s) that are too long; {remedy}")
     return errors
 

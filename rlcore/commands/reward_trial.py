@@ -8,7 +8,7 @@ import asyncio
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import numpy as np
@@ -25,15 +25,18 @@ from rlcore.rollout.task_set import TaskSet
 
 _NO_ANSWER = "I do not know."
 _ROWS_TO_FIND_THE_FORM = 4
+_INDENT = " " * len("  reward  ")
+_STATE_THE_FORM = "If it expects another form, tell `rlcore check`, as in --reply 'Result = ANSWER'."
 Outcomes = Sequence[Score | Failure]
 
 
-@dataclass(frozen=True)
+@dataclass
 class RewardTrial:
     own: TaskSet
     pass_score: float
     stated_form: str | None = None  # with %s for the answer
     strict: bool = False  # a single failure is an error
+    is_in_doubt: bool = field(default=False, init=False)  # `run` has found no sign that it tells good replies from bad
 
     def run(self, count: int) -> list[str]:
         """Tries `count` rows from all over the set. Returns the errors that would stop a run."""
@@ -45,6 +48,11 @@ class RewardTrial:
             return self._compare(answered)
         outcomes = self._score(few := tasks[:_ROWS_TO_FIND_THE_FORM], [_NO_ANSWER] * len(few))
         say(f"  reward  no row has an answer to try; the reply {_NO_ANSWER!r} {_gets(outcomes)}")
+        if self._has_users_code and {each.reward for each in _scores(outcomes)} == {0}:
+            self._unconfirmed(
+                "without an answer, there is no right reply to try.",
+                "After a short run, see whether any reply in its folder samples/ has earned more than 0.",
+            )
         return self._report_failures(few, outcomes)
 
     def _compare(self, tasks: list[Task]) -> list[str]:
@@ -60,6 +68,8 @@ class RewardTrial:
         say(printable(f"  reward  {answers} get {_mean(right):.3g} on average; a wrong reply {_gets(wrong)}"))
         if {"answer", "row"} & set(self.own.scorer.needs.fields):  # otherwise it cannot tell right from wrong
             self._judge(tasks, right, wrong, list(trials))
+        elif self._has_users_code:
+            self._judge_without_answers(few, [*right, *wrong, *(each for own in trials.values() for each in own)])
         if any(isinstance(each, Failure) for each in right):
             return self._report_failures(tasks, right)
         if not self._passes(right):  # the form that it wants may be one in which it has failed
@@ -95,8 +105,9 @@ class RewardTrial:
         low = [task for task, each in pairs if isinstance(each, Score) and not each.passes(self.pass_score)]
         is_form_known = bool(self.stated_form or self.own.reply_format or not self._has_users_code)
         if not self._passes(right) and self._warn_of_types(tasks[:_ROWS_TO_FIND_THE_FORM], forms):
-            return
-        if not is_preferred and (is_form_known or self._passes(right) or _mean(right) < _mean(wrong)):
+            self.is_in_doubt = True
+        elif not is_preferred and (is_form_known or self._passes(right) or _mean(right) < _mean(wrong)):
+            self.is_in_doubt = True
             warn(
                 f"{key}: the reward does not prefer the reference answers to a wrong reply, so it cannot teach right "
                 f"answers. Check how it compares a reply with the column {self.own.parser.answer_key}"
@@ -106,12 +117,25 @@ class RewardTrial:
                 f"{key}: {len(low)} reference answer(s) do not pass, first {low[0].where}: {low[0].answer!r:.200}. "
                 f"To pass, a reply needs an accuracy of 1, or else a reward of reward.pass_score={self.pass_score:g}"
             )
-        elif low:
+        elif low and is_preferred:
             say(
-                f"          The reward is UNCONFIRMED: no answer passes in any of the {len(forms)} forms that were "
-                "tried.\n          If it expects a form of its own, give that to `rlcore check`, as in "
-                "--reply 'Result = ANSWER'."
+                f"{_INDENT}Right answers earn more, but less than reward.pass_score={self.pass_score:g}, so pass@k "
+                f"counts them as wrong.\n{_INDENT}If {_mean(right):.3g} is the full score, lower that key. "
+                f"{_STATE_THE_FORM}"
             )
+        elif low:
+            self._unconfirmed(f"right answers earn no more than wrong ones, in {len(forms)} forms of reply.")
+
+    def _judge_without_answers(self, tasks: list[Task], outcomes: Outcomes) -> None:
+        """A reward that does not read the answer, such as one for the form, must still tell some replies apart."""
+        if len(rewards := {each.reward for each in _scores(outcomes)}) > 1:
+            return
+        if {each.reward for each in _scores(self._score(tasks[:1], [_NO_ANSWER]))} == rewards:
+            self._unconfirmed("it has given every reply the same score.")
+
+    def _unconfirmed(self, reason: str, advice: str = f"It may have a bug. {_STATE_THE_FORM}") -> None:
+        self.is_in_doubt = True
+        say(f"{_INDENT}The reward is UNCONFIRMED: {reason}\n{_INDENT}{advice}")
 
     def _warn_of_types(self, tasks: list[Task], forms: list[str]) -> bool:
         """A common bug: the reward compares "7" with 7. It shows when the answers pass with the other type."""

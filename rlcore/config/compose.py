@@ -10,6 +10,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_origin
 
@@ -64,6 +65,8 @@ def compose_values(source: Source | Upload, overrides: Sequence[Override], *, re
     """The recipe's values after its `defaults`, the overrides and interpolation; not yet checked."""
     if isinstance(source, str) and "=" in source and not expanded(source).is_file():
         refuse_verl_keys([source, *overrides])  # verl's commands name no recipe
+        if is_key(key_of(source)):
+            raise UserError(f"name a recipe before {key_of(source)}=...: a YAML file, or a shipped one such as gsm8k")
     recipe = source.name if isinstance(source, Upload) else source if isinstance(source, str) else "the recipe"
     file = find_recipe(source) if isinstance(source, str) else Path.cwd() / Path(recipe).name
     try:
@@ -90,7 +93,8 @@ def compose_values(source: Source | Upload, overrides: Sequence[Override], *, re
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"{mark.name}, line {mark.line + 1}" if mark else recipe
-        raise UserError(f"{where}: not valid YAML: {error.problem}") from None
+        problem = "it has a tab; indent with spaces" if r"character '\t'" in str(error.problem) else error.problem
+        raise UserError(f"{where}: not valid YAML: {problem}") from None
     except MissingConfigException as error:
         missing = str(error.missing_cfg_file)
         advice = suggest(missing.rpartition("/")[2], error.options or shipped_recipes())
@@ -126,7 +130,12 @@ def find_recipe(recipe: str) -> Path:
         return file.absolute()
     if recipe in shipped_recipes():
         return SHIPPED / f"{recipe}.yaml"
-    raise UserError(f"{recipe} is neither a file nor a shipped recipe; {suggest(recipe, shipped_recipes())}")
+    known = shipped_recipes()
+    if file.suffix in (".yaml", ".yml"):  # a file is meant, so the list of shipped recipes would not help
+        known += [str(each) for each in file.parent.glob("*.y*ml")]
+        nearest = "".join(f"; did you mean {name}?" for name in get_close_matches(str(file), known, n=1))
+        raise UserError(f"{recipe}: there is no such file{nearest}")
+    raise UserError(f"{recipe} is neither a file nor a shipped recipe; {suggest(recipe, known)}")
 
 
 def _read(file: Path | Upload) -> DictConfig:

@@ -15,6 +15,15 @@ from rlcore.config.setting import Declaration, Resume
 from rlcore.core.errors import UserError
 
 _MOST_LISTED = 20  # names in a message
+# What other trainers call the commonest settings. Their spelling is too far from rlcore's for a close match.
+_OTHER_NAMES = {
+    "learning_rate": "optim.lr",
+    "batch_size": "train.prompts_per_step",
+    "max_steps": "train.steps",
+    "num_generations": "algorithm.group_size",
+    "max_completion_length": "rollout.max_new_tokens",
+    "output_dir": "run.dir",
+}
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,15 @@ def unknown_key(parents: Sequence[str], rest: Sequence[str], block: Any) -> User
         advice = f"in a file, nest it: {rest[0].replace('.', ': {')}: ...{'}' * rest[0].count('.')}"
     elif rest[-1] == "min_p":
         advice = "rlcore narrows its samples only by top_k and top_p"
+    elif rest[-1] in _OTHER_NAMES and parent in ("", "train.", "optim.", "algorithm.", "rollout.", "run."):
+        advice = f"did you mean {_OTHER_NAMES[rest[-1]]}?"
+    elif (sets := entries_of(block).get("sets")) and rest[-1] in entries_of(sets.named_block).keys() - entries_of(
+        block
+    ):
+        advice = f"did you mean {parent}sets.NAME.{rest[-1]}, with a NAME of your choice?"
     elif elsewhere := [other for other in all_keys() if other.rpartition(".")[2] == rest[-1]]:
+        if key == rest[-1]:  # a bare name, such as lr, most likely means the key that beginners see
+            elsewhere = [other for other in elsewhere if entries_along(other)[-1].declared.basic] or elsewhere
         advice = f"did you mean {get_close_matches(key, elsewhere, n=1, cutoff=0)[0]}?"
     elif nearest:
         advice = f"did you mean {parent}{nearest[0]}?"

@@ -60,7 +60,7 @@ def choose_size(capacity: Capacity, recorded: int | None = None) -> Size:
     if stated:
         if stated > safe and not capacity.fits(stated):
             advise(f"{KEY}={stated} may run out of memory: {_shortage(capacity, stated)}. Set it to null to get {safe}")
-        return Size(stated, f"as the recipe states; null gives {safe:,}")
+        return Size(stated, f"as the recipe states; the automatic size is {safe:,}")
     if recorded and (recorded <= safe or capacity.fits(recorded)):
         return Size(recorded, f"as in the checkpoint; a new run gets {safe:,}")
     if recorded:

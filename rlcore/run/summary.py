@@ -92,7 +92,7 @@ def _length(recipe: Recipe, rows: int) -> str:
     skips_tasks = recipe.algorithm.dynamic_sampling.is_on or recipe.data.curriculum.name == "pass_rate"
     at_least = "at least " if skips_tasks else ""
     epochs = f" = {at_least}{steps * _new_prompts(recipe) / rows:.3g} epochs of {rows} tasks" if rows else ""
-    return f"length  {warm_up}{steps} steps{epochs}"
+    return f"length  {warm_up}{steps} step{'s' * (steps != 1)}{epochs}"
 
 
 def _new_prompts(recipe: Recipe) -> int:

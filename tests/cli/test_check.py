@@ -43,6 +43,7 @@ def test_it_goes_on_past_bad_rows_to_list_them(check):
     out, err = check([{"prompt": " "}, *ROWS, {"prompt": "a", "answer": ""}], "data.max_prompt_tokens=104", status=2)
     assert re.findall(r"^    rows.jsonl, line (\d+)", out, re.MULTILINE) == ["100", "101", "1", "102"]
     assert "2 row(s) that are not valid" in err and "2 row(s) that are too long" in err
+    assert "drop_overlong" not in check(ROWS, "data.max_prompt_tokens=2", status=2)[1]  # it would leave no row
     assert "2 over-long row(s) are left out" in check(ROWS, "data.max_prompt_tokens=104", "data.drop_overlong=true")[1]
 
 
@@ -104,6 +105,23 @@ def test_a_reward_with_a_form_of_its_own_is_no_false_alarm(check, tmp_path):
 )
 def test_the_form_that_a_prompt_asks_for(prompt, form):
     assert form in forms_asked_for(prompt)
+
+
+@pytest.mark.parametrize(
+    ("function", "column", "is_confirmed"),
+    [
+        ("(response, answer): return 0", "answer", False),
+        ("(response, answer): return 1", "answer", False),
+        ("(response): return 0", "answer", False),
+        ("(response, row): return 0", "tests", False),
+        ("(response): return response.startswith('####')", "answer", True),
+        ("(response, answer): return 0.5 * (response == str(answer))", "answer", True),
+    ],
+)
+def test_the_last_line_doubts_a_constant_reward(check, tmp_path, function, column, is_confirmed):
+    rows = [{"prompt": row["prompt"], column: row["answer"]} for row in ROWS[:4]]
+    out, _ = check(rows, f"reward.name={user_file(tmp_path, f'def score{function}')('score')}")
+    assert out.endswith("are valid.\n" if is_confirmed else "but the reward is UNCONFIRMED for data; see above.\n")
 
 
 def test_a_reward_that_ignores_the_answers_is_not_compared_on_them(check):

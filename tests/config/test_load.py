@@ -124,7 +124,7 @@ def test_bad_override(override, message):
     [
         ("", "model.path is required"),
         (MINIMAL + "optim: {lr_: 1}", "did you mean optim.lr?"),
-        (MINIMAL + "optim:\n\tlr: 1", "line 4: not valid YAML"),
+        (MINIMAL + "optim:\n\tlr: 1", "line 4: not valid YAML: it has a tab; indent with spaces"),
         (MINIMAL + "model: {path: n}", "duplicate key model"),
         ("model: {path: m}\ndata: {path: d, system_prompt: no}", "must be text; put it in quotes"),
         ("model: {path: m}\ndata: {path: d, system_prompt: '${price}'}", "data.system_prompt"),

@@ -67,6 +67,12 @@ def test_no_row_is_hidden_by_another():
         (f"{ACTOR}.ppo_mini_batch_size=0 data.train_batch_size=many", "use train.minibatches. "),
         (f"{ACTOR}.ppo_max_token_len_per_gpu=1000 {ACTOR}.megatron.context_parallel_size=4", "microbatch=4000."),
         (f"{ACTOR}.loss_agg_mode=seq-mean-token-mean", "use algorithm.aggregation=sequence."),
+        ("algorithm.kl_ctrl.kl_coef=0.1 algorithm.use_kl_in_reward=False", "kl_coef: leave it out"),
+        (f"{ACTOR}.kl_loss_coef=0.1 {ACTOR}.use_kl_loss=False", "kl_loss_coef: leave it out"),
+        (f"{ACTOR}.kl_loss_coef=0.1 algorithm.use_kl_in_reward=False", "use algorithm.kl_coef=0.1."),
+        ("actor_rollout_ref.model.lora_adapter_path=a", "use model.path. Name the adapter's folder"),
+        ("actor_rollout_ref.rollout.n=null", "leave it out"),
+        ("trainer.max_actor_ckpt_to_keep=null", "use checkpoint.keep=null."),
         ("trainer.test_freq=-1", "use eval.every=0."),
         ("trainer.critic_warmup=10", "use critic.warmup_steps=9."),
         ("actor_rollout_ref.rollout.top_k=-1", "leave it out"),
@@ -112,6 +118,9 @@ def test_a_file_among_the_defaults_and_a_sweep(tmp_path):
     [
         ("trainer.steps", "did you mean train.steps?"),
         ("rollout.temprature", "did you mean rollout.temperature?"),
+        ("lr", "did you mean optim.lr?"),
+        ("optim.learning_rate", "did you mean optim.lr?"),
+        ("eval.path", "did you mean eval.sets.NAME.path,"),
         ("zzz.yyy.xxx", "the top level of a recipe has model, parallel,"),
         ("optim.zzz", "optim has lr, betas,"),
         ("data.zzz.yyy", "docs/keys.md lists the keys of data,"),
@@ -120,6 +129,19 @@ def test_a_file_among_the_defaults_and_a_sweep(tmp_path):
 )
 def test_another_unknown_key_gets_a_short_answer(key, advice):
     assert advice in message(f"{key}=1") and len(message(f"{key}=1")) < 250
+
+
+def test_a_command_that_names_its_recipe_as_verl_does(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--config-path=config", "--config-name=ppo_megatron_trainer.yaml", "trainer.nnodes=1"])
+    assert "leave out --config-path and --config-name" in capsys.readouterr().err
+    assert message("data.path=a", recipe="model.path=m").startswith("name a recipe before model.path=")
+
+
+def test_a_misspelled_recipe_file(tmp_path):
+    (tmp_path / "mine.yaml").touch()
+    assert message(recipe=str(tmp_path / "mine.yml")).endswith(f"no such file; did you mean {tmp_path}/mine.yaml?")
+    assert message(recipe="quickstart.yaml").endswith("no such file; did you mean quickstart?")
 
 
 def test_the_pages_tables_and_its_message_are_up_to_date(capsys):

@@ -117,8 +117,8 @@ class SideModelConfig:
     """A model beside the policy."""
 
     path: str | None = setting(None, NOT_EMPTY, names="model")
-    """The model: a name on the Hugging Face Hub, or a folder. For a critic, null is `model.path`; the critic starts
-    from that even after an SFT warm-up."""
+    """The model: a name on the Hugging Face Hub, or a folder. Null is no reward model, or a critic that starts from
+    `model.path`, even after an SFT warm-up."""
     revision: str | None = setting(None, NOT_EMPTY, HAS_PATH)
     """The branch, tag or commit of a model on the Hub. Null is `main`."""
     placement: str = setting("colocated", one_of("colocated", "separate"), resume="free")

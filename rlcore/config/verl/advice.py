@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
+from rlcore.config.keys import allows_null, type_of
 from rlcore.config.verl.table import ROWS, VERSION, Row
 from rlcore.core.errors import UserError
 
@@ -32,8 +33,12 @@ def overrides_for(key: str, given: Mapping[str, str]) -> str | None:
     row, value = row_of(key), values.get(full_name(key))
     if row is None or value is None:
         return None
+    if values.get(full_name(row.switch)) == "false":
+        return ""
     if value in row.values:
         return row.values[value]
+    if value == "null" and row.convert and not allows_null(type_of(row.keys.split()[0])):
+        return ""  # verl's complete configs write null for whatever is not set
     with suppress(KeyError, ValueError, ZeroDivisionError):  # a key that it depends on is not given, or is no number
         if row.convert and (converted := row.convert(value, values)) is not None:
             return f"{row.keys.split()[0]}={converted}"

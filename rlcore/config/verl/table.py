@@ -22,6 +22,7 @@ class Row:
     values: Mapping[str, str] = field(default_factory=dict)
     # The counterpart's value for any other one. It also gets all the verl keys that the user has given.
     convert: Callable[[str, Mapping[str, str]], object] | None = None
+    switch: str = ""  # a flag of verl's; if that is false, verl ignores this key
 
 
 def _same(names: str, key: str, note: str = "", values: Mapping[str, str] | None = None) -> Row:
@@ -36,6 +37,12 @@ def _switch(names: str, overrides: str, note: str = "") -> Row:
 
 def _none(names: str, why: str) -> Row:
     return Row(names, note=why)
+
+
+def _if_switched_on(name: str, switch: str, key: str) -> Row:
+    """A value that verl reads only if a flag is true. In a recipe, the value alone would switch the feature on."""
+    note = f"Leave it out unless `{switch.rpartition('.')[2]}` is true."
+    return Row(name, key, note, convert=lambda value, _: value, switch=switch)
 
 
 def _minibatches(value: str, given: Mapping[str, str]) -> int:
@@ -99,6 +106,7 @@ _DATA = [
 
 _MODEL = [
     _same("model.path", "model.path"),
+    Row("model.lora_adapter_path", "model.path", "Name the adapter's folder as the model. It is merged into its base."),
     _same("model.trust_remote_code data.trust_remote_code", "model.trust_remote_code"),
     Row("model.custom_chat_template", "model.chat_template"),
     Row("model.override_config model.override_config.*", "model.config_overrides"),
@@ -128,8 +136,8 @@ _REWARD = [
         "reward.reward_model.enable_resource_pool reward_model.enable_resource_pool", "reward.model.placement=separate"
     ),
     _switch("*.overlong_buffer*.enable", "algorithm.overlong_penalty=1"),
-    _same("*.overlong_buffer*.penalty_factor", "algorithm.overlong_penalty"),
-    _same("*.overlong_buffer*.len", "algorithm.overlong_tokens"),
+    _same("*.overlong_buffer*.penalty_factor", "algorithm.overlong_penalty", "Leave it out unless `enable` is true."),
+    _same("*.overlong_buffer*.len", "algorithm.overlong_tokens", "Leave it out unless `enable` is true."),
 ]
 
 _ALGORITHM = [
@@ -180,8 +188,8 @@ _ALGORITHM = [
     _switch(
         "algorithm.use_kl_in_reward", "algorithm.kl_in=reward", "The KL term is on when `algorithm.kl_coef` is above 0."
     ),
-    _same("actor.kl_loss_coef", "algorithm.kl_coef", "Leave it out unless `use_kl_loss` is true."),
-    _same("algorithm.kl_ctrl.kl_coef", "algorithm.kl_coef", "Leave it out unless `use_kl_in_reward` is true."),
+    _if_switched_on("actor.kl_loss_coef", "actor.use_kl_loss", "algorithm.kl_coef"),
+    _if_switched_on("algorithm.kl_ctrl.kl_coef", "algorithm.use_kl_in_reward", "algorithm.kl_coef"),
     Row(
         "actor.kl_loss_type algorithm.kl_penalty",
         "algorithm.kl_estimator",
@@ -210,7 +218,7 @@ _ALGORITHM = [
     Row(
         "algorithm.filter_groups.max_num_gen_batches",
         "algorithm.dynamic_sampling.retries",
-        "It counts the rounds after the first, so subtract 1. There is always a limit.",
+        "That is 1 less than verl's value, because it counts only the rounds after the first. There is always a limit.",
         convert=lambda value, _: int(value) - 1 if int(value) > 0 else None,
     ),
     Row("data.gen_batch_size", "algorithm.dynamic_sampling.oversample", "Divide it by `train_batch_size`."),
@@ -227,7 +235,7 @@ _UPDATE = [
     Row(
         "actor.ppo_max_token_len_per_gpu",
         "train.max_tokens_per_microbatch",
-        "Multiply it by `context_parallel_size`, or leave it out: rlcore then takes the most that fits in memory.",
+        "That is verl's value times `context_parallel_size`. Without the key, rlcore takes the most that fits.",
         convert=_microbatch_tokens,
     ),
     *(_same(f"actor.optim.{name}", f"optim.{name}") for name in ("lr", "betas", "weight_decay")),
@@ -243,7 +251,7 @@ _CRITIC = [
     Row(
         "trainer.critic_warmup",
         "critic.warmup_steps",
-        "Subtract 1: verl's key is the first step that updates the policy.",
+        "That is 1 less than verl's value, which is the first step that updates the policy.",
         {"0": "", "1": ""},
         lambda value, _: int(value) - 1,
     ),
@@ -490,7 +498,7 @@ MISSING_FEATURES = [
     ),
     _none("*.external_lib", "Add an architecture with `model.families` or `model.trust_remote_code`."),
     _none(
-        "model.lora.* model.lora_adapter_path model.exclude_modules",
+        "model.lora.* model.exclude_modules",
         "A LoRA adapter has only a rank, an alpha and target layers.",
     ),
     _none("critic.model.*", "A critic has only a path and a revision, and all its weights are trained."),
