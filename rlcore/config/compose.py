@@ -155,6 +155,7 @@ def _text_of(file: Path | Upload) -> io.StringIO:
         text = io.StringIO((file.content if isinstance(file, Upload) else file.read_bytes()).decode())
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    _check_spaces(text.getvalue(), name)
     _check_yaml(text.getvalue(), name)
     text.name = name
     return text
@@ -265,6 +266,22 @@ def escape(value: Any) -> Any:
 
 def unescape(value: Any) -> Any:
     return with_texts(value, lambda text: re.sub(r"(\\*)\1\\\$\{", r"\1${", text))
+
+
+def _check_spaces(text: str, name: str) -> None:
+    """Text that was copied from a web page has no-break spaces, which YAML takes for letters. A value may hold them."""
+    as_meant = text.replace("\xa0", " ")
+    scalars = (event for event in _events(as_meant) if isinstance(event, yaml.ScalarEvent))
+    blanked = list(text)
+    for event in scalars if as_meant != text else ():
+        start, end = event.start_mark.index, event.end_mark.index
+        blanked[start:end] = as_meant[start:end]
+    if stray := re.search(r"(?m)^[^#\n]*\xa0", "".join(blanked)):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise UserError(
+            f"{name}, line {line}: it has a no-break space (U+00A0); use an ordinary space, or quote the value that "
+            "holds it"
+        )
 
 
 def _check_yaml(text: str, name: str) -> None:

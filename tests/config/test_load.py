@@ -125,6 +125,8 @@ def test_bad_override(override, message):
         ("", "model.path is required"),
         (MINIMAL + "optim: {lr_: 1}", "did you mean optim.lr?"),
         (MINIMAL + "optim:\n\tlr: 1", "line 4: not valid YAML: it has a tab; indent with spaces"),
+        (MINIMAL + "optim:\n\xa0\xa0lr: 1", "line 4: it has a no-break space"),
+        (MINIMAL + "optim:\n  lr:\xa01\n  eps: 1", "line 4: it has a no-break space"),
         (MINIMAL + "model: {path: n}", "duplicate key model"),
         ("model: {path: m}\ndata: {path: d, system_prompt: no}", "must be text; put it in quotes"),
         ("model: {path: m}\ndata: {path: d, system_prompt: '${price}'}", "data.system_prompt"),
@@ -139,6 +141,12 @@ def test_bad_override(override, message):
 def test_bad_file(from_file, content, message):
     with pytest.raises(UserError, match=re.escape(message)):
         from_file(content)
+
+
+@pytest.mark.parametrize("value", ["'é 5\xa0km'", "é 5\xa0km", "|-\n    é 5\xa0km"])
+def test_a_value_or_a_comment_may_hold_a_no_break_space(from_file, value):
+    recipe = from_file(f"model: {{path: m}}  # é\xa0b\ndata:\n  path: d\n  system_prompt: {value}\n")
+    assert recipe.data.system_prompt == "é 5\xa0km"
 
 
 @pytest.mark.parametrize("sets", ["{}", "{heldout: null}"])
