@@ -178,6 +178,8 @@ def _check_defaults(values: Any, folders: list[Path], seen: set[Path]) -> None:
 def _compose(primary: DictConfig, folders: list[Path]) -> DictConfig:
     if "defaults" not in primary:
         return primary
+    if not OmegaConf.is_list(primary.defaults):  # Hydra's message would name the stand-in below
+        raise ValueError("defaults must be a list, such as `defaults: [gsm8k]`")
     _check_defaults(OmegaConf.to_container(primary), folders, set())
     # Going through the store lets a recipe have any file name; Hydra itself opens only *.yaml.
     search = {"hydra": {"searchpath": [escape(f"file://{folder}") for folder in folders]}}

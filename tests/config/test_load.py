@@ -132,6 +132,7 @@ def test_bad_override(override, message):
         ("model: {path: m}\ndata: {path: d, system_prompt: '${price}'}", "data.system_prompt"),
         ("- a\n- b", "must hold keys and values"),
         ("defaults: [quickstrat]", "did you mean quickstart?"),
+        ("defaults: quickstart", "yaml: defaults must be a list"),
         ("model.path: m", "in a file, nest it: model: {path: ...}"),
         ('model: {path: m}\ndata: {path: d, system_prompt: "In \\boxed{}"}', "single quotes"),
         (MINIMAL.encode("utf-16"), "not UTF-8"),
