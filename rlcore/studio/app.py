@@ -19,13 +19,12 @@ div:has(> .st-key-result) {position: sticky; top: 4rem; max-height: calc(100vh -
 def main(runs: Path) -> None:
     st.set_page_config("rlcore studio", layout="wide")
     st.html(_STYLE)
-    pages = [
-        st.Page(lambda: builder_page(runs), title="Recipe builder", url_path="builder", default=True),
-        st.Page(lambda: runs_page(runs), title="Runs", url_path="runs"),
-    ]
-    page = st.navigation(pages, position="top")
+    # Streamlit only picks the page, and this script draws it. With a click on another page, the browser sends only the
+    # fields that this script has drawn itself. So `page.run()` would lose an edit that the click has ended.
+    builder = st.Page(lambda: None, title="Recipe builder", url_path="builder", default=True)
+    page = st.navigation([builder, st.Page(lambda: None, title="Runs", url_path="runs")], position="top")
     address.open_page(page.title)
-    page.run()
+    (builder_page if page is builder else runs_page)(runs)
     address.close_page()
 
 

@@ -104,7 +104,7 @@ def _result(editor: Editor, review: Review, runs: Path) -> str:
                 from rlcore.studio.memory_tab import memory_tab  # it imports Megatron, which takes seconds
             return memory_tab(editor, review)
     with recipe:
-        st.code(text.removesuffix("{}\n") or "# What differs from the defaults appears here.", "yaml", wrap_lines=True)
+        st.code("# What differs from the defaults appears here." if text == "{}\n" else text, "yaml", wrap_lines=True)
         st.caption("Save it in the folder where the studio runs, and start it there:")
         st.code(launch_command(review.recipe, file_name, runs), language=None, wrap_lines=True)
     return ""

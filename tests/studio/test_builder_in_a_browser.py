@@ -116,14 +116,21 @@ def test_download_holds_what_was_typed_into_any_kind_of_field(builder, page):
         builder[key].fill(text)
         builder[key].press("Tab")
         builder.says(f"{key.rpartition('.')[2]}: {text}")
-    builder["data.system_prompt"].fill("Typed last.")
-    builder["data.system_prompt"].press("Tab")
-    builder.says("system_prompt: Typed last.")
     page.get_by_role("link", name="Runs").click()
     expect(builder.result).to_have_count(0)
     page.get_by_role("link", name="Recipe builder").click()
-    expect(builder["data.system_prompt"]).to_have_value("Typed last.")
+    expect(builder["data.system_prompt"]).to_have_value(prompt)
     assert downloads == []
+
+
+def test_an_edit_that_a_click_on_another_page_ends_is_kept(builder, page):
+    builder["data.system_prompt"].fill(prompt := "Answer in \\boxed{}")
+    # Both at once, as a busy server gets them.
+    page.get_by_role("link", name="Runs").evaluate("link => (document.activeElement.blur(), link.click())")
+    once_drawn(page, page.get_by_text("There is no run yet"))
+    page.get_by_role("link", name="Recipe builder").click()
+    builder.says(f"system_prompt: {prompt}")
+    expect(builder["data.system_prompt"]).to_have_value(prompt)
 
 
 def test_a_mistake_shows_at_its_field(builder, page):
