@@ -17,8 +17,6 @@ from typing import Any, TypeVar
 import streamlit as st
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
-from rlcore.studio.widgets import set_widget
-
 T = TypeVar("T")
 WidgetArguments = dict[str, Any]  # `key`, `on_change`, and the value to begin with
 
@@ -63,9 +61,19 @@ def forget(*names: str) -> None:
 
 
 def one_of(
-    name: str, options: Sequence[T], default: T | None = None, *, pin: bool = False, resets: Sequence[str] = ()
+    name: str,
+    options: Sequence[T],
+    default: T | None = None,
+    *,
+    pin: bool = False,
+    resets: Sequence[str] = (),
+    labels: Iterable[str] = (),
 ) -> WidgetArguments:
-    """For a select box, or with False and True for a toggle. A new choice forgets those that `resets` names."""
+    """For a select box, or with False and True for a toggle. A new choice forgets those that `resets` names.
+
+    Give the options' `labels` if those can change. A browser reports its choice by the label, so new ones need a new
+    field.
+    """
     value = options[0] if default is None else default
     if pin and read(name) is None:
         write(name, [value])
@@ -76,7 +84,7 @@ def one_of(
         write(name, [] if chosen is None else [chosen])
 
     value = next(iter(_among(name, options)), value)
-    return _arguments(name, value, keep) | (
+    return _arguments(name, value, keep, hash(tuple(labels))) | (
         {"value": value} if isinstance(value, bool) else {"index": options.index(value)}
     )
 
@@ -97,8 +105,9 @@ def typed(name: str) -> WidgetArguments:
 
 def opened(name: str, options: Sequence[T], default: T) -> WidgetArguments:
     """For tabs, or with False and True for an expander. Unlike a field, these are always told their state."""
-    key = f"choice-{name}"
-    set_widget(key, next(iter(_among(name, options)), default))
+    key, value = f"choice-{name}", next(iter(_among(name, options)), default)
+    if st.session_state.get(key) != value:  # any assignment wipes a click that came while the page was being drawn
+        st.session_state[key] = value
     return {"key": key, "on_change": lambda: write(name, [st.session_state[key]])}
 
 
@@ -107,7 +116,7 @@ def _among(name: str, options: Sequence[T]) -> list[T]:
     return [by_text[text] for text in dict.fromkeys(read(name) or []) if text in by_text]
 
 
-def _arguments(name: str, value: object, keep: Callable[[Any], None]) -> WidgetArguments:
+def _arguments(name: str, value: object, keep: Callable[[Any], None], variant: int = 0) -> WidgetArguments:
     """Where the value has changed without the user, a new key makes a new field that begins with it.
 
     Assigning it to the old field is not safe on a page that renews itself. Streamlit sends an assignment only once, so
@@ -116,11 +125,15 @@ def _arguments(name: str, value: object, keep: Callable[[Any], None]) -> WidgetA
     fields: dict[str, tuple[int, object]] = st.session_state.setdefault("fields", {})
     number, shown = fields.get(name, (0, value))
     number += shown != value
-    fields[name], key = (number, value), f"choice-{name}-{number}"
+    fields[name], key = (number, value), f"choice-{name}-{number}-{variant}"
 
     def on_change() -> None:
-        fields[name] = number, st.session_state[key]
-        keep(st.session_state[key])
+        """Streamlit also calls this when a late browser reports a field that is gone, though nobody has touched it."""
+        nonlocal value
+        if st.session_state[key] != value:
+            value = st.session_state[key]
+            fields[name] = number, value
+            keep(value)
 
     return {"key": key, "on_change": on_change}
 

@@ -98,6 +98,11 @@ def _legend(colours: dict[str, int], notes: dict[str, str]) -> None:
     st.html(f'<div class="legend">{"".join(entries)}</div>')
 
 
+def _title(run: str) -> str:
+    """In the hover's table. Without the space, Vega moves a run named `10` to the top, and hides one named `step`."""
+    return run.replace("\\", "\\\\") + " "
+
+
 def _chart(drawing: Drawing, colours: dict[str, int]) -> dict[str, Any]:
     """In Vega-Lite. The data has each run's position in `colours`, and never its name."""
 
@@ -129,7 +134,7 @@ def _chart(drawing: Drawing, colours: dict[str, int]) -> dict[str, Any]:
     dashes = by_run([[4, 3] if is_dashed(number) else [1, 0] for number in colours.values()])
     line, interval = marks | {"y": y("value")}, marks | {"y": y("low"), "y2": {"field": "high"}}
     dotted, has_interval = "true" if len(drawing.points) <= _MOST_DOTS else "datum.alone", "isValid(datum.low)"
-    told = [{"field": f"run{position}", "title": name} for position, name in enumerate(colours)]
+    told = [{"field": f"run{position}", "title": _title(name)} for position, name in enumerate(colours)]
     spans = {"x": x | {"field": "start"}, "x2": {"field": "end"}, "tooltip": [{"field": "step", "format": ",d"}, *told]}
     pointer = {"type": "point", "on": "pointerover", "clear": "pointerout", "fields": ["step"]}
     cursor = {"x": x, "opacity": {"condition": {"param": "pointer", "empty": False, "value": 1}, "value": 0}}

@@ -86,9 +86,9 @@ def _overview(folder: Path, in_tabs: Runs) -> None:
 def _early_ends(runs: dict[str, tuple[Path, RunStatus]]) -> None:
     if not runs:
         return
-    label = "One of the ticked runs has" if len(runs) == 1 else f"{len(runs)} of the ticked runs have"
     kept = address.opened("ended", [True, False], len(runs) <= 2)
-    with st.expander(f"{label} not finished", icon=":material/warning:", **kept):
+    # The label has no count, because Streamlit closes an expander whose label changes.
+    with st.expander("Ticked runs that need attention", icon=":material/warning:", **kept):
         for name, (run, status) in runs.items():
             with st.container(gap="xxsmall"):
                 show_text(f"{name}: {status.label}" + (f" after step {status.step:,}" if status.step else ""))

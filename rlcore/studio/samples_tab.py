@@ -53,9 +53,9 @@ def _choose(runs: dict[str, Path]) -> _Choice | None:
     with for_step:
         step = _choose_step(run, steps, follows=follows)
     sampled = _step(run, step, written_at := _written_at(samples_file(run, step)))
-    if groups := sampled.groups:
-        choice = address.one_of("group", list(groups), resets=["live"])
-        group = for_group.selectbox("Group", groups, format_func=lambda at: f"{at}: {outcome_of(groups[at])}", **choice)
+    if groups := {number: f"{number}: {outcome_of(samples)}" for number, samples in sampled.groups.items()}:
+        choice = address.one_of("group", list(groups), resets=["live"], labels=groups.values())
+        group = for_group.selectbox("Group", groups, format_func=groups.__getitem__, **choice)
     _say_where(step, steps[0])
     if sampled.damage or not groups:
         show_text(sampled.damage or "This step's file has no samples.")

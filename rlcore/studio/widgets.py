@@ -33,9 +33,3 @@ def problems_shown(heading: str) -> Iterator[None]:
         yield
     except UserError as error:
         show_problem(heading, str(error))
-
-
-def set_widget(key: str, value: object) -> None:
-    """Assigns only a change, since any assignment wipes what the user has entered while the page was being drawn."""
-    if key not in st.session_state or st.session_state[key] != value:
-        st.session_state[key] = value

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from rlcore.run.folder import RunFolder
+from rlcore.studio.widgets import REFRESH_SECONDS
 from tests.commands.test_stored_formats import unpacked
 from tests.support.runs import command, environment, read_jsonl, write_jsonl
-from tests.support.studio import choose
+from tests.support.studio import choose, once_drawn
 from tools.studio_speed import write_run
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -138,6 +139,40 @@ def test_a_browser_that_is_slow_to_draw_loses_no_choice(studio, page, add_run, p
     expect(page.get_by_test_id("stMultiSelect")).to_contain_text("critic/loss")
 
 
+def test_a_late_browser_makes_no_choice_for_the_user(studio, page, add_run, ppo_run):
+    """The first step changes the usual metrics, while the browser still reports the field from before."""
+
+    def connect(browser):
+        server = browser.connect_to_server()
+        server.on_message(lambda message: held.append((browser, message)) if is_late else browser.send(message))
+
+    rows, held, is_late = read_jsonl(file := add_run(ppo_run) / "metrics.jsonl"), [], False
+    write_jsonl(file, rows[:1])
+    page.route_web_socket(re.compile("stream"), connect)
+    page.goto(studio.url("runs"))
+    expect(page.get_by_test_id("stMultiSelect")).to_contain_text("eval/heldout/reward")
+    is_late = True
+    write_jsonl(file, rows)
+    while sum(b"rollout/reward" in message and b"Metrics" in message for _, message in held) < 2:
+        page.wait_for_timeout(100)
+    page.wait_for_timeout(1000 * REFRESH_SECONDS)
+    while held:
+        browser, message = held.pop(0)
+        browser.send(message)
+    is_late = False
+    expect(page.locator(".vega-embed")).to_have_count(4)
+    assert "metric=" not in page.url
+
+
+def test_hovering_lists_runs_of_any_name_in_the_legends_order(studio, page, add_run, ppo_run):
+    """Each line gets its colour by its position."""
+    names = [add_run(ppo_run, name).name for name in ("10", "step", "title", "2", "größe \\ 'a'")]
+    page.goto(studio.url("runs", run=names, metric="rollout/reward"))
+    expect(lines(page)).to_have_count(len(names))
+    told(page, 0, 1)
+    assert page.locator("#vg-tooltip-element .key").all_inner_texts() == ["step", *names]
+
+
 def test_the_table_and_the_recipes(studio, page, add_run, ppo_run, agent_run, tmp_path):
     add_run(unpacked("format-1", tmp_path) / "ppo", "old")
     add_run(unpacked("format-2", tmp_path) / "async", "old-async")
@@ -247,3 +282,7 @@ def test_runs_that_never_reached_their_first_step(studio, page, ppo_run):
     expect(row(page, "elsewhere")).to_contain_text("died before its first step")
     expect(page.get_by_text("process 12 on node7 is gone")).to_be_visible()
     expect(page.get_by_text(f"rlcore train {lock.parent}/recipe.yaml run.dir={lock.parent}")).to_be_visible()
+    tick(page, "refused").uncheck()
+    once_drawn(page, page.get_by_text("1 of 2 ticked"))
+    expect(page.locator("code")).to_have_count(1)
+    expect(page.locator("details")).to_have_attribute("open", "")

@@ -182,6 +182,19 @@ def test_a_reader_keeps_their_place_in_a_live_run(studio, page, new_page, add_ru
     assert address_of(page) == ["agent", "3", None]
 
 
+def test_following_goes_on_in_another_run_with_the_same_groups(studio, page, add_run, ppo_run):
+    runs = add_run(ppo_run, "first"), add_run(ppo_run, "second")
+    for reward, run in enumerate(runs):
+        write_step(run, 4, [sample(run.name, reward)])
+    page.goto(studio.url("runs", tab="Samples", samples="first", live=True))
+    expect_choice(page, "Group", "0: every reward is 0")
+    choose(page, "Run", "second")
+    expect_choice(page, "Group", "0: every reward is 1")
+    write_step(runs[1], 5, [sample("newer")])
+    expect(replies(page).locator("pre")).to_have_text(["newer"])
+    assert address_of(page) == ["second", None, None]
+
+
 def test_one_step_back_leaves_the_tab(studio, page, add_run, ppo_run):
     """Opening it also writes its run and its step to the address."""
     add_run(ppo_run)
