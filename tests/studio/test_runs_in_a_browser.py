@@ -84,6 +84,7 @@ def test_the_view_survives_and_can_be_sent(studio, page, new_page, add_run, ppo_
     choose(page, "Smoothing", "5 steps")
     page.get_by_label("From step").fill("2")
     page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile("from=2"))  # else it could share an entry of the history with the next click
     assert_is_the_view(page, ["ppo"])
 
     page.get_by_role("tab", name="Doctor").click()
