@@ -130,8 +130,11 @@ else
 	@echo "SKIPPED the reference step: add GSM8K=<the folder that holds train.jsonl>"
 endif
 
+# The attention's benchmark imports Triton, which a machine without a GPU may lack.
 bench-gpu: install
 	$(BIN)/python -m tools.gpu_update $(ARGS)
+	$(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())' || $(BIN)/python -m tools.attention_speed
+	$(BIN)/python -m tools.gpu_memory
 
 nightly: $(VENV)/.dev
 	$(BIN)/python -m tools.nightly $(ARGS)
