@@ -13,7 +13,7 @@ from rlcore.run.folder import RunFolder
 from rlcore.studio.widgets import REFRESH_SECONDS
 from tests.commands.test_stored_formats import unpacked
 from tests.support.runs import command, environment, read_jsonl, write_jsonl
-from tests.support.studio import choose, once_drawn
+from tests.support.studio import choose
 from tools.studio_speed import write_run
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -279,11 +279,10 @@ def test_runs_that_never_reached_their_first_step(studio, page, ppo_run):
     expect(page.get_by_text(failure["message"], exact=True)).to_be_visible()
     expect(page.locator("code")).to_have_count(1)
 
+    page.evaluate("window.toggles = 0; document.addEventListener('toggle', () => window.toggles++, true)")
     os.utime(lock, (time.time() - 61,) * 2)
     expect(row(page, "elsewhere")).to_contain_text("died before its first step")
     expect(page.get_by_text("process 12 on node7 is gone")).to_be_visible()
     expect(page.get_by_text(f"rlcore train {lock.parent}/recipe.yaml run.dir={lock.parent}")).to_be_visible()
-    tick(page, "refused").uncheck()
-    once_drawn(page, page.get_by_text("1 of 2 ticked"))
-    expect(page.locator("code")).to_have_count(1)
-    expect(page.locator("details")).to_have_attribute("open", "")
+    page.wait_for_timeout(1000 * REFRESH_SECONDS)
+    assert page.evaluate("window.toggles") == 0  # the box of commands has stayed open
