@@ -273,7 +273,7 @@ def unescape(value: Any) -> Any:
 def _check_spaces(text: str, name: str) -> None:
     """Text that was copied from a web page has no-break spaces, which YAML takes for letters. A value may hold them."""
     as_meant = text.replace("\xa0", " ")
-    scalars = (event for event in _events(as_meant) if isinstance(event, yaml.ScalarEvent))
+    scalars: Iterator[Any] = (event for event in _events(as_meant) if isinstance(event, yaml.ScalarEvent))
     blanked = list(text)
     for event in scalars if as_meant != text else ():
         start, end = event.start_mark.index, event.end_mark.index
