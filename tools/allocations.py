@@ -1,5 +1,6 @@
 """Measuring PyTorch's CPU allocations."""
 
+import gc
 import os
 from collections.abc import Callable
 from itertools import accumulate
@@ -10,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 def peak_allocated(work: Callable[[], object]) -> int:
     """The most bytes that `work` holds at once, beyond what was allocated before it."""
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler would announce each start
+    gc.collect()  # garbage of an earlier measurement would be freed during this one, and lower its peak
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     assert profiler.profiler and profiler.profiler.kineto_results

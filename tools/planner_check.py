@@ -91,7 +91,8 @@ def peaks_agree() -> bool:
         # Ray keeps the slots of its first start, so the cases with the most ranks come first.
         for name, (config, work, settings) in sorted(CASES.items(), key=lambda case: "parallel" not in case[1][2]):
             with tempfile.TemporaryDirectory() as folder:
-                overrides = ["rollout.engine=builtin", "rollout.kv_cache_gib=2", *settings.split()]
+                step = f"train.prompts_per_step={work.prompts}", f"algorithm.group_size={work.group_size}"
+                overrides = ["rollout.engine=builtin", "rollout.kv_cache_gib=2", *step, *settings.split()]
                 setup = random_setup(Path(folder), config, overrides, work.length(1))
                 ranks = launcher.start(Measured(setup, work), setup.placement, None)
                 measured = max(ranks.dispatch([Call("peak")] * ranks.size).result())
