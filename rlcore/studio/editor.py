@@ -22,6 +22,7 @@ class Editor:
     draft: Draft = field(default_factory=Draft)
     open_sections: set[str] = field(default_factory=set)  # those that a message has opened
     _widgets: dict[str, str] = field(default_factory=dict)  # Streamlit's key for each
+    _places: dict[str, list[str]] = field(default_factory=dict)  # by parent
 
     @classmethod
     def current(cls) -> "Editor":
@@ -48,6 +49,11 @@ class Editor:
         """The arguments that tie a widget to the draft."""
         value = getattr(self.draft, name) if name in _OF_THE_MEMORY_TAB else self.draft.text(name)
         return {"key": self._widgets.setdefault(name, uuid4().hex), "value": value, "persist_state": "session"}
+
+    def places_in(self, parent: str) -> list[str]:
+        """Its blocks, and those that were removed. They keep their places, so that the later ones do not move."""
+        self._places[parent] = list(dict.fromkeys([*self._places.get(parent, []), *self.draft.blocks_in(parent)]))
+        return self._places[parent]
 
     def put(self, texts: dict[str, str]) -> None:
         """Fills in fields for the user."""

@@ -89,7 +89,10 @@ class Form:
     def _named_blocks(self, parent: str, entry: Entry) -> None:
         blocks = self.editor.draft.blocks_in(parent)
         with st.container() if blocks else st.empty():
-            for key in blocks:
+            for key in self.editor.places_in(parent) if blocks else ():
+                if key not in blocks:
+                    st.empty()
+                    continue
                 with st.container(border=True):
                     with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
                         st.markdown(f"**`{key}`**")
