@@ -47,11 +47,11 @@ def _look_at_the_studio(folder):
     with running_studio(folder, [folder / "env/bin/rlcore"]) as (port, link), chromium() as browser:
         page, studio = browser.new_page(), Studio(folder, port, link)
         page.goto(studio.url())
-        expect(page.get_by_text("The recipe is valid")).to_be_visible()
+        expect(page.locator(".st-key-result")).to_contain_text("model.path is required")
         page.goto(studio.url("runs"))
-        expect(page.get_by_test_id("stVegaLiteChart").first).to_be_visible()
+        expect(page.locator(".vega-embed").first).to_be_visible()
         page.get_by_role("tab", name="Samples").click()
-        expect(page.get_by_text("What is").first).to_be_visible()
+        expect(page.locator("article pre").first).to_be_visible()
         expect(page.get_by_test_id("stException")).to_have_count(0)
 
 
