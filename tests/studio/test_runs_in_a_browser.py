@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from rlcore.run.folder import RunFolder
-from rlcore.studio.widgets import REFRESH_SECONDS
 from tests.commands.test_stored_formats import unpacked
 from tests.support.runs import command, environment, read_jsonl, write_jsonl
 from tests.support.studio import choose
 from tools.studio_speed import write_run
 
 expect = pytest.importorskip("playwright.sync_api").expect
+REFRESH_SECONDS = pytest.importorskip("rlcore.studio.widgets", exc_type=ModuleNotFoundError).REFRESH_SECONDS
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
 MARKUP = "<img src=x> **b** & \"c\" 'd', e"
 # In its second step, the run is killed as by the kernel: once, and without a chance to say so.
