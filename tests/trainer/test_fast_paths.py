@@ -143,7 +143,7 @@ def _bf16_error(setup, file):
     ],
 )
 def test_bf16_errs_about_as_much_as_in_transformers(ranks, family_model, kernels, family, changes, tmp_path):
-    """On a GPU, only bf16 takes the flash kernel and the grouped products."""
+    """On a GPU, only bf16 takes the tensor cores and the grouped products."""
     setup = setup_for(
         family_model(family, **changes), f"{kernels} model.dtype=bfloat16 algorithm.fresh_imp_weight_clamp=null"
     )
