@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlcore.commands.doctor import diagnose
 from rlcore.data import ages
+from rlcore.formats.lora_weights import dithered_to_bfloat16
 from tests.support import oracle
 from tests.support.parity import assert_matches_transformers
 from tests.support.runs import ASYNCHRONOUS, STUCK_SYNC, command, read_jsonl, results_of
@@ -139,14 +140,23 @@ def assert_the_adapter_is_the_merged_model(base, final):
     def logits(model):
         return torch.stack([model(torch.tensor([ids])).logits[0, -1] for ids in prompts])
 
-    peft = PeftModel.from_pretrained(oracle.load(base), final / "adapter")
-    adapted, nearest = logits(peft), peft.merge_and_unload()
-    for weight in nearest.parameters():
-        weight.data = weight.data.bfloat16().float()
-    models = {"final/": oracle.load(final), "a merge rounded to the nearest": nearest, "the base": oracle.load(base)}
+    def merged(rounded):
+        model = PeftModel.from_pretrained(oracle.load(base), final / "adapter").merge_and_unload()
+        for matrix in (weight for weight in model.parameters() if weight.ndim == 2):
+            matrix.data = rounded(matrix.data).float()
+        return model
+
+    adapted = logits(PeftModel.from_pretrained(oracle.load(base), final / "adapter"))
+    models = {
+        "final/": oracle.load(final),
+        # A CPU without bf16 instructions trains in fp32, and its final/ is not rounded.
+        "dithered": merged(lambda matrix: dithered_to_bfloat16(matrix, tuple(map(range, matrix.shape)))),
+        "rounded to the nearest": merged(torch.Tensor.bfloat16),
+        "the base": oracle.load(base),
+    }
     gaps = {name: (logits(model) - adapted).abs().mean().item() for name, model in models.items()}
     print(f"the mean distance of the logits from PEFT's: {gaps}")
-    assert gaps["final/"] < min(0.05 * gaps["the base"], gaps["a merge rounded to the nearest"])
+    assert max(gaps["final/"], gaps["dithered"]) < min(0.05 * gaps["the base"], gaps["rounded to the nearest"])
 
 
 def test_resume(smollm2, tmp_path):
