@@ -16,7 +16,7 @@ VLLM_VENV ?= .venv-vllm
 PYTHON312 ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python))
 
-.PHONY: quickstart studio docs install install-vllm install-newest test test-faults test-browser test-simulated test-gpu test-vllm test-newest test-kernels lint accept drill bench bench-gpu nightly
+.PHONY: quickstart studio docs install install-vllm install-newest install-trl test test-faults test-browser test-simulated test-gpu test-vllm test-newest test-kernels lint accept drill bench bench-gpu nightly
 
 quickstart: install
 	$(BIN)/rlcore train quickstart $(ARGS)
@@ -93,37 +93,38 @@ drill: install
 	$(BIN)/python -m tools.kill_drill
 	$(BIN)/python -m tools.soak
 
-# TRL is fastest with vLLM, so it runs in vLLM's environment.
-TRL := --trl-python $(VLLM_VENV)/bin/python
-bench: install install-vllm
-	$(IN_VLLM_VENV) $(VLLM_VENV)/.bench
-	$(BIN)/python -m tools.activation_memory
-	$(BIN)/python -m tools.context_parallel
-	$(BIN)/python -m tools.controller_cost
-	$(BIN)/python -m tools.tree_cost
-	$(BIN)/python -m tools.conversion_memory
-	$(BIN)/python -m tools.endpoint_rate
-	$(BIN)/python -m tools.long_history
-	$(BIN)/python -m tools.episode_cost
-	$(BIN)/python -m tools.exact_kl_memory
-	$(BIN)/python -m tools.million_rows
-	$(BIN)/python -m tools.overlap
-	$(BIN)/python -m tools.planner_check
-	$(BIN)/python -m tools.planner_error
-	$(BIN)/python -m tools.prompt_sharing
-	$(BIN)/python -m tools.prompt_sharing --shape small_qwen3_5
-	$(BIN)/python -m tools.tree_sharing
-	$(BIN)/python -m tools.recompute_cost
-	$(BIN)/python -m tools.replica_balance
+BENCHMARKS := activation_memory context_parallel controller_cost conversion_memory endpoint_rate episode_cost \
+	exact_kl_memory long_history million_rows overlap planner_check planner_error prompt_sharing recompute_cost \
+	replica_balance routing_replay scaling sharded_state studio_speed sync_plan tree_cost tree_sharing weight_sync \
+	time_to_distill time_to_accuracy reference_step
+
+# A benchmark that misses its goal fails the target, but only after the others have run.
+bench:
+	$(MAKE) --keep-going --jobs=1 $(addprefix bench-,$(BENCHMARKS))
+
+bench-%: install
+	$(BIN)/python -m tools.$*
+
+bench-prompt_sharing: install
+	$(BIN)/python -m tools.prompt_sharing --repeats 1
+	$(BIN)/python -m tools.prompt_sharing --repeats 2 --shape small_qwen3_5
+
+bench-routing_replay: install install-vllm
 	$(BIN)/python -m tools.routing_replay
 	$(VLLM_VENV)/bin/python -m tools.routing_replay --engine vllm
-	$(BIN)/python -m tools.scaling
-	$(BIN)/python -m tools.sync_plan
-	$(BIN)/python -m tools.sharded_state
-	$(BIN)/python -m tools.studio_speed
+
+bench-weight_sync: install-vllm
 	$(VLLM_VENV)/bin/python -m tools.weight_sync $(if $(GSM8K),"$(GSM8K)/train.jsonl")
-	$(BIN)/python -m tools.time_to_distill
+
+# TRL is fastest with vLLM, so it runs in vLLM's environment.
+TRL := --trl-python $(VLLM_VENV)/bin/python
+install-trl: install-vllm
+	$(IN_VLLM_VENV) $(VLLM_VENV)/.bench
+
+bench-time_to_accuracy: install install-trl
 	$(BIN)/python -m tools.time_to_accuracy $(TRL)
+
+bench-reference_step: install install-trl
 ifdef GSM8K
 	$(BIN)/python -m tools.reference_step "$(GSM8K)/train.jsonl" $(TRL)
 else
