@@ -106,8 +106,8 @@ bench-%: install
 	$(BIN)/python -m tools.$*
 
 bench-prompt_sharing: install
-	$(BIN)/python -m tools.prompt_sharing --repeats 1
-	$(BIN)/python -m tools.prompt_sharing --repeats 2 --shape small_qwen3_5
+	$(BIN)/python -m tools.prompt_sharing
+	$(BIN)/python -m tools.prompt_sharing --shape small_qwen3_5
 
 bench-routing_replay: install install-vllm
 	$(BIN)/python -m tools.routing_replay

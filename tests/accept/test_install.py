@@ -21,7 +21,8 @@ def install(folder, source, extras=""):
         return subprocess.run([folder / "env/bin" / program, *words], cwd=cwd, **{"check": True} | options)
 
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
-    requirement = f"git+file://localhost{CHECKOUT}"  # an older pip refuses a git URL without a host
+    # An older pip refuses a git URL without a host.
+    requirement = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
     if source == "wheel":
         run("pip", "wheel", "--quiet", "--no-deps", requirement)
         (requirement,) = folder.glob("rlcore-*.whl")
