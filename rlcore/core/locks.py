@@ -37,7 +37,8 @@ def lease_on(locked: Path, timeout: float = math.inf) -> Iterator[None]:
 
     A killed holder's lease is taken over at once on the same machine, and after `LEASE_SECONDS` on another.
     """
-    lease, deadline = SoftFileLease(lease_file(locked), lease_duration=LEASE_SECONDS), time.monotonic() + timeout
+    lease = SoftFileLease(lease_file(locked), lease_duration=LEASE_SECONDS, thread_local=False)  # any thread may end it
+    deadline = time.monotonic() + timeout
     while not lease.is_locked:
         try:
             lease.acquire(timeout=1)

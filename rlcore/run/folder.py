@@ -1,18 +1,17 @@
-"""A run's folder, and the lock by which one process holds it. docs/runs.md describes its format."""
+"""A run's folder. docs/runs.md describes its format."""
 
-import fcntl
 import json
 import os
 import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import Literal
 
-from rlcore.core import locks, scheduler, torchrun
+from rlcore.core import scheduler, torchrun
 from rlcore.core.errors import UserError
 from rlcore.core.files import (
     NotWritten,
@@ -27,15 +26,13 @@ from rlcore.core.files import (
 )
 from rlcore.core.version import __version__
 from rlcore.formats import checkpoint
-from rlcore.monitor.console import warn
 from rlcore.monitor.diagnosis.finding import Failure
-from rlcore.run.holder import Holder, holder_of, signed
+from rlcore.run.holder import LOCK_FILE, Holder, holder_of, is_held, locked
 from rlcore.run.log import METRICS_FILE
 from rlcore.run.relaunch import Launch
 
 FORMAT_VERSION = 3
 MARKER_FILE = "run.json"
-LOCK_FILE = ".lock"
 _RESULTS = (METRICS_FILE, "samples", "traces", "final", checkpoint.FOLDER)
 State = Literal["running", "finished", "failed", "stopped"]
 
@@ -106,15 +103,7 @@ class RunFolder:
 
     @property
     def state(self) -> State:
-        with suppress(OSError), (self.path / LOCK_FILE).open() as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return "running"
-        with suppress(OSError):  # where there is no `flock`, a run keeps touching its lease
-            if time.time() - locks.lease_file(self.path / LOCK_FILE).stat().st_mtime < locks.LEASE_SECONDS:
-                return "running"
-        if (holder := self.holder) and holder.lives_elsewhere:
+        if is_held(self.path / LOCK_FILE):
             return "running"
         is_of_format_1 = "finished_at" not in read_json(self.path / MARKER_FILE)
         if self.finished_at or (is_of_format_1 and self.final.is_dir()):
@@ -235,29 +224,3 @@ def _check_kind(path: Path) -> None:
             f"run.dir={path} is already in use, by a run of format 1, which saved no checkpoints to resume from; "
             "choose another folder"
         )
-
-
-@contextmanager
-def locked(lock: TextIO, path: Path) -> Iterator[None]:
-    """`lock` is the open `LOCK_FILE` of the folder `path`. However the process ends, the next one can take it."""
-    with ExitStack() as cleanup:
-        try:
-            if not _flock_patiently(lock):
-                # Only by waiting can it tell a run on another machine from one that was killed there.
-                cleanup.enter_context(locks.lease_on(path / LOCK_FILE, timeout=1.25 * locks.LEASE_SECONDS))
-        except (BlockingIOError, TimeoutError):
-            owner = holder_of(path / LOCK_FILE) or "another process"
-            raise UserError(
-                f"run.dir={path} is already in use by {owner}; stop that run, or choose another folder"
-            ) from None
-        except OSError as error:
-            warn(f"{path} cannot be locked ({error.strerror}), so make sure that no other run uses it")
-        with signed(lock):
-            yield
-
-
-def _flock_patiently(lock: TextIO) -> bool:
-    with suppress(BlockingIOError):  # the doctor or the studio may be looking at this moment
-        return locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    time.sleep(0.2)
-    return locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

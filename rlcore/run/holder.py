@@ -1,20 +1,27 @@
-"""Who holds a folder, as its lock file says.
+"""The lock by which one process holds a run's or a sweep's folder, and who that process is.
 
-A lock alone cannot tell a live run from a dead one on another machine: Lustre and NFS are often mounted with locks that
-only their own machine sees. So the holder also keeps touching the file, and empties it when it leaves.
+`flock` alone is not enough: Lustre and NFS are often mounted without it, or with locks that only their own machine
+sees. So the holder also takes a lease, which keeps other machines out. It writes its name into the lock file, keeps
+touching that file, and empties it when it leaves.
 """
 
+import fcntl
 import json
 import os
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from rlcore.core import locks
+from rlcore.core.errors import UserError
+from rlcore.monitor.console import say, warn
+
+LOCK_FILE = ".lock"
 HEARTBEAT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0  # after which a holder counts as dead; the rest is for clocks that differ
 
@@ -42,8 +49,50 @@ def holder_of(lock: Path) -> Holder | None:
     return None
 
 
+def is_held(lock: Path) -> bool:
+    if (holder := holder_of(lock)) and holder.lives_elsewhere:
+        return True
+    try:
+        with lock.open() as file:
+            if locks.flock_if_supported(file, fcntl.LOCK_SH | fcntl.LOCK_NB):
+                return False  # a lease that is still fresh is that of a process which has just been killed here
+        return time.time() - locks.lease_file(lock).stat().st_mtime < locks.LEASE_SECONDS
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
 @contextmanager
-def signed(lock: TextIO) -> Iterator[None]:
+def locked(lock: TextIO, folder: Path) -> Iterator[None]:
+    """`lock` is the folder's open `LOCK_FILE`. However the process ends, the next one can take it."""
+    file = folder / LOCK_FILE
+    with ExitStack() as cleanup:
+        try:
+            _flock_patiently(lock)
+            # Only by waiting can it tell a run on another machine from one that was killed there.
+            if (holder := holder_of(file)) and holder.host != socket.gethostname():
+                say(f"waiting to see whether {holder} still uses {folder}")
+            cleanup.enter_context(locks.lease_on(file, timeout=1.25 * locks.LEASE_SECONDS))
+        except (BlockingIOError, TimeoutError):
+            owner = holder_of(file) or "another process"
+            raise UserError(
+                f"run.dir={folder} is already in use by {owner}; stop that run, or choose another folder"
+            ) from None
+        except OSError as error:
+            warn(f"{folder} cannot be locked ({error.strerror}), so make sure that no other run uses it")
+        with _signed(lock):
+            yield
+
+
+def _flock_patiently(lock: TextIO) -> None:
+    try:
+        locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:  # the doctor or the studio may be looking at this moment
+        time.sleep(0.2)
+        locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextmanager
+def _signed(lock: TextIO) -> Iterator[None]:
     """For the process that has just got the lock. A full disk does not stop it."""
     file, has_left = lock.fileno(), threading.Event()
 

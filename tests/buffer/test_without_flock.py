@@ -1,4 +1,4 @@
-"""A store and a run's folder on a file system without `flock`."""
+"""A store and a run's folder on a file system whose `flock` is missing, or works only within a machine."""
 
 import errno
 import multiprocessing
@@ -81,12 +81,34 @@ def test_a_writer_that_died_before_it_signed_its_lease_holds_up_nobody(tmp_path)
     assert log.append({"whole": record}) == 1 and not lease_file(path).exists()
 
 
-def test_a_run_folder_has_one_owner(tmp_path, monkeypatch):
-    refuse_flock(monkeypatch, errno.ENOSYS)
+@pytest.mark.parametrize("number", [errno.ENOSYS, 0])
+def test_a_run_folder_has_one_owner(tmp_path, monkeypatch, number):
+    refuse_flock(monkeypatch, number)
     monkeypatch.setattr("rlcore.core.locks.LEASE_SECONDS", 1.5)
     with claim(tmp_path):
         (tmp_path / "metrics.jsonl").touch()
         with pytest.raises(UserError, match=f"already in use by process {os.getpid()}"), claim(tmp_path):
             pass
+        if not number:  # such a lock misleads only other machines
+            monkeypatch.setattr("socket.gethostname", lambda: "another")
         assert RunFolder(tmp_path).state == "running"
     assert RunFolder(tmp_path).state == "stopped"
+
+
+def die_in_mid_run(path):
+    with claim(path):
+        signal.raise_signal(signal.SIGKILL)
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_killed_runs_folder_is_taken_over(tmp_path, monkeypatch, capsys, is_elsewhere):
+    monkeypatch.setattr("rlcore.core.locks.LEASE_SECONDS", 1.5)
+    with monkeypatch.context() as there:
+        if is_elsewhere:
+            there.setattr("socket.gethostname", lambda: "node7")
+        (run := FORK.Process(target=die_in_mid_run, args=[tmp_path])).start()
+    run.join()
+    assert RunFolder(tmp_path).state == ("running" if is_elsewhere else "stopped")
+    with claim(tmp_path) as folder:
+        assert folder.holder.pid == os.getpid()
+    assert (f"waiting to see whether process {run.pid} on node7" in capsys.readouterr().out) == is_elsewhere

@@ -14,7 +14,8 @@ from rlcore.config.schema import Recipe
 from rlcore.core.errors import UserError, blamed_on
 from rlcore.core.files import read_json, replace_text, writing
 from rlcore.core.version import __version__
-from rlcore.run.folder import LOCK_FILE, RunFolder, locked
+from rlcore.run.folder import RunFolder
+from rlcore.run.holder import LOCK_FILE, locked
 from rlcore.run.log import read_metrics
 
 FORMAT_VERSION = 1
