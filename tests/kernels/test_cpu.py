@@ -69,6 +69,18 @@ def test_a_pass_gives_the_same_bits_every_time(threads):
         assert all(a is b or torch.equal(a, b) for (_, a), (_, b) in zip(first, second, strict=True)), case
 
 
+def test_the_long_tail_of_a_real_vocabulary_is_not_rounded_away():
+    """Each of the other tokens has less than fp32's last bit of the likeliest one's probability."""
+    logits = torch.randn(4, 151_936, generator=torch.Generator().manual_seed(0))
+    logits[:, 5] = 17.5
+    chunk = LogitChunk(logits, first_id=0, usable=logits.shape[1], temperature=1.0)
+    sums = FUSED.logit_sums(chunk, torch.zeros(4, dtype=torch.int64), LogitChunk(logits * 0, 0, chunk.usable, 1.0))
+    exact = logits.double()
+    expected = (exact.softmax(1) * exact).sum(1)
+    exact_sums = torch.stack([exact.logsumexp(1), expected, expected])
+    torch.testing.assert_close(sums[[0, 1, 3]].double(), exact_sums, atol=1e-5, rtol=0)
+
+
 def test_a_weights_gradient_is_summed_over_all_chunks():
     for case in (cases.Norm(20), cases.Rotation(4, 2, 8, has_norms=True)):
         both = (results_of(passes, case, Inputs(*[torch.float32] * 2, CPU, 200)) for passes in (FUSED, PLAIN))

@@ -3,6 +3,10 @@
 
 #include "vectors.h"
 
+// Most of a vocabulary's tokens are so unlikely that fp32 drops them when it adds them, one by one, to the likeliest.
+// Together they matter. So only blocks of this many are summed in fp32, and the blocks' sums in fp64.
+constexpr long BLOCK = 32 * LANES;
+
 extern "C" void logit_sums(long threads, float* sums, const Number* logits, const int64_t* targets, long tokens,
                            long columns, long usable, long first_id, float temperature, const Number* teacher,
                            long teacher_columns, float teacher_temperature) {
@@ -11,24 +15,30 @@ extern "C" void logit_sums(long threads, float* sums, const Number* logits, cons
     for (long token = 0; token < tokens; token++) {
         const Number* row = logits + token * columns;
         const Number* theirs = teacher ? teacher + token * teacher_columns : nullptr;
-        Vector peaks = filled(-INFINITE), masses = {}, moments = {}, gaps = {};
+        Vector peaks = filled(-INFINITE);
         along(usable, EACH_VECTOR { peaks = larger(peaks, first_lanes(load(row + at, count), count, -INFINITE)); });
         float peak = largest(peaks);
-        along(usable, EACH_VECTOR {
-            Vector below = (load(row + at, count) - peak) * sharpness;
-            Vector weights = first_lanes(exponential(below), count, 0);
-            masses += weights;
-            moments += weights * below;
-            if (theirs)
-                gaps += weights * (load(row + at, count) * sharpness - load(theirs + at, count) * teacher_sharpness);
-        });
+        double mass = 0, moment = 0, gap = 0;
+        for (long first = 0; first < usable; first += BLOCK) {
+            Vector masses = {}, moments = {}, gaps = {};
+            along(smaller(BLOCK, usable - first), EACH_VECTOR {
+                Vector own = load(row + first + at, count), below = (own - peak) * sharpness;
+                Vector weights = first_lanes(exponential(below), count, 0);
+                masses += weights;
+                moments += weights * below;
+                if (theirs) gaps += weights * (own * sharpness - load(theirs + first + at, count) * teacher_sharpness);
+            });
+            mass += sum(masses);
+            moment += sum(moments);
+            gap += sum(gaps);
+        }
         long target = targets[token] - first_id;
         bool is_here = 0 <= target && target < usable;
-        sums[token] = peak * sharpness + __builtin_logf(sum(masses));
-        sums[tokens + token] = peak * sharpness + sum(moments) / sum(masses);
+        sums[token] = peak * sharpness + __builtin_logf(mass);
+        sums[tokens + token] = peak * sharpness + float(moment / mass);
         sums[2 * tokens + token] = is_here ? widened(row[target]) * sharpness : 0;
         if (!theirs) continue;
-        sums[3 * tokens + token] = sum(gaps) / sum(masses);
+        sums[3 * tokens + token] = gap / mass;
         sums[4 * tokens + token] = is_here ? widened(theirs[target]) * teacher_sharpness : 0;
     }
 }
