@@ -185,8 +185,8 @@ def test_conversion(smollm2, tmp_path):
 @pytest.mark.parametrize("layout", ["parallel.tp=3", "parallel.pp=2"])
 def test_parity(ranks, smollm2, layout):
     """On text: after random ids, this model's fp32 gradients are themselves uncertain by more than the tolerance."""
-    # In fp32, the oracle's own rounding would use up a third of the tolerance.
-    assert_matches_transformers(ranks, setup_for(smollm2, layout), chat_groups(smollm2), oracle_dtype=torch.float64)
+    model = oracle.load(smollm2).double()  # in fp32, its own rounding would use up a third of the tolerance
+    assert_matches_transformers(ranks, setup_for(smollm2, layout), chat_groups(smollm2), model=model)
 
 
 @pytest.mark.skipif(not os.environ.get("GSM8K"), reason="set GSM8K to the folder that holds train.jsonl and test.jsonl")

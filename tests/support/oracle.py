@@ -10,10 +10,10 @@ from tests.support import formulas
 TOLERANCE = 1e-4
 
 
-def load(folder, kind=None, dtype=torch.float32):
+def load(folder, kind=None):
     is_classifier = "ForSequenceClassification" in (folder / "config.json").read_text()
     kind = kind or (AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM)
-    return kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def gradients(model):

@@ -24,9 +24,9 @@ def gradients_on_ranks(ranks, setup, groups, objective="reinforcement"):
     return list(zip(*ranks(setup.layout.world_size).run(_on_rank, setup, groups, objective), strict=True))
 
 
-def assert_matches_transformers(ranks, setup, groups, objective="reinforcement", oracle_dtype=torch.float32):
+def assert_matches_transformers(ranks, setup, groups, objective="reinforcement", model=None):
     role = role_trained_by(objective)
-    model = oracle.load(setup.sources[role].folder, dtype=oracle_dtype)
+    model = model or oracle.load(setup.sources[role].folder)
     outputs, metrics = oracle.backward(model, groups, setup.recipe, objective, setup.source.usable_vocab)
     gradients = oracle.gradients(model)
     own_outputs, reports, own_slices, norms = gradients_on_ranks(ranks, setup, groups, objective)

@@ -72,13 +72,13 @@ def with_random_routes(groups, model, servers):
     ],
 )
 def test_gradients_are_those_of_the_chosen_routes(ranks, family_model, family, layout):
-    setup, load = setup_for(family_model(family), f"{REPLAY} {layout}"), oracle.load
+    setup = setup_for(family_model(family), f"{REPLAY} {layout}")
     with closing(RouteServer("127.0.0.1")) as first, closing(RouteServer("127.0.0.1")) as second:
         groups = groups_along(random_paths(3, depth=3, longest=12), seed=0)
         groups, by_prefix = with_random_routes(groups, setup.source.architecture, [first, second])
         assert any(sample.routes and not sample.trajectory.routes for sample in samples_of(groups))
-        with patch.object(oracle, "load", lambda folder: force_experts(load(folder), by_prefix.get)):
-            assert_matches_transformers(ranks, setup, groups)
+        model = force_experts(oracle.load(setup.source.folder), by_prefix.get)
+        assert_matches_transformers(ranks, setup, groups, model=model)
 
 
 class RoutedAgent(Agent):
@@ -109,14 +109,14 @@ class RoutedAgent(Agent):
     ],
 )
 def test_in_a_tree_a_token_has_the_routes_of_the_first_turn_that_read_it(ranks, family_model, layout):
-    setup, load = setup_for(family_model("qwen3_moe"), f"{REPLAY} {layout}"), oracle.load
+    setup = setup_for(family_model("qwen3_moe"), f"{REPLAY} {layout}")
     with closing(RouteServer("127.0.0.1")) as server:
         agents = play(HABITS, kind=RoutedAgent, model=setup.source.architecture, server=server, keys=count())
         by_prefix = ChainMap(*(agent.by_prefix for agent in sorted(agents, key=lambda agent: -agent.version)))
         groups = with_routes([group_of(agents)])
         assert replayed_ratio(groups) == 1
-        with patch.object(oracle, "load", lambda folder: force_experts(load(folder), by_prefix.get)):
-            assert_matches_transformers(ranks, setup, groups)
+        model = force_experts(oracle.load(setup.source.folder), by_prefix.get)
+        assert_matches_transformers(ranks, setup, groups, model=model)
 
 
 def test_the_builtin_engine_reports_the_experts_of_every_token(family_model):
