@@ -35,7 +35,8 @@ def lease_file(locked: Path) -> Path:
 def lease_on(locked: Path, timeout: float = math.inf) -> Iterator[None]:
     """A lock that needs only the exclusive creation of a file, which its holder keeps touching.
 
-    A killed holder's lease is taken over at once on the same machine, and after `LEASE_SECONDS` on another.
+    A killed holder's lease is taken over at once if this machine can tell that the process is gone, and otherwise after
+    `LEASE_SECONDS`.
     """
     lease = SoftFileLease(lease_file(locked), lease_duration=LEASE_SECONDS, thread_local=False)  # any thread may end it
     deadline = time.monotonic() + timeout

@@ -187,10 +187,9 @@ def claim(path: Path) -> Iterator[RunFolder]:
     try:
         path.mkdir(parents=True, exist_ok=True)
         _check_kind(path)
-        lock = (path / LOCK_FILE).open("a+")
     except OSError as error:
         raise UserError(f"run.dir={path} cannot be written: {error.strerror}") from None
-    with lock, locked(lock, path):
+    with locked(path):
         try:
             folder.remove_leftovers()
             if not (path / MARKER_FILE).exists():

@@ -9,13 +9,14 @@ import fcntl
 import json
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from rlcore.core import locks
 from rlcore.core.errors import UserError
@@ -62,48 +63,73 @@ def is_held(lock: Path) -> bool:
 
 
 @contextmanager
-def locked(lock: TextIO, folder: Path) -> Iterator[None]:
-    """`lock` is the folder's open `LOCK_FILE`. However the process ends, the next one can take it."""
+def locked(folder: Path) -> Iterator[None]:
+    """However the process ends, the next one can take the folder."""
     file = folder / LOCK_FILE
     with ExitStack() as cleanup:
         try:
-            _flock_patiently(lock)
-            # Only by waiting can it tell a run on another machine from one that was killed there.
-            if (holder := holder_of(file)) and holder.host != socket.gethostname():
-                say(f"waiting to see whether {holder} still uses {folder}")
-            cleanup.enter_context(locks.lease_on(file, timeout=1.25 * locks.LEASE_SECONDS))
+            _flocked(file).close()  # where `flock` sees the holder, nobody need wait for the lease
+            _take_lease(file, cleanup)
+            lock = cleanup.enter_context(_flocked(file))  # the last holder may have deleted the file meanwhile
         except (BlockingIOError, TimeoutError):
             owner = holder_of(file) or "another process"
             raise UserError(
                 f"run.dir={folder} is already in use by {owner}; stop that run, or choose another folder"
             ) from None
-        except OSError as error:
-            warn(f"{folder} cannot be locked ({error.strerror}), so make sure that no other run uses it")
-        with _signed(lock):
+        with _signed(lock, file):
             yield
 
 
-def _flock_patiently(lock: TextIO) -> None:
+def _flocked(file: Path) -> TextIO:
     try:
-        locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:  # the doctor or the studio may be looking at this moment
-        time.sleep(0.2)
-        locks.flock_if_supported(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock = file.open("a+")
+    except OSError as error:
+        raise UserError(f"run.dir={file.parent} cannot be written: {error.strerror}") from None
+    for pause in (0, 0.2):  # the doctor or the studio may be looking at this moment
+        time.sleep(pause)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            continue
+        except OSError:  # the lease does without it
+            pass
+        return lock
+    lock.close()
+    raise BlockingIOError
+
+
+def _take_lease(file: Path, cleanup: ExitStack) -> None:
+    try:
+        cleanup.enter_context(locks.lease_on(file, timeout=0))
+    except TimeoutError:  # only by waiting can it tell a live holder from one that was killed
+        owner = holder_of(file) or "another process"
+        say(f"waiting up to 40 s to see whether {owner} still uses {file.parent}")
+        cleanup.enter_context(locks.lease_on(file, timeout=1.25 * locks.LEASE_SECONDS))
+    except OSError as error:
+        warn(f"{file.parent} cannot be locked ({error.strerror}), so make sure that no other run uses it")
 
 
 @contextmanager
-def _signed(lock: TextIO) -> Iterator[None]:
+def _signed(lock: TextIO, file: Path) -> Iterator[None]:
     """For the process that has just got the lock. A full disk does not stop it."""
-    file, has_left = lock.fileno(), threading.Event()
+    descriptor, pid, has_left = lock.fileno(), os.getpid(), threading.Event()
+    with suppress(OSError):
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, json.dumps({"pid": pid, "host": socket.gethostname()}).encode())
+    signature = os.pread(descriptor, 4096, 0)
+
+    def is_taken_over() -> bool:
+        """As when this process has been suspended for longer than its lease lasts."""
+        with file.open("rb") as now:
+            return os.path.sameopenfile(now.fileno(), descriptor) and now.read() != signature
 
     def keep_touching() -> None:
         while not has_left.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
-                os.utime(file)
+                if is_taken_over():
+                    _abandon(file.parent)
+                os.utime(descriptor)
 
-    with suppress(OSError):
-        os.ftruncate(file, 0)
-        os.write(file, json.dumps({"pid": os.getpid(), "host": socket.gethostname()}).encode())
     (heartbeat := threading.Thread(target=keep_touching, name="heartbeat", daemon=True)).start()
     try:
         yield
@@ -111,4 +137,12 @@ def _signed(lock: TextIO) -> Iterator[None]:
         has_left.set()
         heartbeat.join()
         with suppress(OSError):
-            os.ftruncate(file, 0)
+            if os.getpid() == pid and not is_taken_over():
+                os.ftruncate(descriptor, 0)
+
+
+def _abandon(folder: Path) -> NoReturn:
+    """It ends as if it were killed, because saving or cleaning up would damage the run that has the folder now."""
+    with suppress(OSError):
+        print(f"error: another process took over {folder} while this one was suspended", file=sys.stderr, flush=True)
+    os._exit(1)

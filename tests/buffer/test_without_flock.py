@@ -111,4 +111,41 @@ def test_a_killed_runs_folder_is_taken_over(tmp_path, monkeypatch, capsys, is_el
     assert RunFolder(tmp_path).state == ("running" if is_elsewhere else "stopped")
     with claim(tmp_path) as folder:
         assert folder.holder.pid == os.getpid()
-    assert (f"waiting to see whether process {run.pid} on node7" in capsys.readouterr().out) == is_elsewhere
+    assert (f"to see whether process {run.pid} on node7" in capsys.readouterr().out) == is_elsewhere
+
+
+def hold(path, is_held, may_leave):
+    with claim(path):
+        is_held.set()
+        may_leave.poll(60)
+
+
+@pytest.fixture
+def run_elsewhere(tmp_path, monkeypatch):
+    """A process that holds the folder from another machine, and the function that lets it end."""
+    refuse_flock(monkeypatch, 0)
+    monkeypatch.setattr("rlcore.core.locks.LEASE_SECONDS", 3)
+    monkeypatch.setattr("rlcore.run.holder.HEARTBEAT_SECONDS", 0.1)
+    is_held, (may_leave, sender) = FORK.Event(), FORK.Pipe()
+    with monkeypatch.context() as there:
+        there.setattr("socket.gethostname", lambda: "node7")
+        (run := FORK.Process(target=hold, args=(tmp_path, is_held, may_leave))).start()
+    is_held.wait()
+    yield run, lambda: sender.send(None)
+    run.kill()
+    run.join()
+
+
+def test_a_suspended_run_that_has_lost_its_folder_ends_without_touching_it(tmp_path, run_elsewhere):
+    run, _ = run_elsewhere
+    os.kill(run.pid, signal.SIGSTOP)
+    with claim(tmp_path) as folder, folder.probe() as half_written:
+        os.kill(run.pid, signal.SIGCONT)
+        run.join(30)
+        assert (run.exitcode, folder.holder.pid) == (1, os.getpid()) and half_written.exists()
+
+
+def test_a_folder_that_is_freed_during_the_wait_gets_a_new_lock_file(tmp_path, run_elsewhere, monkeypatch):
+    monkeypatch.setattr("rlcore.run.holder.say", lambda _: run_elsewhere[1]())
+    with claim(tmp_path) as folder:
+        assert folder.holder.pid == os.getpid()

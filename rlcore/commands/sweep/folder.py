@@ -48,8 +48,7 @@ class SweepFolder:
     def claimed(self) -> Iterator[None]:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / LOCK_FILE).open("a+")
-        with lock, locked(lock, self.path):
+        with locked(self.path):
             self.trials = self.at(self.path).trials
             self.save()
             yield
