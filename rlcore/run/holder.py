@@ -58,8 +58,10 @@ def is_held(lock: Path) -> bool:
             if locks.flock_if_supported(file, fcntl.LOCK_SH | fcntl.LOCK_NB):
                 return False  # a lease that is still fresh is that of a process which has just been killed here
         return time.time() - locks.lease_file(lock).stat().st_mtime < locks.LEASE_SECONDS
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
 
 
 @contextmanager
@@ -100,11 +102,14 @@ def _flocked(file: Path) -> TextIO:
 
 def _take_lease(file: Path, cleanup: ExitStack) -> None:
     try:
-        cleanup.enter_context(locks.lease_on(file, timeout=0))
-    except TimeoutError:  # only by waiting can it tell a live holder from one that was killed
+        with suppress(TimeoutError):
+            return cleanup.enter_context(locks.lease_on(file, timeout=0))
+        # Only by waiting can it tell a live holder from one that was killed.
         owner = holder_of(file) or "another process"
         say(f"waiting up to 40 s to see whether {owner} still uses {file.parent}")
         cleanup.enter_context(locks.lease_on(file, timeout=1.25 * locks.LEASE_SECONDS))
+    except TimeoutError:
+        raise
     except OSError as error:
         warn(f"{file.parent} cannot be locked ({error.strerror}), so make sure that no other run uses it")
 

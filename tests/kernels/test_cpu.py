@@ -70,7 +70,7 @@ def test_a_pass_gives_the_same_bits_every_time(threads):
 
 
 def test_the_long_tail_of_a_real_vocabulary_is_not_rounded_away():
-    """Each of the other tokens has less than fp32's last bit of the likeliest one's probability."""
+    """Most of the other tokens have less than fp32's last bit of the likeliest one's probability."""
     logits = torch.randn(4, 151_936, generator=torch.Generator().manual_seed(0))
     logits[:, 5] = 17.5
     chunk = LogitChunk(logits, first_id=0, usable=logits.shape[1], temperature=1.0)
