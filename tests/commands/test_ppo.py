@@ -30,7 +30,7 @@ def one_rank(ranks, tiny_recipe, tiny_classifier, tmp_path_factory):
     ("size", "overrides"),
     [
         in_accept(2, "train.max_tokens_per_microbatch=1"),
-        (2, "parallel.pp=2 parallel.stage_layers=[1,4]"),
+        in_accept(2, "parallel.pp=2 parallel.stage_layers=[1,4]"),
         (8, "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true"),
     ],
 )

@@ -29,7 +29,7 @@ def assert_exact_resume(pool, recipe, folder, settings, stops=(3,)):
 
 
 @pytest.mark.parametrize("dtype", [in_accept("float32"), "bfloat16"])
-@pytest.mark.parametrize("method", [GRPO, PPO, LORA], ids=["grpo", "ppo", "lora"])
+@pytest.mark.parametrize("method", [in_accept(GRPO), PPO, LORA], ids=["grpo", "ppo", "lora"])
 def test_bit_for_bit(cpu_ranks, tiny_recipe, tmp_path, method, dtype):
     rows = assert_exact_resume(cpu_ranks(1), tiny_recipe, tmp_path, f"{SIX} {method} model.dtype={dtype}")
     assert rows[4]["actor/kl"] != 0 and rows[3]["actor/lr"] < rows[4]["actor/lr"]
@@ -42,7 +42,7 @@ def test_bit_for_bit(cpu_ranks, tiny_recipe, tmp_path, method, dtype):
         (4, "qwen3_moe", f"{BF16} parallel.tp=2 parallel.ep=2 parallel.sequence_parallel=true"),
         (2, "gemma3", f"{LORA} parallel.pp=2 parallel.vpp=2"),
         in_accept(2, "deepseek_v3", f"{BF16} parallel.ep=2"),
-        (2, "qwen3_5", "parallel.tp=2"),
+        in_accept(2, "qwen3_5", "parallel.tp=2"),
         in_accept(4, "qwen3_5_moe", f"{PPO} {BF16} parallel.tp=2 parallel.pp=2"),
         in_accept(2, "qwen3_next", f"{LORA} parallel.ep=2"),
         in_accept(2, "glm4_moe", f"{PPO} parallel.pp=2 train.offload=true"),
@@ -54,7 +54,7 @@ def test_bit_for_bit_on_several_ranks(cpu_ranks, tiny_recipe, family_model, tmp_
     assert_exact_resume(cpu_ranks(size), tiny_recipe, tmp_path, f"{short} {settings}", stops=[2])
 
 
-@pytest.mark.parametrize("method", [f"{PPO} {BF16} critic.warmup_steps=2", LORA], ids=["ppo", "lora"])
+@pytest.mark.parametrize("method", [f"{PPO} {BF16} critic.warmup_steps=2", in_accept(LORA)], ids=["ppo", "lora"])
 def test_in_at_and_after_an_sft_warm_up(cpu_ranks, tiny_recipe, supervised_recipe, tmp_path, method):
     """Its end makes a reference that is not the starting model."""
     warm_up = f"sft.steps=2 sft.lr=1e-3 sft.path={supervised_recipe.with_name('train.jsonl')} train.steps=4"

@@ -32,7 +32,7 @@ NO_EVALUATION = {"eval.sets": {}}
     ("launcher", "ranks", "layout"),
     [
         ("ray", 1, ""),
-        ("torchrun", 1, ""),
+        in_accept("torchrun", 1, ""),
         in_accept("ray", 4, "parallel.tp=2 parallel.pp=2"),
         ("torchrun", 4, "parallel.tp=2 parallel.pp=2"),
     ],

@@ -1,10 +1,13 @@
 """The fixtures that all tests can use. conftest.py loads them."""
 
+import copy
 import functools
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
+from rlcore.config import compose
 from tests.support import any_decoder, families, runs, tiny
 from tests.support.pool import RankPool
 from tests.support.postgres import running_postgres
@@ -16,6 +19,23 @@ torch.set_num_threads(1)  # on tiny models, further threads only wait for each o
 def row_cache_outside_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RLCORE_ROW_CACHE", str(tmp_path_factory.mktemp("row_cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shipped_recipes_composed_once():
+    """Hydra takes most of a recipe's loading, and thousands of tests load the same few files, which none changes."""
+    real, composed = compose._compose, {}
+
+    def remembered(primary, folders):
+        if set(folders) != {compose.SHIPPED}:
+            return real(primary, folders)
+        if (key := repr(OmegaConf.to_container(primary))) not in composed:
+            composed[key] = real(primary, folders)
+        return copy.deepcopy(composed[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compose, "_compose", remembered)
         yield
 
 

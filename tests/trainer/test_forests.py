@@ -13,7 +13,7 @@ SPLIT = "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true"
 
 @pytest.mark.parametrize("layout", ["", SPLIT], ids=["one rank", "TP2 x PP2"])
 @pytest.mark.parametrize("has_window", [False, True], ids=["no window", "window"])
-@pytest.mark.parametrize("depth", [1, in_accept(2), 3, in_accept(4), 5])
+@pytest.mark.parametrize("depth", [1, in_accept(2), in_accept(3), in_accept(4), 5])
 def test_a_random_forest(ranks, tiny_model, family_model, has_window, layout, depth):
     groups = groups_along(random_paths(depth, depth), seed=depth)
     assert depth_of(forest_of(groups)) == depth

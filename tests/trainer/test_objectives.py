@@ -38,7 +38,7 @@ def off_policy(folder, shapes, masked=0.2):
     return [replace(group, samples=tuple(filled(group, each) for each in group.samples)) for group in groups]
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", [in_accept(SPLITS[0]), SPLITS[1]])
 @pytest.mark.parametrize(
     "settings",
     [
