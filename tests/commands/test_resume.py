@@ -42,7 +42,7 @@ def test_bit_for_bit(cpu_ranks, tiny_recipe, tmp_path, method, dtype):
         (4, "qwen3_moe", f"{BF16} parallel.tp=2 parallel.ep=2 parallel.sequence_parallel=true"),
         (2, "gemma3", f"{LORA} parallel.pp=2 parallel.vpp=2"),
         in_accept(2, "deepseek_v3", f"{BF16} parallel.ep=2"),
-        in_accept(2, "qwen3_5", "parallel.tp=2"),
+        (2, "qwen3_5", "parallel.tp=2"),
         in_accept(4, "qwen3_5_moe", f"{PPO} {BF16} parallel.tp=2 parallel.pp=2"),
         in_accept(2, "qwen3_next", f"{LORA} parallel.ep=2"),
         in_accept(2, "glm4_moe", f"{PPO} parallel.pp=2 train.offload=true"),
