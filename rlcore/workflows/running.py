@@ -240,24 +240,28 @@ class _SharedLoop:
 
     def _watch(self) -> None:
         while self._is_in_use.wait() and not self.is_stuck:
-            has_run, looked_at = threading.Event(), time.monotonic()
-            self._loop.call_soon_threadsafe(has_run.set)
-            holder, blocked_seconds = None, 0.0
-            while not has_run.wait(_LOOK_SECONDS) and not self.is_stuck:
-                seconds, looked_at = time.monotonic() - looked_at, time.monotonic()
-                self._stalled_seconds += seconds
-                task, stack = asyncio.current_task(self._loop), self._stack()
-                self._held_seconds, holder = self._held_seconds + seconds if task is holder else 0.0, task
-                # Decoding a reply or rendering a message is rlcore's work, and not the workflow's fault.
-                if task and all(frame.filename != episode.__file__ for frame in stack):
-                    if state := self._episode_of.get(task):
-                        state.charge(seconds)
-                    if (blocked_seconds := blocked_seconds + seconds) >= _WARN_SECONDS:
-                        self._name_once(stack)
-                        blocked_seconds = 0.0
-            if not self.is_stuck:
-                self._held_seconds = 0.0
+            self._time_one_callback()
             time.sleep(_LOOK_SECONDS / 2)
+
+    def _time_one_callback(self) -> None:
+        """In `_watch`, which never returns, these variables would keep an episode alive, and its routes with it."""
+        has_run, looked_at = threading.Event(), time.monotonic()
+        self._loop.call_soon_threadsafe(has_run.set)
+        holder, blocked_seconds = None, 0.0
+        while not has_run.wait(_LOOK_SECONDS) and not self.is_stuck:
+            seconds, looked_at = time.monotonic() - looked_at, time.monotonic()
+            self._stalled_seconds += seconds
+            task, stack = asyncio.current_task(self._loop), self._stack()
+            self._held_seconds, holder = self._held_seconds + seconds if task is holder else 0.0, task
+            # Decoding a reply or rendering a message is rlcore's work, and not the workflow's fault.
+            if task and all(frame.filename != episode.__file__ for frame in stack):
+                if state := self._episode_of.get(task):
+                    state.charge(seconds)
+                if (blocked_seconds := blocked_seconds + seconds) >= _WARN_SECONDS:
+                    self._name_once(stack)
+                    blocked_seconds = 0.0
+        if not self.is_stuck:
+            self._held_seconds = 0.0
 
     def _name_once(self, stack: traceback.StackSummary) -> None:
         # The frame after rlcore's last is the workflow's own. Deeper ones change from one look to the next.

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from unittest.mock import patch
+from weakref import WeakSet
 
 import numpy as np
 import pytest
@@ -10,7 +12,9 @@ import torch
 from rlcore.core.errors import RunError, UserError
 from rlcore.core.stop import Stopped, StopRequest
 from rlcore.rollout.failures import RewardBroken
+from rlcore.workflows.state import EpisodeState
 from tests.support import oracle, tiny
+from tests.support.agents import eventually
 from tests.support.engines import text_of
 from tests.support.runs import read_jsonl, write_jsonl
 from tests.support.tasks import RecordingEngine, marked, recipe_of, roll_out, user_file
@@ -296,6 +300,25 @@ async def flow(episode):
     assert outcomes(groups) == [(1, None)] * 6 + [(0, "timeout")] * 2
     errors = capsys.readouterr().err
     assert errors.count("is blocking all other episodes") == 1 and "time.sleep(0.7)" in errors
+
+
+def test_nothing_keeps_an_episode_that_has_stalled_the_others(play):
+    """An episode that lived on would keep its tokens, and its routes on the replica."""
+    source = """
+async def flow(episode):
+    await episode.generate()
+    time.sleep(0.15)
+    return 1
+"""
+    episodes, begin = WeakSet(), EpisodeState.begin
+
+    def note_and_begin(state, *args, **kwargs):
+        episodes.add(state)
+        begin(state, *args, **kwargs)
+
+    with patch.object(EpisodeState, "begin", note_and_begin):
+        assert outcomes(play(source)) == [(1, None)] * 2
+    eventually(lambda: not episodes)
 
 
 def test_a_later_turn_goes_to_the_replica_that_holds_its_prefix(play, tiny_model):
