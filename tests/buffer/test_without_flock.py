@@ -4,6 +4,8 @@ import errno
 import multiprocessing
 import os
 import signal
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -12,6 +14,7 @@ from rlcore.buffer.records import FORMAT_VERSION
 from rlcore.core.errors import UserError
 from rlcore.core.locks import lease_file, lease_on
 from rlcore.run.folder import RunFolder, claim
+from rlcore.run.holder import LOCK_FILE
 
 FORK = multiprocessing.get_context("fork")
 
@@ -112,6 +115,23 @@ def test_a_killed_runs_folder_is_taken_over(tmp_path, monkeypatch, capsys, is_el
     with claim(tmp_path) as folder:
         assert folder.holder.pid == os.getpid()
     assert (f"to see whether process {run.pid} on node7" in capsys.readouterr().out) == is_elsewhere
+
+
+def resume_without_permission(path):
+    (path / LOCK_FILE).chmod(0o666)
+    path.chmod(0o555)
+    if not os.getuid():  # root can write anywhere
+        os.setuid(65534)
+    with pytest.raises(UserError, match="cannot be written; check its permissions"), claim(path):
+        pass
+
+
+def test_a_killed_runs_folder_that_cannot_be_written_is_not_called_in_use():
+    with TemporaryDirectory(dir="/tmp") as path:  # another user could not reach pytest's folders
+        for step, exitcode in ((die_in_mid_run, -signal.SIGKILL), (resume_without_permission, 0)):
+            (run := FORK.Process(target=step, args=[Path(path)])).start()
+            run.join()
+            assert run.exitcode == exitcode
 
 
 def hold(path, is_held, may_leave):
