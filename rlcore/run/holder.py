@@ -101,11 +101,11 @@ def _flocked(file: Path) -> TextIO:
 
 
 def _take_lease(file: Path, cleanup: ExitStack) -> None:
+    if not os.access(file.parent, os.W_OK):  # a lock file that can be written does not prove that
+        raise UserError(f"run.dir={file.parent} cannot be written; check its permissions, or choose another folder")
     try:
         with suppress(TimeoutError):
             return cleanup.enter_context(locks.lease_on(file, timeout=0))
-        if not os.access(file.parent, os.W_OK):  # then a killed holder's lease cannot be removed either
-            raise UserError(f"run.dir={file.parent} cannot be written; check its permissions, or choose another folder")
         # Only by waiting can it tell a live holder from one that was killed.
         owner = holder_of(file) or "another process"
         say(f"waiting up to 40 s to see whether {owner} still uses {file.parent}")

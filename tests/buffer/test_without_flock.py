@@ -126,12 +126,16 @@ def resume_without_permission(path):
         pass
 
 
-def test_a_killed_runs_folder_that_cannot_be_written_is_not_called_in_use():
-    with TemporaryDirectory(dir="/tmp") as path:  # another user could not reach pytest's folders
-        for step, exitcode in ((die_in_mid_run, -signal.SIGKILL), (resume_without_permission, 0)):
-            (run := FORK.Process(target=step, args=[Path(path)])).start()
-            run.join()
-            assert run.exitcode == exitcode
+@pytest.mark.parametrize("has_lease", [True, False])
+def test_a_folder_that_cannot_be_written_is_refused_as_such(has_lease):
+    with TemporaryDirectory(dir="/tmp") as name:  # another user could not reach pytest's folders
+        (run := FORK.Process(target=die_in_mid_run, args=[path := Path(name)])).start()
+        run.join()
+        if not has_lease:
+            lease_file(path / LOCK_FILE).unlink()
+        (resumed := FORK.Process(target=resume_without_permission, args=[path])).start()
+        resumed.join()
+        assert resumed.exitcode == 0
 
 
 def hold(path, is_held, may_leave):
