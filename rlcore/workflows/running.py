@@ -36,7 +36,8 @@ _LOOK_SECONDS = 0.05  # between two looks at whether the shared loop is blocked
 _WARN_SECONDS = 0.5  # a stall that lasts this long is named
 _WORKFLOW = "the workflow"
 _ADVICE = "await slow calls, pass them to asyncio.to_thread, or make the workflow a plain `def`"
-_EPISODE: contextvars.ContextVar[EpisodeState | None] = contextvars.ContextVar("episode", default=None)
+# The reference is weak, because a task that a workflow starts, such as a client's keep-alive, may outlive the episode.
+_EPISODE = contextvars.ContextVar[weakref.ref[EpisodeState] | None]("episode", default=None)
 
 
 async def run_workflow(workflow: Workflow, state: EpisodeState, config: WorkflowConfig) -> Result:
@@ -184,7 +185,7 @@ class _SharedLoop:
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(_ThreadPerCall())
         self._loop.set_task_factory(self._new_task)
-        self._episode_of: weakref.WeakKeyDictionary[asyncio.Task[Any], EpisodeState | None]
+        self._episode_of: weakref.WeakKeyDictionary[asyncio.Task[Any], weakref.ref[EpisodeState] | None]
         self._episode_of = weakref.WeakKeyDictionary()
         self._running: set[asyncio.Task[Result]] = set()
         self._is_in_use = threading.Event()
@@ -207,7 +208,7 @@ class _SharedLoop:
         result.set_running_or_notify_cancel()
 
         def begin() -> None:
-            _EPISODE.set(state)
+            _EPISODE.set(weakref.ref(state))
             tasks.append(task := self._loop.create_task(coroutine))
             self._running.add(task)
             task.add_done_callback(end)
@@ -255,7 +256,7 @@ class _SharedLoop:
             self._held_seconds, holder = self._held_seconds + seconds if task is holder else 0.0, task
             # Decoding a reply or rendering a message is rlcore's work, and not the workflow's fault.
             if task and all(frame.filename != episode.__file__ for frame in stack):
-                if state := self._episode_of.get(task):
+                if (reference := self._episode_of.get(task)) and (state := reference()):
                     state.charge(seconds)
                 if (blocked_seconds := blocked_seconds + seconds) >= _WARN_SECONDS:
                     self._name_once(stack)

@@ -302,12 +302,19 @@ async def flow(episode):
     assert errors.count("is blocking all other episodes") == 1 and "time.sleep(0.7)" in errors
 
 
-def test_nothing_keeps_an_episode_that_has_stalled_the_others(play):
+@pytest.mark.parametrize(
+    "deed",
+    ["time.sleep(0.15)", "TASKS.append(asyncio.create_task(asyncio.sleep(30)))"],
+    ids=["stalls the others", "leaves a task"],
+)
+def test_nothing_keeps_an_episode_that_has_ended(play, deed):
     """An episode that lived on would keep its tokens, and its routes on the replica."""
-    source = """
+    source = f"""
+TASKS = []
+
 async def flow(episode):
     await episode.generate()
-    time.sleep(0.15)
+    {deed}
     return 1
 """
     episodes, begin = WeakSet(), EpisodeState.begin
